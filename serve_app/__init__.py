@@ -1,0 +1,1 @@
+"""Easel: a server for DiffusionGemma."""

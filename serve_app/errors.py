@@ -1,0 +1,42 @@
+"""Failures that a user can act on. Each protocol puts them in its own envelope."""
+
+
+class StartupError(Exception):
+    """The server cannot start as configured. The message is one line that names the cause."""
+
+
+class RequestError(Exception):
+    """A request failed. The message is safe to show to its client."""
+
+    status = 500
+    code: str | None = None
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message, param)  # Ray rebuilds an exception from its args.
+        self.message = message
+        self.param = param
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class InvalidRequest(RequestError):
+    status = 400
+
+
+class ContextOverflow(InvalidRequest):
+    code = "context_length_exceeded"
+
+
+class NotFound(RequestError):
+    status = 404
+    code = "not_found"
+
+
+class GenerationFailed(RequestError):
+    code = "generation_failed"
+
+
+class Unavailable(RequestError):
+    status = 503
+    code = "unavailable"

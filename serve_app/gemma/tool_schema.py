@@ -1,0 +1,140 @@
+"""Reduce a JSON Schema to the form in which the model reads tools, losing nothing that it could use."""
+
+from typing import Any
+from urllib.parse import unquote
+
+from serve_app.conversation import JsonObject
+from serve_app.errors import InvalidRequest
+
+MAX_SCHEMA_NODES = 20_000
+MAX_SCHEMA_DEPTH = 48
+
+_NOISE = {"$schema", "$id", "$comment", "$anchor", "$defs", "definitions", "title", "strict", "discriminator"}
+_SUBSCHEMAS = {"items", "additionalProperties", "propertyNames", "contains", "not", "if", "then", "else"}
+_SCHEMA_LISTS = {"anyOf", "prefixItems", "items"}
+_SCHEMA_MAPS = {"properties", "patternProperties"}
+_SAFE_INTEGER = 2**53 - 1  # zod puts this bound on every integer
+_TYPE_NAMES = {str: "STRING", bool: "BOOLEAN", int: "INTEGER", float: "NUMBER", list: "ARRAY", dict: "OBJECT"}
+
+
+def simplify(schema: JsonObject) -> JsonObject:
+    """References resolved, `allOf` merged, null as `nullable`, and types in capitals."""
+    return _Simplifier(schema).visit(schema, ("#",), 0)
+
+
+def resolve_reference(root: JsonObject, reference: str) -> Any:
+    """The schema that a local `$ref` points at, or None. Remote references are never fetched."""
+    if reference != "#" and not reference.startswith("#/"):
+        return None
+    node: Any = root
+    for step in unquote(reference).split("/")[1:]:
+        step = step.replace("~1", "/").replace("~0", "~")
+        if isinstance(node, list):
+            node = {str(index): item for index, item in enumerate(node)}
+        node = node.get(step) if isinstance(node, dict) else None
+    return node
+
+
+class _Simplifier:
+    def __init__(self, root: JsonObject) -> None:
+        self._root = root
+        self._nodes = 0
+
+    def visit(self, schema: Any, open_references: tuple[str, ...], depth: int) -> JsonObject:
+        self._count(depth)
+        if not isinstance(schema, dict):
+            return {}
+
+        def child(node: Any) -> JsonObject:
+            return self.visit(node, open_references, depth + 1)
+
+        result: JsonObject = {}
+        for key, value in schema.items():
+            key = "anyOf" if key == "oneOf" else key
+            if key in _SCHEMA_MAPS and isinstance(value, dict):
+                result[key] = {name: child(node) for name, node in value.items() if node is not False}
+            elif key in _SCHEMA_LISTS and isinstance(value, list):
+                result[key] = [child(node) for node in value]
+            elif key in _SUBSCHEMAS:
+                result[key] = child(value)
+            elif key not in ("$ref", "allOf") and not _is_noise(key, value):
+                result[key] = value
+        result = _with_plain_type(result)
+        if isinstance(schema.get("$ref"), str):
+            result = _merge(self._follow(schema["$ref"], open_references, depth), result)
+        for part in schema["allOf"] if isinstance(schema.get("allOf"), list) else []:
+            result = _merge(child(part), result)
+        return _without_empties(_with_plain_alternatives(result))
+
+    def _follow(self, reference: str, open_references: tuple[str, ...], depth: int) -> JsonObject:
+        target = resolve_reference(self._root, reference)
+        if target is None:
+            return {"$ref": reference}
+        if reference in open_references:
+            kind = target.get("type") if isinstance(target, dict) else None
+            return _with_plain_type({"description": "Recursive: shaped like the value that holds it.", "type": kind})
+        return self.visit(target, (*open_references, reference), depth + 1)
+
+    def _count(self, depth: int) -> None:
+        self._nodes += 1
+        if self._nodes > MAX_SCHEMA_NODES or depth > MAX_SCHEMA_DEPTH:
+            raise InvalidRequest(
+                f"A tool's schema is too large: with each $ref expanded it may have {MAX_SCHEMA_NODES} parts, "
+                f"nested {MAX_SCHEMA_DEPTH} deep.",
+                "tools",
+            )
+
+
+def _is_noise(key: str, value: Any) -> bool:
+    return key in _NOISE or (key in ("minimum", "maximum") and value in (-_SAFE_INTEGER, _SAFE_INTEGER))
+
+
+def _with_plain_type(schema: JsonObject) -> JsonObject:
+    if "const" in schema:
+        schema["enum"] = [schema.pop("const")]
+    declared = schema.pop("type", None)
+    names = [name.upper() for name in (declared if isinstance(declared, list) else [declared]) if isinstance(name, str)]
+    if isinstance(schema.get("enum"), list):
+        names = names or [_TYPE_NAMES.get(type(value), "NULL") for value in schema["enum"]]
+        schema["enum"] = [value for value in schema["enum"] if value is not None]
+    if not names:
+        names = ["OBJECT"] if "properties" in schema else ["ARRAY"] if "items" in schema else []
+    types = [name for name in dict.fromkeys(names) if name != "NULL"]
+    if "NULL" in names:
+        schema["nullable"] = True
+    if len(types) > 1:
+        schema.setdefault("anyOf", [{"type": name} for name in types])
+    elif names:
+        schema["type"] = types[0] if types else "NULL"
+    return schema
+
+
+def _with_plain_alternatives(schema: JsonObject) -> JsonObject:
+    listed = schema.pop("anyOf", None)
+    if not isinstance(listed, list):
+        return schema
+    options = [option for option in listed if option.get("type") != "NULL"]
+    if len(options) < len(listed):
+        schema["nullable"] = True
+    if len(options) == 1:
+        return _merge(options[0], schema)
+    types = {option.get("type") for option in options}
+    shared = {"type": types.pop()} if len(types) == 1 and None not in types else {}
+    if shared and all(option.keys() == {"enum", "type"} and isinstance(option["enum"], list) for option in options):
+        return shared | schema | {"enum": [value for option in options for value in option["enum"]]}
+    return shared | schema | {"anyOf": options}
+
+
+def _merge(base: JsonObject, over: JsonObject) -> JsonObject:
+    merged = base | over
+    if isinstance(base.get("properties"), dict) and isinstance(over.get("properties"), dict):
+        first, second = base["properties"], over["properties"]
+        merged["properties"] = first | {name: _merge(first.get(name, {}), node) for name, node in second.items()}
+    if isinstance(base.get("required"), list) and isinstance(over.get("required"), list):
+        merged["required"] = list(dict.fromkeys(map(str, over["required"] + base["required"])))
+    return merged
+
+
+def _without_empties(schema: JsonObject) -> JsonObject:
+    """An empty default or example says something; an empty description or list of properties does not."""
+    return {key: value for key, value in schema.items() if value not in ({}, [], "", None) or key == "default"}

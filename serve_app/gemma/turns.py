@@ -1,0 +1,89 @@
+"""Arrange a conversation's messages into the turns that the model was trained on."""
+
+import json
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from serve_app.conversation import Message, Part, Text, Thought, ToolCall, ToolResult
+
+
+@dataclass
+class Turn:
+    role: Literal["system", "user", "model"]
+    parts: list[Part]
+
+
+def arrange(messages: Sequence[Message], keep_thoughts: bool) -> list[Turn]:
+    """One model turn spans a whole tool loop: each run of calls is followed by its results, in the calls' order."""
+    turns: list[Turn] = []
+    for message in _with_results_after_calls(messages):
+        role: Literal["system", "user", "model"]
+        role = "model" if message.role in ("assistant", "tool") else "system" if message.role == "system" else "user"
+        continues = turns and turns[-1].role == role and (role == "model" or (role == "system" and len(turns) == 1))
+        if continues:
+            turns[-1].parts += message.parts
+        else:
+            turns.append(Turn(role, list(message.parts)))
+    # The model keeps its thoughts only until the user speaks again.
+    last_user = max((index for index, turn in enumerate(turns) if turn.role == "user"), default=0)
+    for turn in turns[:last_user] if keep_thoughts else turns:
+        turn.parts = [part for part in turn.parts if not isinstance(part, Thought)]
+    return turns
+
+
+@dataclass
+class _Exchange:
+    call: ToolCall
+    result: ToolResult | None = None
+
+
+class _OpenCalls:
+    """Finds a result's call: by id; else among the latest calls by name, or in order if it has neither."""
+
+    def __init__(self) -> None:
+        self._waiting: dict[tuple[str, str | None], deque[_Exchange]] = {}
+
+    def add(self, exchanges: list[_Exchange]) -> None:
+        latest: dict[tuple[str, str | None], deque[_Exchange]] = defaultdict(deque)
+        for exchange in exchanges:
+            for key in (("id", exchange.call.id), ("name", exchange.call.name), ("any", None)):
+                latest[key].append(exchange)
+        self._waiting |= latest  # Some clients reuse ids from turn to turn, so the latest wins.
+
+    def answer(self, result: ToolResult) -> bool:
+        keys = [(kind, value) for kind, value in (("id", result.call_id), ("name", result.name)) if value]
+        for key in keys or [("any", None)]:
+            queue = self._waiting.get(key)
+            while queue:
+                exchange = queue.popleft()
+                if exchange.result is None:
+                    exchange.result = replace(result, name=exchange.call.name)
+                    return True
+        return False
+
+
+def _with_results_after_calls(messages: Sequence[Message]) -> list[Message]:
+    open_calls = _OpenCalls()
+    ordered: list[Message | list[_Exchange]] = []
+    for message in messages:
+        said = [part for part in message.parts if not isinstance(part, ToolResult)]
+        if message.role != "tool":
+            ordered.append(Message(message.role, said))
+        if exchanges := [_Exchange(part) for part in said if isinstance(part, ToolCall)]:
+            open_calls.add(exchanges)
+            ordered.append(exchanges)
+        for part in message.parts:
+            if isinstance(part, ToolResult) and not open_calls.answer(part):
+                ordered.append(_as_user_message(part))
+    return [
+        item if isinstance(item, Message) else Message("tool", [each.result for each in item if each.result])
+        for item in ordered
+    ]
+
+
+def _as_user_message(result: ToolResult) -> Message:
+    text = result.value if isinstance(result.value, str) else json.dumps(result.value, ensure_ascii=False)
+    heading = f"Result of {result.name}:" if result.name else "Tool result:"
+    return Message("user", [Text(f"{heading}\n{text}")])

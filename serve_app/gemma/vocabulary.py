@@ -1,0 +1,89 @@
+"""Text to token ids and token ids to bytes, with control tokens kept apart from both."""
+
+import json
+import re
+from enum import Enum
+from pathlib import Path
+
+from tokenizers import Tokenizer
+
+from serve_app.errors import StartupError
+
+_BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class Control(Enum):
+    """A control token. The value is the key of its spelling in tokenizer_config.json."""
+
+    BOS = "bos_token"
+    TURN = "sot_token"
+    END_TURN = "eot_token"
+    THINK = "think_token"
+    CHANNEL = "soc_token"
+    END_CHANNEL = "eoc_token"
+    TOOL = "std_token"
+    END_TOOL = "etd_token"
+    CALL = "stc_token"
+    END_CALL = "etc_token"
+    RESULT = "str_token"
+    END_RESULT = "etr_token"
+    QUOTE = "escape_token"
+
+
+Piece = str | Control
+
+
+class Vocabulary:
+    def __init__(self, tokenizer_file: Path, config_file: Path) -> None:
+        self._tokenizer = Tokenizer.from_file(str(tokenizer_file))
+        self._tokenizer.encode_special_tokens = True  # Text that spells a control token stays text.
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        config = json.loads(config_file.read_bytes())
+        spellings = config.get("model_specific_special_tokens", {}) | config
+        self._ids = {control: self._find(control, spellings) for control in Control}
+        self._controls = {token: control for control, token in self._ids.items()}
+        added = self._tokenizer.get_added_tokens_decoder()
+        self.special_tokens = frozenset(token for token, entry in added.items() if entry.special) | set(self._controls)
+
+    def _find(self, control: Control, spellings: dict) -> int:
+        spelling = spellings.get(control.value)
+        token = self._tokenizer.token_to_id(spelling) if isinstance(spelling, str) else None
+        if token is None:
+            raise StartupError(f"the tokenizer has no {control.value}, so it is not DiffusionGemma's")
+        return token
+
+    def id(self, control: Control) -> int:
+        return self._ids[control]
+
+    def control(self, token: int) -> Control | None:
+        return self._controls.get(token)
+
+    def encode(self, pieces: list[Piece]) -> list[int]:
+        """Neighbouring strings are encoded as one, as they were when the model was trained."""
+        runs: list[list[str]] = [[]]
+        controls: list[list[int]] = []
+        for piece in pieces:
+            if isinstance(piece, Control):
+                controls.append([self._ids[piece]])
+                runs.append([])
+            else:
+                runs[-1].append(piece)
+        # The batch call releases the GIL, so a huge prompt does not stall other streams.
+        texts = [_SURROGATE.sub("\ufffd", "".join(run)) for run in runs]
+        encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        return [token for text, after in zip(encodings, [*controls, []], strict=True) for token in text.ids + after]
+
+    def bytes_of(self, token: int) -> bytes:
+        """What a token adds to the text: nothing for a special token, or an id that the tokenizer lacks."""
+        if token in self.special_tokens:
+            return b""
+        piece = self._tokenizer.id_to_token(token) or ""
+        if byte := _BYTE_PIECE.fullmatch(piece):
+            return bytes.fromhex(byte[1])
+        return piece.replace("▁", " ").encode()
+
+    def spell(self, tokens: list[int]) -> str:
+        """The tokens as people write them, control tokens included."""
+        return self._tokenizer.decode(tokens, skip_special_tokens=False)
