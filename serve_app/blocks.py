@@ -13,6 +13,41 @@ class Sampling:
     top_p: float = 1.0
     top_k: int = 0
     max_steps: int | None = None
+    canvas_length: int | None = None
+    entropy_bound: float | None = None
+    confidence_threshold: float | None = None
+
+
+@dataclass(frozen=True)
+class Picture:
+    """An image at the size that the vision tower reads."""
+
+    rgb: bytes = field(repr=False)
+    width: int
+    height: int
+    token_count: int
+    digest: bytes
+
+
+@dataclass(frozen=True)
+class PlacedPicture:
+    start: int
+    picture: Picture
+
+    @property
+    def end(self) -> int:
+        return self.start + self.picture.token_count
+
+
+@dataclass(frozen=True)
+class Constraint:
+    """A Lark grammar, in llguidance's dialect, for all that follows the prompt."""
+
+    grammar: str
+    opening: tuple[int, ...] = ()  # written before the first canvas
+    end_thought: int | None = None  # takes the place of a stop token inside a thought
+    closers: tuple[int, ...] = ()  # special tokens that end a string or a call
+    signpost: int | None = None  # the grammar allows it before what it requires; it is never written
 
 
 @dataclass(frozen=True)
@@ -22,13 +57,32 @@ class Job:
     tokens: list[int]
     max_tokens: int
     sampling: Sampling = field(default_factory=Sampling)
+    # How many of `tokens` are the reply so far, in a job that takes over from another.
+    produced: int = 0
     # Lengths of prefixes that later requests are likely to share.
     branch_points: tuple[int, ...] = ()
+    # Only jobs with the same salt share prefixes.
+    cache_salt: str = ""
+    pictures: tuple[PlacedPicture, ...] = ()
+    constraint: Constraint | None = None
+    first_canvas_length: int | None = None
+    top_logprobs: int | None = None  # None for no scores at all
+    drafts: bool = False
 
 
 @dataclass(frozen=True)
 class Accepted:
     """A replica has taken the job. Always the first update."""
+
+
+@dataclass(frozen=True)
+class Draft:
+    """The guess at each position of a canvas after one step."""
+
+    step: int
+    tokens: list[int]
+    confidence: list[float]
+    accepted: list[bool]
 
 
 @dataclass(frozen=True)
@@ -41,6 +95,12 @@ class Prefill:
 
 
 @dataclass(frozen=True)
+class Score:
+    logprob: float
+    top: list[tuple[int, float]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
 class Block:
     """Final tokens: up to and including a stop token, and never more than the job's limit."""
 
@@ -50,6 +110,8 @@ class Block:
     elapsed_ms: float
     finish: Literal["stop", "length"] | None = None
     prefill: Prefill | None = None  # on a job's first block
+    repairs: int = 0
+    scores: list[Score] | None = None  # one for each token
 
 
-Update = Accepted | Block
+Update = Accepted | Draft | Block

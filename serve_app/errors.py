@@ -40,3 +40,22 @@ class GenerationFailed(RequestError):
 class Unavailable(RequestError):
     status = 503
     code = "unavailable"
+
+
+class ReplicaLost(Unavailable):
+    """The replica died or its engine stopped. Another replica can finish the job."""
+
+
+class Overloaded(RequestError):
+    status = 429
+    code = "rate_limit_exceeded"
+
+
+class Unauthorized(RequestError):
+    status = 401
+    code = "invalid_api_key"
+
+
+class BodyTooLarge(RequestError):
+    status = 413
+    code = "request_too_large"

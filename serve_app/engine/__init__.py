@@ -1,0 +1,1 @@
+"""Block diffusion on one replica. It knows tokens, not HTTP, and needs only torch, transformers and accelerate."""

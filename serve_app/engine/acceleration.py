@@ -1,0 +1,112 @@
+"""Choose the fastest paths that work on this machine. Each must first agree with its plain twin, on the real weights."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from serve_app.engine import attention, experts, fp8, layers, sampler
+from serve_app.engine.buckets import BucketedStack, Recorder, bucket_sizes, cuda_graph_recorder
+from serve_app.engine.head import Head
+from serve_app.engine.network import Network
+from serve_app.engine.options import EngineOptions
+from serve_app.engine.stack import ExpertProduct, Stack
+from serve_app.engine.twins import Twins
+from serve_app.engine.weights import Weights
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Paths:
+    network: Network
+    head: Head
+    names: list[str]  # of the accelerated paths in use
+
+
+def plain_paths(weights: Weights) -> Paths:
+    return Paths(Network(weights, Stack(weights)), Head(weights), [])
+
+
+@torch.inference_mode()
+def accelerate(weights: Weights, canvas_length: int, options: EngineOptions) -> Paths:
+    twins, chosen = Twins(weights, canvas_length), _Choices()
+    on_gpu = weights.device.type == "cuda"
+    one_device = all(layer.device == weights.device for layer in weights.layers)
+    compiling = on_gpu if options.compile is None else options.compile
+
+    attend = chosen.attempt("fused attention", lambda: attention.attend, twins.check_attention)
+    product = _expert_product(weights, twins, chosen)
+    eager = Stack(weights, product or experts.one_by_one)
+    stack: Any = eager
+    weigh = chosen.attempt("compiled sampler", lambda: _compiled(sampler.weigh), twins.check_weigh) if compiling else None
+    if one_device:
+        sizes = bucket_sizes(canvas_length, options.prefill_chunk + options.max_batch_size * canvas_length)
+        compiled = compiling and chosen.attempt("compiled layers", lambda: _compiled_stack(eager), twins.check_layers)
+
+        def bucketed(record: Recorder) -> BucketedStack:
+            return BucketedStack(compiled or eager, sizes, record, oversize=eager)
+
+        graphs = None
+        if on_gpu and product and options.cuda_graphs:  # The plain experts wait for the host, which a graph cannot.
+            check = lambda candidate: twins.check_stack(candidate, compiled or eager)  # noqa: E731
+            graphs = chosen.attempt("CUDA graphs", lambda: bucketed(cuda_graph_recorder()), check)
+        stack = graphs or (bucketed(lambda piece: piece) if compiled else eager)
+    network = Network(weights, stack, attend or attention.attend_plainly)
+    return Paths(network, Head(weights, weigh or sampler.weigh), chosen.names)
+
+
+class _Choices:
+    def __init__(self) -> None:
+        self.names: list[str] = []
+
+    def attempt(self, name: str, build: Callable[[], Any], check: Callable[[Any], None]) -> Any:
+        """What `build` makes, or None if it cannot be built or fails its check."""
+        try:
+            candidate = build()
+            check(candidate)
+        except Exception as error:
+            cause = next(iter(str(error).strip().splitlines()), "")
+            logger.warning("Running without %s, more slowly: %s: %s", name, type(error).__name__, cause)
+            return None
+        self.names.append(name)
+        return candidate
+
+
+def _expert_product(weights: Weights, twins: Twins, chosen: _Choices) -> ExpertProduct | None:
+    if weights.device.type == "cpu":
+        return chosen.attempt("grouped experts", lambda: experts.in_groups, twins.check_experts)
+    quantized = weights.layers[0].experts.down.scales is not None
+    native = None
+    if quantized and all(fp8.has_native_products(layer.device) for layer in weights.layers):
+        native = chosen.attempt("native FP8 experts", lambda: _triton_experts(True), twins.check_fp8_experts)
+    return native or chosen.attempt("Triton experts", lambda: _triton_experts(False), twins.check_experts)
+
+
+def _triton_experts(native_fp8: bool) -> ExpertProduct:
+    from serve_app.engine.experts_triton import TritonExperts  # CPU builds of torch come without Triton.
+
+    return TritonExperts(native_fp8)
+
+
+def _compiled_stack(stack: Stack) -> Stack:
+    parts = {part.__name__: _compiled(part) for part in (layers.project, layers.route, layers.combine)}
+    return replace(stack, **parts)  # type: ignore[arg-type]
+
+
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compiled once for any number of rows, so that no request ever waits for the compiler."""
+    compiled = torch.compile(function, dynamic=False, fullgraph=True)
+
+    def call(*arguments: Any) -> Any:
+        if len(arguments[0]) == 1:  # torch compiles a single row as a case of its own.
+            return function(*arguments)
+        for argument in arguments:
+            if isinstance(argument, Tensor) and argument.dim():
+                torch._dynamo.maybe_mark_dynamic(argument, 0)
+        return compiled(*arguments)
+
+    return call

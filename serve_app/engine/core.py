@@ -1,0 +1,147 @@
+"""The engine without its thread: add jobs, and call `step` until they are done."""
+
+import logging
+import threading
+from bisect import bisect_right
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+import torch
+
+from serve_app.blocks import Job, Sampling
+from serve_app.engine.acceleration import Paths, accelerate
+from serve_app.engine.kv_cache import CacheLayout
+from serve_app.engine.loading import LoadedModel
+from serve_app.engine.options import EngineOptions
+from serve_app.engine.placement import GIB, cache_budget
+from serve_app.engine.prefix_cache import PrefixCache
+from serve_app.engine.runner import Runner
+from serve_app.engine.scheduler import Limits, Scheduler, Work
+from serve_app.engine.sequence import Deliver, Sequence
+from serve_app.engine.writer import Writer
+from serve_app.errors import ContextOverflow, GenerationFailed, RequestError, StartupError
+
+if TYPE_CHECKING:
+    from serve_app.engine.grammar import Grammars, Guide
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Load:
+    running: int = 0
+    waiting: int = 0
+    batch_size: int = 0  # of the step just run
+    reserved_bytes: int = 0
+    prefix_bytes: int = 0
+
+
+class Core:
+    def __init__(self, model: LoadedModel, options: EngineOptions, paths: Paths | None = None) -> None:
+        self.paths = paths or accelerate(model.weights, model.rules.canvas_length, options)
+        self._model = model
+        self._layout = CacheLayout(model.weights, model.rules.canvas_length)
+        self._prefixes = PrefixCache(self._layout)
+        budget = cache_budget(model.weights) if options.kv_cache_gb is None else int(options.kv_cache_gb * GIB)
+        for_prefixes = budget if options.prefix_cache_gb is None else int(options.prefix_cache_gb * GIB)
+        limits = Limits(options.max_batch_size, options.prefill_chunk, budget, for_prefixes)
+        self._scheduler = Scheduler(limits, self._layout, self._prefixes)
+        self._runner = Runner(self.paths.network, self.paths.head, model.vision, self._layout, self._prefixes)
+        # The most tokens, prompt and reply together, that fit when a request has the memory to itself.
+        self.capacity = bisect_right(range(1, 2**30), budget, key=self._layout.request_bytes)
+        self._batch_size = 0
+        self._grammars: Grammars | None = None
+        self._grammars_lock = threading.Lock()
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._scheduler.running or self._scheduler.waiting)
+
+    @property
+    def load(self) -> Load:
+        scheduler = self._scheduler
+        counts = len(scheduler.running), len(scheduler.waiting), self._batch_size if self.busy else 0
+        return Load(*counts, scheduler.reserved, self._prefixes.size)
+
+    def warm_up(self) -> None:
+        """Two steps of a small job, so that the first request pays for no lazy set-up."""
+        width = self._model.rules.canvas_length
+        if self.capacity < 2 * width:
+            raise StartupError("no memory is left for the KV cache: raise kv_cache_gb, or set quantization to fp8")
+        self.add(self.prepare(Job([0] * width, 1, Sampling(seed=0, max_steps=2)), lambda update: None))
+        while self.busy:
+            self.step()
+
+    def prepare(self, job: Job, deliver: Deliver) -> Sequence:
+        """Safe on any thread, and slow for a new grammar."""
+        room = self.capacity - len(job.tokens)
+        if room < 1:
+            raise ContextOverflow(f"prompt is too long: {len(job.tokens)} tokens > {self.capacity - 1} maximum")
+        job = replace(job, max_tokens=min(job.max_tokens, room))
+        rules = self._model.rules.for_request(job.sampling)
+        return Sequence(job, rules, Writer(job, rules, self.paths.head, self._guide(job)), deliver)
+
+    def add(self, sequence: Sequence) -> None:
+        if sequence.writer.finish:  # Its opening tokens have reached the limit.
+            sequence.deliver(sequence.take_block())
+        else:
+            self._scheduler.waiting.append(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        self._scheduler.remove(sequence)
+
+    @torch.inference_mode()
+    def step(self) -> None:
+        """Raises only if the device is beyond use."""
+        work = self._scheduler.schedule()
+        self._batch_size = len(work)
+        try:
+            outcomes = self._runner.compute(work, self._scheduler.prefix_room)
+        except Exception as error:
+            self._recover(work, error)
+            return
+        for outcome in outcomes:
+            sequence = outcome.work.sequence
+            try:
+                self._runner.apply(outcome)
+            except Exception as error:
+                self._fail(sequence, error)
+            if sequence.writer.finish:
+                self.remove(sequence)
+        self._prefixes.shrink_to(self._scheduler.prefix_room)
+
+    def _recover(self, work: list[Work], error: Exception) -> None:
+        if self._model.weights.device.type == "cuda":
+            torch.cuda.synchronize()  # After a fault in a kernel every call fails, and this one ends the engine.
+        self._scheduler.rewind(work)
+        if _is_out_of_memory(error):
+            logger.warning("A step of %d requests ran out of memory", len(work))
+            if not self._scheduler.relieve(work):
+                self._fail(work[0].sequence, GenerationFailed("The request does not fit in memory, even alone."))
+        elif len(work) > 1:
+            self._scheduler.isolate(work)
+        else:
+            self._fail(work[0].sequence, error)
+
+    def _fail(self, sequence: Sequence, error: Exception) -> None:
+        if not isinstance(error, RequestError):
+            logger.error("A request failed in the engine", exc_info=error)
+            error = GenerationFailed(f"Generation failed with {type(error).__name__}. The server's log has more.")
+        self.remove(sequence)
+        sequence.deliver(error)
+
+    def _guide(self, job: Job) -> "Guide | None":
+        if job.constraint is None:
+            return None
+        from serve_app.engine.grammar import Grammars  # needs llguidance, which the tools do without
+
+        model = self._model
+        assert model.tokenizer_file
+        with self._grammars_lock:
+            if self._grammars is None:
+                self._grammars = Grammars(model.tokenizer_file, len(model.weights.embedding), model.rules.stop_tokens)
+        return self._grammars.guide(job.constraint, job.tokens[len(job.tokens) - job.produced :])
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)

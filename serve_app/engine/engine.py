@@ -1,0 +1,102 @@
+"""Run the core on a thread of its own, so that the event loop is always free."""
+
+import asyncio
+import logging
+import threading
+import time
+from collections.abc import AsyncGenerator, Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
+from queue import SimpleQueue
+
+from serve_app.blocks import Accepted, Block, Job, Update
+from serve_app.engine.core import Core, Load
+from serve_app.engine.sequence import Deliver
+from serve_app.errors import ReplicaLost, RequestError
+from serve_app.mailbox import Mailbox
+
+logger = logging.getLogger(__name__)
+
+
+class Engine:
+    def __init__(
+        self, build: Callable[[], Core], stall_timeout_s: float, observe: Callable[[Load], None] = lambda load: None
+    ) -> None:
+        """Returns once the core is warm. It is built on the engine's thread, where compiled code will run."""
+        self.stopped: str | None = None  # why
+        self._stall_timeout_s, self._observe = stall_timeout_s, observe
+        self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._listeners: set[Deliver] = set()
+        self._step_started: float | None = None
+        built: Future[Core] = Future()
+        self._thread = threading.Thread(target=self._run, args=(build, built), name="engine", daemon=True)
+        self._thread.start()
+        self.core = built.result()
+
+    async def generate(self, job: Job) -> AsyncGenerator[Update, None]:
+        """Closing the generator frees the job's place before the next step."""
+        mailbox, loop = Mailbox(), asyncio.get_running_loop()
+
+        def deliver(update: Update | RequestError) -> None:
+            with suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(mailbox.put, update)
+
+        sequence = await asyncio.to_thread(self.core.prepare, job, deliver)
+        self._listeners.add(deliver)
+        self._commands.put(partial(self.core.add, sequence))
+        try:
+            if self.stopped:
+                raise ReplicaLost(self.stopped)
+            update: Update = Accepted()
+            yield update
+            while not (isinstance(update, Block) and update.finish):
+                update = await mailbox.get()
+                yield update
+        finally:
+            self._listeners.discard(deliver)
+            self._commands.put(partial(self.core.remove, sequence))
+
+    def check_health(self) -> None:
+        started = self._step_started
+        if started is not None and time.monotonic() - started > self._stall_timeout_s:
+            self._stop(f"The engine has been stuck in one step for over {self._stall_timeout_s:g} s.")
+        if self.stopped:
+            raise ReplicaLost(self.stopped)
+
+    def close(self) -> None:
+        self._stop("The engine was shut down.")
+        self._thread.join(timeout=10)
+
+    def _stop(self, reason: str) -> None:
+        """Jobs are told at once, so that they can go on elsewhere without waiting for this replica to be replaced."""
+        self.stopped = self.stopped or reason
+        self._commands.put(lambda: None)
+        for deliver in list(self._listeners):
+            deliver(ReplicaLost(reason))
+
+    def _run(self, build: Callable[[], Core], built: Future[Core]) -> None:
+        try:
+            core = build()
+            core.warm_up()
+        except BaseException as error:
+            built.set_exception(error)
+            return
+        built.set_result(core)
+        try:
+            while not self.stopped:
+                self._turn(core)
+        except BaseException:
+            logger.exception("The engine's thread has died")
+            self._stop("The engine has stopped after an error.")
+
+    def _turn(self, core: Core) -> None:
+        if core.busy and self._commands.empty():
+            self._step_started = time.monotonic()
+            core.step()
+            self._step_started = None
+            self._observe(core.load)
+        else:
+            self._commands.get()()
+            if not core.busy:
+                self._observe(core.load)

@@ -1,0 +1,80 @@
+"""Load a checkpoint through transformers and accelerate."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from transformers import DiffusionGemmaConfig, DiffusionGemmaForBlockDiffusion
+
+from serve_app.checkpoint import Checkpoint
+from serve_app.engine.assembly import Source, assemble
+from serve_app.engine.canvas import Rules
+from serve_app.engine.options import EngineOptions
+from serve_app.engine.placement import device_map, devices_for
+from serve_app.engine.tensor_files import TensorFiles
+from serve_app.engine.vision import Vision
+from serve_app.engine.weights import Weights
+from serve_app.errors import StartupError
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    weights: Weights
+    rules: Rules
+    vision: Vision | None = None
+    tokenizer_file: Path | None = None  # for grammars
+
+
+def load(checkpoint: Checkpoint, options: EngineOptions) -> LoadedModel:
+    quantize = options.quantization == "fp8"
+    devices, dtype = devices_for(options), weight_dtype(checkpoint, options)
+    if quantize or checkpoint.config().get("quantization_config"):
+        with init_empty_weights(include_buffers=False):
+            model = DiffusionGemmaForBlockDiffusion._from_config(_config(checkpoint), dtype=dtype)
+        source = Source(TensorFiles(checkpoint.weights_folder()), dtype, devices[0])
+    else:
+        model = load_reference(checkpoint, options)
+        source = Source(model.state_dict(), dtype, devices[0])
+    weights = assemble(model, source, devices, quantize)
+    vision = Vision(model, source, checkpoint.image_settings())
+    return LoadedModel(weights, rules_of(checkpoint), vision, checkpoint.find("tokenizer.json"))
+
+
+def load_reference(checkpoint: Checkpoint, options: EngineOptions) -> Any:
+    """The model as transformers runs it."""
+    config = _config(checkpoint)
+    model, report = DiffusionGemmaForBlockDiffusion.from_pretrained(
+        checkpoint.weights_folder(),
+        config=config,
+        dtype=weight_dtype(checkpoint, options),
+        device_map=device_map(config.text_config.num_hidden_layers, devices_for(options)),
+        output_loading_info=True,
+    )
+    if report["missing_keys"]:  # transformers would fill them with noise
+        raise StartupError(f"model: the weights have no tensor {min(report['missing_keys'])}")
+    return model
+
+
+def share_weights(model: Any, quantize: bool = False) -> Weights:
+    """Our weights over a transformers model's own tensors, so that both fit on one card."""
+    devices = list(dict.fromkeys(layer.layer_scalar.device for layer in model.model.decoder.layers))
+    return assemble(model, Source(model.state_dict(), model.dtype, devices[0]), devices, quantize)
+
+
+def rules_of(checkpoint: Checkpoint) -> Rules:
+    facts = checkpoint.facts()
+    return Rules.of(checkpoint.json("generation_config.json", required=False), facts.canvas_length, facts.stop_tokens)
+
+
+def weight_dtype(checkpoint: Checkpoint, options: EngineOptions) -> torch.dtype:
+    config = checkpoint.config()
+    stored = config.get("dtype") or config.get("torch_dtype") or "bfloat16"
+    return getattr(torch, stored if options.dtype == "auto" else options.dtype)
+
+
+def _config(checkpoint: Checkpoint) -> Any:
+    described = checkpoint.config()
+    described.pop("quantization_config", None)  # We read such tensors ourselves.
+    return DiffusionGemmaConfig.from_dict(described)

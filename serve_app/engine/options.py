@@ -1,0 +1,17 @@
+"""How to run the engine. serve_app/settings.py explains each option."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    device: str = "cpu"
+    dtype: str = "auto"
+    quantization: str | None = None
+    gpus_per_replica: int = 1
+    max_batch_size: int = 8
+    prefill_chunk: int = 2048
+    kv_cache_gb: float | None = None
+    prefix_cache_gb: float | None = None
+    compile: bool | None = None
+    cuda_graphs: bool = True

@@ -1,0 +1,126 @@
+"""Run one scheduled step: a packed forward pass, the head, and then each request's bookkeeping."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from serve_app.engine.head import Head, Reading
+from serve_app.engine.kv_cache import CacheLayout, KVCache, Snapshot
+from serve_app.engine.network import CanvasSpan, EncodedSpan, Network, Span
+from serve_app.engine.prefix_cache import Key, PrefixCache
+from serve_app.engine.scheduler import Work
+from serve_app.engine.vision import Vision
+
+
+@dataclass
+class Outcome:
+    """What the device computed for one request."""
+
+    work: Work
+    spans: list[Span] = field(default_factory=list)
+    snapshots: list[tuple[Key, Snapshot]] = field(default_factory=list)
+    hidden: Tensor = field(default_factory=Tensor)  # of its last span
+    reading: Reading | None = None
+    prompt_read_at: float = 0.0
+
+
+class Runner:
+    def __init__(
+        self, network: Network, head: Head, vision: Vision | None, layout: CacheLayout, prefixes: PrefixCache
+    ) -> None:
+        self._network, self._head, self._vision = network, head, vision
+        self._layout, self._prefixes = layout, prefixes
+
+    def compute(self, work: list[Work], prefix_room: int) -> list[Outcome]:
+        """All of a step's work on the device. It advances no request, so it can fail and be tried again."""
+        started = time.monotonic()
+        outcomes = [Outcome(item) for item in work]
+        self._plan_snapshots(outcomes, prefix_room)
+        for outcome in outcomes:
+            outcome.spans = list(self._spans(outcome))
+        hidden = iter(self._network.forward([span for outcome in outcomes for span in outcome.spans]))
+        for outcome in outcomes:
+            outcome.hidden = [next(hidden) for _ in outcome.spans][-1]
+        self._read([outcome for outcome in outcomes if isinstance(outcome.spans[-1], CanvasSpan)])
+        for outcome in outcomes:  # A prompt's last chunk shares its pass with the first step.
+            share = outcome.work.encode / sum(len(span.tokens) for span in outcome.spans)
+            outcome.prompt_read_at = started + share * (time.monotonic() - started)
+        return outcomes
+
+    def apply(self, outcome: Outcome) -> None:
+        sequence, writer = outcome.work.sequence, outcome.work.sequence.writer
+        sequence.encoded += outcome.work.encode
+        for key, snapshot in outcome.snapshots:
+            self._prefixes.add(key, snapshot)
+            sequence.snapshot = snapshot
+        if not sequence.reading_prompt:
+            sequence.snapshot = None  # so that evicting it frees it
+        if not outcome.work.predict:
+            return
+        sequence.prompt_was_read(outcome.prompt_read_at)
+        writer.block.steps += 1
+        whole = self._denoise(outcome, outcome.reading) if outcome.reading else writer.write_next(outcome.hidden[-1:])
+        if whole:
+            sequence.deliver(sequence.take_block())
+
+    def _denoise(self, outcome: Outcome, reading: Reading) -> bool:
+        sequence, canvas = outcome.work.sequence, outcome.work.sequence.canvas
+        assert canvas
+        canvas.advance(reading.summary, reading.conditioning)
+        if sequence.job.drafts:
+            sequence.deliver(canvas.draft())
+        if not canvas.done:
+            return False
+        sequence.canvas = None
+        sequence.writer.block.converged &= canvas.converged
+        return sequence.writer.write(canvas.best, outcome.hidden)
+
+    def _plan_snapshots(self, outcomes: list[Outcome], room: int) -> None:
+        for outcome in outcomes:
+            sequence, parent = outcome.work.sequence, outcome.work.sequence.snapshot
+            for key in sequence.branch_keys:
+                length = key[0]
+                if not sequence.encoded < length <= sequence.encoded + outcome.work.encode or key in self._prefixes:
+                    continue
+                window = self._layout.window_bytes(length)
+                if window + self._layout.history_bytes(length) <= room:
+                    room -= window + self._layout.history_bytes(length - (parent.length if parent else 0))
+                    parent = Snapshot.after(parent, length)
+                    outcome.snapshots.append((key, parent))
+        self._prefixes.shrink_to(room)
+
+    def _spans(self, outcome: Outcome) -> Iterator[Span]:
+        sequence, weights = outcome.work.sequence, self._network.weights
+        if sequence.cache is None:
+            cache = KVCache(weights, self._layout, sequence.capacity)
+            if sequence.snapshot:
+                cache.restore(sequence.snapshot)
+            sequence.cache = cache
+        start, snapshots = sequence.encoded, {snapshot.length: snapshot for _, snapshot in outcome.snapshots}
+        for end in sorted({*snapshots, start + outcome.work.encode} - {start}):
+            pictures = [
+                (range(placed.start, placed.end), self._vision.embed(placed.picture))
+                for placed in sequence.job.pictures
+                if self._vision and start <= placed.start < end
+            ]
+            tokens = torch.tensor(sequence.writer.tokens[start:end])
+            yield EncodedSpan(sequence.cache, start, tokens, pictures, snapshots.get(end))
+            start = end
+        if outcome.work.predict and not sequence.writer.left_to_right:
+            canvas = sequence.open_canvas(len(weights.embedding))
+            yield CanvasSpan(sequence.cache, start, canvas.tokens, canvas.conditioning)
+
+    def _read(self, outcomes: list[Outcome]) -> None:
+        readings = []
+        for outcome in outcomes:
+            canvas, sampling = outcome.work.sequence.canvas, outcome.work.sequence.job.sampling
+            assert canvas
+            readings.append(self._head.read(outcome.hidden, canvas.temperature, canvas.uniforms, sampling))
+        if readings:
+            summaries = torch.cat([reading.summary for reading in readings], dim=1).cpu()  # the step's one host sync
+            widths = [len(outcome.hidden) for outcome in outcomes]
+            for outcome, reading, summary in zip(outcomes, readings, summaries.split(widths, dim=1), strict=True):
+                outcome.reading = Reading(summary, reading.conditioning)

@@ -1,0 +1,82 @@
+"""Turn the model's proposals into final blocks: cut at a stop token or the limit, and repaired to fit a grammar."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal
+
+from torch import Tensor
+
+from serve_app.blocks import Job, Score
+from serve_app.engine.canvas import Rules, require_finite
+from serve_app.engine.head import Head
+
+if TYPE_CHECKING:
+    from serve_app.engine.grammar import Guide
+
+# Each repair costs a new canvas. After this many, a block is finished one token at a time.
+MAX_REPAIRS = 3
+
+
+@dataclass
+class OpenBlock:
+    """A block is sent only when whole, so a job that takes over from a lost one needs no state but the tokens."""
+
+    tokens: list[int] = field(default_factory=list)
+    scores: list[Score] = field(default_factory=list)
+    steps: int = 0
+    repairs: int = 0
+    converged: bool = True
+
+
+class Writer:
+    def __init__(self, job: Job, rules: Rules, head: Head, guide: "Guide | None") -> None:
+        self.tokens = list(job.tokens)
+        self.block = OpenBlock()
+        self.finish: Literal["stop", "length"] | None = None
+        self._limit = len(job.tokens) + job.max_tokens
+        self._top_logprobs = job.top_logprobs
+        self._rules, self._head, self._guide = rules, head, guide
+        if guide and job.constraint and not job.produced:
+            opening = list(job.constraint.opening)
+            self._append(opening[: guide.accept(opening)])
+
+    @property
+    def left_to_right(self) -> bool:
+        return self.block.repairs >= MAX_REPAIRS
+
+    def write(self, proposal: list[int], hidden: Tensor) -> bool:
+        """`hidden` has the row that each token was read from. Returns whether the block is whole."""
+        from_canvas = not self.left_to_right
+        stops = (index + 1 for index, token in enumerate(proposal) if token in self._rules.stop_tokens)
+        proposal = proposal[: min(next(stops, len(proposal)), self._limit - len(self.tokens))]
+        valid = self._guide.accept(proposal) if self._guide else len(proposal)
+        self._append(proposal[:valid], hidden[:valid])
+        if valid < len(proposal):
+            self._repair(proposal[valid], hidden[valid : valid + 1])
+        untouched = from_canvas and valid == len(proposal)
+        return untouched or self.finish is not None or len(self.block.tokens) >= self._rules.canvas_length
+
+    def write_next(self, hidden: Tensor) -> bool:
+        """One token, from the encoder's row for the token before it."""
+        logits = self._head.logits(hidden)[0].cpu()
+        require_finite(logits)
+        return self.write([int(logits.argmax())], hidden)
+
+    def _repair(self, refused: int, hidden: Tensor) -> None:
+        assert self._guide
+        self.block.repairs += 1
+        if refused in self._rules.stop_tokens and (ending := self._guide.wind_up(refused)):
+            self._append(ending)
+        else:
+            self._append(self._guide.best_allowed(self._head.logits(hidden)[0].cpu()), hidden)
+
+    def _append(self, tokens: list[int], hidden: Tensor | None = None) -> None:
+        tokens = tokens[: self._limit - len(self.tokens)]
+        self.tokens += tokens
+        self.block.tokens += tokens
+        if self._top_logprobs is not None:
+            scores = [] if hidden is None else self._head.scores(hidden, tokens[: len(hidden)], self._top_logprobs)
+            self.block.scores += scores + [Score(0.0)] * (len(tokens) - len(scores))  # A forced token is certain.
+        if tokens and tokens[-1] in self._rules.stop_tokens:
+            self.finish = "stop"
+        elif len(self.tokens) == self._limit:
+            self.finish = "length"

@@ -1,0 +1,1 @@
+"""The benchmark and the check against transformers. Like the engine, they run without Ray or pydantic."""

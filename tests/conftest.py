@@ -1,0 +1,45 @@
+import importlib.util
+
+import pytest
+
+from serve_app.checkpoint import Checkpoint
+from serve_app.engine.loading import load, load_reference
+from serve_app.engine.options import EngineOptions
+from serve_app.gemma.vocabulary import Vocabulary
+from tests.support import checkpoints
+
+if importlib.util.find_spec("hypothesis"):  # tests/gpu runs on machines without it
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+    settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    return checkpoints.save(checkpoints.random_model(), tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tiny(tiny_folder):
+    return load(Checkpoint(str(tiny_folder)), EngineOptions())
+
+
+@pytest.fixture(scope="session")
+def reference(tiny_folder):
+    return load_reference(Checkpoint(str(tiny_folder)), EngineOptions())
+
+
+@pytest.fixture(scope="session")
+def vocabulary(tiny_folder):
+    return Vocabulary(tiny_folder / "tokenizer.json", tiny_folder / "tokenizer_config.json")
+
+
+@pytest.fixture(scope="session")
+def published_folder(tmp_path_factory):
+    return checkpoints.unpack_published(tmp_path_factory.mktemp("published"))
+
+
+@pytest.fixture(scope="session")
+def published_vocabulary(published_folder):
+    return Vocabulary(published_folder / "tokenizer.json", published_folder / "tokenizer_config.json")

@@ -1,0 +1,81 @@
+"""The engine against transformers, in float32."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from transformers.models.diffusion_gemma import generation_diffusion_gemma as generation
+
+from serve_app.blocks import Draft, Job, Sampling
+from serve_app.engine.acceleration import accelerate, plain_paths
+from serve_app.engine.canvas import Noise
+from serve_app.engine.options import EngineOptions
+from serve_app.tools.logits import our_logits, reference_logits
+from tests.support.checkpoints import CANVAS, WINDOW
+from tests.support.driving import core_of, prompt_of, run_alone
+
+
+@pytest.mark.parametrize("length", [1, WINDOW - 2, WINDOW - 1, WINDOW, WINDOW + 1, 5 * CANVAS, 600])
+@pytest.mark.parametrize("chunk", [CANVAS, 5, 1000])
+def test_logits_agree_with_and_without_conditioning(tiny, reference, length, chunk):
+    prompt, canvas = prompt_of(length), prompt_of(CANVAS, seed=1)
+    expected = reference_logits(reference, prompt, canvas)
+    assert not torch.allclose(expected[0], expected[1], atol=0.1)
+    for paths in (plain_paths(tiny.weights), accelerate(tiny.weights, CANVAS, EngineOptions())):
+        torch.testing.assert_close(our_logits(paths, prompt, canvas, chunk), expected, atol=1e-3, rtol=1e-3)
+
+
+class SharedDraws:
+    """Gives `generate` the engine's random numbers, and records what it accepts."""
+
+    def __init__(self, monkeypatch, seed, position, vocabulary_size):
+        self.accepted = []
+        renoise, draws = generation.EntropyBoundSampler.renoise_canvas, self
+        self.within_block = False
+
+        def initialize_canvas(sampler, batch_size, device):
+            nonlocal position
+            if not draws.within_block:
+                draws.noise = Noise(seed, position, CANVAS, vocabulary_size)
+                position += CANVAS
+                draws.accepted.append([])
+            return draws.noise.tokens()[None]
+
+        def renoise_canvas(sampler, *arguments):
+            draws.accepted[-1].append(sampler.accepted_token_mask[0].tolist())
+            draws.within_block = True
+            canvas = renoise(sampler, *arguments)
+            draws.within_block = False
+            return canvas
+
+        def multinomial(probabilities, num_samples):
+            return torch.searchsorted(probabilities.double().cumsum(-1), draws.noise.uniforms()[:, None].double())
+
+        monkeypatch.setattr(generation.EntropyBoundSampler, "initialize_canvas", initialize_canvas)
+        monkeypatch.setattr(generation.EntropyBoundSampler, "renoise_canvas", renoise_canvas)
+        monkeypatch.setattr(torch, "multinomial", multinomial)
+
+
+@pytest.mark.parametrize(("entropy_bound", "confidence", "stability"), [(0.1, 0.005, 1), (9.0, 0.9, 0), (99.0, 3.0, 1)])
+def test_the_same_draws_give_the_same_tokens_and_steps(tiny, reference, monkeypatch, entropy_bound, confidence, stability):
+    prompt, steps = prompt_of(9), 24
+    model = replace(tiny, rules=replace(tiny.rules, stability_threshold=stability))
+    sampling = Sampling(seed=5, max_steps=steps, entropy_bound=entropy_bound, confidence_threshold=confidence)
+    run = run_alone(core_of(model), Job(prompt, 4 * CANVAS, sampling, drafts=True))
+
+    draws = SharedDraws(monkeypatch, 5, len(prompt), len(tiny.weights.embedding))
+    monkeypatch.setattr(reference.generation_config, "eos_token_id", None)
+    expected = reference.generate(
+        torch.tensor([prompt]),
+        max_new_tokens=4 * CANVAS,
+        max_denoising_steps=steps,
+        sampler_config=generation.EntropyBoundSamplerConfig(entropy_bound),
+        confidence_threshold=confidence,
+        stability_threshold=stability,
+    )
+
+    assert run.tokens == expected.sequences[0, len(prompt) :].tolist()
+    assert [block.steps for block in run.blocks] == [len(block) for block in draws.accepted]
+    accepted = [update.accepted for update in run.updates if isinstance(update, Draft)]
+    assert accepted == [mask for block in draws.accepted for mask in block]
+    assert any(block.converged and block.steps < steps for block in run.blocks) == (confidence > 0.1)

@@ -1,0 +1,68 @@
+"""Drive the engine's core by hand, one step at a time."""
+
+import random
+from dataclasses import replace
+
+from serve_app.blocks import Block, Job, Sampling
+from serve_app.engine.core import Core
+from serve_app.engine.options import EngineOptions
+from serve_app.errors import RequestError
+
+
+def prompt_of(length, seed=0):
+    return random.Random(seed).choices(range(30, 380), k=length)
+
+
+def job_of(length, max_tokens=20, seed=0, steps=3, **fields):
+    return Job(prompt_of(length, seed), max_tokens, Sampling(seed=seed, max_steps=steps), **fields)
+
+
+def core_of(model, paths=None, stops=False, **options):
+    """Unless `stops`, no token ends a reply."""
+    model = model if stops else replace(model, rules=replace(model.rules, stop_tokens=()))
+    return Core(model, EngineOptions(**{"device": model.weights.device.type, "kv_cache_gb": 1} | options), paths)
+
+
+class Run:
+    def __init__(self, core, job):
+        self.updates = []
+        self.sequence = core.prepare(job, self.updates.append)
+        core.add(self.sequence)
+
+    @property
+    def blocks(self):
+        return [update for update in self.updates if isinstance(update, Block)]
+
+    @property
+    def tokens(self):
+        return [token for block in self.blocks for token in block.tokens]
+
+    @property
+    def logprobs(self):
+        return [score.logprob for block in self.blocks for score in block.scores]
+
+    @property
+    def cached(self):
+        return self.blocks[0].prefill.cached_tokens
+
+    @property
+    def error(self):
+        return next((update for update in self.updates if isinstance(update, RequestError)), None)
+
+
+def finish(core):
+    for _ in range(20_000):
+        if not core.busy:
+            return
+        core.step()
+    raise AssertionError("the engine never finished")
+
+
+def run_together(core, jobs):
+    runs = [Run(core, job) for job in jobs]
+    finish(core)
+    return runs
+
+
+def run_alone(core, job):
+    return run_together(core, [job])[0]
