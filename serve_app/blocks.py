@@ -47,6 +47,7 @@ class Constraint:
     opening: tuple[int, ...] = ()  # written before the first canvas
     end_thought: int | None = None  # takes the place of a stop token inside a thought
     closers: tuple[int, ...] = ()  # special tokens that end a string or a call
+    patterns: tuple[str, ...] = ()  # regexes of what strings may have to contain
     signpost: int | None = None  # the grammar allows it before what it requires; it is never written
 
 
@@ -115,3 +116,15 @@ class Block:
 
 
 Update = Accepted | Draft | Block
+
+
+@dataclass(frozen=True)
+class Load:
+    """An engine's state, for metrics."""
+
+    running: int
+    waiting: int
+    batch_size: int  # of the step just run, if one was
+    reserved_bytes: int
+    prefix_bytes: int
+    budget_bytes: int

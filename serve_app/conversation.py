@@ -10,6 +10,7 @@ from serve_app.blocks import Sampling
 
 JsonObject = dict[str, Any]
 Role = Literal["system", "user", "assistant", "tool"]
+FREE_TEXT = "input"  # the one argument of a free-text tool
 
 
 def new_id(prefix: str) -> str:
@@ -41,6 +42,21 @@ class ToolCall:
             parsed = arguments
         return cls(name, parsed if isinstance(parsed, dict) else {"arguments": parsed}, id)
 
+    @property
+    def json(self) -> str:
+        return json.dumps(self.arguments, ensure_ascii=False)
+
+    @property
+    def free_text(self) -> str:
+        """A free-text tool's input, even if the model gave its one argument another name."""
+        values = [self.arguments[FREE_TEXT]] if FREE_TEXT in self.arguments else list(self.arguments.values())
+        return values[0] if len(values) == 1 and isinstance(values[0], str) else self.json if values else ""
+
+
+@dataclass(frozen=True)
+class Image:
+    url: str = field(repr=False)  # usually a data: URL
+
 
 @dataclass(frozen=True)
 class ToolResult:
@@ -48,6 +64,18 @@ class ToolResult:
     call_id: str | None = None
     name: str | None = None
     is_error: bool = False
+    images: Sequence[Image] = ()
+
+    @classmethod
+    def of_parts(cls, parts: Sequence[object], call_id: str | None, **fields: Any) -> "ToolResult":
+        text = "\n".join(part.text for part in parts if isinstance(part, Text))
+        return cls(text, call_id, images=[part for part in parts if isinstance(part, Image)], **fields)
+
+
+@dataclass(frozen=True)
+class InputGrammar:
+    syntax: Literal["lark", "regex"]
+    definition: str
 
 
 @dataclass(frozen=True)
@@ -55,17 +83,40 @@ class Tool:
     name: str
     description: str = ""
     parameters: JsonObject = field(default_factory=dict)
+    strict: bool = False
+    input_grammar: InputGrammar | None = None  # of a free-text tool
+
+    @classmethod
+    def free_text(cls, name: str, description: str, grammar: InputGrammar | None) -> "Tool":
+        """The model knows only functions, so such a tool is a function of one string."""
+        form = {"description": f"Must match this {grammar.syntax} grammar:\n{grammar.definition}"} if grammar else {}
+        parameters = {"properties": {FREE_TEXT: {"type": "string", **form}}, "required": [FREE_TEXT]}
+        return cls(name, description, parameters, strict=grammar is not None, input_grammar=grammar)
 
 
-Part = Text | Thought | ToolCall | ToolResult | Tool
+@dataclass(frozen=True)
+class Withdrawal:
+    """From here on the tool cannot be called."""
+
+    name: str
+
+
+Part = Text | Image | Thought | ToolCall | ToolResult | Tool | Withdrawal
 
 
 @dataclass(frozen=True)
 class Message:
-    """Thoughts and calls are the assistant's, results the tool's. A system message may declare tools."""
+    """Thoughts and calls are the assistant's, results the tool's. A system message may declare or withdraw tools."""
 
     role: Role
     parts: Sequence[Part]
+
+
+@dataclass(frozen=True)
+class ToolChoice:
+    mode: Literal["auto", "none", "required"] = "auto"
+    names: Sequence[str] | None = None  # if only some tools may be called
+    parallel: bool = True
 
 
 @dataclass(frozen=True)
@@ -74,12 +125,43 @@ class Conversation:
     tools: Sequence[Tool] = ()
     thinking: bool = False
     continue_final_message: bool = False
+    tool_choice: ToolChoice = ToolChoice()
+    answer_schema: JsonObject | None = None
+
+    @property
+    def parts(self) -> list[Part]:
+        return [part for message in self.messages for part in message.parts]
+
+    @property
+    def declared_tools(self) -> list[Tool]:
+        """At the start and along the way."""
+        return [*self.tools, *(part for part in self.parts if isinstance(part, Tool))]
 
     @property
     def callable_tools(self) -> list[Tool]:
-        """The tools declared at the start and those declared along the way."""
-        later = [part for message in self.messages for part in message.parts if isinstance(part, Tool)]
-        return [*self.tools, *later]
+        tools: dict[str, Tool] = {}
+        for part in (*self.tools, *self.parts):
+            if isinstance(part, Tool):
+                tools[part.name] = part
+            elif isinstance(part, Withdrawal):
+                tools.pop(part.name, None)
+        choice = self.tool_choice
+        allowed = set() if choice.mode == "none" else set(tools if choice.names is None else choice.names)
+        return [tool for name, tool in tools.items() if name in allowed]
+
+    @property
+    def images(self) -> list[Image]:
+        in_results = [image for part in self.parts if isinstance(part, ToolResult) for image in part.images]
+        return [*(part for part in self.parts if isinstance(part, Image)), *in_results]
+
+
+@dataclass(frozen=True)
+class WebSearch:
+    """The client offers the model the server's own search."""
+
+    max_uses: int | None = None
+    allowed_domains: Sequence[str] = ()
+    blocked_domains: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -88,5 +170,15 @@ class Options:
 
     max_tokens: int | None = None
     stop: Sequence[str] = ()
-    parallel_calls: bool = True
     sampling: Sampling = field(default_factory=Sampling)
+    thinking_budget: int | None = None
+    top_logprobs: int | None = None  # None for no logprobs at all
+    drafts: bool = False
+    truncate: bool = False  # drop the oldest turns of a conversation that does not fit
+    web_search: WebSearch | None = None
+
+
+@dataclass(frozen=True)
+class Caller:
+    owner: str = ""  # stands for the API key
+    session: str | None = None  # the client's own name for the conversation

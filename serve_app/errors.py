@@ -27,6 +27,11 @@ class InvalidRequest(RequestError):
 class ContextOverflow(InvalidRequest):
     code = "context_length_exceeded"
 
+    @classmethod
+    def of(cls, tokens: int, maximum: int) -> "ContextOverflow":
+        """In the words that make Claude Code compact its conversation."""
+        return cls(f"prompt is too long: {tokens} tokens > {maximum} maximum")
+
 
 class NotFound(RequestError):
     status = 404
@@ -46,6 +51,10 @@ class ReplicaLost(Unavailable):
     """The replica died or its engine stopped. Another replica can finish the job."""
 
 
+class ReplicaClosed(ReplicaLost):
+    """Its engine had stopped before the job came, so the job is not to blame."""
+
+
 class Overloaded(RequestError):
     status = 429
     code = "rate_limit_exceeded"
@@ -54,6 +63,17 @@ class Overloaded(RequestError):
 class Unauthorized(RequestError):
     status = 401
     code = "invalid_api_key"
+
+
+class WrongMethod(RequestError):
+    status = 405
+
+
+class UpgradeRequired(RequestError):
+    status = 426
+
+    def __init__(self) -> None:
+        super().__init__("WebSockets are not supported. Use HTTP.")
 
 
 class BodyTooLarge(RequestError):

@@ -1,4 +1,4 @@
-"""Choose the fastest paths that work on this machine. Each must first agree with its plain twin, on the real weights."""
+"""Choose the fastest paths that work on this machine. Each must first agree with its plain twin."""
 
 import logging
 from collections.abc import Callable
@@ -42,7 +42,9 @@ def accelerate(weights: Weights, canvas_length: int, options: EngineOptions) -> 
     product = _expert_product(weights, twins, chosen)
     eager = Stack(weights, product or experts.one_by_one)
     stack: Any = eager
-    weigh = chosen.attempt("compiled sampler", lambda: _compiled(sampler.weigh), twins.check_weigh) if compiling else None
+    weigh = (
+        chosen.attempt("compiled sampler", lambda: _compiled(sampler.weigh), twins.check_weigh) if compiling else None
+    )
     if one_device:
         sizes = bucket_sizes(canvas_length, options.prefill_chunk + options.max_batch_size * canvas_length)
         compiled = compiling and chosen.attempt("compiled layers", lambda: _compiled_stack(eager), twins.check_layers)

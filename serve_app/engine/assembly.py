@@ -116,12 +116,12 @@ def _mlp(source: Source, input_norm: Tensor) -> Mlp:
 
 def _experts(source: Source, count: int, quantize: bool) -> Experts:
     if source.has("gate_up_proj"):
-        return Experts(*(_expert_matrix(source.tensor(name), quantize) for name in ("gate_up_proj", "down_proj")))
+        return Experts(*(expert_matrix(source.tensor(name), quantize) for name in ("gate_up_proj", "down_proj")))
     gate_up, down = ("gate_proj", "up_proj"), ("down_proj",)
     return Experts(_fused(source, count, gate_up, quantize), _fused(source, count, down, quantize))
 
 
-def _expert_matrix(values: Tensor, quantize: bool) -> ExpertMatrix:
+def expert_matrix(values: Tensor, quantize: bool) -> ExpertMatrix:
     if not quantize:
         return ExpertMatrix(values)
     quantized, scales = zip(*map(fp8.quantize, values), strict=True)  # By expert: it passes through float32.
@@ -134,6 +134,6 @@ def _fused(source: Source, count: int, modules: tuple[str, ...], quantize: bool)
     parts = [source.stored(name) for name in names]
     values = torch.stack(parts).view(count, -1, parts[0].shape[1])
     if values.dtype != fp8.FP8:
-        return _expert_matrix(values.to(source.dtype), quantize)
+        return expert_matrix(values.to(source.dtype), quantize)
     scales = torch.stack([source.row_scales(name, len(parts[0])) for name in names])
     return ExpertMatrix(values, scales.view(count, -1, 1))

@@ -49,8 +49,8 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, sight: Sight | None, o
     for start in range(0, rows, _QUERY_TILE):
         stop = min(start + _QUERY_TILE, rows)
         seen, mask = sight.tile(start, stop, queries.device)
-        shared = [each[:, None, seen].expand(-1, grouped.shape[1], -1, -1) for each in (keys, values)]
-        results[:, :, start:stop] = scaled_dot_product_attention(grouped[:, :, start:stop], *shared, mask, scale=1.0)
+        k, v = (each[:, None, seen].expand(-1, grouped.shape[1], -1, -1) for each in (keys, values))
+        results[:, :, start:stop] = scaled_dot_product_attention(grouped[:, :, start:stop], k, v, mask, scale=1.0)
 
 
 def attend_plainly(queries: Tensor, keys: Tensor, values: Tensor, sight: Sight | None, out: Tensor) -> None:

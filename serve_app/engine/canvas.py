@@ -104,4 +104,6 @@ class Canvas:
 
 def require_finite(values: Tensor) -> None:
     if not values.isfinite().all():
-        raise GenerationFailed("The model's logits were NaN. If dtype is float16, use bfloat16; else check the weights.")
+        raise GenerationFailed(
+            "The model's logits were NaN. If dtype is float16, use bfloat16; else check the weights."
+        )

@@ -3,12 +3,12 @@
 import logging
 import threading
 from bisect import bisect_right
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import torch
 
-from serve_app.blocks import Job, Sampling
+from serve_app.blocks import Job, Load, Sampling
 from serve_app.engine.acceleration import Paths, accelerate
 from serve_app.engine.kv_cache import CacheLayout
 from serve_app.engine.loading import LoadedModel
@@ -25,15 +25,6 @@ if TYPE_CHECKING:
     from serve_app.engine.grammar import Grammars, Guide
 
 logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Load:
-    running: int = 0
-    waiting: int = 0
-    batch_size: int = 0  # of the step just run
-    reserved_bytes: int = 0
-    prefix_bytes: int = 0
 
 
 class Core:
@@ -60,8 +51,8 @@ class Core:
     @property
     def load(self) -> Load:
         scheduler = self._scheduler
-        counts = len(scheduler.running), len(scheduler.waiting), self._batch_size if self.busy else 0
-        return Load(*counts, scheduler.reserved, self._prefixes.size)
+        counts = len(scheduler.running), len(scheduler.waiting), self._batch_size
+        return Load(*counts, scheduler.reserved, self._prefixes.size, scheduler.limits.cache_bytes)
 
     def warm_up(self) -> None:
         """Two steps of a small job, so that the first request pays for no lazy set-up."""
@@ -76,7 +67,7 @@ class Core:
         """Safe on any thread, and slow for a new grammar."""
         room = self.capacity - len(job.tokens)
         if room < 1:
-            raise ContextOverflow(f"prompt is too long: {len(job.tokens)} tokens > {self.capacity - 1} maximum")
+            raise ContextOverflow.of(len(job.tokens), self.capacity - 1)
         job = replace(job, max_tokens=min(job.max_tokens, room))
         rules = self._model.rules.for_request(job.sampling)
         return Sequence(job, rules, Writer(job, rules, self.paths.head, self._guide(job)), deliver)

@@ -7,6 +7,7 @@ each narrow choice a trial of the alternatives, for as long as a fixed amount of
 import string
 from collections import Counter
 from collections.abc import Iterator
+from functools import lru_cache
 from itertools import groupby
 
 from llguidance import LLMatcher, LLTokenizer
@@ -16,6 +17,8 @@ from serve_app.blocks import Constraint
 _LONGEST_ENDING = 1024
 _TRIAL_STEPS = 1500
 _NARROW_CHOICE = 24
+_FREE_CHOICE = 90  # nearly all of ASCII
+_MAX_PATTERNS = 32
 # In order of preference. Whitespace comes last because it is never progress.
 _ASCII = '0"[{' + string.ascii_lowercase + string.digits + string.ascii_uppercase + string.punctuation + " \n\t\r"
 
@@ -25,6 +28,7 @@ class EndingFinder:
         self._tokenizer = tokenizer
         singles = {tokenizer.decode_bytes([token]): token for token in range(tokenizer.vocab_size)}
         self.byte_tokens = {piece[0]: token for piece, token in singles.items() if len(piece) == 1}
+        self.sample_of = lru_cache(1024)(self._sample_of)
 
     def find(self, matcher: LLMatcher, constraint: Constraint) -> list[int]:
         """Valid tokens, which fall short of an ending only if none was found. `matcher` is left as it is."""
@@ -32,10 +36,15 @@ class EndingFinder:
         merged = list(self._merged(tokens))
         return merged if matcher.validate_tokens(merged) == len(merged) else tokens
 
+    def _sample_of(self, pattern: str) -> list[int]:
+        matcher = LLMatcher(self._tokenizer, f"start: /{pattern}/", log_level=0)
+        return [] if matcher.is_error() else _Search(self, Constraint("")).run(matcher)
+
     def _merged(self, tokens: list[int]) -> Iterator[int]:
         """The search goes byte by byte, which would use up the request's tokens."""
-        for special, run in groupby(tokens, self._tokenizer.is_special_token):
-            yield from run if special else self._tokenizer.tokenize_bytes(self._tokenizer.decode_bytes(list(run)))
+        for special, group in groupby(tokens, self._tokenizer.is_special_token):
+            run = list(group)
+            yield from run if special else self._tokenizer.tokenize_bytes(self._tokenizer.decode_bytes(run))
 
 
 class _Search:
@@ -51,6 +60,7 @@ class _Search:
         self._common = list(dict.fromkeys([*signpost, *constraint.closers, *tokens_of(_ASCII.encode())]))
         self._rare = tokens_of(bytes([*range(128, 256), *range(32)]))
         self._signpost = constraint.signpost
+        self._sample_of, self._patterns = finder.sample_of, constraint.patterns[:_MAX_PATTERNS]
         self._steps = 0
 
     def run(self, matcher: LLMatcher) -> list[int]:
@@ -71,10 +81,14 @@ class _Search:
         taken: Counter[tuple[tuple[int, ...], int]] = Counter()
         while not state.is_accepting() and len(tokens) < limit and (allowed := self._allowed(state)):
             token = self._obvious(state, allowed)
+            if token is None and len(allowed) >= _FREE_CHOICE and (sample := self._satisfying_sample(state)):
+                state.consume_tokens(sample)
+                tokens += sample
+                continue
             if token is None:
                 # Inside a pattern the same choice may lead in a circle, so the least tried goes first.
                 candidates = [token for token in allowed if token not in self._blanks] or allowed
-                unconstrained = len(allowed) >= 90
+                unconstrained = len(allowed) >= _FREE_CHOICE
                 token = candidates[0] if unconstrained else min(candidates, key=lambda each: taken[allowed, each])
                 taken[allowed, token] += 1
             state.consume_token(token)
@@ -88,9 +102,23 @@ class _Search:
             if closer in allowed and not self._within_text(_after(state, closer)):
                 return closer
         for connector in self._connectors:
-            if connector in allowed and (connector == self._signpost or not _allows(_after(state, connector), connector)):
+            if connector in allowed and (
+                connector == self._signpost or not _allows(_after(state, connector), connector)
+            ):
                 return connector
         return None
+
+    def _satisfying_sample(self, state: LLMatcher) -> list[int]:
+        """A string that must contain something allows anything meanwhile, so the matcher gives no hint of what."""
+        for sample in filter(None, map(self._sample_of, self._patterns)):
+            if state.validate_tokens(sample) == len(sample):
+                after = state.deep_copy()
+                after.consume_tokens(sample)
+                if any(
+                    _allows(after, closer) and not self._within_text(_after(after, closer)) for closer in self._closers
+                ):
+                    return sample
+        return []
 
     def _within_text(self, state: LLMatcher) -> bool:
         return any(_allows(state, token) for token in self._alphanumeric)

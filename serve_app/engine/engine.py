@@ -7,13 +7,17 @@ import time
 from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from queue import SimpleQueue
 
-from serve_app.blocks import Accepted, Block, Job, Update
-from serve_app.engine.core import Core, Load
+from serve_app.blocks import Accepted, Block, Job, Load, Update
+from serve_app.checkpoint import Checkpoint
+from serve_app.engine.core import Core
+from serve_app.engine.loading import load
+from serve_app.engine.options import EngineOptions
 from serve_app.engine.sequence import Deliver
-from serve_app.errors import ReplicaLost, RequestError
+from serve_app.errors import ReplicaClosed, ReplicaLost, RequestError
 from serve_app.mailbox import Mailbox
 
 logger = logging.getLogger(__name__)
@@ -34,6 +38,23 @@ class Engine:
         self._thread.start()
         self.core = built.result()
 
+    @classmethod
+    def of(
+        cls, checkpoint: Checkpoint, options: EngineOptions, stall_timeout_s: float, observe: Callable[[Load], None]
+    ) -> "Engine":
+        def build() -> Core:
+            logger.info("Loading the weights of %s.", checkpoint.name)
+            model = load(checkpoint, options)
+            logger.info("Checking the fast paths and warming up.")
+            return Core(model, options)
+
+        engine = cls(build, stall_timeout_s, observe)
+        paths, memory = ", ".join(engine.core.paths.names) or "plain paths", engine.core.load.budget_bytes / 2**30
+        logger.info(
+            "The engine is ready on %s, with %s and %.1f GiB for keys and values.", options.device, paths, memory
+        )
+        return engine
+
     async def generate(self, job: Job) -> AsyncGenerator[Update, None]:
         """Closing the generator frees the job's place before the next step."""
         mailbox, loop = Mailbox(), asyncio.get_running_loop()
@@ -47,7 +68,7 @@ class Engine:
         self._commands.put(partial(self.core.add, sequence))
         try:
             if self.stopped:
-                raise ReplicaLost(self.stopped)
+                raise ReplicaClosed(self.stopped)
             update: Update = Accepted()
             yield update
             while not (isinstance(update, Block) and update.finish):
@@ -99,4 +120,4 @@ class Engine:
         else:
             self._commands.get()()
             if not core.busy:
-                self._observe(core.load)
+                self._observe(replace(core.load, batch_size=0))

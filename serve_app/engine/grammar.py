@@ -34,6 +34,7 @@ class Guide:
         """Take the likeliest token that fits, and any that the grammar then forces."""
         allowed = torch.frombuffer(bytearray(self._matcher.compute_logit_bias()), dtype=torch.uint8)[: len(logits)]
         self._check()
+        allowed[list(self._grammars.stop_tokens)] = self._matcher.is_accepting()
         token = int(logits.masked_fill(allowed == 0, -torch.inf).argmax())
         if token in self._grammars.stop_tokens:
             return [token]

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from accelerate import init_empty_weights
+from safetensors import SafetensorError
 from transformers import DiffusionGemmaConfig, DiffusionGemmaForBlockDiffusion
 
 from serve_app.checkpoint import Checkpoint
@@ -28,6 +29,17 @@ class LoadedModel:
 
 
 def load(checkpoint: Checkpoint, options: EngineOptions) -> LoadedModel:
+    try:
+        return _load(checkpoint, options)
+    except torch.OutOfMemoryError:
+        raise StartupError(
+            "the weights do not fit the GPU: set quantization to fp8, or raise gpus_per_replica"
+        ) from None
+    except (OSError, SafetensorError) as error:
+        raise StartupError(f"model: the weights cannot be read: {str(error).partition(chr(10))[0]}") from None
+
+
+def _load(checkpoint: Checkpoint, options: EngineOptions) -> LoadedModel:
     quantize = options.quantization == "fp8"
     devices, dtype = devices_for(options), weight_dtype(checkpoint, options)
     if quantize or checkpoint.config().get("quantization_config"):
@@ -42,14 +54,14 @@ def load(checkpoint: Checkpoint, options: EngineOptions) -> LoadedModel:
     return LoadedModel(weights, rules_of(checkpoint), vision, checkpoint.find("tokenizer.json"))
 
 
-def load_reference(checkpoint: Checkpoint, options: EngineOptions) -> Any:
-    """The model as transformers runs it."""
+def load_reference(checkpoint: Checkpoint, options: EngineOptions, offload: bool = False) -> Any:
+    """The model as transformers runs it. With `offload`, what does not fit the GPU stays in the host's memory."""
     config = _config(checkpoint)
     model, report = DiffusionGemmaForBlockDiffusion.from_pretrained(
         checkpoint.weights_folder(),
         config=config,
         dtype=weight_dtype(checkpoint, options),
-        device_map=device_map(config.text_config.num_hidden_layers, devices_for(options)),
+        device_map="auto" if offload else device_map(config.text_config.num_hidden_layers, devices_for(options)),
         output_loading_info=True,
     )
     if report["missing_keys"]:  # transformers would fill them with noise
@@ -57,10 +69,10 @@ def load_reference(checkpoint: Checkpoint, options: EngineOptions) -> Any:
     return model
 
 
-def share_weights(model: Any, quantize: bool = False) -> Weights:
+def share_weights(model: Any) -> Weights:
     """Our weights over a transformers model's own tensors, so that both fit on one card."""
     devices = list(dict.fromkeys(layer.layer_scalar.device for layer in model.model.decoder.layers))
-    return assemble(model, Source(model.state_dict(), model.dtype, devices[0]), devices, quantize)
+    return assemble(model, Source(model.state_dict(), model.dtype, devices[0]), devices)
 
 
 def rules_of(checkpoint: Checkpoint) -> Rules:

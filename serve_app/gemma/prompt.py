@@ -1,10 +1,23 @@
 """Render a conversation as the token ids of a prompt. docs/text-format.md says where this departs from the template."""
 
-from collections.abc import Iterator, Sequence
+import json
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from serve_app.conversation import Conversation, JsonObject, Part, Text, Thought, Tool, ToolCall, ToolResult
+from serve_app.blocks import Picture, PlacedPicture
+from serve_app.conversation import (
+    Conversation,
+    Image,
+    JsonObject,
+    Part,
+    Text,
+    Thought,
+    Tool,
+    ToolCall,
+    ToolResult,
+    Withdrawal,
+)
 from serve_app.gemma.tool_schema import simplify
 from serve_app.gemma.turns import Turn, arrange
 from serve_app.gemma.values import write_value
@@ -19,11 +32,13 @@ _RECENT_BOUNDARIES = 2
 class Prompt:
     tokens: list[int]
     # Lengths of prefixes that later requests are likely to share.
-    branch_points: tuple[int, ...]
-    opens_thought: bool
+    branch_points: tuple[int, ...] = ()
+    opens_thought: bool = False
+    pictures: tuple[PlacedPicture, ...] = ()
+    opening_length: int | None = None  # up to the first user turn's end: the same in every turn of a conversation
 
 
-def render(conversation: Conversation, vocabulary: Vocabulary) -> Prompt:
+def render(conversation: Conversation, vocabulary: Vocabulary, pictures: Mapping[Image, Picture] = {}) -> Prompt:
     turns = arrange(conversation.messages, keep_thoughts=conversation.thinking)
     system = turns.pop(0).parts if turns and turns[0].role == "system" else []
     last = turns[-1] if turns and turns[-1].role == "model" and turns[-1].parts else None
@@ -31,40 +46,57 @@ def render(conversation: Conversation, vocabulary: Vocabulary) -> Prompt:
     continued = last is not None and (after_result or conversation.continue_final_message)
     opens_thought = after_result and conversation.thinking
 
-    sections = [[Control.BOS, *_system_turn(system, conversation)]]
+    sections: list[Sequence[Piece | Image]] = [[Control.BOS, *_system_turn(system, conversation)]]
     sections += [list(_turn(turn, leave_open=continued and turn is last)) for turn in turns]
     sections.append(OPEN_THOUGHT if opens_thought else [] if continued else [Control.TURN, "model\n"])
 
     tokens: list[int] = []
     ends = []
     for section in sections:
-        tokens += vocabulary.encode(section)
+        tokens += vocabulary.encode(_with_placeholders(section, pictures))
         ends.append(len(tokens))
     # The system turn's end, the latest turns' ends, and the start of the generation prompt.
     points = {ends[0], *ends[-1 - _RECENT_BOUNDARIES : -1]} - {1}
-    return Prompt(tokens, tuple(sorted(points)), opens_thought)
+    shown = [pictures[piece] for section in sections for piece in section if isinstance(piece, Image)]
+    opener = vocabulary.id(Control.IMAGE)
+    starts = [index + 1 for index, token in enumerate(tokens) if token == opener]
+    return Prompt(tokens, tuple(sorted(points)), opens_thought, tuple(map(PlacedPicture, starts, shown)), ends[1])
 
 
-def _system_turn(parts: Sequence[Part], conversation: Conversation) -> Iterator[Piece]:
-    if parts or conversation.tools or conversation.thinking:
+def _with_placeholders(section: Sequence[Piece | Image], pictures: Mapping[Image, Picture]) -> Iterator[Piece]:
+    for piece in section:
+        if isinstance(piece, Image):
+            yield from (Control.IMAGE, *[Control.IMAGE_PLACE] * pictures[piece].token_count, Control.END_IMAGE)
+        else:
+            yield piece
+
+
+def _system_turn(parts: Sequence[Part], conversation: Conversation) -> Iterator[Piece | Image]:
+    if conversation.answer_schema is not None:
+        schema = json.dumps(conversation.answer_schema, ensure_ascii=False)
+        parts = [*parts, Text(f"Give your answer as JSON alone, with no code fence. Its JSON Schema is:\n{schema}")]
+    parts = [*parts, *conversation.tools]
+    if conversation.tool_choice.mode == "none":
+        parts = [part for part in parts if not isinstance(part, Tool)]
+    if parts or conversation.thinking:
         yield from (Control.TURN, "system\n")
         if conversation.thinking:
             yield from (Control.THINK, "\n")
-        yield from write_parts([*parts, *conversation.tools])
+        yield from write_parts(parts)
         yield from _CLOSE_TURN
 
 
-def _turn(turn: Turn, leave_open: bool) -> Iterator[Piece]:
+def _turn(turn: Turn, leave_open: bool) -> Iterator[Piece | Image]:
     yield from (Control.TURN, f"{turn.role}\n")
     yield from write_parts(turn.parts, keep_ending=leave_open)
     if not leave_open:
         yield from _CLOSE_TURN
 
 
-def write_parts(parts: Sequence[Part], keep_ending: bool = False) -> list[Piece]:
+def write_parts(parts: Sequence[Part], keep_ending: bool = False) -> list[Piece | Image]:
     """`keep_ending` leaves the last text's trailing space, which the model is about to continue."""
     runs = [list(run) for _, run in groupby(parts, key=type)]
-    pieces: list[Piece] = []
+    pieces: list[Piece | Image] = []
     for run in runs:
         if isinstance(run[0], Text | Thought):
             text = "\n".join(part.text for part in run if isinstance(part, Text | Thought) and part.text)
@@ -76,7 +108,7 @@ def write_parts(parts: Sequence[Part], keep_ending: bool = False) -> list[Piece]
     return pieces
 
 
-def _structured(part: Part) -> Iterator[Piece]:
+def _structured(part: Part) -> Iterator[Piece | Image]:
     match part:
         case Tool(name=name):
             yield from (Control.TOOL, f"declaration:{name}", *write_value(_declaration(part)), Control.END_TOOL)
@@ -84,6 +116,11 @@ def _structured(part: Part) -> Iterator[Piece]:
             yield from (Control.CALL, f"call:{name}", *write_value(arguments), Control.END_CALL)
         case ToolResult(name=name):
             yield from (Control.RESULT, f"response:{name}", *write_value(_outcome(part)), Control.END_RESULT)
+            yield from part.images
+        case Withdrawal(name=name):
+            yield f"\nThe tool {name} is no longer available.\n"
+        case Image():
+            yield part
 
 
 def _declaration(tool: Tool) -> JsonObject:

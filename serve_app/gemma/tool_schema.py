@@ -1,14 +1,16 @@
 """Reduce a JSON Schema to the form in which the model reads tools, losing nothing that it could use."""
 
+from collections.abc import Iterable
 from typing import Any
 from urllib.parse import unquote
 
 from serve_app.conversation import JsonObject
 from serve_app.errors import InvalidRequest
 
-MAX_SCHEMA_NODES = 20_000
+MAX_SCHEMA_CHARACTERS = 2**21
 MAX_SCHEMA_DEPTH = 48
 
+_NODE_CHARACTERS = 24  # what the smallest schema counts for
 _NOISE = {"$schema", "$id", "$comment", "$anchor", "$defs", "definitions", "title", "strict", "discriminator"}
 _SUBSCHEMAS = {"items", "additionalProperties", "propertyNames", "contains", "not", "if", "then", "else"}
 _SCHEMA_LISTS = {"anyOf", "prefixItems", "items"}
@@ -19,7 +21,14 @@ _TYPE_NAMES = {str: "STRING", bool: "BOOLEAN", int: "INTEGER", float: "NUMBER", 
 
 def simplify(schema: JsonObject) -> JsonObject:
     """References resolved, `allOf` merged, null as `nullable`, and types in capitals."""
-    return _Simplifier(schema).visit(schema, ("#",), 0)
+    return _Simplifier().simplify(schema)
+
+
+def check_size(schemas: Iterable[JsonObject]) -> None:
+    """A few references can expand without end, so the limit is on what a request's schemas become, together."""
+    simplifier = _Simplifier()
+    for schema in schemas:
+        simplifier.simplify(schema)
 
 
 def resolve_reference(root: JsonObject, reference: str) -> Any:
@@ -36,12 +45,15 @@ def resolve_reference(root: JsonObject, reference: str) -> Any:
 
 
 class _Simplifier:
-    def __init__(self, root: JsonObject) -> None:
-        self._root = root
-        self._nodes = 0
+    def __init__(self) -> None:
+        self._characters = 0
+
+    def simplify(self, schema: JsonObject) -> JsonObject:
+        self._root = schema
+        return self.visit(schema, ("#",), 0)
 
     def visit(self, schema: Any, open_references: tuple[str, ...], depth: int) -> JsonObject:
-        self._count(depth)
+        self._count(_NODE_CHARACTERS, depth)
         if not isinstance(schema, dict):
             return {}
 
@@ -52,12 +64,14 @@ class _Simplifier:
         for key, value in schema.items():
             key = "anyOf" if key == "oneOf" else key
             if key in _SCHEMA_MAPS and isinstance(value, dict):
+                self._count(sum(map(len, value)), depth)
                 result[key] = {name: child(node) for name, node in value.items() if node is not False}
             elif key in _SCHEMA_LISTS and isinstance(value, list):
                 result[key] = [child(node) for node in value]
             elif key in _SUBSCHEMAS:
                 result[key] = child(value)
             elif key not in ("$ref", "allOf") and not _is_noise(key, value):
+                self._count(len(key) + len(str(value)), depth)
                 result[key] = value
         result = _with_plain_type(result)
         if isinstance(schema.get("$ref"), str):
@@ -67,6 +81,7 @@ class _Simplifier:
         return _without_empties(_with_plain_alternatives(result))
 
     def _follow(self, reference: str, open_references: tuple[str, ...], depth: int) -> JsonObject:
+        self._count(len(reference), depth)
         target = resolve_reference(self._root, reference)
         if target is None:
             return {"$ref": reference}
@@ -75,12 +90,12 @@ class _Simplifier:
             return _with_plain_type({"description": "Recursive: shaped like the value that holds it.", "type": kind})
         return self.visit(target, (*open_references, reference), depth + 1)
 
-    def _count(self, depth: int) -> None:
-        self._nodes += 1
-        if self._nodes > MAX_SCHEMA_NODES or depth > MAX_SCHEMA_DEPTH:
+    def _count(self, characters: int, depth: int) -> None:
+        self._characters += characters
+        if self._characters > MAX_SCHEMA_CHARACTERS or depth > MAX_SCHEMA_DEPTH:
             raise InvalidRequest(
-                f"A tool's schema is too large: with each $ref expanded it may have {MAX_SCHEMA_NODES} parts, "
-                f"nested {MAX_SCHEMA_DEPTH} deep.",
+                f"The schemas are too large: with each $ref expanded they may have {MAX_SCHEMA_CHARACTERS:,} "
+                f"characters in all, nested {MAX_SCHEMA_DEPTH} deep.",
                 "tools",
             )
 

@@ -53,7 +53,8 @@ class _OpenCalls:
         self._waiting |= latest  # Some clients reuse ids from turn to turn, so the latest wins.
 
     def answer(self, result: ToolResult) -> bool:
-        keys = [(kind, value) for kind, value in (("id", result.call_id), ("name", result.name)) if value]
+        keys: list[tuple[str, str | None]] = [("id", result.call_id), ("name", result.name)]
+        keys = [(kind, value) for kind, value in keys if value]
         for key in keys or [("any", None)]:
             queue = self._waiting.get(key)
             while queue:
@@ -67,7 +68,7 @@ class _OpenCalls:
 def _with_results_after_calls(messages: Sequence[Message]) -> list[Message]:
     open_calls = _OpenCalls()
     ordered: list[Message | list[_Exchange]] = []
-    for message in messages:
+    for message in (piece for whole in messages for piece in _split_after_results(whole)):
         said = [part for part in message.parts if not isinstance(part, ToolResult)]
         if message.role != "tool":
             ordered.append(Message(message.role, said))
@@ -83,7 +84,17 @@ def _with_results_after_calls(messages: Sequence[Message]) -> list[Message]:
     ]
 
 
+def _split_after_results(message: Message) -> list[Message]:
+    """An assistant message may hold its own results, and go on after them."""
+    pieces: list[list[Part]] = [[]]
+    for part in message.parts:
+        if pieces[-1] and isinstance(pieces[-1][-1], ToolResult) and not isinstance(part, ToolResult):
+            pieces.append([])
+        pieces[-1].append(part)
+    return [Message(message.role, parts) for parts in pieces]
+
+
 def _as_user_message(result: ToolResult) -> Message:
     text = result.value if isinstance(result.value, str) else json.dumps(result.value, ensure_ascii=False)
     heading = f"Result of {result.name}:" if result.name else "Tool result:"
-    return Message("user", [Text(f"{heading}\n{text}")])
+    return Message("user", [Text(f"{heading}\n{text}"), *result.images])

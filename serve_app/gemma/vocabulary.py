@@ -2,15 +2,18 @@
 
 import json
 import re
+from collections.abc import Iterable
 from enum import Enum
+from functools import cached_property
 from pathlib import Path
 
 from tokenizers import Tokenizer
 
+from serve_app.checkpoint import Checkpoint
 from serve_app.errors import StartupError
+from serve_app.unicode import well_formed
 
 _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
-_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Control(Enum):
@@ -29,6 +32,9 @@ class Control(Enum):
     RESULT = "str_token"
     END_RESULT = "etr_token"
     QUOTE = "escape_token"
+    IMAGE = "boi_token"
+    IMAGE_PLACE = "image_token"
+    END_IMAGE = "eoi_token"
 
 
 Piece = str | Control
@@ -36,7 +42,7 @@ Piece = str | Control
 
 class Vocabulary:
     def __init__(self, tokenizer_file: Path, config_file: Path) -> None:
-        self._tokenizer = Tokenizer.from_file(str(tokenizer_file))
+        self._tokenizer = Tokenizer.from_str(tokenizer_file.read_text(encoding="utf-8-sig"))
         self._tokenizer.encode_special_tokens = True  # Text that spells a control token stays text.
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
@@ -46,6 +52,18 @@ class Vocabulary:
         self._controls = {token: control for control, token in self._ids.items()}
         added = self._tokenizer.get_added_tokens_decoder()
         self.special_tokens = frozenset(token for token, entry in added.items() if entry.special) | set(self._controls)
+        self._spellings = {self.piece(token): token for token in self.special_tokens}
+        self._spelt = re.compile(f"({'|'.join(map(re.escape, sorted(self._spellings, key=len, reverse=True)))})")
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> "Vocabulary":
+        files = checkpoint.file("tokenizer.json"), checkpoint.file("tokenizer_config.json")
+        try:
+            return cls(*files)
+        except StartupError:
+            raise
+        except Exception as error:  # tokenizers raises no narrower kind
+            raise StartupError(f"model: its tokenizer cannot be read: {error}") from None
 
     def _find(self, control: Control, spellings: dict) -> int:
         spelling = spellings.get(control.value)
@@ -60,26 +78,39 @@ class Vocabulary:
     def control(self, token: int) -> Control | None:
         return self._controls.get(token)
 
-    def encode(self, pieces: list[Piece]) -> list[int]:
+    def encode(self, pieces: Iterable[Piece | int]) -> list[int]:
         """Neighbouring strings are encoded as one, as they were when the model was trained."""
         runs: list[list[str]] = [[]]
         controls: list[list[int]] = []
         for piece in pieces:
-            if isinstance(piece, Control):
-                controls.append([self._ids[piece]])
-                runs.append([])
-            else:
+            if isinstance(piece, str):
                 runs[-1].append(piece)
+            else:
+                controls.append([self._ids[piece] if isinstance(piece, Control) else piece])
+                runs.append([])
         # The batch call releases the GIL, so a huge prompt does not stall other streams.
-        texts = [_SURROGATE.sub("\ufffd", "".join(run)) for run in runs]
+        texts = [well_formed("".join(run)) for run in runs]
         encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
         return [token for text, after in zip(encodings, [*controls, []], strict=True) for token in text.ids + after]
+
+    def encode_raw(self, text: str, with_bos: bool = False) -> list[int]:
+        """For a prompt that its author has formatted: here the spelling of a control token is that token."""
+        tokens = self.encode(self._spellings.get(piece, piece) for piece in self._spelt.split(text))
+        bos = [self._ids[Control.BOS]]
+        return bos + tokens if with_bos and tokens[:1] != bos else tokens
+
+    @cached_property
+    def longest_piece(self) -> int:
+        return max(map(len, self._tokenizer.get_vocab()))
+
+    def piece(self, token: int) -> str:
+        return self._tokenizer.id_to_token(token) or ""
 
     def bytes_of(self, token: int) -> bytes:
         """What a token adds to the text: nothing for a special token, or an id that the tokenizer lacks."""
         if token in self.special_tokens:
             return b""
-        piece = self._tokenizer.id_to_token(token) or ""
+        piece = self.piece(token)
         if byte := _BYTE_PIECE.fullmatch(piece):
             return bytes.fromhex(byte[1])
         return piece.replace("▁", " ").encode()

@@ -1,0 +1,156 @@
+"""What a reply is made of, in no protocol's terms. Parts never overlap: each is closed before another opens."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from serve_app.conversation import ToolCall
+
+PartKind = Literal["thought", "text"]
+FinishReason = Literal["end", "calls", "stop_string", "length", "context", "paused"]
+
+
+@dataclass(frozen=True)
+class Started:
+    """A replica has taken the request, or it is waiting for one. Always the first event."""
+
+    prompt_tokens: int
+
+
+@dataclass(frozen=True)
+class Logprob:
+    piece: bytes
+    logprob: float
+    top: list["Logprob"] = field(default_factory=list)
+
+    @property
+    def text(self) -> str:
+        return self.piece.decode(errors="replace")
+
+
+@dataclass(frozen=True)
+class Opened:
+    kind: PartKind
+
+
+@dataclass(frozen=True)
+class Delta:
+    kind: PartKind
+    text: str
+    logprobs: list[Logprob] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Closed:
+    kind: PartKind
+    text: str  # the whole part
+    cut: bool = False  # by the token limit
+
+
+@dataclass(frozen=True)
+class Called:
+    call: ToolCall
+
+
+@dataclass(frozen=True)
+class Source:
+    url: str
+    title: str
+    snippet: str = ""
+
+
+@dataclass(frozen=True)
+class Searching:
+    query: str
+
+
+@dataclass(frozen=True)
+class Searched:
+    query: str
+    sources: list[Source]
+    error: str | None = None  # one of Anthropic's codes
+
+
+@dataclass(frozen=True)
+class Drafted:
+    block: int
+    step: int
+    pieces: list[str]
+    confidence: list[float]
+    accepted: list[bool]
+
+
+@dataclass(frozen=True)
+class Waiting:
+    """Nothing has happened for a while, and the client may need to hear that it is still being served."""
+
+
+@dataclass
+class Tally:
+    """What a reply has cost."""
+
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    reasoning_tokens: int = 0
+    queue_ms: float = 0
+    prompt_ms: float = 0
+    predicted_ms: float = 0
+    unconverged_blocks: int = 0
+    repairs: int = 0
+    retries: int = 0
+    resumes: int = 0
+    searches: int = 0
+    first_block_at: float | None = None  # on the monotonic clock
+    block_steps: list[int] = field(default_factory=list)
+
+    @classmethod
+    def of_choices(cls, tallies: Sequence["Tally"], per_prompt: int | None = None) -> "Tally":
+        """Choices run side by side, and each prompt counts once."""
+        total = cls()
+        for name in ("completion_tokens", "reasoning_tokens", "unconverged_blocks", "repairs", "retries", "resumes"):
+            setattr(total, name, sum(getattr(tally, name) for tally in tallies))
+        for name in ("queue_ms", "prompt_ms", "predicted_ms"):
+            setattr(total, name, max(getattr(tally, name) for tally in tallies))
+        size = per_prompt or len(tallies)
+        for start in range(0, len(tallies), size):
+            total.prompt_tokens += tallies[start].prompt_tokens
+            total.cached_tokens += min(tally.cached_tokens for tally in tallies[start : start + size])
+        total.block_steps = [steps for tally in tallies for steps in tally.block_steps]
+        return total
+
+    @property
+    def timings(self) -> dict[str, float]:
+        """The first six are llama.cpp's."""
+        speed = 1000 * self.completion_tokens / self.predicted_ms if self.predicted_ms else 0.0
+        return {
+            "prompt_n": self.prompt_tokens - self.cached_tokens,
+            "cache_n": self.cached_tokens,
+            "prompt_ms": round(self.prompt_ms, 3),
+            "predicted_n": self.completion_tokens,
+            "predicted_ms": round(self.predicted_ms, 3),
+            "predicted_per_second": round(speed, 3),
+            "queue_ms": round(self.queue_ms, 3),
+            "blocks": len(self.block_steps),
+            "steps": sum(self.block_steps),
+            "unconverged_blocks": self.unconverged_blocks,
+            "repairs": self.repairs,
+            "retries": self.retries,
+            "resumes": self.resumes,
+        }
+
+
+@dataclass(frozen=True)
+class Finished:
+    """Always the last event. "context" is a limit set by the context window, "paused" by the rounds of search."""
+
+    reason: FinishReason
+    tally: Tally
+    stop_string: str | None = None
+
+    @property
+    def cut(self) -> bool:
+        return self.reason in ("length", "context")
+
+
+Event = Started | Opened | Delta | Closed | Called | Searching | Searched | Drafted | Waiting | Finished

@@ -1,0 +1,1 @@
+"""A conversation in, events out, over a backend that yields blocks."""

@@ -1,0 +1,82 @@
+"""Run one job to its end, on as many replicas as that takes."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+from dataclasses import replace
+
+from serve_app.blocks import Accepted, Block, Job, Update
+from serve_app.errors import ReplicaClosed, ReplicaLost, Unavailable
+from serve_app.events import Tally
+from serve_app.mailbox import Mailbox
+from serve_app.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+# Jobs with the same session name should go to the same replica.
+Backend = Callable[[Job, str], AsyncGenerator[Update, None]]
+_RETRY_PAUSE_S = 0.25
+
+
+def continued(job: Job, tokens: list[int]) -> Job:
+    """The job that is left once `tokens` are written."""
+    return replace(
+        job,
+        tokens=job.tokens + tokens,
+        max_tokens=job.max_tokens - len(tokens),
+        produced=job.produced + len(tokens),
+        first_canvas_length=None,
+    )
+
+
+class JobStream:
+    """Reads the backend as fast as it sends, whatever the client's pace, since a Ray stream has no flow control."""
+
+    def __init__(self, backend: Backend, job: Job, session: str, settings: Settings, tally: Tally) -> None:
+        self._backend, self._job, self._session = backend, job, session
+        self._settings, self._tally = settings, tally
+        self._mailbox = Mailbox()
+        self._reader = asyncio.create_task(self._read())
+
+    async def next(self, within_s: float) -> Update | None:
+        try:
+            async with asyncio.timeout(within_s):
+                return await self._mailbox.get()
+        except TimeoutError:
+            return None
+
+    def close(self) -> None:
+        self._reader.cancel()
+
+    async def _read(self) -> None:
+        try:
+            async with asyncio.timeout(self._settings.replica_wait_s) as patience:
+                while not await self._attempt(patience):  # noqa: ASYNC110 (nothing signals a new replica)
+                    await asyncio.sleep(_RETRY_PAUSE_S)
+        except TimeoutError:
+            self._mailbox.put(Unavailable(f"No model replica was free within {self._settings.replica_wait_s:g} s."))
+        except Exception as error:
+            self._mailbox.put(error)
+
+    async def _attempt(self, patience: asyncio.Timeout) -> bool:
+        """Blocks are final and seeded by their position, so another replica goes on as this one would have."""
+        try:
+            async with aclosing(self._backend(self._job, self._session)) as updates:
+                async for update in updates:
+                    self._mailbox.put(update)
+                    if isinstance(update, Accepted):
+                        patience.reschedule(None)
+                    elif isinstance(update, Block):
+                        if update.finish:
+                            return True
+                        self._job = continued(self._job, update.tokens)
+        except ReplicaClosed:
+            return False
+        except ReplicaLost as error:
+            logger.warning("A request lost its replica: %s", error)
+        if self._tally.resumes >= self._settings.max_resumes:  # It may be what kills them.
+            raise Unavailable(f"The request lost {self._tally.resumes + 1} model replicas in turn, and was given up.")
+        self._tally.resumes += 1
+        patience.reschedule(asyncio.get_running_loop().time() + self._settings.replica_wait_s)
+        return False

@@ -1,0 +1,167 @@
+"""All that can be decided, or refused, before a replica is asked."""
+
+import asyncio
+import hashlib
+import secrets
+from array import array
+from bisect import bisect_left
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+
+from serve_app.blocks import Constraint, Job, Picture
+from serve_app.checkpoint import Checkpoint
+from serve_app.conversation import Caller, Conversation, Image, Options, Text, ToolResult
+from serve_app.errors import ContextOverflow, InvalidRequest
+from serve_app.gemma.grammar import constrain
+from serve_app.gemma.parser import Parser, RawParser, TokenParser
+from serve_app.gemma.prompt import Prompt, render
+from serve_app.gemma.tool_schema import check_size
+from serve_app.gemma.vocabulary import Vocabulary
+from serve_app.generation.images import ImageLoader
+from serve_app.settings import Settings
+
+MAX_MESSAGES = 20_000
+MAX_TOOLS = 1024
+_DEFAULT_MAX_TOKENS = 32_768
+
+
+@dataclass(frozen=True)
+class Plan:
+    job: Job
+    session: str
+    options: Options
+    new_parser: Callable[[], TokenParser]
+    limited_by_context: bool
+    one_call: bool = False
+
+    def as_choice(self, index: int) -> "Plan":
+        """One of several replies to the same prompt, which is then read only once."""
+        job = self.job
+        sampling = replace(job.sampling, seed=(job.sampling.seed or 0) + index)
+        return replace(self, job=replace(job, sampling=sampling, branch_points=(*job.branch_points, len(job.tokens))))
+
+
+class Planner:
+    """Rendering and compiling run on other threads, so that a huge request stalls no stream."""
+
+    def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
+        self.facts = checkpoint.facts()
+        self.vocabulary = Vocabulary.of(checkpoint)
+        self.context_length = min(settings.max_context_length or self.facts.context_length, self.facts.context_length)
+        self._default_limit = settings.default_max_completion_tokens or self.facts.max_new_tokens or _DEFAULT_MAX_TOKENS
+        self._images = ImageLoader(settings.image_hosts, checkpoint.image_settings())
+
+    async def prompt(self, conversation: Conversation, options: Options) -> Prompt:
+        _check(conversation)
+        pictures = await self._images.load(conversation.images)
+        return await asyncio.to_thread(self._render, conversation, options, pictures)
+
+    async def plan(self, conversation: Conversation, options: Options, caller: Caller) -> Plan:
+        if not options.truncate:
+            self._refuse_if_hopeless(_text_length(conversation))
+        prompt, tools = await self.prompt(conversation, options), conversation.callable_tools
+        self._require_room(len(prompt.tokens))
+        arguments = conversation, prompt.opens_thought, self.vocabulary, self.facts.stop_tokens
+        constraint = await asyncio.to_thread(constrain, *arguments)
+        demanding = conversation.answer_schema is not None or conversation.tool_choice.mode == "required"
+        parser = partial(Parser, self.vocabulary, tools, conversation.thinking, prompt.opens_thought, not demanding)
+        options = replace(options, stop=()) if demanding else options  # A stop string would cut valid JSON short.
+        plan = self._plan(prompt, options, caller, parser, constraint)
+        return replace(plan, one_call=not conversation.tool_choice.parallel)
+
+    async def plan_raw(self, given: str | list[int], with_bos: bool, options: Options, caller: Caller) -> Plan:
+        if isinstance(given, str):
+            self._refuse_if_hopeless(len(given))
+        tokens = (
+            await asyncio.to_thread(self.vocabulary.encode_raw, given, with_bos) if isinstance(given, str) else given
+        )
+        if not tokens:
+            raise InvalidRequest("The prompt is empty.", "prompt")
+        self._require_room(len(tokens))
+        self.check_tokens(tokens)
+        # With no turns to go by, a later prompt is most likely to share the whole of this one.
+        prompt = Prompt(tokens, branch_points=(len(tokens),), opening_length=self.facts.canvas_length)
+        return self._plan(prompt, options, caller, partial(RawParser, self.vocabulary), None)
+
+    def check_tokens(self, tokens: list[int]) -> None:
+        if max(tokens, default=0) >= self.facts.vocabulary_size:
+            raise InvalidRequest(f"Token ids must be below {self.facts.vocabulary_size}.")
+
+    def _refuse_if_hopeless(self, characters: int) -> None:
+        """Spares the work of tokenising a text that could not fit even as the longest tokens."""
+        if characters >= self.context_length:
+            self._require_room(characters // self.vocabulary.longest_piece)
+
+    def _require_room(self, tokens: int) -> None:
+        if tokens >= self.context_length:
+            raise ContextOverflow.of(tokens, self.context_length - 1)
+
+    def _render(self, conversation: Conversation, options: Options, pictures: Mapping[Image, Picture]) -> Prompt:
+        check_size([conversation.answer_schema or {}, *(tool.parameters for tool in conversation.declared_tools)])
+        prompt = render(conversation, self.vocabulary, pictures)
+        room = self.context_length - min(options.max_tokens or self._default_limit, self.context_length // 8)
+        if not options.truncate or len(prompt.tokens) <= room:
+            return prompt
+
+        def starting_at(start: int) -> Prompt:
+            kept = [each for index, each in enumerate(conversation.messages) if index >= start or each.role == "system"]
+            return render(replace(conversation, messages=kept), self.vocabulary, pictures)
+
+        starts = [index for index, each in enumerate(conversation.messages) if each.role in ("user", "assistant")] or [
+            0
+        ]
+        fitting = bisect_left(starts, True, key=lambda start: len(starting_at(start).tokens) <= room)
+        return starting_at(starts[min(fitting, len(starts) - 1)])
+
+    def _plan(
+        self,
+        prompt: Prompt,
+        options: Options,
+        caller: Caller,
+        new_parser: Callable[[], TokenParser],
+        constraint: Constraint | None,
+    ) -> Plan:
+        sampling, room = options.sampling, self.context_length - len(prompt.tokens)
+        if (sampling.canvas_length or 0) > self.facts.canvas_length:
+            raise InvalidRequest(f"canvas_length may be at most {self.facts.canvas_length}.", "canvas_length")
+        if sampling.seed is None:
+            sampling = replace(sampling, seed=secrets.randbits(63) if sampling.temperature else 0)
+        wanted = options.max_tokens or self._default_limit
+        job = Job(
+            prompt.tokens,
+            min(wanted, room),
+            sampling,
+            branch_points=prompt.branch_points,
+            cache_salt=caller.owner,
+            pictures=prompt.pictures,
+            constraint=constraint,
+            top_logprobs=options.top_logprobs,
+            drafts=options.drafts,
+        )
+        name = caller.session.encode() if caller.session else array("i", prompt.tokens[: prompt.opening_length])
+        return Plan(job, hashlib.sha256(name).hexdigest()[:16], options, new_parser, limited_by_context=room < wanted)
+
+
+def _check(conversation: Conversation) -> None:
+    if len(conversation.messages) > MAX_MESSAGES:
+        raise InvalidRequest(f"A conversation may have at most {MAX_MESSAGES:,} messages.", "messages")
+    if len(conversation.declared_tools) > MAX_TOOLS:
+        raise InvalidRequest(f"A request may have at most {MAX_TOOLS:,} tools.", "tools")
+    choice, names = conversation.tool_choice, {tool.name for tool in conversation.callable_tools}
+    if missing := [name for name in choice.names or () if name not in names]:
+        raise InvalidRequest(f"tool_choice names {missing[0]!r}, which is not among the tools.", "tool_choice")
+    if choice.mode == "required" and not names:
+        raise InvalidRequest("tool_choice requires a call, but there are no tools.", "tool_choice")
+    if conversation.continue_final_message and conversation.answer_schema is not None:
+        raise InvalidRequest("A final assistant message cannot be continued under an output schema.", "messages")
+    for message in conversation.messages:
+        if message.role not in ("user", "tool") and any(isinstance(part, Image) for part in message.parts):
+            raise InvalidRequest("Images can be shown only in user messages and tool results.", "messages")
+
+
+def _text_length(conversation: Conversation) -> int:
+    parts = conversation.parts
+    texts = [part.text for part in parts if isinstance(part, Text)]
+    texts += [part.value for part in parts if isinstance(part, ToolResult) and isinstance(part.value, str)]
+    return sum(len(text.strip()) for text in texts)

@@ -1,0 +1,109 @@
+"""One turn of the model: a job, run again if its answer is empty, and continued if its thought had to be closed."""
+
+import logging
+import time
+from collections.abc import AsyncGenerator
+from contextlib import closing
+from dataclasses import replace
+
+from serve_app.blocks import Block, Draft, Job
+from serve_app.events import Called, Delta, Drafted, Event, Started, Tally, Waiting
+from serve_app.generation.job_stream import Backend, JobStream, continued
+from serve_app.generation.plan import Plan, Planner
+from serve_app.generation.reader import Reader
+from serve_app.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+# Prompts that ask for a bare short answer often come back empty at full width, and seldom at a half or a quarter.
+_MAX_RETRIES = 2
+_SEED_STRIDE = 1_000_003  # keeps a retry's seed apart from those of other choices
+
+
+class Turn:
+    def __init__(self, plan: Plan, planner: Planner, backend: Backend, settings: Settings, tally: Tally) -> None:
+        self._plan, self._backend, self._settings, self._tally = plan, backend, settings, tally
+        self._vocabulary = planner.vocabulary
+        self._width = plan.job.sampling.canvas_length or planner.facts.canvas_length
+        self._reader = Reader(plan, self._vocabulary)
+        self._retries = 0
+        self._blocks = 0
+
+    async def events(self) -> AsyncGenerator[Event, None]:
+        job, started = self._plan.job, False
+        self._tally.prompt_tokens += len(job.tokens)
+        heard_at = time.monotonic()
+        try:
+            while self._reader.reason is None:
+                with closing(JobStream(self._backend, job, self._plan.session, self._settings, self._tally)) as stream:
+                    successor = None
+                    while self._reader.reason is None and successor is None:
+                        update = await stream.next(max(heard_at + self._settings.keep_alive_s - time.monotonic(), 1e-3))
+                        events: list[Event] = [] if started else [Started(len(job.tokens))]
+                        if isinstance(update, Block):
+                            successor = self._read(update, events)
+                        elif isinstance(update, Draft):
+                            events.append(self._drafted(update))
+                        elif update is None and started:
+                            events.append(Waiting())
+                        for event in events:
+                            yield event
+                            started, heard_at = True, time.monotonic()
+                job = successor or job
+        finally:
+            self._settle()
+        yield self._reader.finished(self._tally)
+
+    def _read(self, block: Block, events: list[Event]) -> Job | None:
+        """Adds the block's events. Returns the job that is to take the place of this one, if any."""
+        self._count(block)
+        first = not self._reader.tokens
+        uninterrupted = self._reader.read(block)
+        fresh = self._reader.parts.take()
+        if (
+            first
+            and self._reader.reason == "end"
+            and self._retries < _MAX_RETRIES
+            and not any(map(_says_something, fresh))
+        ):
+            return self._retry()
+        events += fresh
+        return None if uninterrupted else continued(self._plan.job, self._reader.tokens)
+
+    def _retry(self) -> Job:
+        self._retries += 1
+        job = self._plan.job
+        sampling = replace(job.sampling, seed=(job.sampling.seed or 0) + _SEED_STRIDE)
+        job = replace(job, sampling=sampling, first_canvas_length=max(self._width >> self._retries, 1))
+        self._plan = replace(self._plan, job=job)
+        self._reader = Reader(self._plan, self._vocabulary)
+        return job
+
+    def _count(self, block: Block) -> None:
+        tally = self._tally
+        if block.prefill:
+            tally.cached_tokens += 0 if self._blocks else block.prefill.cached_tokens
+            tally.queue_ms += block.prefill.queue_ms
+            tally.prompt_ms += block.prefill.prompt_ms
+        self._blocks += 1
+        tally.first_block_at = tally.first_block_at or time.monotonic()
+        tally.block_steps.append(block.steps)
+        tally.predicted_ms += block.elapsed_ms
+        tally.unconverged_blocks += not block.converged
+        tally.repairs += block.repairs
+
+    def _drafted(self, draft: Draft) -> Drafted:
+        pieces = [self._vocabulary.bytes_of(token).decode(errors="replace") for token in draft.tokens]
+        return Drafted(self._blocks, draft.step, pieces, draft.confidence, draft.accepted)
+
+    def _settle(self) -> None:
+        self._tally.completion_tokens += len(self._reader.tokens)
+        self._tally.reasoning_tokens += self._reader.thought_tokens
+        self._tally.retries += self._retries
+        if self._settings.log_raw_text:
+            spell = self._vocabulary.spell
+            logger.info("prompt=%r output=%r", spell(self._plan.job.tokens), spell(self._reader.tokens))
+
+
+def _says_something(event: Event) -> bool:
+    return isinstance(event, Called) or (isinstance(event, Delta) and bool(event.text.strip()))

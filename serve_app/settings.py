@@ -1,0 +1,128 @@
+"""Every setting, typed, in one place. docs/settings.md and `easel config` are generated from here."""
+
+import json
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints, model_validator
+
+
+def _listed(value: Any) -> Any:
+    """A variable holds a list as JSON or with commas."""
+    if not isinstance(value, str):
+        return value if isinstance(value, list | tuple) else [value]
+    return json.loads(value) if value.startswith("[") else [item for item in value.split(",") if item.strip()]
+
+
+Word = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+Words = Annotated[list[Word], BeforeValidator(_listed)]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        use_attribute_docstrings=True,
+        coerce_numbers_to_str=True,
+        allow_inf_nan=False,
+        protected_namespaces=(),
+    )
+
+    model: Word | None = None
+    """A folder, a hub id or `easel-demo`. Unset: the published model if a GPU can hold it and it can be had, else
+    the demo."""
+    config_dir: Word | None = None
+    """A folder of config and tokenizer files that take the place of the checkpoint's."""
+    served_model_name: Word | None = None
+    """The name in replies and in `/v1/models`. Unset: `gemma`, or `easel-demo` for the demo."""
+    model_aliases: Words = []
+    """More names for `/v1/models`."""
+    model_owner: Word = "easel"
+    """`owned_by` in `/v1/models`."""
+    model_created: int | None = Field(None, ge=0, le=2**37)
+    """`created` in `/v1/models`, in Unix time. Unset: when the server started."""
+    max_context_length: int | None = Field(None, ge=2)
+    """The most tokens of prompt and reply together. Unset: the checkpoint's."""
+    default_max_completion_tokens: int | None = Field(None, ge=1)
+    """The limit of a request that names none. Unset: the checkpoint's `max_new_tokens` unless that is the shipped
+    256, else 32,768."""
+
+    device: Literal["auto", "cuda", "cpu"] = "auto"
+    """`auto` takes the CPU only for a checkpoint under 2 billion parameters on a cluster with no GPU."""
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    """The weights' precision. `auto` is the checkpoint's."""
+    quantization: Literal["fp8"] | None = None
+    """`fp8` quantises the experts while loading, so that the model fits a 40 GB card."""
+    gpus_per_replica: int = Field(1, ge=1)
+    """Spread each replica's layers over this many cards of one node."""
+    max_batch_size: int = Field(8, ge=1)
+    """The most requests in one step of a replica."""
+    prefill_chunk: int = Field(2048, ge=16)
+    """The most prompt tokens in one step; half as many while other requests are streaming."""
+    kv_cache_gb: float | None = Field(None, gt=0)
+    """GiB for a replica's keys and values, the prefix cache included. Unset: what the GPU has free, or a quarter of
+    the host's free memory."""
+    prefix_cache_gb: float | None = Field(None, ge=0)
+    """The most GiB of that for the prefix cache; 0 turns it off. Unset: whatever running requests leave."""
+    compile: bool | None = None
+    """Whether to use `torch.compile`. Unset: on a GPU only."""
+    cuda_graphs: bool = True
+    """Whether to record steps as CUDA graphs, on a replica with one GPU."""
+
+    min_replicas: int = Field(1, ge=0)
+    """The fewest model replicas. With 0 the first request starts one."""
+    max_replicas: int | None = Field(None, ge=1)
+    """The most model replicas. Unset: as many as the cluster's GPUs hold at start-up, and at least `min_replicas`."""
+    min_ingress_replicas: int = Field(1, ge=1)
+    """The fewest ingress replicas."""
+    max_ingress_replicas: int = Field(4, ge=1)
+    """The most ingress replicas. Each takes about 64 requests before another starts."""
+    upscale_delay_s: float = Field(10, ge=0)
+    """How long load must stay high before a replica is added."""
+    downscale_delay_s: float = Field(600, ge=0)
+    """How long load must stay low before a replica is removed."""
+    drain_timeout_s: float = Field(600, gt=0)
+    """How long a replica that is being removed may go on with its streams."""
+    max_queued_requests: int = Field(128, ge=1)
+    """The most requests that each ingress replica keeps waiting for a model replica. More get 429."""
+    replica_wait_s: float = Field(900, gt=0)
+    """How long a request waits for a model replica, at first or after losing one."""
+    max_resumes: int = Field(2, ge=0)
+    """How often a request may go on after its replica died."""
+    stall_timeout_s: float = Field(300, gt=0)
+    """A replica whose step takes longer is replaced."""
+    keep_alive_s: float = Field(10, gt=0)
+    """The longest silence in a stream."""
+
+    api_keys: Words = Field([], repr=False)
+    """With any, every route but health and the playground's page needs one."""
+    cors_allow_origins: Words = []
+    """Origins whose pages may call the server from a browser."""
+    image_hosts: Words = []
+    """Hosts, as `host` or `host:port`, from which image URLs may be fetched."""
+    search_url: Word | None = Field(None, pattern="^https?://", repr=False)
+    """A SearXNG server with its JSON format on, for the hosted `web_search` tools."""
+    search_timeout_s: float = Field(10, gt=0)
+    """How long one search may take."""
+    max_search_rounds: int = Field(4, ge=1)
+    """How many times one reply may stop to search."""
+    store: Word | None = Field(None, repr=False)
+    """Where responses are stored: a SQLite file on the head node, or a `redis://` URL. Unset: `easel/responses.db` in
+    the user's data folder."""
+    store_ttl_s: float = Field(30 * 24 * 3600, gt=0)
+    """How long a stored response is kept."""
+    store_max_mb: float = Field(1024, gt=0)
+    """MiB of stored responses, beyond which the oldest go."""
+    log_raw_text: bool = False
+    """Log every prompt and output as the model sees them. For debugging: they hold your users' data."""
+
+    @model_validator(mode="after")
+    def _check_together(self) -> "Settings":
+        if self.max_replicas is not None and self.min_replicas > self.max_replicas:
+            raise ValueError("min_replicas is above max_replicas")
+        if self.store and "://" in self.store and not self.stores_in_redis:
+            raise ValueError("store must be a file's path, or a redis:// or rediss:// URL")
+        return self
+
+    @property
+    def stores_in_redis(self) -> bool:
+        return (self.store or "").startswith(("redis://", "rediss://"))
