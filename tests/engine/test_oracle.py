@@ -57,7 +57,9 @@ class SharedDraws:
 
 
 @pytest.mark.parametrize(("entropy_bound", "confidence", "stability"), [(0.1, 0.005, 1), (9.0, 0.9, 0), (99.0, 3.0, 1)])
-def test_the_same_draws_give_the_same_tokens_and_steps(tiny, reference, monkeypatch, entropy_bound, confidence, stability):
+def test_the_same_draws_give_the_same_tokens_and_steps(
+    tiny, reference, monkeypatch, entropy_bound, confidence, stability
+):
     prompt, steps = prompt_of(9), 24
     model = replace(tiny, rules=replace(tiny.rules, stability_threshold=stability))
     sampling = Sampling(seed=5, max_steps=steps, entropy_bound=entropy_bound, confidence_threshold=confidence)

@@ -1,0 +1,1 @@
+"""The HTTP protocols. Each maps straight to a Conversation, and from events."""

@@ -1,0 +1,60 @@
+"""The ASGI application. It needs no Ray, so tests run the same one."""
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.openapi.utils import get_openapi
+from pydantic.json_schema import models_json_schema
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.responses import Response
+
+from serve_app.api import info, playground
+from serve_app.api.chat import routes as chat
+from serve_app.api.completions import routes as completions
+from serve_app.api.gate import Gate, Observer
+from serve_app.api.messages import routes as messages
+from serve_app.api.responses import routes as responses
+from serve_app.api.service import Service
+from serve_app.conversation import JsonObject
+from serve_app.errors import InvalidRequest, NotFound, WrongMethod
+
+_PROTOCOLS = (chat, completions, messages, responses)
+
+
+class _App(FastAPI):
+    def openapi(self) -> JsonObject:
+        if self.openapi_schema is None:
+            schemas = [(schema, "validation") for protocol in _PROTOCOLS for schema in protocol.SCHEMAS]
+            _, found = models_json_schema(schemas, ref_template="#/components/schemas/{model}")  # type: ignore[arg-type]
+            document = get_openapi(title="Easel", version="1", routes=self.routes)
+            for operation in (operation for path in document["paths"].values() for operation in path.values()):
+                operation["responses"].pop("422", None)
+                operation["responses"]["default"] = {"description": "An error, in the protocol's envelope"}
+            self.openapi_schema = document | {"components": {"schemas": found["$defs"]}}
+        return self.openapi_schema
+
+
+def create_app(service: Service, observe: Observer = lambda exchange: None) -> FastAPI:
+    # No /docs: that page loads its scripts from the internet.
+    app = _App(docs_url=None, redoc_url=None, redirect_slashes=False)
+    app.state.service = service
+    for module in (*_PROTOCOLS, info, playground):
+        app.include_router(module.router)
+    app.add_exception_handler(HTTPException, _as_our_error)
+    app.add_exception_handler(RequestValidationError, _as_our_error)
+    app.add_middleware(Gate, service=service, observe=observe)
+    if origins := [origin.rstrip("/") for origin in service.settings.cors_allow_origins]:
+        everything = {"allow_methods": ["*"], "allow_headers": ["*"], "expose_headers": ["*"]}
+        app.add_middleware(CORSMiddleware, allow_origins=origins, **everything)  # type: ignore[arg-type]
+    return app
+
+
+async def _as_our_error(request: Request, error: Exception) -> Response:
+    """Raised on to the gate, which knows the envelopes."""
+    if isinstance(error, RequestValidationError):
+        problem = error.errors()[0]
+        raise InvalidRequest(f"{problem['loc'][-1]}: {problem['msg']}", str(problem["loc"][-1]))
+    if isinstance(error, HTTPException) and error.status_code == 405:
+        request.scope["exchange"].headers["allow"] = (error.headers or {}).get("Allow", "")
+        raise WrongMethod(f"This route does not take {request.method}.")
+    raise NotFound("There is no such route. GET / lists them.")

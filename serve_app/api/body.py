@@ -1,0 +1,144 @@
+"""Read a request's body as people really send it, within limits, into its protocol's schema."""
+
+import asyncio
+import json
+import math
+import zlib
+from email.message import Message
+from typing import Any, NoReturn, TypeVar
+
+from fastapi import Request
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+from starlette.requests import ClientDisconnect
+
+from serve_app.conversation import JsonObject
+from serve_app.errors import BodyTooLarge, InvalidRequest
+from serve_app.unicode import well_formed
+
+MAX_BODY_BYTES = 32 * 2**20
+MAX_JSON_DEPTH = 128
+Schema = TypeVar("Schema", bound=BaseModel)
+_TOO_LARGE = f"The body may have at most {MAX_BODY_BYTES // 2**20} MiB."
+_TOO_DEEP = f"The body's JSON may be nested at most {MAX_JSON_DEPTH} deep."
+
+
+async def read_body(request: Request, schema: type[Schema]) -> Schema:
+    charset = _charset(request)
+    received = await _receive(request)
+    encoding = request.headers.get("content-encoding", "identity").strip().lower()
+    return await asyncio.to_thread(lambda: validate(schema, _parse(_decompress(received, encoding), charset)))
+
+
+def validate(schema: type[Schema], value: Any) -> Schema:
+    try:
+        return schema.model_validate(value)
+    except ValidationError as error:
+        problem = max(error.errors(include_input=False), key=lambda problem: len(problem["loc"]))
+        place = _place(problem, value)
+        raise InvalidRequest(f"{place}: {_explain(problem)}" if place else _explain(problem), place or None) from None
+
+
+def documented(schema: type[BaseModel]) -> JsonObject:
+    """For a route's `openapi_extra`, since FastAPI does not see a body that we read ourselves."""
+    content = {"application/json": {"schema": {"$ref": f"#/components/schemas/{schema.__name__}"}}}
+    return {"requestBody": {"required": True, "content": content}}
+
+
+def _charset(request: Request) -> str | None:
+    header = Message()
+    header["content-type"] = request.headers.get("content-type") or "application/json"
+    kind = header.get_content_type()
+    if kind != "application/json" and not kind.endswith("+json"):  # Any web page may post other types to localhost.
+        raise InvalidRequest(f"Send the header `Content-Type: application/json`, not {kind[:60]}.")
+    return header.get_content_charset()
+
+
+async def _receive(request: Request) -> bytes:
+    declared = request.headers.get("content-length", "")
+    if declared.isdecimal() and float(declared) > MAX_BODY_BYTES:
+        raise BodyTooLarge(_TOO_LARGE)
+    body = bytearray()
+    try:
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > MAX_BODY_BYTES:
+                raise BodyTooLarge(_TOO_LARGE)
+    except ClientDisconnect:
+        raise InvalidRequest("The connection closed before the body's end.") from None
+    return bytes(body)
+
+
+def _decompress(body: bytes, encoding: str) -> bytes:
+    if encoding in ("identity", ""):
+        return body
+    if encoding not in ("gzip", "x-gzip", "deflate"):
+        raise InvalidRequest(f"The content encoding {encoding[:20]!r} is not supported. Use gzip, or none.")
+    try:
+        body = zlib.decompressobj(zlib.MAX_WBITS | 32).decompress(body, MAX_BODY_BYTES + 1)
+    except zlib.error:
+        raise InvalidRequest(f"The body is not valid {encoding}.") from None
+    if len(body) > MAX_BODY_BYTES:
+        raise BodyTooLarge(_TOO_LARGE)
+    return body
+
+
+def _parse(body: bytes, charset: str | None) -> JsonObject:
+    if body.startswith(b"\x1f\x8b"):
+        raise InvalidRequest("The body is gzip, but has no `Content-Encoding: gzip` header.")
+    try:
+        value = json.loads(_decode(body, charset), parse_constant=_refuse_number, strict=False)
+    except RecursionError:
+        raise InvalidRequest(_TOO_DEEP) from None
+    except ValueError as error:
+        raise InvalidRequest(f"The body is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise InvalidRequest("The body must be a JSON object.")
+    return _tidied(value, 1)
+
+
+def _decode(body: bytes, charset: str | None) -> str:
+    """A declared charset is often wrong, so it counts only for bytes that are not Unicode."""
+    for encoding, errors in ((json.detect_encoding(body), "surrogatepass"), (charset or "utf-8", "strict")):
+        try:
+            return body.decode(encoding, errors)
+        except (ValueError, LookupError):
+            continue
+    raise InvalidRequest("The body is not valid UTF-8, nor in the charset that its Content-Type names.")
+
+
+def _tidied(value: Any, depth: int) -> Any:
+    if isinstance(value, str):
+        return well_formed(value)
+    if isinstance(value, float) and not math.isfinite(value):
+        _refuse_number("a number this large")
+    if isinstance(value, dict | list) and depth > MAX_JSON_DEPTH:
+        raise InvalidRequest(_TOO_DEEP)
+    if isinstance(value, dict):
+        return {well_formed(key): _tidied(item, depth + 1) for key, item in value.items()}
+    return [_tidied(item, depth + 1) for item in value] if isinstance(value, list) else value
+
+
+def _refuse_number(spelling: str) -> NoReturn:
+    raise InvalidRequest(f"The body is not valid JSON: {spelling} is not allowed.")
+
+
+def _place(problem: ErrorDetails, value: Any) -> str:
+    """The path as the client wrote it, without the names that pydantic gives a union's branches."""
+    steps = []
+    for index, step in enumerate(problem["loc"]):
+        is_tag = isinstance(value, dict) and value.get("type") == step and index + 1 < len(problem["loc"])
+        present = isinstance(step, int) if isinstance(value, list) else isinstance(value, dict) and step in value
+        if present and not (is_tag and problem["loc"][index + 1] in (*value, step)):
+            steps.append(str(step))
+            value = value[step]
+        elif problem["type"] == "missing" and index + 1 == len(problem["loc"]):
+            steps.append(str(step))
+    return ".".join(steps)[:200]
+
+
+def _explain(problem: ErrorDetails) -> str:
+    if problem["type"] == "union_tag_invalid":
+        context = problem["ctx"]
+        return f"the type {str(context['tag'])[:60]!r} is not supported here. Supported: {context['expected_tags']}."
+    return problem["msg"].removeprefix("Value error, ")

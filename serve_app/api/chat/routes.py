@@ -1,0 +1,28 @@
+from fastapi import APIRouter
+from starlette.responses import JSONResponse, Response
+
+from serve_app.api.body import documented, read_body
+from serve_app.api.chat.request import conversation_of, options_of
+from serve_app.api.chat.schema import ChatRequest
+from serve_app.api.chat.wire import ChunkWriter, collect
+from serve_app.api.choices import Choices
+from serve_app.api.exchange import CurrentExchange
+
+router = APIRouter()
+SCHEMAS = [ChatRequest]
+
+
+@router.post("/v1/chat/completions", openapi_extra=documented(ChatRequest))
+@router.post("/chat/completions", include_in_schema=False)
+@router.post("/chat", include_in_schema=False)
+async def chat_completions(exchange: CurrentExchange) -> Response:
+    request = await read_body(exchange.request, ChatRequest)
+    options, caller = options_of(request), exchange.caller(request.prompt_cache_key)
+    plan = await exchange.service.generator.planner.plan(conversation_of(request), options, caller)
+    choices = Choices(exchange, [plan], request.n, "chatcmpl-")
+    writer = ChunkWriter({tool.name for tool in request.tools if tool.type == "custom"})
+    with_usage = request.stream_options.include_usage or not request.stream
+    chunks = choices.chunks(await choices.start(), "chat.completion.chunk", writer.write, with_usage)
+    if request.stream:
+        return choices.stream(chunks)
+    return JSONResponse(await collect(chunks, with_logprobs=options.top_logprobs is not None))

@@ -1,0 +1,163 @@
+"""A Chat Completions request."""
+
+import json
+from typing import Annotated, Any, Literal
+
+from pydantic import AliasChoices, Field, model_validator
+
+from serve_app.api.schema import (
+    MAX_CHOICES,
+    CustomFormat,
+    Name,
+    SampledRequest,
+    Stops,
+    StreamOptions,
+    TokenLimit,
+    TopLogprobs,
+    Wire,
+    string_as,
+    text_as_part,
+)
+from serve_app.conversation import JsonObject
+
+
+class TextPart(Wire):
+    type: Literal["text", "input_text", "output_text", "refusal"]
+    text: str = Field(validation_alias=AliasChoices("text", "refusal"))
+
+
+class ImageUrl(Wire):
+    url: str
+
+
+class ImagePart(Wire):
+    type: Literal["image_url"]
+    image_url: Annotated[ImageUrl, string_as(lambda url: {"url": url})]
+
+
+Content = Annotated[list[Annotated[TextPart | ImagePart, Field(discriminator="type")]], text_as_part("text")]
+
+
+class Flattened(Wire):
+    """OpenAI nests a tool's fields under its type. Other clients do not, so both forms become the flat one."""
+
+    type: Literal["function", "custom"] = "function"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _flatten(cls, value: Any) -> Any:
+        nested = (value.get("function") or value.get("custom")) if isinstance(value, dict) else None
+        return (
+            value | {key: item for key, item in nested.items() if item is not None}
+            if isinstance(nested, dict)
+            else value
+        )
+
+
+class ReplayedCall(Flattened):
+    id: str | None = None
+    name: Name
+    arguments: str | JsonObject = ""
+    input: str = ""
+
+
+class GemmaToolResponse(Wire):
+    name: str | None = None
+    response: Any = ""
+
+
+class ChatMessage(Wire):
+    role: Literal["system", "developer", "user", "assistant", "model", "tool", "function"]
+    content: Content = []
+    refusal: str = ""
+    reasoning_content: str = ""
+    reasoning: str = ""
+    tool_calls: list[ReplayedCall] = []
+    function_call: ReplayedCall | None = None
+    tool_responses: list[GemmaToolResponse] = []
+    tool_call_id: str | None = None
+    name: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _result_as_text(cls, value: Any) -> Any:
+        """Some clients send a tool's result as the JSON value that it is."""
+        if isinstance(value, dict) and value.get("role") in ("tool", "function"):
+            content = value.get("content")
+            is_parts = isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)
+            if not (content is None or isinstance(content, str) or is_parts):
+                return value | {"content": json.dumps(content, ensure_ascii=False)}
+        return value
+
+
+class ChatTool(Flattened):
+    name: Name
+    description: str = ""
+    parameters: JsonObject = Field({}, validation_alias=AliasChoices("parameters", "input_schema"))
+    strict: bool = False
+    format: CustomFormat = CustomFormat()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _flatten_grammar(cls, value: Any) -> Any:
+        match value:
+            case {"custom": {"format": {"type": "grammar", "grammar": dict(grammar)}} as custom}:
+                return value | {"custom": custom | {"format": {"type": "grammar"} | grammar}}
+        return value
+
+
+class NamedChoice(Flattened):
+    name: Name
+
+
+class AllowedTools(Wire):
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[NamedChoice]
+
+
+class AllowedChoice(Wire):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
+
+
+class JsonSchemaFormat(Wire):
+    schema_: JsonObject | None = Field(None, alias="schema")
+
+
+class ResponseFormat(JsonSchemaFormat):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: JsonSchemaFormat | None = None
+
+
+class TemplateOptions(Wire):
+    enable_thinking: bool | None = None
+
+
+class ChatPrompt(Wire):
+    """The fields that decide the prompt."""
+
+    messages: list[ChatMessage] = Field(min_length=1)
+    tools: list[ChatTool] = []
+    tool_choice: Literal["auto", "none", "required", "any"] | AllowedChoice | NamedChoice = "auto"
+    parallel_tool_calls: bool = True
+    response_format: ResponseFormat = ResponseFormat()
+    enable_thinking: bool | None = None
+    chat_template_kwargs: TemplateOptions = TemplateOptions()
+    reasoning_effort: str | None = None
+    continue_final_message: bool = False
+
+
+class ChatRequest(ChatPrompt, SampledRequest):
+    max_tokens: TokenLimit | None = None
+    max_completion_tokens: TokenLimit | None = None
+    stop: Stops = []
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    logprobs: bool = False
+    top_logprobs: TopLogprobs = 0
+    stream_options: StreamOptions = StreamOptions()
+    prompt_cache_key: str | None = None
+    # Refused
+    functions: list[Any] = []
+    logit_bias: JsonObject = {}
+    audio: JsonObject = {}
+    web_search_options: JsonObject | None = None

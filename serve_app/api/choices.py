@@ -1,0 +1,100 @@
+"""Several replies to one request, side by side, as Chat Completions and Completions both stream them."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Sequence
+
+from starlette.responses import Response
+
+from serve_app.api.exchange import Exchange
+from serve_app.api.failures import openai_envelope
+from serve_app.api.sse import DONE, data_frame, event_stream
+from serve_app.conversation import JsonObject, new_id
+from serve_app.events import Event, Finished, Logprob, Tally, Waiting
+from serve_app.generation.plan import Plan
+
+IndexedEvents = AsyncIterator[tuple[int, Event]]
+
+
+class Choices:
+    """`count` replies to each of `prompts`, numbered through all of them."""
+
+    def __init__(self, exchange: Exchange, prompts: Sequence[Plan], count: int, prefix: str) -> None:
+        self._exchange, self._count = exchange, count
+        self.plans = [plan.as_choice(index) if count > 1 else plan for plan in prompts for index in range(count)]
+        self.heading = {"id": new_id(prefix), "created": int(time.time()), "model": exchange.service.model_name}
+
+    async def start(self) -> IndexedEvents:
+        """Waits until every choice is admitted, so that a refusal still gets its own status."""
+        exchange = self._exchange
+        streams = [
+            await exchange.keep(exchange.service.generator.run(plan, exchange.new_tally())) for plan in self.plans
+        ]
+        firsts = await asyncio.gather(*map(anext, streams), return_exceptions=True)
+        for first in firsts:
+            if isinstance(first, BaseException):
+                raise first
+        return await exchange.keep(
+            _merged(streams, [first for first in firsts if not isinstance(first, BaseException)])
+        )
+
+    async def chunks(
+        self, events: IndexedEvents, kind: str, write: Callable[[int, Event], Iterable[JsonObject]], with_usage: bool
+    ) -> AsyncIterator[JsonObject | None]:
+        """`write` gives the fields of the chunks for one event."""
+        heading = self.heading | {"object": kind} | ({"usage": None} if with_usage else {})
+        unfinished = len(self.plans)
+        async for index, event in events:
+            unfinished -= isinstance(event, Finished)
+            if isinstance(event, Waiting):
+                yield None
+            for fields in write(index, event):
+                yield heading | fields | ({} if unfinished else {"timings": self._tally.timings})
+        if with_usage:
+            yield heading | {"choices": [], "usage": _usage(self._tally), "timings": self._tally.timings}
+
+    def stream(self, chunks: AsyncIterator[JsonObject | None]) -> Response:
+        return event_stream(self._exchange, chunks, data_frame, lambda error: [openai_envelope(error)], DONE)
+
+    @property
+    def _tally(self) -> Tally:
+        return Tally.of_choices(self._exchange.tallies, self._count)
+
+
+def finish_reason(finished: Finished) -> str:
+    return "length" if finished.cut else "tool_calls" if finished.reason == "calls" else "stop"
+
+
+def logprob_entry(logprob: Logprob) -> JsonObject:
+    def entry(each: Logprob) -> JsonObject:
+        return {"token": each.text, "logprob": each.logprob, "bytes": list(each.piece)}
+
+    return entry(logprob) | {"top_logprobs": [entry(each) for each in logprob.top]}
+
+
+def _usage(tally: Tally) -> JsonObject:
+    return {
+        "prompt_tokens": tally.prompt_tokens,
+        "completion_tokens": tally.completion_tokens,
+        "total_tokens": tally.prompt_tokens + tally.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": tally.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": tally.reasoning_tokens},
+    }
+
+
+async def _merged(streams: list[AsyncIterator[Event]], firsts: list[Event]) -> AsyncGenerator[tuple[int, Event], None]:
+    for index, event in enumerate(firsts):
+        yield index, event
+    pending = {asyncio.ensure_future(anext(stream)): index for index, stream in enumerate(streams)}
+    try:
+        while pending:
+            done, _ = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
+            for task in done:
+                index, event = pending.pop(task), task.result()
+                if not isinstance(event, Finished):
+                    pending[asyncio.ensure_future(anext(streams[index]))] = index
+                yield index, event
+    finally:
+        for task in pending:
+            task.cancel()
+        await asyncio.gather(*pending, return_exceptions=True)

@@ -1,0 +1,1 @@
+"""Raw prompts: OpenAI Completions, and vLLM's routes for the tokenizer."""

@@ -1,0 +1,69 @@
+"""Routes that describe the server. None of them touches a model replica."""
+
+from datetime import UTC, datetime
+
+from fastapi import APIRouter, Request
+from starlette.responses import JSONResponse
+
+from serve_app.api.exchange import CurrentExchange
+from serve_app.api.service import Service
+from serve_app.conversation import JsonObject
+from serve_app.errors import NotFound
+
+router = APIRouter()
+
+
+@router.get("/")
+@router.get("/v1")
+async def describe(exchange: CurrentExchange) -> JsonObject:
+    routes = sorted(path for path in exchange.request.app.openapi()["paths"] if path.count("/") > 1 or "token" in path)
+    service = exchange.service
+    return {"name": "easel", "model": service.model_name, "demo": service.is_demo, "routes": ["/playground", *routes]}
+
+
+@router.get("/health")
+@router.get("/v1/health")
+@router.head("/health", include_in_schema=False)
+async def health(request: Request) -> JSONResponse:
+    status = await request.app.state.service.health()
+    return JSONResponse({"status": status}, 503 if status == "unavailable" else 200)
+
+
+@router.get("/models")
+@router.get("/v1/models")
+async def list_models(exchange: CurrentExchange) -> JsonObject:
+    names = _names(exchange.service)
+    cards = [_card(exchange.service, name) for name in names]
+    return {"object": "list", "data": cards, "has_more": False, "first_id": names[0], "last_id": names[-1]}
+
+
+@router.get("/models/{name:path}")
+@router.get("/v1/models/{name:path}")
+async def get_model(exchange: CurrentExchange, name: str) -> JsonObject:
+    if name not in _names(exchange.service):
+        raise NotFound(f"There is no model {name[:100]!r}. This server has {exchange.service.model_name!r}.", "model")
+    return _card(exchange.service, name)
+
+
+def _names(service: Service) -> list[str]:
+    return list(dict.fromkeys([service.model_name, service.checkpoint.name, *service.settings.model_aliases]))
+
+
+def _card(service: Service, name: str) -> JsonObject:
+    """One object that suits both OpenAI's and Anthropic's SDK."""
+    settings, planner = service.settings, service.generator.planner
+    created = service.started_at if settings.model_created is None else settings.model_created
+    return {
+        "id": name,
+        "object": "model",
+        "type": "model",
+        "display_name": name,
+        "lifecycle": "active",
+        "owned_by": settings.model_owner,
+        "created": created,
+        "created_at": datetime.fromtimestamp(created, UTC).isoformat(),
+        "context_length": planner.context_length,
+        "max_model_len": planner.context_length,
+        "max_input_tokens": planner.context_length,
+        "canvas_length": planner.facts.canvas_length,
+    }

@@ -1,0 +1,50 @@
+"""Sort a Messages request's tools: declared now, declared when referred to, run by the server, or left out."""
+
+from serve_app.api.messages.schema import CountRequest, MessagesTool
+from serve_app.conversation import Tool, ToolChoice, WebSearch
+from serve_app.errors import InvalidRequest
+from serve_app.generation.search import SEARCH_TOOL
+
+
+class Toolbox:
+    def __init__(self, request: CountRequest, can_search: bool) -> None:
+        self.omitted: list[str] = []
+        self.web_search: WebSearch | None = None
+        self.declared: list[Tool] = []
+        self._can_search, self._choice = can_search, request.tool_choice
+        self._known: dict[str, Tool] = {}
+        # With no tool of the client's that could refer to them, deferred tools would be out of reach.
+        findable = any(tool.type == "custom" and not tool.defer_loading for tool in request.tools)
+        findable &= not any(tool.type.startswith("tool_search") for tool in request.tools)
+        for given in request.tools:
+            tool = self.define(given)
+            if tool and not (given.defer_loading and findable and tool.name != self._choice.name):
+                self.declared.append(tool)
+
+    def define(self, given: MessagesTool) -> Tool | None:
+        """None for a tool that only Anthropic can run or describe."""
+        if given.type == "custom":
+            if given.name is None:
+                raise InvalidRequest("tools: a tool needs a name.", "tools")
+            tool = Tool(given.name, given.description, given.input_schema, given.strict)
+        elif given.type.startswith("web_search_") and self._can_search:
+            tool, self.web_search = SEARCH_TOOL, WebSearch(given.max_uses, given.allowed_domains, given.blocked_domains)
+        else:
+            self.omitted.append(given.type)
+            return None
+        if self._known.setdefault(tool.name, tool) is not tool and tool.name == SEARCH_TOOL.name and self.web_search:
+            raise InvalidRequest(f"tools: only one tool may be named {tool.name}.", "tools")
+        self._known[tool.name] = tool
+        return tool
+
+    def find(self, name: str) -> list[Tool]:
+        return [self._known[name]] if name in self._known else []
+
+    @property
+    def choice(self) -> ToolChoice:
+        choice, parallel = self._choice, not self._choice.disable_parallel_tool_use
+        if choice.type != "tool":
+            return ToolChoice("required" if choice.type == "any" else choice.type, parallel=parallel)
+        if choice.name == SEARCH_TOOL.name and not self.find(choice.name) and self.omitted:
+            raise InvalidRequest("tool_choice: web search is off, since this server has no search_url.", "tool_choice")
+        return ToolChoice("required", [choice.name or ""], parallel=False)

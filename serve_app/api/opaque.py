@@ -1,0 +1,17 @@
+"""Text that a client must send back without reading it: thoughts, and what a search found. It is not a secret."""
+
+import base64
+
+_VERSION_1 = "easel1:"
+
+
+def pack(text: str) -> str:
+    return _VERSION_1 + base64.b64encode(text.encode()).decode()
+
+
+def unpack(packed: str) -> str:
+    """Empty for what another server packed."""
+    try:
+        return base64.b64decode(packed[len(_VERSION_1) :]).decode() if packed.startswith(_VERSION_1) else ""
+    except ValueError:
+        return ""

@@ -1,0 +1,117 @@
+"""Events as a response's output items, and the stream events that build each one."""
+
+from collections.abc import Iterator, Mapping
+
+from serve_app.api import opaque
+from serve_app.api.choices import logprob_entry
+from serve_app.api.responses.citations import citations
+from serve_app.api.responses.tools import Origin
+from serve_app.conversation import JsonObject, ToolCall, new_id
+from serve_app.events import Called, Closed, Delta, Event, Opened, Searched, Searching, Source
+
+
+class ItemWriter:
+    """Payloads are copies: an item is replaced when it changes, never changed."""
+
+    def __init__(self, origins: Mapping[str, Origin], as_summary: bool, encrypted: bool) -> None:
+        self.output: list[JsonObject] = []
+        self._origins, self._as_summary, self._encrypted = origins, as_summary, encrypted
+        self._logprobs: list[JsonObject] = []
+        self._sources: list[Source] = []
+
+    def write(self, event: Event) -> Iterator[JsonObject]:
+        match event:
+            case Opened(kind="text"):
+                yield self._add("msg_", type="message", role="assistant", content=[])
+                yield self._about("content_part.added", content_index=0, part=_text_part("", [], []))
+            case Delta(kind="text"):
+                logprobs = list(map(logprob_entry, event.logprobs))
+                self._logprobs += logprobs
+                yield self._about("output_text.delta", content_index=0, delta=event.text, logprobs=logprobs)
+            case Closed(kind="text"):
+                yield from self._close_text(event)
+            case Opened() | Delta() | Closed():
+                yield from self._reasoning(event)
+            case Called():
+                yield from self._call(event.call)
+            case Searching():
+                action = {"type": "search", "query": event.query, "queries": [event.query]}
+                yield self._add("ws_", type="web_search_call", action=action)
+                yield self._about("web_search_call.in_progress")
+                yield self._about("web_search_call.searching")
+            case Searched():
+                yield from self._close_search(event)
+
+    def _close_text(self, closed: Closed) -> Iterator[JsonObject]:
+        annotations, logprobs, self._logprobs = citations(closed.text, self._sources), self._logprobs, []
+        for index, each in enumerate(annotations):
+            yield self._about("output_text.annotation.added", content_index=0, annotation_index=index, annotation=each)
+        part = _text_part(closed.text, annotations, logprobs)
+        yield self._about("output_text.done", content_index=0, text=closed.text, logprobs=logprobs)
+        yield self._about("content_part.done", content_index=0, part=part)
+        yield self._done("incomplete" if closed.cut else "completed", content=[part])
+
+    def _reasoning(self, event: Opened | Delta | Closed) -> Iterator[JsonObject]:
+        """A client that asks for a summary listens only for that, so it gets the whole thought as one."""
+        field, kind, part_event, text_event = (
+            ("summary", "summary_text", "reasoning_summary_part", "reasoning_summary_text")
+            if self._as_summary
+            else ("content", "reasoning_text", "content_part", "reasoning_text")
+        )
+        place = {f"{field}_index": 0}
+        if isinstance(event, Opened):
+            yield self._add("rs_", type="reasoning", summary=[], content=[])
+            yield self._about(f"{part_event}.added", **place, part={"type": kind, "text": ""})
+        elif isinstance(event, Delta):
+            yield self._about(f"{text_event}.delta", **place, delta=event.text)
+        else:
+            part = {"type": kind, "text": event.text}
+            yield self._about(f"{text_event}.done", **place, text=event.text)
+            yield self._about(f"{part_event}.done", **place, part=part)
+            packed = {"encrypted_content": opaque.pack(event.text)} if self._encrypted else {}
+            yield self._done("incomplete" if event.cut else "completed", **{field: [part]}, **packed)
+
+    def _call(self, call: ToolCall) -> Iterator[JsonObject]:
+        origin = self._origins[call.name]
+        names = {"call_id": call.id, "name": origin.name} | (
+            {"namespace": origin.namespace} if origin.namespace else {}
+        )
+        prefix, kind, field, value = (
+            ("ctc_", "custom_tool_call", "input", call.free_text)
+            if origin.custom
+            else ("fc_", "function_call", "arguments", call.json)
+        )
+        yield self._add(prefix, type=kind, **names, **{field: ""})
+        yield self._about(f"{kind}_{field}.delta", delta=value)
+        yield self._about(f"{kind}_{field}.done", name=origin.name, **{field: value})
+        yield self._done("completed", **{field: value})
+
+    def _close_search(self, searched: Searched) -> Iterator[JsonObject]:
+        self._sources += searched.sources
+        action = self.output[-1]["action"] | {
+            "sources": [{"type": "url", "url": each.url} for each in searched.sources]
+        }
+        results = [{"type": "text_result", **vars(each)} for each in searched.sources]
+        if not searched.error:
+            yield self._about("web_search_call.completed")
+        yield self._done("failed" if searched.error else "completed", action=action, results=results)
+
+    def _add(self, prefix: str, **fields: object) -> JsonObject:
+        self.output.append({"id": new_id(prefix), "status": "in_progress", **fields})
+        return {"type": "response.output_item.added", "output_index": len(self.output) - 1, "item": self.output[-1]}
+
+    def _done(self, status: str, **fields: object) -> JsonObject:
+        self.output[-1] = self.output[-1] | fields | {"status": status}
+        return {"type": "response.output_item.done", "output_index": len(self.output) - 1, "item": self.output[-1]}
+
+    def _about(self, kind: str, **fields: object) -> JsonObject:
+        return {
+            "type": f"response.{kind}",
+            "item_id": self.output[-1]["id"],
+            "output_index": len(self.output) - 1,
+            **fields,
+        }
+
+
+def _text_part(text: str, annotations: list[JsonObject], logprobs: list[JsonObject]) -> JsonObject:
+    return {"type": "output_text", "text": text, "annotations": annotations, "logprobs": logprobs}

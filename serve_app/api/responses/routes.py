@@ -1,0 +1,88 @@
+from typing import Annotated, Literal
+
+from fastapi import APIRouter, Query
+from starlette.responses import JSONResponse, Response
+
+from serve_app.api.body import documented, read_body
+from serve_app.api.exchange import CurrentExchange, Exchange
+from serve_app.api.responses.archive import Archive
+from serve_app.api.responses.request import conversation_of, options_of
+from serve_app.api.responses.schema import InputTokensRequest, ResponsesRequest
+from serve_app.api.responses.tools import Toolbox
+from serve_app.api.responses.wire import StreamWriter
+from serve_app.api.schema import refuse_fields
+from serve_app.api.sse import event_stream, named_frame
+from serve_app.conversation import JsonObject, Options
+from serve_app.errors import NotFound, UpgradeRequired
+
+router = APIRouter(prefix="/v1/responses")
+SCHEMAS = [ResponsesRequest, InputTokensRequest]
+
+
+@router.post("", openapi_extra=documented(ResponsesRequest))
+async def create(exchange: CurrentExchange) -> Response:
+    request, archive = await read_body(exchange.request, ResponsesRequest), _archive(exchange)
+    context = await archive.context_of(request)
+    toolbox = Toolbox(exchange.service.generator.can_search, request.max_tool_calls)
+    conversation = conversation_of(request, context, toolbox)
+    exchange.name_omitted_tools(toolbox.omitted)
+
+    async def save(response: JsonObject) -> None:
+        if request.store:
+            await archive.save(response, context, inherited=len(context) - len(request.input))
+
+    _, events = await exchange.reply(conversation, options_of(request, toolbox), request.prompt_cache_key)
+    writer = StreamWriter(request, toolbox, exchange.service.model_name)
+    stream = writer.stream(events, save)
+    if request.stream:
+        return event_stream(exchange, stream, named_frame, writer.fail)
+    return JSONResponse([payload async for payload in stream][-1]["response"])
+
+
+@router.get("", include_in_schema=False)
+async def upgrade() -> Response:
+    """Where a WebSocket upgrade arrives if the HTTP server does not know them."""
+    raise UpgradeRequired
+
+
+@router.post("/input_tokens", openapi_extra=documented(InputTokensRequest))
+async def input_tokens(exchange: CurrentExchange) -> Response:
+    request, generator = await read_body(exchange.request, InputTokensRequest), exchange.service.generator
+    conversation = conversation_of(request, await _archive(exchange).context_of(request), Toolbox(generator.can_search))
+    prompt = await generator.planner.prompt(conversation, Options(truncate=request.truncation == "auto"))
+    return JSONResponse({"object": "response.input_tokens", "input_tokens": len(prompt.tokens)})
+
+
+@router.get("/{response_id}")
+async def retrieve(exchange: CurrentExchange, response_id: str, stream: bool = False) -> Response:
+    refuse_fields(stream=stream)
+    return JSONResponse((await _archive(exchange).load(response_id))["response"])
+
+
+@router.delete("/{response_id}")
+async def delete(exchange: CurrentExchange, response_id: str) -> Response:
+    await _archive(exchange).delete(response_id)
+    return JSONResponse({"id": response_id, "object": "response", "deleted": True})
+
+
+@router.get("/{response_id}/input_items")
+async def input_items(
+    exchange: CurrentExchange,
+    response_id: str,
+    after: str | None = None,
+    limit: Annotated[int, Query(ge=1, le=100)] = 20,
+    order: Literal["asc", "desc"] = "desc",
+) -> Response:
+    items = (await _archive(exchange).load(response_id))["input"][:: 1 if order == "asc" else -1]
+    if after is not None:
+        ids = [item["id"] for item in items]
+        if after not in ids:
+            raise NotFound(f"The response has no input item {after[:100]!r}.", "after")
+        items = items[len(ids) - ids[::-1].index(after) :]
+    page = items[:limit]
+    ends = {"first_id": page[0]["id"] if page else "", "last_id": page[-1]["id"] if page else ""}
+    return JSONResponse({"object": "list", "data": page, "has_more": len(items) > limit} | ends)
+
+
+def _archive(exchange: Exchange) -> Archive:
+    return Archive(exchange.service.store, exchange.owner)

@@ -1,0 +1,92 @@
+"""A response's life as a stream. Every event is numbered here, and a whole response is the last event's."""
+
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from itertools import count
+
+from serve_app.api.responses import schema
+from serve_app.api.responses.items import ItemWriter
+from serve_app.api.responses.tools import Toolbox
+from serve_app.conversation import JsonObject, new_id
+from serve_app.errors import Overloaded, RequestError
+from serve_app.events import Event, Finished, Tally, Waiting
+
+
+class StreamWriter:
+    def __init__(self, request: schema.ResponsesRequest, toolbox: Toolbox, model: str) -> None:
+        encrypted = "reasoning.encrypted_content" in request.include or not request.store
+        self._items = ItemWriter(toolbox.origins, request.reasoning.summary not in (None, "none"), encrypted)
+        self._numbers = count()
+        self._response = {"id": new_id("resp_"), "object": "response", "created_at": int(time.time()), "model": model}
+        self._response |= dict.fromkeys(["completed_at", "error", "incomplete_details", "usage"])
+        self._response |= _echo(request, toolbox)
+
+    async def stream(
+        self, events: AsyncIterator[Event], save: Callable[[JsonObject], Awaitable[None]]
+    ) -> AsyncIterator[JsonObject]:
+        yield self._lifecycle("created", self._snapshot("in_progress"))
+        yield self._lifecycle("in_progress", self._snapshot("in_progress"))
+        async for event in events:
+            if isinstance(event, Finished):
+                response = self._finished(event)
+                await save(response)  # first, since the client may refer to it at once
+                yield self._lifecycle(response["status"], response)
+            elif isinstance(event, Waiting):  # Only a known event resets Codex's idle timer.
+                yield self._lifecycle("in_progress", self._snapshot("in_progress"))
+            else:
+                for payload in self._items.write(event):
+                    yield payload | {"sequence_number": next(self._numbers)}
+
+    def fail(self, error: RequestError) -> list[JsonObject]:
+        code = "rate_limit_exceeded" if isinstance(error, Overloaded) else "server_error"
+        problem = {"code": "invalid_prompt" if error.status == 400 else code, "message": error.message}
+        return [self._lifecycle("failed", self._snapshot("failed") | {"error": problem})]
+
+    def _finished(self, finished: Finished) -> JsonObject:
+        costs = {"usage": _usage(finished.tally), "timings": finished.tally.timings}
+        if finished.cut:
+            return self._snapshot("incomplete") | costs | {"incomplete_details": {"reason": "max_output_tokens"}}
+        return self._snapshot("completed") | costs | {"completed_at": int(time.time())}
+
+    def _snapshot(self, status: str) -> JsonObject:
+        return self._response | {"status": status, "output": list(self._items.output)}
+
+    def _lifecycle(self, kind: str, response: JsonObject) -> JsonObject:
+        return {"type": f"response.{kind}", "response": response, "sequence_number": next(self._numbers)}
+
+
+def _echo(request: schema.ResponsesRequest, toolbox: Toolbox) -> JsonObject:
+    """Strict clients want every field, with explicit nulls."""
+    plain = {"instructions", "previous_response_id", "parallel_tool_calls", "truncation", "temperature", "top_p"}
+    plain |= {"max_output_tokens", "max_tool_calls", "top_logprobs", "store", "background", "metadata", "reasoning"}
+    plain |= {"prompt_cache_key", "safety_identifier", "user"}
+    echo = request.model_dump(include=plain)
+    if echo["reasoning"]["summary"] == "none":
+        echo["reasoning"]["summary"] = None
+    choice, form = request.tool_choice, request.text.format
+    return echo | {
+        "tools": [_tool(tool) for tool in request.tools if tool.type not in toolbox.omitted],
+        "tool_choice": choice if isinstance(choice, str) else choice.model_dump(exclude_unset=True),
+        "text": {"format": form.model_dump(by_alias=True) if form.type == "json_schema" else {"type": form.type}},
+        "presence_penalty": 0,
+        "frequency_penalty": 0,
+        "service_tier": "default",
+    }
+
+
+def _tool(tool: schema.ResponsesTool) -> JsonObject:
+    defaults: dict[str, JsonObject] = {
+        "function": {"description": None, "parameters": None, "strict": False},
+        "namespace": {"description": "", "tools": []},
+    }
+    return defaults.get(tool.type, {}) | tool.model_dump(exclude_unset=True)
+
+
+def _usage(tally: Tally) -> JsonObject:
+    return {
+        "input_tokens": tally.prompt_tokens,
+        "input_tokens_details": {"cached_tokens": tally.cached_tokens, "cache_write_tokens": 0},
+        "output_tokens": tally.completion_tokens,
+        "output_tokens_details": {"reasoning_tokens": tally.reasoning_tokens},
+        "total_tokens": tally.prompt_tokens + tally.completion_tokens,
+    }

@@ -1,0 +1,106 @@
+"""Pieces that the protocols' request schemas share."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
+
+from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from serve_app.blocks import Sampling
+from serve_app.conversation import InputGrammar, JsonObject
+from serve_app.errors import InvalidRequest
+
+MAX_CHOICES = 16
+MAX_STEPS = 256
+MAX_STOPS = 32
+MAX_STOP_LENGTH = 256
+MAX_TOP_LOGPROBS = 20
+
+
+class Wire(BaseModel):
+    """Unknown fields are ignored, and null means unset."""
+
+    model_config = ConfigDict(allow_inf_nan=False, protected_namespaces=())
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, value: Any) -> Any:
+        return {key: item for key, item in value.items() if item is not None} if isinstance(value, dict) else value
+
+
+def string_as(convert: Callable[[str], Any]) -> BeforeValidator:
+    """Many fields may be a bare string, short for a list."""
+    return BeforeValidator(lambda value: convert(value) if isinstance(value, str) else value)
+
+
+def text_as_part(kind: str) -> BeforeValidator:
+    return string_as(lambda text: [{"type": kind, "text": text}])
+
+
+Name = Annotated[str, Field(min_length=1, max_length=512)]
+TokenLimit = Annotated[int, Field(ge=1)]
+TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+Stops = Annotated[
+    list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]], Field(max_length=MAX_STOPS), string_as(lambda stop: [stop])
+]
+
+
+class SampledRequest(Wire):
+    """The sampler's settings, which every protocol takes at the top level."""
+
+    model: str = ""
+    stream: bool = False
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    temperature: float = Field(1, ge=0, le=2)
+    top_p: float = Field(1, ge=0, le=1)
+    top_k: int = Field(0, ge=-1, le=2**20)
+    num_inference_steps: int | None = Field(
+        None, ge=1, le=MAX_STEPS, validation_alias=AliasChoices("num_inference_steps", "max_denoising_steps")
+    )
+    canvas_length: int | None = Field(None, ge=1)
+    entropy_bound: float | None = Field(None, ge=0, le=100)
+    confidence_threshold: float | None = Field(None, ge=0, le=100)
+
+    @property
+    def sampling(self) -> Sampling:
+        return Sampling(
+            seed=self.seed,
+            temperature=self.temperature,
+            top_p=self.top_p,
+            top_k=max(self.top_k, 0),
+            max_steps=self.num_inference_steps,
+            canvas_length=self.canvas_length,
+            entropy_bound=self.entropy_bound,
+            confidence_threshold=self.confidence_threshold,
+        )
+
+
+class StreamOptions(Wire):
+    include_usage: bool = False
+    include_drafts: bool = False
+
+
+class CustomFormat(Wire):
+    type: Literal["text", "grammar"] = "text"
+    syntax: Literal["lark", "regex"] = "lark"
+    definition: str = ""
+
+    @property
+    def grammar(self) -> InputGrammar | None:
+        return InputGrammar(self.syntax, self.definition) if self.type == "grammar" else None
+
+
+def answer_schema(kind: str, schema: JsonObject | None, param: str) -> JsonObject | None:
+    if kind == "json_schema" and schema is None:
+        raise InvalidRequest(f"{param}: the type json_schema needs a schema.", param)
+    return {"text": None, "json_object": {"type": "object"}}.get(kind, schema)
+
+
+def refuse_fields(**given: object) -> None:
+    """For fields that would change the reply, and that nothing here can honour."""
+    for name, value in given.items():
+        if value:
+            raise InvalidRequest(f"{name} is not supported.", name)
+
+
+def effort_thinks(effort: str) -> bool:
+    return effort not in ("none", "minimal")

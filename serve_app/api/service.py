@@ -1,0 +1,36 @@
+"""What the routes are given to work with."""
+
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Literal
+
+from serve_app.checkpoint import DEMO_MODEL, Checkpoint
+from serve_app.generation.generator import Generator
+from serve_app.settings import Settings
+from serve_app.store.entries import Store
+
+Health = Literal["ok", "idle", "unavailable"]
+
+
+@dataclass(frozen=True)
+class Service:
+    settings: Settings
+    checkpoint: Checkpoint
+    generator: Generator
+    store: Store
+    health: Callable[[], Awaitable[Health]]
+    started_at: int = field(default_factory=lambda: int(time.time()))
+
+    @property
+    def is_demo(self) -> bool:
+        return self.checkpoint.model == DEMO_MODEL
+
+    @property
+    def model_name(self) -> str:
+        return served_name(self.settings, self.checkpoint)
+
+
+def served_name(settings: Settings, checkpoint: Checkpoint) -> str:
+    """A toy's replies must not pass for the real model's."""
+    return settings.served_model_name or (DEMO_MODEL if checkpoint.model == DEMO_MODEL else "gemma")

@@ -1,0 +1,114 @@
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from serve_app.conversation import Tool
+from serve_app.gemma.arguments import QUOTE
+from serve_app.gemma.calls import CallReader
+from serve_app.gemma.values import write_value
+
+PROPERTIES = {
+    "query": {"type": "string"},
+    "path": {"type": "string"},
+    "limit": {"type": "integer"},
+    "exact": {"type": "boolean"},
+    "tags": {"type": "array", "items": {"type": "string"}},
+    "note": {"type": ["string", "null"]},
+}
+READER = CallReader(
+    [
+        Tool("search", parameters={"properties": PROPERTIES}),
+        Tool("files.read_all", parameters={"properties": {"path": {"type": "string"}}}),
+        Tool("any"),
+    ]
+)
+
+
+def read(text, closed=True):
+    return READER.read(text.replace("§", QUOTE), closed)
+
+
+@pytest.mark.parametrize(
+    ("text", "arguments"),
+    [
+        ("(query='it\\'s', exact=True, note=None)", {"query": "it's", "exact": True, "note": None}),
+        ('(query="""a "b"\nc""")', {"query": 'a "b"\nc'}),
+        ('{query:"say "hi", twice",limit:2}', {"query": 'say "hi", twice', "limit": 2}),
+        (r'{"query":"a\nb\u00e9\ud83d\ude00 \d"}', {"query": "a\nbé😀 \\d"}),
+        ('{query:"kelp§}', {"query": "kelp"}),
+        ('{query:§kelp"}', {"query": "kelp"}),
+        ("{path:§a.txt,query:§kelp§}", {"path": "a.txt", "query": "kelp"}),
+        ("{limit:3,query:a, b§}", {"limit": 3, "query": "a, b"}),
+        ("{query:§a§ limit:2,}", {"query": "a", "limit": 2}),
+        ("{query:kelp\nlimit:2}", {"query": "kelp", "limit": 2}),
+        ("{query:f(a, b),path:http://x/y}", {"query": "f(a, b)", "path": "http://x/y"}),
+        ("{query:§a§", {"query": "a"}),
+        ("{query:§a§}}", {"query": "a"}),
+        ("{{query:§a§}}", {"query": "a"}),
+        ('({"query": "a"})', {"query": "a"}),
+        ("{query:007,path:1.10}", {"query": "007", "path": "1.10"}),
+        ("{limit:§3§,exact:§true§}", {"limit": 3, "exact": True}),
+        ("{limit:§many§}", {"limit": "many"}),
+        ('{tags:§["a", "b"]§}', {"tags": ["a", "b"]}),
+        ("{tags:§a§}", {"tags": ["a"]}),
+        ("{tags:[a,b]}", {"tags": ["a", "b"]}),
+        ("{query:{a:1}}", {"query": '{"a": 1}'}),
+        ("{other:1e999}", {"other": "1e999"}),
+        ("", {}),
+    ],
+)
+def test_slips_are_mended(text, arguments):
+    assert json.dumps(read(f"call:search{text}").arguments) == json.dumps(arguments)
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["call:files.read_all{path:§a§}", "call:read_all('a')", "call:Files_ReadAll{path:§a§}", " files.read_all {path:a}",
+     "call:api:files.read_all{path:§a§}", '{"name": "files.read_all", "arguments": {"path": "a"}}'],
+)  # fmt: skip
+def test_names_are_mended(text):
+    assert (read(text).name, read(text).arguments) == ("files.read_all", {"path": "a"})
+
+
+@pytest.mark.parametrize(
+    ("text", "closed"),
+    [
+        ("call:delete{}", True),
+        ("call:search('a', 3)", True),
+        ("call:search{query:}", True),
+        ("call:search{query:§rm -r bui", True),
+        ("call:search{query:§rm {a,b}", False),
+        ("call:search{query:§a,limit:2}", True),
+        ("call:search{limit:1", False),
+        ("call:search{limit:1} and more", True),
+        ("call:any{a:" + "[" * 5000, True),
+    ],
+)
+def test_what_would_be_a_guess_is_not_run(text, closed):
+    assert read(text, closed) is None
+
+
+TEXT = st.text(st.sampled_from("ab1 ,:={}[]()\"'\\\né"), max_size=8)
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | TEXT,
+    lambda inner: st.lists(inner, max_size=4) | st.dictionaries(TEXT, inner, max_size=4),
+    max_leaves=12,
+)
+
+
+@settings(max_examples=1500)
+@given(st.dictionaries(TEXT, VALUES, max_size=4))
+def test_what_is_written_is_read_back(arguments):
+    written = "".join(piece if isinstance(piece, str) else QUOTE for piece in write_value(arguments))
+    assert json.dumps(read(f"call:any{written}").arguments, sort_keys=True) == json.dumps(arguments, sort_keys=True)
+
+
+@settings(max_examples=1500)
+@given(
+    st.lists(st.sampled_from([*"{}[](),:=\"'\\§ \n1-.", "query", "limit", "tags", "true", "\\ud800"])), st.booleans()
+)
+def test_any_text_gives_json_or_nothing(pieces, closed):
+    call = read("call:search{" + "".join(pieces), closed)
+    assert call is None or json.loads(call.json.encode()) == call.arguments

@@ -1,0 +1,124 @@
+import json
+import re
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from serve_app.conversation import Tool
+from serve_app.gemma.blank import SPECIAL_TOKENS
+from tests.support.cases import each_case, rows
+from tests.support.reading import read
+from tests.support.scripts import Q, call, calling
+
+NOW = [Tool("now")]
+THOUGHT = "<|channel>thought\n"
+
+
+def tools_of(case):
+    if "tools" in case:
+        return [Tool(tool["function"]["name"], "", tool["function"]["parameters"]) for tool in case["tools"]]
+    return [Tool(name) for name in re.findall(r"<\|tool_call>call:([\w.:-]+)", case["raw"])]
+
+
+@each_case("outputs.jsonl")
+def test_known_outputs(vocabulary, case):
+    found, expected = read(vocabulary, case["raw"], tools_of(case), case.get("thinking", True)), case["expect"]
+    assert not any(token in repr(found) for token in SPECIAL_TOKENS)
+    assert (found.reason == "length") == (case["kind"] == "truncated")
+    if "invariants" not in expected:
+        assert (found.reasoning.strip(), found.content) == (expected["reasoning"], expected["content"])
+        assert json.dumps(found.calls, sort_keys=True) == json.dumps(expected["tool_calls"], sort_keys=True)
+        return
+    assert not (found.calls and "no_tool_calls" in expected["invariants"])
+    assert found.calls or found.content or "not_silently_empty" not in expected["invariants"]
+    assert all(text in found.content for text in expected.get("content_contains", []))
+    assert all(text in found.reasoning for text in expected.get("reasoning_contains", []))
+    assert not any(text in found.content for text in expected.get("content_excludes", []))
+    assert found.calls in expected.get("tool_calls_one_of", [found.calls])
+
+
+PIECES = [
+    *SPECIAL_TOKENS[3:],
+    "thought",
+    "\n",
+    " ",
+    "call:now",
+    "call:",
+    *"{}[](),:=\"'\\",
+    "a",
+    "1",
+    "é",
+    "👩‍🔬",
+    "stop",
+]
+SOUP = st.lists(st.sampled_from(PIECES), max_size=40).map("".join)
+CUTS = st.lists(st.integers(0, 120), max_size=12)
+
+
+@settings(max_examples=600)
+@given(st.one_of(SOUP, st.sampled_from([case["raw"] for case in rows("outputs.jsonl")])), CUTS, st.booleans())
+def test_blocks_may_split_anywhere_and_no_control_token_leaks(vocabulary, raw, cuts, thinking):
+    options = {"tools": NOW, "thinking": thinking, "stop": ["stop", "é\n"]}
+    whole = read(vocabulary, raw, **options)
+    assert whole == read(vocabulary, raw, cuts=cuts, **options) == read(vocabulary, raw, cuts=range(999), **options)
+    assert not any(token in repr(whole) for token in SPECIAL_TOKENS)
+    (whole.content + whole.reasoning + json.dumps(whole.calls, ensure_ascii=False)).encode()
+
+
+@settings(max_examples=300)
+@given(st.lists(st.integers(0, 383), max_size=60), CUTS)
+def test_any_tokens_at_all_can_be_read(vocabulary, tokens, cuts):
+    assert read(vocabulary, tokens, NOW) == read(vocabulary, tokens, NOW, cuts=cuts)
+
+
+@given(st.text(max_size=40).filter(lambda text: "▁" not in text), st.sampled_from(["", "thought", "thought\n"]), CUTS)
+def test_plain_text_is_never_changed(vocabulary, text, opening, cuts):
+    tokens = vocabulary.encode([opening + text]) + vocabulary.encode_raw("<turn|>")
+    assert read(vocabulary, tokens, cuts=cuts).content == opening + text
+
+
+@pytest.mark.parametrize(
+    ("raw", "thinking", "reasoning", "content", "calls"),
+    [
+        (f"{THOUGHT}Maybe {call('now')} or not.<channel|>No.<turn|>", True, "Maybe call:now{} or not.", "No.", 0),
+        (f"{THOUGHT}Try {call('now')}<turn|>", True, "Try call:now{}", "", 0),
+        (f"{THOUGHT}Try {call('now')}<channel|>Wait.<|tool_response>", True, "Try call:now{}", "Wait.", 1),
+        (f"{THOUGHT}Try {call('now')}<channel|>{calling('now')}", True, "Try call:now{}", "", 1),
+        (f"{THOUGHT}Try {calling('now')}", False, "", "", 1),
+        (f"{THOUGHT}Try {call('now')}", True, "Try call:now{}", "", 0),
+        (f"{THOUGHT}Half an ide", False, "Half an ide", "", 0),
+        ("<|channel>thou", True, "", "", 0),
+        (f"thought\nHm.{calling('now')}", False, "", "thought\nHm.", 1),
+        (f"\n{call('now')}\n{calling('now')}", False, "", "", 2),
+        (calling("absent", f"a:{Q}b{Q}"), False, "", 'call:absent{a:"b"}', 0),
+        ("<|tool_call>call:now{a:1<turn|>", False, "", "call:now{a:1", 0),
+        ("<|tool_call>call:now{a:1}", False, "", "", 0),
+        ("<|turn>model\nHello<turn|>", False, "", "Hello", 0),
+    ],
+)
+def test_odd_turns(vocabulary, raw, thinking, reasoning, content, calls):
+    found = read(vocabulary, raw, NOW, thinking)
+    assert (found.reasoning, found.content, len(found.calls)) == (reasoning, content, calls)
+
+
+def test_a_prompt_may_have_opened_the_thought(vocabulary):
+    found = read(vocabulary, "Got it.<channel|>Sunny.<turn|>", in_thought=True)
+    assert (found.reasoning, found.content) == ("Got it.", "Sunny.")
+
+
+def test_a_character_cut_by_the_limit_is_left_out(vocabulary):
+    assert read(vocabulary, vocabulary.encode(["a渡"])[:-1]).content == "a"
+
+
+@pytest.mark.parametrize(
+    ("raw", "stop", "content"),
+    [
+        ("one two three<turn|>", ["three", "two"], "one "),
+        ("aaab<turn|>", ["aab"], "a"),
+        ("almost EN<turn|>", ["END"], "almost EN"),
+        (f"{THOUGHT}END<channel|>Text<turn|>", ["END"], "Text"),
+    ],
+)
+def test_stop_strings_apply_to_the_answer(vocabulary, raw, stop, content):
+    assert read(vocabulary, raw, stop=stop).content == content

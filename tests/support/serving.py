@@ -1,0 +1,105 @@
+"""The real ASGI application on a loopback port, without Ray."""
+
+import asyncio
+import json
+import socket
+import threading
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+
+import anthropic
+import httpx
+import openai
+import uvicorn
+
+from serve_app.api.app import create_app
+from serve_app.api.service import Service
+from serve_app.checkpoint import Checkpoint
+from serve_app.generation.generator import Generator
+from serve_app.settings import Settings
+from serve_app.store.entries import Retention
+from serve_app.store.sqlite import SqliteStore
+
+_STRICT = {"api_key": "unused", "max_retries": 0, "timeout": 120, "_strict_response_validation": True}
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.05)
+    return result
+
+
+def frames(response):
+    lines = response.text.splitlines()
+    return [json.loads(line[6:]) for line in lines if line.startswith("data: ") and line != "data: [DONE]"]
+
+
+@dataclass
+class Clients:
+    url: str
+
+    @cached_property
+    def openai(self):
+        return openai.OpenAI(base_url=f"{self.url}/v1", **_STRICT)
+
+    @cached_property
+    def anthropic(self):
+        return anthropic.Anthropic(base_url=self.url, **_STRICT)
+
+    @cached_property
+    def http(self):
+        return httpx.Client(base_url=self.url, timeout=120, trust_env=False)
+
+    def post(self, path, body, **options):
+        return self.http.post(path, json=body, **options)
+
+    def chat(self, text="Hi", messages=None, **fields):
+        messages = messages or [{"role": "user", "content": text}]
+        return self.openai.chat.completions.create(model="any", messages=messages, **fields)
+
+    def message(self, text="Hi", messages=None, max_tokens=500, **fields):
+        messages = messages or [{"role": "user", "content": text}]
+        return self.anthropic.messages.create(model="any", messages=messages, max_tokens=max_tokens, **fields)
+
+    def respond(self, input="Hi", **fields):
+        return self.openai.responses.create(model="any", input=input, **fields)
+
+
+@contextmanager
+def listening(app):
+    """Yields the URL and the server's event loop."""
+    listener, loop = socket.create_server(("127.0.0.1", 0)), asyncio.new_event_loop()
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    server = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False, lifespan="off"))
+    thread = threading.Thread(target=loop.run_until_complete, args=[server.serve([listener])], daemon=True)
+    thread.start()
+    try:
+        yield f"http://127.0.0.1:{listener.getsockname()[1]}", loop
+    finally:
+        eventually(lambda: server.started)
+        server.should_exit = server.force_exit = True
+        thread.join(10)
+
+
+@contextmanager
+def serving(model, backend, folder, store=None, **given):
+    settings, checkpoint = Settings(**given), Checkpoint(str(model))
+    store = store or SqliteStore(str(folder / "responses.db"), Retention(3600, 2**26))
+
+    async def health():
+        return clients.health
+
+    exchanges = []
+    service = Service(settings, checkpoint, Generator(checkpoint, settings, backend), store, health)
+    with listening(create_app(service, exchanges.append)) as (url, loop):
+        clients = Clients(url)
+        clients.model, clients.exchanges, clients.loop, clients.health = backend, exchanges, loop, "ok"
+        yield clients
+
+
+def engine_backend(engine):
+    return lambda job, session: engine.generate(job)
