@@ -1,0 +1,1 @@
+"""A toy DiffusionGemma for trying the server, and the script that trains it."""
