@@ -1,0 +1,1 @@
+"""The Ray Serve graph. This is the only package that imports Ray."""

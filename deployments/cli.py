@@ -1,0 +1,86 @@
+"""The `easel` command. Each command imports what it needs, so that `--help` is instant."""
+
+import os
+from typing import Annotated
+
+import typer
+from rich.console import Console
+
+from deployments.logs import FAILURE_MARK
+from serve_app.errors import StartupError
+
+app = typer.Typer(help="A server for DiffusionGemma.", no_args_is_help=True, add_completion=False)
+app.pretty_exceptions_enable = False
+_PASS_THROUGH = {"allow_extra_args": True, "ignore_unknown_options": True, "help_option_names": []}
+_LAUNCH_VARIABLES = ("EASEL_HOST", "EASEL_PORT")
+
+
+@app.command()
+def serve(
+    model: Annotated[str | None, typer.Argument(help="A folder, a hub id or easel-demo.")] = None,
+    host: Annotated[str, typer.Option(envvar="EASEL_HOST")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(envvar="EASEL_PORT", min=1, max=65535)] = 9999,
+    api_key: Annotated[list[str] | None, typer.Option(help="Require this key. May be repeated.")] = None,
+    device: Annotated[str | None, typer.Option(help="auto, cuda or cpu.")] = None,
+    quantization: Annotated[str | None, typer.Option(help="fp8, for a 40 or 48 GB card.")] = None,
+    set_: Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any other setting.")] = None,
+) -> None:
+    """Serve a model until Ctrl-C. Flags win over EASEL_* variables, and both reach a running cluster."""
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    from serve_app.configuration import configure
+
+    flags = {"model": model, "api_keys": api_key, "device": device, "quantization": quantization}
+    console = Console()
+    try:
+        if malformed := [pair for pair in set_ or [] if "=" not in pair]:
+            raise StartupError(f"--set takes KEY=VALUE, and {malformed[0][:40]} has no value")
+        flags |= {key.replace("-", "_"): value for key, _, value in (pair.partition("=") for pair in set_ or [])}
+        environment = {name: value for name, value in os.environ.items() if name not in _LAUNCH_VARIABLES}
+        configuration = configure({}, environment, flags)
+        from deployments.launch import launch
+
+        launch(configuration, host, port, console)
+    except StartupError as error:
+        typer.echo(f"{FAILURE_MARK}{error}", err=True)
+        raise typer.Exit(1) from None
+
+
+@app.command()
+def chat(
+    url: Annotated[str, typer.Option(help="The server.")] = "http://127.0.0.1:9999",
+    api_key: Annotated[str | None, typer.Option(envvar="OPENAI_API_KEY", show_envvar=True)] = None,
+    think: Annotated[bool, typer.Option(help="Let the model think first.")] = False,
+    system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
+) -> None:
+    """Chat in the terminal, and watch each canvas sharpen."""
+    from serve_app.terminal.chat import Chat
+
+    raise typer.Exit(Chat(url, api_key, think, system, Console()).run())
+
+
+@app.command(context_settings=_PASS_THROUGH)
+def bench(context: typer.Context) -> None:
+    """Time the engine beside transformers, or load-test a server with --url."""
+    from serve_app.tools.bench import main
+
+    raise typer.Exit(main(context.args))
+
+
+@app.command(context_settings=_PASS_THROUGH)
+def verify(context: typer.Context) -> None:
+    """Compare Easel's logits and speed with transformers', on your weights."""
+    from serve_app.tools.verify import main
+
+    raise typer.Exit(main(context.args))
+
+
+@app.command()
+def config(markdown: Annotated[bool, typer.Option(help="Print the settings reference instead.")] = False) -> None:
+    """Print a serve_config.yaml with every setting explained."""
+    from serve_app.terminal.reference import config_file, settings_page
+
+    typer.echo(settings_page() if markdown else config_file(), nl=False)
+
+
+if __name__ == "__main__":
+    app()

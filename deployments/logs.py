@@ -1,0 +1,14 @@
+"""Send Easel's log lines where Ray Serve sends its own: the replica's file, and the console."""
+
+import logging
+
+FAILURE_MARK = "Easel cannot start: "
+RAY_LOGGING = {"log_level": "WARNING", "enable_access_log": False}  # The ingress logs one line a request itself.
+
+
+def use_serve_log(instead: logging.Handler | None = None) -> None:
+    handlers = [instead] if instead else logging.getLogger("ray.serve").handlers or [logging.StreamHandler()]
+    for name in ("serve_app", "deployments"):
+        logger = logging.getLogger(name)
+        logger.handlers, logger.propagate = list(handlers), False
+        logger.setLevel(logging.INFO)

@@ -1,0 +1,28 @@
+"""Just enough of an HTTP client for the tools, which must not depend on one."""
+
+import json
+import urllib.request
+from collections.abc import Iterator
+from http.client import HTTPResponse
+from typing import Any
+
+_TIMEOUT_S = 900
+_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))  # A proxy would be timed too.
+
+
+def post(url: str, body: dict[str, Any], api_key: str | None = None) -> HTTPResponse:
+    headers = {"content-type": "application/json"} | ({"authorization": f"Bearer {api_key}"} if api_key else {})
+    return _DIRECT.open(urllib.request.Request(url, json.dumps(body).encode(), headers), timeout=_TIMEOUT_S)
+
+
+def get(url: str, api_key: str | None = None, timeout: float = 10) -> Any:
+    headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
+    with _DIRECT.open(urllib.request.Request(url, headers=headers), timeout=timeout) as response:
+        return json.load(response)
+
+
+def events(response: HTTPResponse) -> Iterator[dict[str, Any]]:
+    with response:
+        for line in response:
+            if line.startswith(b"data:") and (data := line[5:].strip()) != b"[DONE]":
+                yield json.loads(data)

@@ -1,0 +1,93 @@
+"""What this machine can do at best, and how much of its memory some work takes."""
+
+import ctypes
+import gc
+import os
+import platform
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+
+from serve_app.engine.weights import Weights, tensors_in
+
+
+@dataclass(frozen=True)
+class Limits:
+    bytes_per_second: float
+    flops: float
+
+
+def describe(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    info = Path("/proc/cpuinfo")
+    names = [line for line in info.read_text().splitlines() if line.startswith("model name")] if info.exists() else []
+    name = names[0].partition(":")[2].strip() if names else platform.processor()
+    return f"{name}, {torch.get_num_threads()} of {os.cpu_count()} threads"
+
+
+def measure_limits(device: torch.device, dtype: torch.dtype) -> Limits:
+    buffer = torch.ones(2**28, device=device)  # 1 GiB, well beyond any cache
+    side = 8192 if device.type == "cuda" else 1536
+    square = torch.randn(side, side, device=device, dtype=dtype)
+    return Limits(buffer.nbytes / _fastest(buffer.sum), 2 * side**3 / _fastest(lambda: (square @ square)[0, 0]))
+
+
+def floor_ms(weights: Weights, limits: Limits, rows: int, keys: int, experts_read: float) -> float:
+    """The longer of reading the weights once and doing the arithmetic. `experts_read` is a share of them."""
+    size = weights.embedding.nbytes
+    products = 2 * weights.embedding.numel()  # the head, and the expected embedding
+    for layer in weights.layers:
+        experts, dense = list(tensors_in(layer.experts)), [layer.qkv, layer.attention_output, layer.router]
+        dense += [layer.dense.gate_up, layer.dense.down]
+        size += sum(each.nbytes for each in dense) + int(experts_read * sum(each.nbytes for each in experts))
+        products += sum(each.numel() for each in dense) + layer.top_k * sum(each[0].numel() for each in experts)
+        products += 2 * layer.shape.heads * layer.shape.head_dim * keys
+    return 1000 * max(size / limits.bytes_per_second, 2 * rows * products / limits.flops)
+
+
+def free_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def peak_extra_bytes(work: Callable[[], object], device: torch.device) -> int:
+    """How far memory rose during `work`: torch's own count on a GPU, and the resident size on a CPU."""
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        work()
+        return torch.cuda.max_memory_allocated() - before
+    with suppress(AttributeError):  # Freed memory that glibc has kept would hide the rise.
+        ctypes.CDLL(None).malloc_trim(0)
+    process, done = psutil.Process(), threading.Event()
+    sizes = [process.memory_info().rss]
+
+    def watch() -> None:
+        while not done.wait(0.005):
+            sizes.append(process.memory_info().rss)
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
+        work()
+    finally:
+        done.set()
+        watcher.join()
+    return max(sizes) - sizes[0]
+
+
+def _fastest(compute: Callable[[], torch.Tensor]) -> float:
+    times = []
+    for _ in range(8):
+        started = time.perf_counter()
+        compute().item()
+        times.append(time.perf_counter() - started)
+    return min(times)

@@ -1,0 +1,72 @@
+"""Load-test any OpenAI-compatible server, from the client's side alone."""
+
+import random
+import statistics
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from http.client import HTTPException
+from typing import Any
+
+from serve_app.tools.client import events, get, post
+
+_WORDS = "tide harbour ferry lamp rope gull chart anchor fog signal pier crew engine cargo north wind".split()  # noqa: SIM905
+
+
+@dataclass(frozen=True)
+class Traffic:
+    url: str
+    api_key: str | None
+    model: str | None
+    clients: int
+    requests: int
+    prompt_words: int
+    max_tokens: int
+    extra: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class _Reply:
+    first_s: float
+    whole_s: float
+    tokens: int
+
+
+def load_test(traffic: Traffic) -> dict[str, Any]:
+    base = traffic.url.rstrip("/").removesuffix("/v1") + "/v1"
+    model = traffic.model or get(f"{base}/models", traffic.api_key)["data"][0]["id"]
+    started = time.perf_counter()
+    with ThreadPoolExecutor(traffic.clients) as pool:
+        outcomes = list(pool.map(lambda _: _ask(base, model, traffic), range(traffic.requests)))
+    elapsed = time.perf_counter() - started
+    replies = [outcome for outcome in outcomes if isinstance(outcome, _Reply)]
+    failures = [outcome for outcome in outcomes if isinstance(outcome, str)]
+    row: dict[str, Any] = {"scenario": "load", "model": model, "clients": traffic.clients, "failed": len(failures)}
+    if replies:
+        firsts = sorted(1000 * reply.first_s for reply in replies)
+        row["tokens_per_s"] = sum(reply.tokens for reply in replies) / elapsed
+        row["tokens_per_s_a_client"] = statistics.median(reply.tokens / reply.whole_s for reply in replies)
+        row |= {"first_text_ms": statistics.median(firsts), "first_text_p95_ms": firsts[int(0.95 * len(firsts))]}
+    return row | ({"first_failure": failures[0]} if failures else {})
+
+
+def _ask(base: str, model: str, traffic: Traffic) -> _Reply | str:
+    """A failure comes back as its description."""
+    prompt = f"{' '.join(random.choices(_WORDS, k=traffic.prompt_words))}\nWrite a long story with those words."
+    body = {"model": model, "messages": [{"role": "user", "content": prompt}], "max_tokens": traffic.max_tokens}
+    body |= {"stream": True, "stream_options": {"include_usage": True}} | traffic.extra
+    started, first, usage = time.perf_counter(), None, None
+    try:
+        for chunk in events(post(f"{base}/chat/completions", body, traffic.api_key)):
+            if "error" in chunk:
+                return str(chunk["error"])
+            deltas = [choice.get("delta", {}) for choice in chunk.get("choices", [])]
+            if first is None and any(
+                each.get(key) for each in deltas for key in ("content", "reasoning", "reasoning_content")
+            ):
+                first = time.perf_counter() - started
+            usage = chunk.get("usage") or usage
+    except (OSError, HTTPException, ValueError) as error:
+        return str(error)
+    whole = time.perf_counter() - started
+    return _Reply(first or whole, whole, usage["completion_tokens"]) if usage else "the stream had no usage"

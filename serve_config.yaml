@@ -1,0 +1,146 @@
+# Run with: serve run serve_config.yaml
+#
+# Each setting is a key under `args`, and a variable EASEL_<KEY>, which wins.
+# Shell variables do not reach a Ray cluster that is already running. There, put settings
+# in `args` or `runtime_env.env_vars`, or use `easel serve`, which carries them over.
+# Do not add a `deployments:` block: it would replace what Easel works out from `args`.
+
+proxy_location: HeadOnly
+http_options:
+  host: 127.0.0.1
+  port: 9999
+logging_config:
+  # Ray's own log. At INFO it prints `args`, keys included. Easel's lines appear at any level.
+  log_level: WARNING
+  enable_access_log: false
+
+applications:
+  - name: easel
+    route_prefix: /
+    import_path: deployments.app:build
+    runtime_env:
+      env_vars: {}
+    args:
+      # A folder, a hub id or easel-demo. Unset: the published model if a GPU can hold it and it can be had, else
+      # the demo.
+      model: null
+
+      # A folder of config and tokenizer files that take the place of the checkpoint's.
+      config_dir: null
+
+      # The name in replies and in /v1/models. Unset: gemma, or easel-demo for the demo.
+      served_model_name: null
+
+      # More names for /v1/models.
+      model_aliases: []
+
+      # owned_by in /v1/models.
+      model_owner: "easel"
+
+      # created in /v1/models, in Unix time. Unset: when the server started.
+      model_created: null
+
+      # The most tokens of prompt and reply together. Unset: the checkpoint's.
+      max_context_length: null
+
+      # The limit of a request that names none. Unset: the checkpoint's max_new_tokens unless that is the shipped
+      # 256, else 32,768.
+      default_max_completion_tokens: null
+
+      # auto takes the CPU only for a checkpoint under 2 billion parameters on a cluster with no GPU.
+      device: "auto"
+
+      # The weights' precision. auto is the checkpoint's.
+      dtype: "auto"
+
+      # fp8 quantises the experts while loading, so that the model fits a 40 GB card.
+      quantization: null
+
+      # Spread each replica's layers over this many cards of one node.
+      gpus_per_replica: 1
+
+      # The most requests in one step of a replica.
+      max_batch_size: 8
+
+      # The most prompt tokens in one step; half as many while other requests are streaming.
+      prefill_chunk: 2048
+
+      # GiB for a replica's keys and values, the prefix cache included. Unset: what the GPU has free, or a quarter
+      # of the host's free memory.
+      kv_cache_gb: null
+
+      # The most GiB of that for the prefix cache; 0 turns it off. Unset: whatever running requests leave.
+      prefix_cache_gb: null
+
+      # Whether to use torch.compile. Unset: on a GPU only.
+      compile: null
+
+      # Whether to record steps as CUDA graphs, on a replica with one GPU.
+      cuda_graphs: true
+
+      # The fewest model replicas. With 0 the first request starts one.
+      min_replicas: 1
+
+      # The most model replicas. Unset: as many as the cluster's GPUs hold at start-up, and at least min_replicas.
+      max_replicas: null
+
+      # The fewest ingress replicas.
+      min_ingress_replicas: 1
+
+      # The most ingress replicas. Each takes about 64 requests before another starts.
+      max_ingress_replicas: 4
+
+      # How long load must stay high before a replica is added.
+      upscale_delay_s: 10
+
+      # How long load must stay low before a replica is removed.
+      downscale_delay_s: 600
+
+      # How long a replica that is being removed may go on with its streams.
+      drain_timeout_s: 600
+
+      # The most requests that each ingress replica keeps waiting for a model replica. More get 429.
+      max_queued_requests: 128
+
+      # How long a request waits for a model replica, at first or after losing one.
+      replica_wait_s: 900
+
+      # How often a request may go on after its replica died.
+      max_resumes: 2
+
+      # A replica whose step takes longer is replaced.
+      stall_timeout_s: 300
+
+      # The longest silence in a stream.
+      keep_alive_s: 10
+
+      # With any, every route but health and the playground's page needs one.
+      api_keys: []
+
+      # Origins whose pages may call the server from a browser.
+      cors_allow_origins: []
+
+      # Hosts, as host or host:port, from which image URLs may be fetched.
+      image_hosts: []
+
+      # A SearXNG server with its JSON format on, for the hosted web_search tools.
+      search_url: null
+
+      # How long one search may take.
+      search_timeout_s: 10
+
+      # How many times one reply may stop to search.
+      max_search_rounds: 4
+
+      # Where responses are stored: a SQLite file on the head node, or a redis:// URL. Unset: easel/responses.db in
+      # the user's data folder.
+      store: null
+
+      # How long a stored response is kept.
+      store_ttl_s: 2592000
+
+      # MiB of stored responses, beyond which the oldest go.
+      store_max_mb: 1024
+
+      # Log every prompt and output as the model sees them. For debugging: they hold your users' data.
+      log_raw_text: false
