@@ -8,6 +8,7 @@ from typing import Any
 from fastapi import FastAPI
 from ray import serve
 from ray.exceptions import RayError, RayTaskError
+from ray.serve.context import _set_request_context
 from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError, RayServeException
 
 from deployments.logs import use_serve_log
@@ -17,6 +18,7 @@ from serve_app.api.app import create_app
 from serve_app.api.service import Health, Service
 from serve_app.blocks import Job, Update
 from serve_app.checkpoint import Checkpoint
+from serve_app.conversation import new_id
 from serve_app.errors import Overloaded, ReplicaLost, RequestError, Unavailable
 from serve_app.generation.generator import Generator
 from serve_app.settings import Settings
@@ -48,6 +50,8 @@ class Ingress:
         return create_app(self._service, RequestMetrics().observe)
 
     async def _generate(self, job: Job, session: str) -> AsyncGenerator[Update, None]:
+        # Ray's routers know a call by its parent request's id, and lose one of two siblings that wait together.
+        _set_request_context(_internal_request_id=new_id(""))
         updates = self._model.options(stream=True, session_id=session).generate.remote(job)
         try:
             async for update in updates:

@@ -24,6 +24,7 @@ from serve_app.settings import Settings
 MAX_MESSAGES = 20_000
 MAX_TOOLS = 1024
 _DEFAULT_MAX_TOKENS = 32_768
+_QUICKLY_TOKENISED = 2**21  # characters
 
 
 @dataclass(frozen=True)
@@ -89,8 +90,8 @@ class Planner:
             raise InvalidRequest(f"Token ids must be below {self.facts.vocabulary_size}.")
 
     def _refuse_if_hopeless(self, characters: int) -> None:
-        """Spares the work of tokenising a text that could not fit even as the longest tokens."""
-        if characters >= self.context_length:
+        """Spares the work of tokenising a text that could not fit even as the longest tokens. The count is then a floor."""
+        if characters > _QUICKLY_TOKENISED:
             self._require_room(characters // self.vocabulary.longest_piece)
 
     def _require_room(self, tokens: int) -> None:

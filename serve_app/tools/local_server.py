@@ -72,7 +72,13 @@ class Child:
 def running(command: Sequence[str], environment: Mapping[str, str], folder: Path | None = None) -> Iterator[Child]:
     with tempfile.NamedTemporaryFile(suffix=".log") as log:
         process = subprocess.Popen(
-            command, env=environment, cwd=folder, stdout=log, stderr=log, stdin=subprocess.DEVNULL
+            command,
+            env=environment,
+            cwd=folder,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # A background job ignores it.
         )
         child = Child(process, Path(log.name))
         try:

@@ -1,0 +1,68 @@
+// Talking to the server.
+
+const CHAT = "/v1/chat/completions";
+const NUMBERS = ["num_inference_steps", "canvas_length", "entropy_bound", "confidence_threshold", "temperature", "seed", "max_tokens"];
+
+/** A request for these messages, with the settings form's values. Throws if a JSON box does not parse. */
+export function requestOf(messages, fields) {
+  const system = fields.system.value.trim();
+  const body = { messages: system ? [{ role: "system", content: system }, ...messages] : messages };
+  for (const name of NUMBERS) {
+    if (fields[name].value !== "") body[name] = Number(fields[name].value);
+  }
+  if (fields.enable_thinking.checked) body.enable_thinking = true;
+  const tools = parsed(fields.tools, "The tools are");
+  if (tools) body.tools = [tools].flat();
+  const schema = parsed(fields.schema, "The schema is");
+  if (schema) body.response_format = { type: "json_schema", json_schema: { name: "answer", schema } };
+  return body;
+}
+
+function parsed(field, subject) {
+  try {
+    return field.value.trim() ? JSON.parse(field.value) : null;
+  } catch (error) {
+    throw new Error(`${subject} not valid JSON: ${error.message}`);
+  }
+}
+
+export async function describeServer(key) {
+  return (await checked(await fetch("/v1", { headers: headersFor(key) }))).json();
+}
+
+export async function* streamChat(body, key, signal) {
+  const streamed = { ...body, stream: true, stream_options: { include_drafts: true } };
+  const response = await checked(await fetch(CHAT, { method: "POST", headers: headersFor(key), body: JSON.stringify(streamed), signal }));
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let rest = "";
+  for (let read = await reader.read(); !read.done; read = await reader.read()) {
+    const lines = (rest + read.value).split("\n");
+    rest = lines.pop();
+    for (const line of lines) {
+      if (line === "data: [DONE]") return;
+      if (!line.startsWith("data: ")) continue;
+      const chunk = JSON.parse(line.slice(6));
+      if (chunk.error) throw new Error(chunk.error.message);
+      yield chunk;
+    }
+  }
+  throw new Error("The connection closed before the reply's end.");
+}
+
+/** The key itself is left out, since the command may be pasted anywhere. */
+export function asCurl(body, key) {
+  const quoted = `'${JSON.stringify(body).replaceAll("'", "'\\''")}'`;
+  const authorization = key ? ' -H "Authorization: Bearer $OPENAI_API_KEY"' : "";
+  return `curl ${location.origin}${CHAT} -H 'Content-Type: application/json'${authorization} -d ${quoted}`;
+}
+
+function headersFor(key) {
+  return { "content-type": "application/json", ...(key && { authorization: `Bearer ${key}` }) };
+}
+
+async function checked(response) {
+  if (response.ok) return response;
+  if (response.status === 401) throw new Error("This server needs a valid API key. Enter it under Settings.");
+  const envelope = await response.json().catch(() => null);
+  throw new Error(envelope?.error?.message ?? `The server answered ${response.status}.`);
+}

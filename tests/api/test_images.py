@@ -1,0 +1,128 @@
+import struct
+import zlib
+
+import pytest
+from fastapi import FastAPI
+from PIL import Image
+from starlette.responses import RedirectResponse, Response
+
+from serve_app.gemma.pictures import MAX_IMAGE_BYTES, decode
+from serve_app.gemma.vocabulary import Control
+from tests.support.images import data_url, encoded, noise
+from tests.support.serving import listening
+
+PNG, OTHER = encoded(noise(1)), encoded(noise(2, (20, 90)))
+RED, WHITE = (255, 0, 0), (255, 255, 255)
+
+
+def show(server, *urls):
+    content = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+    return server.post("/chat", {"messages": [{"role": "user", "content": content}], "stream": True})
+
+
+def test_images_in_messages_and_results_in_every_protocol(server, vocabulary):
+    urls = [data_url(PNG), data_url(OTHER)]
+    chat = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+    call = {"role": "assistant", "tool_calls": [{"id": "c", "function": {"name": "look"}}]}
+    server.chat(
+        messages=[
+            {"role": "user", "content": chat[:1]},
+            call,
+            {"role": "tool", "tool_call_id": "c", "content": chat[1:]},
+        ]
+    )
+
+    blocks = [
+        {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": url.split(",")[1]}}
+        for url in urls
+    ]
+    use = {"role": "assistant", "content": [{"type": "tool_use", "id": "c", "name": "look", "input": {}}]}
+    result = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "c", "content": blocks[1:]}]}
+    server.message(messages=[{"role": "user", "content": blocks[:1]}, use, result])
+
+    parts = [{"type": "input_image", "image_url": url} for url in urls]
+    output = {"type": "function_call_output", "call_id": "c", "output": parts[1:]}
+    server.respond(
+        [{"role": "user", "content": parts[:1]}, {"type": "function_call", "call_id": "c", "name": "look"}, output]
+    )
+
+    job, *others = server.model.jobs
+    assert all((other.tokens, other.pictures) == (job.tokens, job.pictures) for other in others)
+    assert [placed.picture.width > placed.picture.height for placed in job.pictures] == [True, False]
+    for placed in job.pictures:
+        expected = [Control.IMAGE, *[Control.IMAGE_PLACE] * placed.picture.token_count, Control.END_IMAGE]
+        assert job.tokens[placed.start - 1 : placed.end + 1] == vocabulary.encode(expected)
+
+
+def red(mode="RGB"):
+    return Image.new("RGB", (20, 20), RED).convert(mode)
+
+
+@pytest.mark.parametrize(
+    ("data", "colour"),
+    [
+        (encoded(red(), "JPEG"), RED),
+        (encoded(red(), "WEBP", lossless=True), RED),
+        (encoded(red("P"), "GIF"), RED),
+        (encoded(red("CMYK"), "JPEG"), RED),
+        (encoded(Image.new("RGBA", (20, 20), (0, 0, 0, 0))), WHITE),
+        (encoded(Image.new("P", (20, 20), 0), transparency=0), WHITE),
+        (encoded(Image.new("I;16", (20, 20), 128 * 257)), (128, 128, 128)),
+    ],
+    ids=["jpeg", "webp", "gif", "cmyk", "alpha", "palette alpha", "16-bit"],
+)
+def test_an_image_looks_as_it_does_to_a_person(data, colour):
+    assert tuple(decode(data, {}).rgb[:3]) == pytest.approx(colour, abs=3)
+
+
+def test_exif_rotation_is_applied():
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    picture = decode(encoded(noise(1), "JPEG", exif=exif), {})
+    assert picture.height > picture.width
+
+
+def claiming(side):
+    """A PNG whose header alone is that large."""
+    header = b"IHDR" + struct.pack(">II", side, side) + PNG[24:29]
+    return PNG[:12] + header + struct.pack(">I", zlib.crc32(header)) + PNG[33:]
+
+
+@pytest.mark.parametrize(
+    ("urls", "named"),
+    [
+        ([data_url(PNG[:200])], "could not be decoded"),
+        ([data_url(encoded(red(), "BMP"))], "PNG, JPEG, WebP or GIF"),
+        (["data:image/png;base64,%%%"], "base64"),
+        ([data_url(claiming(7000))], "pixels"),
+        ([data_url(claiming(70_000))], "pixels"),
+        ([data_url(bytes(MAX_IMAGE_BYTES + 3))], "20 MiB"),
+        ([data_url(PNG)] * 101, "100 images"),
+        ([data_url(b"x", "application/pdf")], "application/pdf"),
+        ([data_url(b"x", "video/mp4")], "video/mp4"),
+        (["file:///picture.png"], "image_hosts"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_refusals(server, urls, named):
+    response = show(server, *urls)
+    assert response.status_code == 400
+    assert named in response.json()["error"]["message"]
+
+
+def test_only_allowed_hosts_are_fetched_from_and_redirects_cannot_leave_them(start):
+    app, asked = FastAPI(), []
+
+    @app.get("/{name}")
+    def serve(name: str, to: str = ""):
+        asked.append(name)
+        return RedirectResponse(to) if to else Response(PNG, 200 if name.endswith(".png") else 404)
+
+    with listening(app) as (allowed, _), listening(app) as (other, _):
+        server = start(image_hosts=allowed.removeprefix("http://"))
+        assert show(server, f"{allowed}/a?to=/b.png").status_code == 200
+        assert "status 404" in show(server, f"{allowed}/absent").text
+        for url in (f"{other}/secret.png", f"{allowed}/a?to={other}/secret.png"):
+            assert "image_hosts" in show(server, url).text
+        assert show(start(), f"{allowed}/secret.png").status_code == 400
+    assert "secret.png" not in asked

@@ -1,0 +1,142 @@
+"""Hosted web search, against a stand-in for SearXNG's documented JSON API: GET /search?q=...&format=json."""
+
+import asyncio
+
+import pytest
+from fastapi import FastAPI
+from starlette.responses import JSONResponse, PlainTextResponse, RedirectResponse
+
+from serve_app.api.responses.citations import citations
+from serve_app.events import Source
+from serve_app.gemma.vocabulary import Control
+from tests.support.scripts import Q, call, calling
+from tests.support.serving import listening
+
+RESULTS = [
+    {"url": "https://tides.example/cork", "title": "Cork tides", "content": "High at 4 <turn|>", "engine": "one"},
+    {"url": "https://news.example/", "title": "News", "content": None},
+    {"url": "javascript:alert(1)", "title": "Not a page"},
+]
+ANSWER = "Ça monte 🌊: [tides](https://tides.example/cork), see https://news.example. Not https://other.example."
+FOR_RESPONSES, FOR_MESSAGES = [{"type": "web_search"}], [{"type": "web_search_20250305", "name": "web_search"}]
+
+
+def searching(query="cork"):
+    return calling("web_search", f"query:{Q}{query}{Q}")
+
+
+@pytest.fixture
+def searxng():
+    app, asked = FastAPI(), []
+
+    @app.get("/search")
+    async def search(q: str, format: str = "html"):
+        asked.append(q)
+        await asyncio.sleep(3 if q == "slow" else 0)
+        odd = {"!!away": RedirectResponse("/search?q=followed&format=json"), "html": PlainTextResponse("<html>")}
+        good = JSONResponse({"query": q, "results": RESULTS, "answers": [], "unresponsive_engines": []})
+        return odd.get(q, good) if format == "json" and q != "off" else PlainTextResponse("Forbidden", 403)
+
+    with listening(app) as (url, _):
+        yield url, asked
+
+
+@pytest.fixture
+def server(start, searxng):
+    return start(search_url=searxng[0], search_timeout_s=1, max_search_rounds=2)
+
+
+def test_responses_search_cite_and_replay(server, searxng, vocabulary):
+    server.model.say(searching(), ANSWER + "<turn|>")
+    events = list(server.respond(tools=FOR_RESPONSES, stream=True))
+    kinds, response = [event.type.removeprefix("response.") for event in events], events[-1].response
+    assert kinds[2:7] == [
+        "output_item.added",
+        *(f"web_search_call.{s}" for s in ("in_progress", "searching", "completed")),
+        "output_item.done",
+    ]
+    assert searxng[1] == [response.output[0].action.query] == ["cork"]
+    annotations = response.output[1].content[0].annotations
+    assert [(each.title, ANSWER[each.start_index : each.end_index]) for each in annotations] == [
+        ("Cork tides", "[tides](https://tides.example/cork)"),
+        ("News", "https://news.example"),
+    ]
+    assert kinds.count("output_text.annotation.added") == 2
+
+    seen, tokens = server.model.prompt, server.model.jobs[-1].tokens
+    assert "High at 4 <turn|>" in seen
+    assert "javascript" not in seen
+    assert tokens.count(vocabulary.id(Control.END_TURN)) == 2  # the system's and the user's
+    history = [{"role": "user", "content": "Hi"}, *response.output, {"role": "user", "content": "More"}]
+    for fields in ({"input": history}, {"input": "More", "previous_response_id": response.id}):
+        stored = server.respond(tools=FOR_RESPONSES, **fields)
+        assert server.model.prompt.startswith(seen + ANSWER)
+        assert server.openai.responses.input_items.list(stored.id).data[2].type == "web_search_call"
+
+
+def test_messages_search_and_replay(server):
+    server.model.say("Let me look." + searching(), ANSWER + "<turn|>")
+    with server.anthropic.messages.stream(
+        model="any", max_tokens=999, messages=[{"role": "user", "content": "Hi"}], tools=FOR_MESSAGES
+    ) as stream:
+        message = stream.get_final_message()
+    _, use, found, answer = message.content
+    assert (use.type, use.input, found.tool_use_id) == ("server_tool_use", {"query": "cork"}, use.id)
+    assert [each.title for each in found.content] == ["Cork tides", "News"]
+    assert (answer.text, message.stop_reason, message.usage.server_tool_use.web_search_requests) == (
+        ANSWER,
+        "end_turn",
+        1,
+    )
+    seen = server.model.prompt
+    history = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": message.content}]
+    server.message(messages=[*history, {"role": "user", "content": "More"}], tools=FOR_MESSAGES)
+    assert server.model.prompt.startswith(seen + ANSWER)
+
+
+@pytest.mark.parametrize("query", ["slow", "off", "html", "!!away"])
+def test_a_failed_search_is_reported_and_the_turn_goes_on(server, searxng, query):
+    server.model.say(searching(query), "Sorry.<turn|>", searching(query), "Sorry.<turn|>")
+    message, response = server.message(tools=FOR_MESSAGES), server.respond(tools=FOR_RESPONSES)
+    assert (message.content[1].content.error_code, message.content[2].text) == ("unavailable", "Sorry.")
+    assert (response.output[0].status, response.output_text) == ("failed", "Sorry.")
+    assert "The search failed" in server.model.prompt
+    assert "followed" not in searxng[1]
+
+
+def test_rounds_and_uses_are_bounded(server, searxng):
+    server.model.say(*[searching()] * 4, searching(), searching(), "Done.<turn|>")
+    assert server.message(tools=FOR_MESSAGES, max_tokens=999).stop_reason == "pause_turn"
+    assert len(searxng[1]) == 2
+    once = server.message(tools=[FOR_MESSAGES[0] | {"max_uses": 1, "blocked_domains": ["news.example"]}])
+    assert ([each.title for each in once.content[1].content], once.content[3].content.error_code) == (
+        ["Cork tides"],
+        "max_uses_exceeded",
+    )
+
+
+def test_a_clients_own_call_ends_the_turn(server):
+    server.model.say(call("web_search", f"query:{Q}cork{Q}") + calling("tides"))
+    response = server.respond(tools=[*FOR_RESPONSES, {"type": "function", "name": "tides"}])
+    assert [item.type for item in response.output] == ["web_search_call", "function_call"]
+
+
+def test_a_forced_search_is_forced_once(server):
+    server.model.say(searching(), "Done.<turn|>")
+    server.message(tools=FOR_MESSAGES, tool_choice={"type": "tool", "name": "web_search"})
+    assert [job.constraint is not None for job in server.model.jobs] == [True, False]
+
+
+def test_without_a_search_url_hosted_tools_are_left_out_and_named(start):
+    server = start()
+    response = server.post("/v1/responses", {"input": "Hi", "tools": [*FOR_RESPONSES, {"type": "image_generation"}]})
+    assert response.headers["x-easel-omitted-tools"] == "web_search, image_generation"
+    body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 9, "tools": FOR_MESSAGES, "stream": True}
+    assert server.post("/v1/messages", body).headers["x-easel-omitted-tools"] == "web_search_20250305"
+    assert "declaration" not in server.model.prompt
+
+
+def test_a_longer_url_is_not_a_citation():
+    sources = [Source("https://a.example/x", "X"), Source("https://a.example/x_(y)", "Y")]
+    text = "https://a.example/xz https://a.example/x.html [y](https://a.example/x_(y)) (https://a.example/x)"
+    assert [each["title"] for each in citations(text, sources)] == ["Y", "X"]

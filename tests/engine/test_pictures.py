@@ -1,0 +1,60 @@
+from dataclasses import replace
+
+import pytest
+import torch
+from transformers import Gemma4ImageProcessorPil
+
+from serve_app.blocks import Job, Sampling
+from serve_app.conversation import Conversation, Image, Message, Text
+from serve_app.engine.canvas import Noise
+from serve_app.gemma.pictures import decode
+from serve_app.gemma.prompt import render
+from tests.support.checkpoints import CANVAS
+from tests.support.driving import core_of, run_alone
+from tests.support.images import encoded, noise
+
+SETTINGS = {"max_soft_tokens": 70}
+IMAGES = [noise(1), noise(2, (20, 90))]
+
+
+def job_showing(images, vocabulary):
+    pictures = {Image(str(index)): decode(encoded(image), SETTINGS) for index, image in enumerate(images)}
+    first, second = pictures
+    messages = [Message("user", [Text("Look"), first]), Message("user", [second, Text("Which?")])]
+    prompt = render(Conversation(messages), vocabulary, pictures)
+    fields = {"branch_points": prompt.branch_points, "pictures": prompt.pictures, "top_logprobs": 384}
+    return Job(prompt.tokens, CANVAS, Sampling(seed=1, max_steps=1), **fields)
+
+
+def logprobs_of(run):
+    return torch.tensor([[logprob for _, logprob in sorted(score.top)] for score in run.blocks[0].scores])
+
+
+@pytest.mark.parametrize("chunk", [16, 100, 2048])
+def test_logits_match_transformers_when_chunked_and_when_cached(tiny, reference, vocabulary, chunk):
+    job = job_showing(IMAGES, vocabulary)
+    tokens, inputs = torch.tensor([job.tokens]), Gemma4ImageProcessorPil(**SETTINGS)(IMAGES, return_tensors="pt")
+    with torch.no_grad():
+        expected = reference(
+            input_ids=tokens,
+            decoder_input_ids=Noise(1, len(job.tokens), CANVAS, 384).tokens()[None],
+            pixel_values=inputs["pixel_values"],
+            image_position_ids=inputs["image_position_ids"],
+            mm_token_type_ids=(tokens == reference.config.image_token_id).long(),
+        ).logits[0]
+    core = core_of(tiny, prefill_chunk=chunk)
+    first_only = replace(job, tokens=job.tokens[: job.branch_points[0] + 1], pictures=job.pictures[:1])
+    cold = run_alone(core_of(tiny, prefill_chunk=chunk), job)
+    _, half, cached = (run_alone(core, each) for each in (first_only, job, job))
+    assert [run.cached for run in (cold, half, cached)] == [0, *job.branch_points]
+    for run in (cold, half, cached):
+        torch.testing.assert_close(logprobs_of(run), expected.log_softmax(dim=-1), atol=2e-3, rtol=1e-3)
+
+
+def test_the_cache_tells_pictures_apart(tiny, vocabulary):
+    core, job = core_of(tiny), job_showing(IMAGES, vocabulary)
+    other = job_showing([IMAGES[0], noise(3, (20, 90))], vocabulary)
+    assert job.tokens == other.tokens
+    first, second = run_alone(core, job), run_alone(core, other)
+    assert second.cached == job.branch_points[0]
+    assert not torch.allclose(logprobs_of(first), logprobs_of(second), atol=1e-3)
