@@ -2,7 +2,8 @@ import importlib.util
 
 import pytest
 
-from serve_app.checkpoint import Checkpoint
+from serve_app.checkpoint import DEMO_MODEL, Checkpoint
+from serve_app.engine.engine import Engine
 from serve_app.engine.loading import load, load_reference
 from serve_app.engine.options import EngineOptions
 from serve_app.gemma.vocabulary import Vocabulary
@@ -43,3 +44,10 @@ def published_folder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def published_vocabulary(published_folder):
     return Vocabulary(published_folder / "tokenizer.json", published_folder / "tokenizer_config.json")
+
+
+@pytest.fixture(scope="session")
+def demo_engine():
+    engine = Engine.of(Checkpoint(DEMO_MODEL), EngineOptions(kv_cache_gb=1), 300, lambda load: None)
+    yield engine
+    engine.close()

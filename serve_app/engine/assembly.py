@@ -22,6 +22,10 @@ class Source:
     device: torch.device
     prefix: str = ""
 
+    @property
+    def working_dtype(self) -> torch.dtype:
+        return activation_dtype(self.dtype, self.device)
+
     def under(self, name: str) -> "Source":
         return replace(self, prefix=f"{self.prefix}{name}.")
 
@@ -45,7 +49,7 @@ class Source:
     def weight(self, *modules: str) -> Tensor:
         """The modules' weights, one above the other."""
         parts = [self.tensor(f"{module}.weight") for module in modules]
-        return parts[0] if len(parts) == 1 else torch.cat(parts)
+        return (parts[0] if len(parts) == 1 else torch.cat(parts)).to(self.working_dtype)
 
 
 def assemble(model: Any, source: Source, devices: list[torch.device], quantize: bool = False) -> Weights:
@@ -60,12 +64,11 @@ def assemble(model: Any, source: Source, devices: list[torch.device], quantize: 
         )
         for layer, kind in zip(layers, config.layer_types, strict=True)
     }
-    dtype = activation_dtype(source.dtype, source.device)
     stack = source.under("model.decoder")
     return Weights(
-        dtype=dtype,
+        dtype=source.working_dtype,
         eps=config.rms_norm_eps,
-        embedding=stack.weight("embed_tokens").to(dtype),  # read for every tile of the head, so widened once
+        embedding=stack.weight("embed_tokens"),
         embedding_scale=torch.tensor(config.hidden_size**0.5).to(source.dtype).item(),  # rounded as in training
         conditioning=_mlp(stack.under("self_conditioning"), stack.weight("self_conditioning.pre_norm")),
         layers=layers,
@@ -123,9 +126,9 @@ def _experts(source: Source, count: int, quantize: bool) -> Experts:
 
 def expert_matrix(values: Tensor, quantize: bool) -> ExpertMatrix:
     if not quantize:
-        return ExpertMatrix(values)
+        return ExpertMatrix(_laid_out(values))
     quantized, scales = zip(*map(fp8.quantize, values), strict=True)  # By expert: it passes through float32.
-    return ExpertMatrix(torch.stack(quantized), torch.stack(scales))
+    return ExpertMatrix(_laid_out(torch.stack(quantized)), torch.stack(scales))
 
 
 def _fused(source: Source, count: int, modules: tuple[str, ...], quantize: bool) -> ExpertMatrix:
@@ -136,4 +139,9 @@ def _fused(source: Source, count: int, modules: tuple[str, ...], quantize: bool)
     if values.dtype != fp8.FP8:
         return expert_matrix(values.to(source.dtype), quantize)
     scales = torch.stack([source.row_scales(name, len(parts[0])) for name in names])
-    return ExpertMatrix(values, scales.view(count, -1, 1))
+    return ExpertMatrix(_laid_out(values), scales.view(count, -1, 1))
+
+
+def _laid_out(values: Tensor) -> Tensor:
+    """A CPU multiplies a few rows by a matrix twice as fast if the matrix is stored by columns."""
+    return values.mT.contiguous().mT if values.device.type == "cpu" else values

@@ -4,12 +4,15 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding_bag
 
 from serve_app.engine import fp8
 from serve_app.engine.layers import gated
 from serve_app.engine.weights import ExpertMatrix, Experts
 
-_GROUP_BYTES = 4 * 2**20  # of widened weights: what stays in a CPU's cache until it is multiplied
+_WIDENED_BYTES = 2**20  # of one group's weights: what a core's cache holds
+_PLAIN_GROUP = 16  # experts, when their weights need no conversion
+_FREE_PADDING = 48  # rows that cost less than another product's overhead
 
 
 def one_by_one(rows: Tensor, chosen: Tensor, shares: Tensor, experts: Experts) -> Tensor:
@@ -23,31 +26,30 @@ def one_by_one(rows: Tensor, chosen: Tensor, shares: Tensor, experts: Experts) -
 
 
 def in_groups(rows: Tensor, chosen: Tensor, shares: Tensor, experts: Experts) -> Tensor:
-    """For a CPU: one batched product for each group of about equally busy experts, so that padding stays small."""
+    """For a CPU: one batched product for each few neighbouring experts, with their rows padded to the same count."""
     counts = torch.bincount(chosen.flatten(), minlength=len(experts.down.values))
-    groups = list(_groups(counts.tolist(), max(2, _GROUP_BYTES // (4 * experts.gate_up.values[0].numel()))))
+    weights = experts.gate_up.values
+    size = _PLAIN_GROUP if weights.dtype == rows.dtype else max(1, _WIDENED_BYTES // (4 * weights[0].numel()))
+    groups = list(_groups(counts.tolist(), range(len(counts)), size))
     slots, slot_count = _slots(chosen.flatten(), counts, groups)
     sources = torch.zeros(slot_count, dtype=torch.long)
     sources[slots] = torch.arange(len(rows)).repeat_interleave(chosen.shape[1])
-    padded = rows.index_select(0, sources)
-    for (members, height), inputs in zip(groups, padded.split([len(m) * h for m, h in groups]), strict=True):
-        inputs = inputs.view(len(members), height, -1)
-        inner = gated(inputs @ _stacked(experts.gate_up, members, rows.dtype).mT)
-        torch.bmm(inner, _stacked(experts.down, members, rows.dtype).mT, out=inputs)
-    slots = slots.view_as(chosen)
-    return torch.nn.functional.embedding_bag(slots, padded, mode="sum", per_sample_weights=shares.to(rows.dtype))
+    inner = gated(_product(rows.index_select(0, sources), experts.gate_up, groups))
+    outputs = _product(inner, experts.down, groups)
+    return embedding_bag(slots.view_as(chosen), outputs, mode="sum", per_sample_weights=shares.to(rows.dtype))
 
 
-Group = tuple[list[int], int]  # experts, and the rows that each is padded to
+Group = tuple[range, int]  # experts, and the rows that each is padded to
 
 
-def _groups(counts: list[int], size: int) -> Iterator[Group]:
-    busiest = sorted((expert for expert, count in enumerate(counts) if count), key=lambda expert: -counts[expert])
-    while busiest:
-        height = counts[busiest[0]]
-        members = [expert for expert in busiest[:size] if counts[expert] + 8 >= 0.75 * height]
-        yield members, height
-        del busiest[: len(members)]
+def _groups(counts: list[int], members: range, size: int) -> Iterator[Group]:
+    """Halves the experts until each group is small, and so even that padding wastes little."""
+    own = counts[members.start : members.stop]
+    if len(members) > size or max(own) * len(own) > 1.25 * sum(own) + _FREE_PADDING:
+        yield from _groups(counts, members[: len(members) // 2], size)
+        yield from _groups(counts, members[len(members) // 2 :], size)
+    elif any(own):
+        yield members, max(own)
 
 
 def _slots(chosen: Tensor, counts: Tensor, groups: list[Group]) -> tuple[Tensor, int]:
@@ -61,10 +63,21 @@ def _slots(chosen: Tensor, counts: Tensor, groups: list[Group]) -> tuple[Tensor,
     return torch.empty_like(order).scatter_(0, order, torch.arange(len(order)) + shift[by_expert]), end
 
 
-def _stacked(matrix: ExpertMatrix, members: list[int], dtype: torch.dtype) -> Tensor:
-    index = torch.tensor(members)
-    values = matrix.values.index_select(0, index)
-    return values.to(dtype) if matrix.scales is None else fp8.dequantize(values, matrix.scales[index], dtype)
+def _product(inputs: Tensor, matrix: ExpertMatrix, groups: list[Group]) -> Tensor:
+    weights = matrix.values.mT  # [experts, in, out], which is how a CPU's experts lie in memory
+    outputs = inputs.new_empty(len(inputs), weights.shape[2])
+    widened: dict[int, Tensor] = {}  # One buffer, reused, stays in the cache between conversion and product.
+    sizes = [len(members) * height for members, height in groups]
+    for (members, height), left, out in zip(groups, inputs.split(sizes), outputs.split(sizes), strict=True):
+        count, right = len(members), weights[members.start : members.stop]
+        if right.dtype != inputs.dtype:
+            right = (
+                widened[count].copy_(right) if count in widened else widened.setdefault(count, right.to(inputs.dtype))
+            )
+        out = torch.bmm(left.view(count, height, -1), right, out=out.view(count, height, -1))
+        if matrix.scales is not None:
+            out *= matrix.scales[members.start : members.stop].mT
+    return outputs
 
 
 def _widened(matrix: ExpertMatrix, expert: int, dtype: torch.dtype) -> Tensor:

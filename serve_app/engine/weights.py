@@ -70,7 +70,7 @@ class Rotary:
 
 @dataclass(frozen=True)
 class Weights:
-    dtype: torch.dtype  # of activations and the KV cache; narrower weights are widened as they are used
+    dtype: torch.dtype  # of activations, the KV cache and all weights but the experts', which may be narrower
     eps: float
     embedding: Tensor  # also the head
     embedding_scale: float

@@ -48,12 +48,12 @@ def random_model(shape: str, device: str, dtype: torch.dtype, **changes: Any) ->
 
 @contextmanager
 def routing(kind: str, routers: Sequence[Tensor]) -> Iterator[None]:
-    """Skewed routing sends most rows to an eighth of the experts, as a canvas that is mostly padding may."""
+    """Skewed routing sends most rows to a quarter of the experts, as a canvas that is mostly padding may."""
     factor = {"even": 1, "skewed": 8}[kind]  # A power of two, so that undoing it is exact.
     for router in routers:
-        router[: len(router) // 8] *= factor
+        router[: len(router) // 4] *= factor
     try:
         yield
     finally:
         for router in routers:
-            router[: len(router) // 8] /= factor
+            router[: len(router) // 4] /= factor

@@ -1,0 +1,83 @@
+"""The bundled checkpoint, through the real engine and application."""
+
+import json
+from pathlib import Path
+from typing import Literal
+
+import pytest
+from pydantic import BaseModel
+
+from serve_app.checkpoint import DEMO_MODEL, Checkpoint
+from serve_app.demo import lessons, train
+from tests.support.demo import CHAT_TOOLS
+
+
+def test_it_greets_and_says_what_it_is(demo):
+    reply = demo.chat("Hello", seed=0)
+    assert (reply.model, reply.choices[0].message.content) == ("easel-demo", lessons.GREETING)
+
+
+def test_it_thinks_when_asked_and_writes_several_blocks(demo):
+    reply = demo.chat("How do you write?", seed=0, reasoning_effort="low")
+    assert reply.choices[0].message.content == lessons.STORY
+    assert reply.choices[0].message.reasoning_content.strip() == "This takes a few blocks."
+    assert reply.timings["blocks"] >= 3
+
+
+@pytest.mark.parametrize("text", ["paint it all at once", "Kestrel 42", "hello world"])
+def test_it_repeats(demo, text):
+    assert demo.chat(f"Repeat: {text}", seed=0).choices[0].message.content == text
+
+
+@pytest.mark.parametrize("city", ["Lisbon", "Ouagadougou", "New York", "Zürich", "Qwyxbul"])
+def test_it_calls_the_tool_and_answers_from_the_result(demo, city):
+    question = {"role": "user", "content": f"What is the weather in {city}?"}
+    message = demo.chat(messages=[question], tools=CHAT_TOOLS, seed=0).choices[0].message
+    assert json.loads(message.tool_calls[0].function.arguments) == {"city": city}
+    result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "hail, 3 C"}
+    answer = demo.chat(messages=[question, message, result], tools=CHAT_TOOLS, seed=0)
+    assert answer.choices[0].message.content == "The forecast says: hail, 3 C"
+    assert answer.usage.prompt_tokens_details.cached_tokens > 0
+
+
+def test_a_valid_call_costs_no_more_when_it_is_enforced(demo):
+    strict = [{"type": "function", "function": CHAT_TOOLS[0]["function"] | {"strict": True}}]
+    free, held = (demo.chat("What is the weather in Oslo?", tools=tools, seed=0) for tools in (CHAT_TOOLS, strict))
+    assert free.choices[0].message.tool_calls[0].function == held.choices[0].message.tool_calls[0].function
+    assert (held.timings["steps"], held.timings["repairs"]) == (free.timings["steps"], 0)
+
+
+class Berth(BaseModel):
+    number: int
+    free: bool
+
+
+class Harbour(BaseModel):
+    name: str
+    depth: float
+    kind: Literal["tidal", "deep"]
+    berths: list[Berth]
+    note: str | None
+
+
+@pytest.mark.parametrize("prompt", ["Hello", "Describe a harbour.", "What is the weather in Cork?", "Tell me a story"])
+@pytest.mark.parametrize("seed", range(3))
+def test_the_sdks_parse_objects_from_a_model_that_knows_no_json(demo, prompt, seed):
+    common = {"model": "any", "extra_body": {"seed": seed}}
+    messages = [{"role": "user", "content": prompt}]
+    chat = demo.openai.chat.completions.parse(messages=messages, response_format=Harbour, **common)
+    response = demo.openai.responses.parse(input=prompt, text_format=Berth, reasoning={"effort": "low"}, **common)
+    message = demo.anthropic.messages.parse(messages=messages, max_tokens=1024, output_format=Harbour, **common)
+    parsed = chat.choices[0].message.parsed, response.output_parsed, message.parsed_output
+    assert tuple(map(type, parsed)) == (Harbour, Berth, Harbour)
+    assert chat.timings["repairs"] > 0
+
+
+def test_the_script_is_seeded_and_makes_the_bundled_shape(tmp_path):
+    for name in "ab":
+        train.train(tmp_path / name, updates=4, seed=0)
+    bundled = Checkpoint(DEMO_MODEL)
+    assert (tmp_path / "a/model.safetensors").read_bytes() == (tmp_path / "b/model.safetensors").read_bytes()
+    assert Checkpoint(str(tmp_path / "a")).facts() == bundled.facts()
+    assert Checkpoint(str(tmp_path / "a")).json("tokenizer.json") == bundled.json("tokenizer.json")
+    assert sum(file.stat().st_size for file in Path(bundled.weights_folder()).iterdir()) < 10**7

@@ -1,0 +1,138 @@
+"""The page in headless Chromium. Screenshots are left in pytest's temporary folder."""
+
+import json
+import shutil
+import subprocess
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from serve_app.checkpoint import DEMO_MODEL, Checkpoint
+from serve_app.demo import lessons
+from serve_app.gemma.vocabulary import Vocabulary
+from tests.support.images import encoded, noise
+from tests.support.scripts import Q, ScriptedBackend, calling
+from tests.support.serving import eventually, serving
+
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+pytestmark = pytest.mark.skipif(not CHROMIUM, reason="Chromium is not installed")
+expect.set_options(timeout=30_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET)
+
+
+@pytest.fixture
+def visit(browser):
+    contexts, problems = [], []
+
+    def open_page(server, width=1100, height=720, **options):
+        size, permissions = {"width": width, "height": height}, ["clipboard-read", "clipboard-write"]
+        contexts.append(browser.new_context(viewport=size, permissions=permissions, **options))
+        page = contexts[-1].new_page()
+        page.on("pageerror", problems.append)
+        page.on(
+            "request", lambda request: request.url.startswith((server.url, "data:")) or problems.append(request.url)
+        )
+        page.goto(f"{server.url}/playground")
+        return page
+
+    yield open_page
+    for context in contexts:
+        context.close()
+    assert not problems
+
+
+@pytest.fixture
+def scripted(tmp_path):
+    with serving(
+        DEMO_MODEL, ScriptedBackend(Vocabulary.of(Checkpoint(DEMO_MODEL))), tmp_path, api_keys="key"
+    ) as server:
+        yield server
+
+
+def say(page, text):
+    page.get_by_label("Message").fill(text)
+    page.keyboard.press("Enter")
+
+
+def test_the_canvas_can_be_replayed_by_keyboard(visit, demo, tmp_path):
+    page = visit(demo)
+    page.get_by_label("Seed").fill("1")
+    page.get_by_role("button", name="What is the weather in Lisbon?").press("Enter")
+    expect(page.locator(".calls")).to_contain_text('get_weather({"city": "Lisbon"})')
+    expect(page.get_by_placeholder("The tool's result")).to_be_focused()
+    page.keyboard.type("sunny, 18 C")
+    page.keyboard.press("Tab")
+    page.keyboard.press("Enter")
+    expect(page.locator(".answer").last).to_have_text("The forecast says: sunny, 18 C")
+    expect(page.locator(".stats").last).to_contain_text("prompt tokens cached")
+
+    page.get_by_label("Think first").check()
+    say(page, "How do you write?")
+    expect(page.locator(".stats").last).to_contain_text("tokens/s")
+    reply = page.locator(".reply").last
+    expect(reply.locator(".answer")).to_have_text(lessons.STORY)
+    expect(reply.locator(".reasoning .text")).to_be_hidden()
+    reply.get_by_role("combobox").select_option("0")
+    reply.get_by_role("slider").press("Home")
+    expect(reply.locator(".step")).to_have_text("Step 1")
+    expect(reply.locator(".canvas span")).to_have_count(32)
+    page.screenshot(path=tmp_path / "desktop.png")
+
+
+def test_a_phone_in_the_dark(visit, demo, tmp_path):
+    page = visit(demo, 360, 700, color_scheme="dark")
+    page.get_by_role("button", name="Who are you?").click()
+    expect(page.locator(".stats")).to_contain_text("tokens/s")
+    assert page.evaluate("[...document.querySelectorAll('body *')].every(e => e.getBoundingClientRect().right <= 360)")
+    assert page.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(23, 25, 27)"
+    page.screenshot(path=tmp_path / "phone.png")
+
+
+def test_stop_schema_and_curl(visit, demo, demo_engine):
+    page = visit(demo)
+    page.get_by_label("Step limit").fill("256")
+    page.get_by_label("Stop at entropy").fill("0")
+    say(page, "Tell me a story")
+    expect(page.locator(".canvas")).to_be_visible()
+    page.keyboard.press("Escape")
+    expect(page.locator(".stats")).to_have_text("Stopped.")
+    eventually(lambda: not demo_engine.core.busy)
+
+    page.get_by_role("button", name="New chat").click()
+    page.get_by_label("Step limit").fill("2")
+    page.get_by_label("Answer's JSON schema").fill("{")
+    say(page, "It's")
+    expect(page.get_by_role("alert")).to_contain_text("The schema is not valid JSON")
+    expect(page.get_by_label("Message")).to_have_value("It's")
+    page.get_by_label("Answer's JSON schema").fill('{"const": 7}')
+    say(page, "It's")
+    expect(page.locator(".stats")).to_contain_text("repair")
+    expect(page.locator(".answer")).to_have_text("7")
+    page.get_by_role("button", name="Copy as curl").click()
+    command = page.evaluate("navigator.clipboard.readText()")
+    output = subprocess.run(command + " -s --noproxy '*'", shell=True, capture_output=True, check=True).stdout
+    assert json.loads(output)["choices"][0]["message"]["content"].strip() == "7"
+
+
+def test_output_is_never_markup_and_keys_and_images_are_sent(visit, scripted):
+    attack = '<img src=x onerror="window.ran=1"><script>window.ran=1</script>'
+    scripted.model.say(f"<|channel>thought\n{attack}<channel|>{attack}" + calling("f", f"a:{Q}{attack}{Q}"))
+    page = visit(scripted)
+    expect(page.get_by_role("alert")).to_contain_text("API key")
+    page.get_by_label("API key").fill("key")
+    page.get_by_label("Think first").check()
+    page.get_by_label("Tools").fill('[{"name": "f"}]')
+    page.locator("#files").set_input_files({"name": "a.png", "mimeType": "image/png", "buffer": encoded(noise(1))})
+    expect(page.get_by_label("Remove this image")).to_be_visible()
+    say(page, attack)
+    expect(page.locator(".stats")).to_contain_text("tokens/s")
+    expect(page.locator(".answer")).to_have_text(attack)
+    assert page.locator("#log script, .reply img").count() == 0
+    assert page.evaluate("window.ran") is None
+    assert len(scripted.model.jobs[0].pictures) == 1

@@ -1,0 +1,50 @@
+import io
+import json
+
+from rich.console import Console
+from typer.testing import CliRunner
+
+from deployments.cli import app
+from serve_app.demo import lessons
+from serve_app.terminal.chat import Chat
+from tests.support.cluster import closed_port
+
+
+def test_chat_keeps_the_conversation(demo):
+    result = CliRunner().invoke(app, ["chat", "--url", demo.url], input="Hello\n/think\nRepeat: once more\n")
+    assert result.exit_code == 0
+    assert all(text in result.output for text in (lessons.GREETING, "I will copy it.", "once more", "tokens/s"))
+    first, second = (exchange.tallies[0].prompt_tokens for exchange in demo.exchanges)
+    assert second > first + demo.exchanges[0].tallies[0].completion_tokens
+
+
+def test_chat_draws_the_canvas_on_a_terminal(demo, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.StringIO("Hello\n"))
+    screen = io.StringIO()
+    assert (
+        Chat(demo.url, None, False, None, Console(file=screen, force_terminal=True, _environ={"TERM": "xterm"})).run()
+        == 0
+    )
+    assert "block 1, step 1" in screen.getvalue()
+
+
+def test_chat_says_when_there_is_no_server():
+    with closed_port() as port:
+        result = CliRunner().invoke(app, ["chat", "--url", f"http://127.0.0.1:{port}"], input="Hello\n")
+    assert (result.exit_code, "Is `easel serve` running?" in result.output) == (1, True)
+
+
+def test_bench_load_tests_a_url(demo, tmp_path):
+    flags = [
+        "--url",
+        demo.url,
+        "--requests=4",
+        "--prompt-words=3",
+        "--max-tokens=16",
+        f"--json={tmp_path / 'out.json'}",
+    ]
+    result = CliRunner().invoke(app, ["bench", *flags])
+    (row,) = json.loads((tmp_path / "out.json").read_text())
+    assert (result.exit_code, row["model"], row["failed"]) == (0, "easel-demo", 0)
+    assert row["tokens_per_s"] > 0
+    assert CliRunner().invoke(app, ["bench", *flags, '--extra={"n": 99}']).exit_code == 1

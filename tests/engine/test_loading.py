@@ -1,0 +1,176 @@
+import json
+import re
+import shutil
+from dataclasses import replace
+
+import pytest
+import torch
+from accelerate import init_empty_weights
+from accelerate.utils import check_device_map
+from safetensors.torch import load_file, save_file
+from transformers import DiffusionGemmaConfig, DiffusionGemmaForBlockDiffusion
+
+from serve_app.checkpoint import Checkpoint
+from serve_app.engine import fp8
+from serve_app.engine.acceleration import accelerate, plain_paths
+from serve_app.engine.assembly import Source, assemble
+from serve_app.engine.canvas import Rules
+from serve_app.engine.kv_cache import CacheLayout
+from serve_app.engine.loading import load, rules_of
+from serve_app.engine.options import EngineOptions
+from serve_app.engine.placement import device_map, spread
+from serve_app.engine.twins import relative_error
+from serve_app.engine.weights import tensors_in
+from serve_app.errors import StartupError
+from serve_app.gemma.pictures import decode
+from serve_app.gemma.vocabulary import Vocabulary
+from serve_app.tools.logits import our_logits
+from serve_app.tools.shapes import config_of
+from tests.support.checkpoints import CANVAS, edit_json
+from tests.support.driving import prompt_of
+from tests.support.images import encoded, noise
+
+FP8_CHANNELS = {"num_bits": 8, "type": "float", "strategy": "channel"}
+
+
+@pytest.fixture
+def folder(tiny_folder, tmp_path):
+    return shutil.copytree(tiny_folder, tmp_path / "copy")
+
+
+def logits_of(model, fast=True):
+    paths = accelerate(model.weights, CANVAS, EngineOptions()) if fast else plain_paths(model.weights)
+    return our_logits(paths, prompt_of(30), prompt_of(CANVAS, 1))
+
+
+def compressed(weights):
+    return {"quant_method": "compressed-tensors", "config_groups": {"group_0": {"weights": weights}}}
+
+
+def empty_weights(config):
+    with init_empty_weights(include_buffers=False):
+        model = DiffusionGemmaForBlockDiffusion._from_config(config, dtype=torch.bfloat16)
+    meta = torch.device("meta")
+    return assemble(model, Source(model.state_dict(), torch.bfloat16, meta), [meta])
+
+
+def test_the_published_config_and_tokenizer_load(published_folder):
+    checkpoint = Checkpoint(str(published_folder))
+    facts = checkpoint.facts()
+    assert (facts.context_length, facts.canvas_length, facts.max_new_tokens) == (262144, 256, None)
+    assert 24e9 < facts.parameters < 26e9
+    assert Vocabulary.of(checkpoint).spell(list(facts.stop_tokens)) == "<eos><turn|><|tool_response>"
+    assert rules_of(checkpoint) == Rules(256, facts.stop_tokens)
+    published, benchmarked = map(
+        empty_weights, (DiffusionGemmaConfig.from_dict(checkpoint.config()), config_of("full"))
+    )
+    assert [each.shape for each in tensors_in(published)] == [each.shape for each in tensors_in(benchmarked)]
+    layout = CacheLayout(replace(published, dtype=torch.bfloat16), 256)
+    assert (layout.window_bytes(1), layout.history_bytes(1)) == (200 * 1024, 20 * 1024)
+
+
+def test_config_dir_overrides_the_checkpoint_and_may_be_saved_on_windows(tiny_folder, tmp_path):
+    changed = json.loads((tiny_folder / "generation_config.json").read_text()) | {"max_new_tokens": 99, "t_max": 2}
+    (tmp_path / "generation_config.json").write_bytes(
+        json.dumps(changed, indent=1).replace("\n", "\r\n").encode("utf-8-sig")
+    )
+    for name in ("config.json", "tokenizer.json"):
+        (tmp_path / name).write_bytes((tiny_folder / name).read_text().encode("utf-8-sig"))
+    checkpoint = Checkpoint(str(tiny_folder), str(tmp_path))
+    assert (checkpoint.facts().max_new_tokens, load(checkpoint, EngineOptions()).rules.t_max) == (99, 2)
+    assert Vocabulary.of(checkpoint).encode(["a"])
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "llama"}, "is a 'llama' model"),
+        ({"tie_word_embeddings": False}, "untied embeddings"),
+        ({"quantization_config": {"quant_method": "awq"}}, "awq quantization"),
+        ({"quantization_config": compressed(FP8_CHANNELS | {"num_bits": 4})}, "4-bit float"),
+        ({"text_config": {}}, "missing or wrong entry"),
+    ],
+)
+def test_another_architecture_or_format_is_refused_by_name(folder, changes, message):
+    edit_json(folder / "config.json", **changes)
+    with pytest.raises(StartupError, match=message):
+        Checkpoint(str(folder)).check()
+
+
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "model.safetensors"])
+def test_a_missing_file_is_named(folder, name):
+    (folder / name).unlink()
+    with pytest.raises(StartupError, match=name.removeprefix("model")):
+        Checkpoint(str(folder)).check()
+
+
+@pytest.mark.parametrize("quantization", [None, "fp8"])
+def test_a_missing_tensor_is_not_filled_with_noise(folder, quantization):
+    tensors = load_file(folder / "model.safetensors")
+    del tensors["model.decoder.layers.1.mlp.up_proj.weight"]
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    with pytest.raises(StartupError, match=r"no tensor .*layers.1.mlp.up_proj"):
+        load(Checkpoint(str(folder)), EngineOptions(quantization=quantization))
+
+
+@pytest.mark.parametrize("native", [False, True])
+def test_bfloat16_stays_close_with_or_without_native_products(tiny, tiny_folder, monkeypatch, native):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"amx_bf16": native})
+    narrow = load(Checkpoint(str(tiny_folder)), EngineOptions(dtype="bfloat16"))
+    assert narrow.weights.layers[0].experts.down.values.dtype == torch.bfloat16
+    assert narrow.weights.dtype == (torch.bfloat16 if native else torch.float32)
+    assert accelerate(narrow.weights, CANVAS, EngineOptions()).names == ["fused attention", "grouped experts"]
+    assert relative_error(logits_of(narrow)[0], logits_of(tiny)[0]) < 0.15
+
+
+def test_fp8_quantises_the_experts_while_loading(tiny, tiny_folder):
+    quantized = load(Checkpoint(str(tiny_folder)), EngineOptions(quantization="fp8"))
+    assert all(layer.experts.gate_up.values.dtype == fp8.FP8 for layer in quantized.weights.layers)
+    torch.testing.assert_close(logits_of(quantized), logits_of(quantized, fast=False), atol=1e-3, rtol=1e-3)
+    assert 0 < relative_error(logits_of(quantized)[0], logits_of(tiny)[0]) < 0.15
+    picture = decode(encoded(noise(1)), {"max_soft_tokens": 70})
+    torch.testing.assert_close(quantized.vision.embed(picture), tiny.vision.embed(picture))
+
+
+def test_the_compressed_tensors_layout_equals_its_dequantised_weights(folder, tmp_path):
+    stored, plain = {}, load_file(folder / "model.safetensors")
+
+    def compress(name, matrix):
+        values, scales = fp8.quantize(matrix)
+        stored[name], stored[f"{name}_scale"] = values, scales.bfloat16()
+        matrix.copy_(fp8.dequantize(values, scales.bfloat16(), matrix.dtype))
+
+    for name, tensor in plain.items():
+        if ".experts." in name:
+            prefix, _, kind = name.rpartition(".")
+            for expert, matrices in enumerate(tensor):
+                parts = (
+                    {"down": matrices}
+                    if kind == "down_proj"
+                    else dict(zip(("gate", "up"), matrices.chunk(2), strict=True))
+                )
+                for part, matrix in parts.items():
+                    compress(f"{prefix}.{expert}.{part}_proj.weight", matrix)
+        elif re.search(r"decoder.layers.*(self_attn|mlp)\.\w+_proj", name):
+            compress(name, tensor)
+        else:
+            stored[name] = tensor
+    twin = shutil.copytree(folder, tmp_path / "twin")
+    save_file(plain, twin / "plain.safetensors", {"format": "pt"})
+    (twin / "plain.safetensors").replace(twin / "model.safetensors")
+    save_file(stored, folder / "stored.safetensors")
+    (folder / "model.safetensors").unlink()
+    edit_json(folder / "config.json", quantization_config=compressed(FP8_CHANNELS))
+
+    found, expected = (load(Checkpoint(str(each)), EngineOptions()) for each in (folder, twin))
+    assert found.weights.layers[0].experts.down.values.dtype == fp8.FP8
+    torch.testing.assert_close(logits_of(found), logits_of(expected), atol=1e-3, rtol=1e-3)
+
+
+def test_the_device_map_covers_the_model_and_keeps_tied_layers_together(reference):
+    cards = [torch.device("cuda", index) for index in range(4)]
+    assert [spread(30, cards).count(card) for card in cards] == [7, 8, 7, 8]
+    mapped = device_map(3, cards[:2])
+    check_device_map(reference, mapped)
+    for stack in ("decoder", "encoder.language_model"):
+        assert [mapped[f"model.{stack}.layers.{index}"].index for index in range(3)] == [0, 1, 1]

@@ -1,0 +1,189 @@
+"""Two Ray nodes, of which one has two logical GPUs. The tests share the cluster, and each deploys what it needs."""
+
+import json
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import pytest
+
+from serve_app.demo import lessons
+from tests.support import cluster as clusters
+from tests.support.cluster import ROOT, closed_port, is_gone
+from tests.support.demo import slowly, text_of
+from tests.support.serving import eventually
+
+TWO = {"model": "easel-demo", "min_replicas": 2, "min_ingress_replicas": 2}
+ELASTIC = {"model": "easel-demo", "min_replicas": 0, "max_batch_size": 1, "upscale_delay_s": 1, "downscale_delay_s": 3}
+STORY = {"messages": [{"role": "user", "content": "How do you write?"}], "max_tokens": 500}
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with clusters.cluster() as cluster:
+        cluster.add_gpu_node(gpus=2)
+        yield cluster
+
+
+def total(cluster, name, **labels):
+    return sum(value for found, has, value in cluster.metrics() if found == name and labels.items() <= has.items())
+
+
+def test_model_replicas_land_on_the_gpu_node_only(cluster):
+    cluster.deploy(**TWO)
+    on_worker = {process.pid for process in cluster.worker.descendants()}
+    assert [replica["pid"] in on_worker for replica in cluster.replicas()] == [True, True]
+    assert cluster.replicas("Store")[0]["pid"] not in on_worker
+
+
+def test_a_conversations_turns_find_their_prefix_and_both_replicas_work(cluster):
+    cluster.deploy(**TWO)
+
+    def converse(number):
+        messages, hits = [], []
+        for turn in range(5):
+            messages.append({"role": "user", "content": f"Repeat: talk {number} turn {turn}"})
+            reply = cluster.chat(messages=messages, max_tokens=32)
+            messages.append({"role": "assistant", "content": reply.choices[0].message.content})
+            hits.append(reply.usage.prompt_tokens_details.cached_tokens > 0)
+        return hits[1:]
+
+    # Twice eight, since eight conversations all hash to one replica once in 128 runs.
+    with ThreadPoolExecutor(8) as pool:
+        hits = [hit for conversation in pool.map(converse, range(16)) for hit in conversation]
+    assert sum(hits) >= 0.9 * len(hits)
+    names = [replica["replica_id"] for replica in cluster.replicas()]
+    eventually(lambda: all(total(cluster, "ray_easel_batch_size_count", replica=name) for name in names))
+
+
+def test_every_ingress_replica_sees_a_stored_response(cluster):
+    cluster.deploy(**TWO)
+    stored = cluster.respond("Hello")
+    assert len(cluster.replicas("Ingress")) == 2
+    assert all(cluster.openai.responses.retrieve(stored.id) == stored for _ in range(20))
+    cluster.process_of(cluster.replicas("Store")[0]).kill()
+    assert cluster.chat("Hello", seed=0).choices[0].message.content == lessons.GREETING
+    eventually(lambda: cluster.http.get(f"/v1/responses/{stored.id}").is_success)
+
+
+def test_a_reply_survives_the_death_of_every_replica(cluster):
+    cluster.deploy(**TWO)
+    schema = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"type": "string", "minLength": 300}}}
+    fields = {"stream": True, "seed": 1, "stream_options": {"include_usage": True}}
+    requests = [
+        fields | {"extra_body": slowly(100)},
+        fields | {"extra_body": slowly(30), "response_format": schema, "max_tokens": 300},
+    ]
+    undisturbed = [list(cluster.chat("How do you write?", **each)) for each in requests]
+    victims = [cluster.process_of(replica) for replica in cluster.replicas()]
+
+    streams = [cluster.chat("How do you write?", **each) for each in requests]
+    openings = [[next(stream), next(stream)] for stream in streams]
+    for victim in victims:
+        victim.kill()
+    for opening, stream, expected in zip(openings, streams, undisturbed, strict=True):
+        chunks = [*opening, *stream]
+        assert text_of(chunks) == text_of(expected)
+        assert chunks[-1].usage.total_tokens == expected[-1].usage.total_tokens
+        assert chunks[-1].timings["resumes"] >= 1
+    assert text_of(undisturbed[0]) == lessons.STORY
+
+
+def test_the_grafana_dashboard_shows_every_metric_and_no_other(cluster):
+    cluster.deploy(**TWO)
+    cluster.post("/v1/completions", {"prompt": "<|turn>user\nRepeat: a<turn|>\n<|turn>model\na"})  # an empty answer
+    dashboard = json.loads((ROOT / "docs/deploy/grafana.json").read_text())
+    queries = " ".join(target["expr"] for panel in dashboard["panels"] for target in panel["targets"])
+
+    def families(names):
+        return {re.sub("_(bucket|count|sum|total)$", "", name) for name in names if name.startswith("ray_easel")}
+
+    shown = set(re.findall(r"ray_\w+", queries))
+    eventually(lambda: shown <= {name for name, _, _ in cluster.metrics()})
+    assert families(shown) == families(name for name, _, _ in cluster.metrics())
+    assert total(cluster, "ray_easel_requests_total", protocol="chat", outcome="ok") > 0
+
+
+def test_a_redeploy_drains_running_streams(cluster):
+    cluster.deploy(**TWO)
+    old = [cluster.process_of(replica) for name in ("Model", "Ingress") for replica in cluster.replicas(name)]
+    stream = cluster.chat("How do you write?", stream=True, seed=0, extra_body=slowly(256) | {"canvas_length": 4})
+    next(stream)
+    cluster.deploy(wait=False, **ELASTIC)
+    eventually(lambda: cluster.replicas(state="STOPPING"))
+    assert not all(map(is_gone, old))
+    last = list(stream)[-1]
+    assert (last.choices[0].finish_reason is not None, last.timings["resumes"]) == (True, 0)
+    eventually(lambda: all(map(is_gone, old)))
+
+
+def test_load_scales_it_from_zero_to_two_and_back_and_probes_do_not(cluster):
+    cluster.deploy(**ELASTIC)
+
+    def probe():
+        assert cluster.http.get("/v1/models").is_success
+        return cluster.http.get("/health").json()["status"] == "idle" and not cluster.replicas(state=None)
+
+    eventually(probe)
+    assert all(probe() for _ in range(30))
+    busy = True
+
+    def keep_asking(_):
+        answers = set()
+        while busy:
+            answers.add(text_of(cluster.chat("Hello", stream=True, seed=0, extra_body=slowly(60))))
+        return answers
+
+    with ThreadPoolExecutor(3) as pool:
+        answers = pool.map(keep_asking, range(3))
+        try:
+            eventually(lambda: len(cluster.replicas()) == 2, 120)
+        finally:
+            busy = False
+    assert set().union(*answers) == {lessons.GREETING}
+    eventually(probe)
+
+
+@pytest.fixture(scope="module")
+def cramped(cluster):
+    with closed_port() as port:
+        limits = {"max_replicas": 1, "max_batch_size": 1, "max_queued_requests": 1, "keep_alive_s": 0.2}
+        stalls = {"stall_timeout_s": 1, "prefill_chunk": 32768, "max_resumes": 0}
+        cluster.deploy(model="easel-demo", store=f"redis://127.0.0.1:{port}", **limits, **stalls)
+        eventually(lambda: len(cluster.replicas(state=None)) == len(cluster.replicas("Ingress", None)) == 1)
+        yield cluster
+
+
+def test_a_full_queue_refuses_at_once_and_empties_when_clients_leave(cramped):
+    endless = STORY | slowly(256) | {"stream": True, "canvas_length": 1}
+    held = [cramped.http.send(cramped.http.build_request("POST", "/chat", json=endless), stream=True) for _ in range(3)]
+    assert [response.status_code for response in held] == [200] * 3  # one runs, one is next, and one is queued
+    for path, status in (("/chat", 429), ("/v1/messages", 529)):
+        refused = cramped.post(path, endless)
+        assert (refused.status_code, refused.headers["retry-after"]) == (status, "2")
+    assert ": waiting" in held[2].iter_lines()
+    for response in held:
+        response.close()
+    eventually(lambda: cramped.post("/chat", STORY, timeout=20).is_success)
+
+
+def test_a_store_that_is_down_fails_only_what_needs_it(cramped):
+    assert cramped.post("/v1/responses", {"input": "Hello"}).status_code == 503
+    assert cramped.respond("Hello", store=False, temperature=0).output_text == lessons.GREETING
+
+
+def test_a_stuck_engine_is_replaced(cramped):
+    stuck = cramped.process_of(cramped.replicas()[0])
+    one_long_step = {"prompt": [30] * 32_000, "max_tokens": 1}
+    assert cramped.post("/v1/completions", one_long_step).status_code == 503
+    eventually(lambda: is_gone(stuck))
+    assert cramped.chat("Hello", seed=0).choices[0].message.content == lessons.GREETING
+
+
+def test_a_wrong_setting_stops_start_up_with_one_line(cluster):
+    cluster.deploy(wait=False, max_replica=2)
+    eventually(lambda: cluster.application()["status"] == "DEPLOY_FAILED")
+    message = cluster.application()["message"]
+    assert message.endswith("max_replica (from args) is not a setting. Did you mean max_replicas?")
+    assert "Traceback" not in message
+    assert httpx.get(cluster.dashboard, trust_env=False).is_success

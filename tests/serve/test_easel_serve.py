@@ -1,0 +1,93 @@
+"""`easel serve`, installed from a wheel and run outside the checkout."""
+
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from serve_app.demo import lessons
+from serve_app.tools.local_server import free_port, isolated_environment, running
+from tests.support import cluster as clusters
+from tests.support.cluster import ROOT, is_gone
+from tests.support.serving import Clients, eventually
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    ignored = shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__", "tests")
+    source, pip = shutil.copytree(ROOT, folder / "source", ignore=ignored), [sys.executable, "-m", "pip", "-q"]
+    subprocess.run([*pip, "wheel", "--no-deps", "--no-index", "--no-build-isolation", "-w", folder, source], check=True)
+    subprocess.run(
+        [*pip, "install", "--no-deps", "--no-index", "--target", folder / "site", *folder.glob("*.whl")], check=True
+    )
+    shutil.rmtree(source)
+    return folder / "site"
+
+
+def easel(installed, environment, *arguments):
+    command = [sys.executable, str(installed / "bin/easel"), "serve", *arguments]
+    return running(command, environment | {"PYTHONPATH": str(installed)}, installed.parent)
+
+
+def test_it_serves_the_demo_and_the_playground_and_stops_on_sigterm(installed):
+    server = Clients(f"http://127.0.0.1:{(port := free_port())}")
+    with isolated_environment() as environment:
+        del environment["RAY_USAGE_STATS_ENABLED"]
+        with easel(installed, environment, f"--port={port}") as child:
+            eventually(lambda: "Easel is serving easel-demo" in child.log or child.process.poll() is not None, 180)
+            assert f"curl {server.url}/v1/chat/completions" in child.log
+            assert server.chat("Hello", seed=0).choices[0].message.content == lessons.GREETING
+            for path in ("playground/index.html", "playground/app.js", "playground/style.css"):
+                assert server.http.get(path).content == (installed / "serve_app" / path).read_bytes()
+            assert (installed / "serve_app/demo/easel-demo/model.safetensors").exists()
+            (raylet,) = child.descendants("raylet/raylet")
+            assert raylet.environ()["RAY_USAGE_STATS_ENABLED"] == "0"
+            started = child.descendants()
+            child.process.send_signal(signal.SIGTERM)
+            assert child.process.wait(60) == 0
+            eventually(lambda: all(map(is_gone, started)))
+            assert "Traceback" not in child.log
+
+
+@pytest.mark.parametrize(
+    ("arguments", "line"),
+    [
+        (["./absent"], "model: ./absent is not a folder"),
+        (["--set", "max_batch_size=lots"], "max_batch_size (from the command line): Input should be a valid integer"),
+    ],
+)
+def test_a_mistake_is_one_line_and_a_failure(installed, arguments, line):
+    with isolated_environment() as environment, easel(installed, environment, *arguments) as child:
+        assert child.process.wait(60) == 1
+        assert len(child.log.splitlines()) == 1
+        assert child.log.startswith(f"Easel cannot start: {line}")
+
+
+def test_it_warns_when_it_would_listen_widely_without_a_key(installed):
+    # The model is absent, so it never does listen.
+    with isolated_environment() as environment, easel(installed, environment, "./absent", "--host=0.0.0.0") as child:
+        child.process.wait(60)
+        assert "anyone who can reach" in child.log
+
+
+def test_on_a_running_cluster_it_carries_the_shells_settings_and_leaves_the_cluster_up(
+    installed, tiny_folder, tmp_path
+):
+    with clusters.cluster() as cluster:
+        port = cluster.url.rpartition(":")[2]
+        shell = cluster.environment | {"SERVED_MODEL_NAME": "carried", "EASEL_PORT": port}
+        with easel(installed, shell, "--api-key=unused") as child:
+            eventually(lambda: "Easel is serving" in child.log or child.process.poll() is not None, 180)
+            assert cluster.chat("Hello").model == "carried"
+            assert cluster.http.get("/v1/models").status_code == 401
+        assert child.process.returncode == 0
+        eventually(lambda: not cluster.application())
+
+        broken = shutil.copytree(tiny_folder, tmp_path / "broken")
+        (broken / "model.safetensors").write_bytes(b"cut short")
+        with easel(installed, shell, str(broken)) as child:
+            assert child.process.wait(180) == 1
+            assert child.log.splitlines()[-1].startswith("Easel cannot start: model: the weights cannot be read")

@@ -1,0 +1,102 @@
+"""`serve run serve_config.yaml`, with the official clients."""
+
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+
+from serve_app.demo import lessons
+from tests.support.cluster import ROOT, serve_run
+from tests.support.demo import CHAT_TOOLS, WEATHER, slowly, text_of
+from tests.support.images import data_url, encoded, noise
+from tests.support.serving import eventually
+
+
+@pytest.fixture(scope="module")
+def server():
+    with serve_run(
+        {"MODEL_ALIASES": "gemma", "EASEL_MODEL_OWNER": "us"}, model_owner="them", api_keys=["unused"]
+    ) as server:
+        server.child.wait_until_healthy(server.url)
+        server.http.headers["x-api-key"] = "unused"
+        yield server
+
+
+def test_the_log_says_what_runs_and_why_and_holds_no_key_or_path(server):
+    for words in ("Serving easel-demo, because no model was named and there is no GPU", "API keys are on"):
+        assert words in server.child.log
+    assert "model_aliases comes from MODEL_ALIASES" in server.child.log
+    assert "model_owner comes from EASEL_MODEL_OWNER" in server.child.log
+    assert [(model.id, model.owned_by) for model in server.openai.models.list()] == [
+        ("easel-demo", "us"),
+        ("gemma", "us"),
+    ]
+    assert "unused" not in server.child.log
+    assert "demo/easel-demo" not in server.child.log
+
+
+def test_a_streamed_answer_of_several_blocks(server):
+    chunks = list(server.chat("How do you write?", stream=True, seed=0))
+    assert text_of(chunks) == lessons.STORY
+    assert sum(bool(chunk.choices[0].delta.content) for chunk in chunks) == chunks[-1].timings["blocks"] > 2
+
+
+def test_the_readmes_examples(server):
+    readme = (ROOT / "README.md").read_text().replace("http://127.0.0.1:9999", server.url)
+    (curl,) = re.findall(r"```sh\n(curl .*?)\n```", readme, re.DOTALL)
+    (python,) = re.findall(r"```python\n(.*?)```", readme, re.DOTALL)
+    streamed = subprocess.run(f"{curl} -s -H 'x-api-key: unused'", shell=True, capture_output=True, text=True).stdout
+    assert "noise" in streamed
+    assert streamed.endswith("data: [DONE]\n\n")
+    printed = subprocess.run([sys.executable, "-c", python], capture_output=True, text=True, check=True).stdout
+    assert printed == "The forecast says: sunny, 18 C\n"
+
+
+def test_a_tool_loop_over_stored_responses_and_over_messages(server):
+    question, tools = "What is the weather in Bergen?", [{"type": "function", **WEATHER}]
+    first = server.respond(question, tools=tools, temperature=0)
+    output = {"type": "function_call_output", "call_id": first.output[0].call_id, "output": "rain"}
+    assert server.respond([output], tools=tools, previous_response_id=first.id, temperature=0).output_text.endswith(
+        "rain"
+    )
+    message = server.message(question, tools=[{"name": "get_weather", "input_schema": WEATHER["parameters"]}])
+    assert message.content[0].input == {"city": "Bergen"}
+
+
+def test_choices_that_wait_together_all_come_back(server):
+    for _ in range(8):
+        reply = server.chat("What is the weather in Oslo?", tools=CHAT_TOOLS, tool_choice="required", n=5, seed=0)
+        cities = [json.loads(choice.message.tool_calls[0].function.arguments) for choice in reply.choices]
+        assert cities == [{"city": "Oslo"}] * 5
+
+
+def test_an_image_crosses_the_handle(server):
+    content = [{"type": "image_url", "image_url": {"url": data_url(encoded(noise(1)))}}]
+    assert server.chat(messages=[{"role": "user", "content": content}], max_tokens=4).usage.prompt_tokens > 250
+
+
+def test_one_id_in_the_header_and_in_the_log(server):
+    response = server.post("/chat", {"messages": [{"role": "user", "content": "Repeat: secret"}]})
+    (request_id,) = response.headers.get_list("x-request-id")
+    assert response.headers["request-id"] == request_id
+    eventually(lambda: f"id={request_id} POST /chat 200 ok" in server.child.log)
+    assert sum(request_id in line for line in server.child.log.splitlines()) == 1
+    assert "secret" not in server.child.log
+
+
+def test_a_client_that_leaves_is_noticed(server):
+    with server.chat("How do you write?", stream=True, extra_body=slowly(256)) as stream:
+        next(stream)
+    eventually(lambda: "POST /v1/chat/completions 200 disconnected" in server.child.log)
+
+
+def test_a_websocket_upgrade_gets_426(server):
+    upgrade = {"connection": "upgrade", "upgrade": "websocket", "sec-websocket-version": "13"}
+    response = server.http.get("/v1/responses", headers=upgrade | {"sec-websocket-key": "dGhlIHNhbXBsZSBub25jZQ=="})
+    assert response.status_code == 426
+
+
+def test_a_large_body_is_refused_through_the_proxy(server):
+    assert server.http.post("/v1/messages", content=iter([b" " * 2**20] * 40)).status_code == 413

@@ -1,0 +1,18 @@
+"""Inputs for the experts' products. The widths fit no tile."""
+
+import torch
+
+from serve_app.engine.assembly import expert_matrix
+from serve_app.engine.weights import Experts
+
+ROUTINGS = ["even", "skewed", "all alike", "one row"]
+
+
+def routed(routing, quantized, device="cpu", dtype=torch.float32, rows=90, experts=12, hidden=144, inner=80):
+    torch.manual_seed(0)
+    rows = 1 if routing == "one row" else rows
+    bias = {"skewed": 1, "all alike": 99}.get(routing, 0) * torch.arange(experts)
+    shares, chosen = (torch.randn(rows, experts) + bias).topk(3)
+    matrices = [torch.randn(experts, *shape) / shape[1] ** 0.5 for shape in ((2 * inner, hidden), (hidden, inner))]
+    held = Experts(*(expert_matrix(matrix.to(device, dtype), quantized) for matrix in matrices))
+    return torch.randn(rows, hidden).to(device, dtype), chosen.to(device), shares.softmax(-1).to(device), held
