@@ -10,8 +10,7 @@ http_options:
   host: 127.0.0.1
   port: 9999
 logging_config:
-  # Ray's own log. At INFO it prints `args`, keys included. Easel's lines appear at any level.
-  log_level: WARNING
+  log_level: WARNING  # of Ray's own lines; Easel's appear at any level
   enable_access_log: false
 
 applications:
@@ -19,7 +18,9 @@ applications:
     route_prefix: /
     import_path: deployments.app:build
     runtime_env:
-      env_vars: {}
+      env_vars:
+        # Without this Ray would log `args`, keys included.
+        __RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR: deployments.logs.hide_arguments
     args:
       # A folder, a hub id or easel-demo. Unset: the published model if a GPU can hold it and it can be had, else
       # the demo.

@@ -83,9 +83,17 @@ def _deploy(application: object, host: str, port: int, console: Console) -> None
             )
             serve.run(application, name=APPLICATION)
     except Exception as error:
-        text = re.sub(r"\x1b\[[0-9;]*m", "", str(error)).strip()
+        text = re.sub(r"\x1b\[[0-9;]*m", "", "\n".join([str(error), *_failure_messages()])).strip()
         cause = text.rpartition(FAILURE_MARK)[2].splitlines()[0] if FAILURE_MARK in text else text.rpartition("\n")[2]
         raise StartupError(cause or type(error).__name__) from None
+
+
+def _failure_messages() -> list[str]:
+    """Serve's own error names only the deployment that failed."""
+    with suppress(Exception):
+        deployments = serve.status().applications[APPLICATION].deployments.values()
+        return [deployment.message for deployment in deployments if deployment.status == "DEPLOY_FAILED"]
+    return []
 
 
 def _withdraw() -> None:

@@ -52,7 +52,7 @@ def configure(args: Mapping[str, Any], environment: Mapping[str, str], flags: Ma
     }
     warnings = [_unknown(name) for name in _stray_variables(environment)]
     if changed.get("api_keys") == "args":
-        warnings.append("Ray shows `args` in its dashboard, and logs them at level INFO. Prefer EASEL_API_KEYS.")
+        warnings.append("Ray shows `args` in its dashboard and in `serve config`. Prefer EASEL_API_KEYS.")
     return Configuration(settings, changed, warnings)
 
 

@@ -107,6 +107,15 @@ def _report_weather(random: Random, has_tool: bool) -> _Topic:
     return messages, _THOUGHTS["report"], Text(FORECAST + report)
 
 
+def unfinished_json(random: Random) -> str:
+    """The start of a JSON answer, as a grammar's repairs leave it."""
+    value = random.choice([_word(random), random.randint(0, 99), [_word(random)], {_word(random): True}])
+    text = json.dumps(
+        {_word(random): value, _word(random): _word(random)}, separators=(",", random.choice([":", " : "]))
+    )
+    return text[: random.choice([1, random.randint(1, len(text))])]
+
+
 def _earlier_exchange(random: Random) -> list[Message]:
     messages, _, answer = random.choice([_greet, _repeat, _shrug, _report_weather])(random, True)
     return [*messages, Message("assistant", [answer])]

@@ -24,10 +24,9 @@ _ASCII = '0"[{' + string.ascii_lowercase + string.digits + string.ascii_uppercas
 
 
 class EndingFinder:
-    def __init__(self, tokenizer: LLTokenizer) -> None:
+    def __init__(self, tokenizer: LLTokenizer, pieces: list[bytes]) -> None:
         self._tokenizer = tokenizer
-        singles = {tokenizer.decode_bytes([token]): token for token in range(tokenizer.vocab_size)}
-        self.byte_tokens = {piece[0]: token for piece, token in singles.items() if len(piece) == 1}
+        self.byte_tokens = {piece[0]: token for token, piece in enumerate(pieces) if len(piece) == 1}
         self.sample_of = lru_cache(1024)(self._sample_of)
 
     def find(self, matcher: LLMatcher, constraint: Constraint) -> list[int]:

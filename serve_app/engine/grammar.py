@@ -30,11 +30,15 @@ class Guide:
         self._check()
         return count + (stops and count == len(body) and self._matcher.is_accepting())
 
-    def best_allowed(self, logits: Tensor) -> list[int]:
+    def best_allowed(self, logits: Tensor, previous: int | None) -> list[int]:
         """Take the likeliest token that fits, and any that the grammar then forces."""
         allowed = torch.frombuffer(bytearray(self._matcher.compute_logit_bias()), dtype=torch.uint8)[: len(logits)]
         self._check()
         allowed[list(self._grammars.stop_tokens)] = self._matcher.is_accepting()
+        # Whitespace fits nearly everywhere and settles nothing, so repairs would pile it up.
+        blank = self._grammars.blank
+        if previous is not None and blank[previous] and allowed[~blank].any():
+            allowed[blank] = 0
         token = int(logits.masked_fill(allowed == 0, -torch.inf).argmax())
         if token in self._grammars.stop_tokens:
             return [token]
@@ -63,7 +67,9 @@ class Grammars:
         self.stop_tokens = frozenset(stop_tokens)
         described = tokenizer_file.read_text(encoding="utf-8-sig")
         self._tokenizer = LLTokenizer(described, n_vocab=vocabulary_size, eos_token=list(stop_tokens))
-        self.endings = EndingFinder(self._tokenizer)
+        pieces = [self._tokenizer.decode_bytes([token]) for token in range(vocabulary_size)]
+        self.blank = torch.tensor([piece.isspace() for piece in pieces])
+        self.endings = EndingFinder(self._tokenizer, pieces)
         self._compiled = lru_cache(_CACHED_GRAMMARS)(self._compile)
         self._lock = threading.Lock()
 

@@ -67,7 +67,8 @@ class Writer:
         if refused in self._rules.stop_tokens and (ending := self._guide.wind_up(refused)):
             self._append(ending)
         else:
-            self._append(self._guide.best_allowed(self._head.logits(hidden)[0].cpu()), hidden)
+            previous = self.tokens[-1] if self.tokens else None
+            self._append(self._guide.best_allowed(self._head.logits(hidden)[0].cpu(), previous), hidden)
 
     def _append(self, tokens: list[int], hidden: Tensor | None = None) -> None:
         tokens = tokens[: self._limit - len(self.tokens)]

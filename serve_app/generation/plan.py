@@ -90,7 +90,7 @@ class Planner:
             raise InvalidRequest(f"Token ids must be below {self.facts.vocabulary_size}.")
 
     def _refuse_if_hopeless(self, characters: int) -> None:
-        """Spares the work of tokenising a text that could not fit even as the longest tokens. The count is then a floor."""
+        """Spares tokenising a text that could not fit even as the longest tokens. The count is then a floor."""
         if characters > _QUICKLY_TOKENISED:
             self._require_room(characters // self.vocabulary.longest_piece)
 

@@ -88,7 +88,11 @@ TREE = obj(["n"], n=INTEGER, kids={"type": "array", "items": {"$ref": "#"}})
 @pytest.mark.parametrize(
     ("schema", "good", "bad"),
     [
-        (obj(a=INTEGER, b=STRING), ["a:1,b:§x§", "b:§§,a:-3", "\n  §a§: 1,\n  b: §}§\n"], ["a:1", "a:1,a:1,b:§§", "a:1.5,b:§§"]),
+        (
+            obj(a=INTEGER, b=STRING),
+            ["a:1,b:§x§", "b:§§,a:-3", "\n  §a§: 1,\n  b: §}§\n"],
+            ["a:1", "a:1,a:1,b:§§", "a:1.5,b:§§"],
+        ),
         (obj([], a=INTEGER), ["", "a:1"], ["a:1,", "b:1", " " * 200]),
         (obj(["a"], False, a=INTEGER), ["z:[1,{y:null}],a:1", "a:1,§x y§:true"], ["z:1", "a:1,a:§x§", "a:1,§a§:§x§"]),
         ({"additionalProperties": INTEGER}, ["x:1,y:2"], ["x:true"]),
@@ -102,15 +106,23 @@ TREE = obj(["n"], n=INTEGER, kids={"type": "array", "items": {"$ref": "#"}})
         (obj(a=STRING | {"minLength": 2, "maxLength": 3}), ["a:§éé§"], ["a:§é§", "a:§abcd§"]),
         (obj(a=STRING | {"pattern": r"^\d+/x$|z"}), ["a:§12/x§", "a:§azb§"], ["a:§12/xy§", "a:§§"]),
         (obj(a=STRING | {"pattern": r"(^a$|^b)"}), ["a:§a§", "a:§bc§"], ["a:§ac§"]),
-        (obj(a=STRING | {"pattern": r"^[\s\S]{0,3}$"}), ["a:§\n\"§"], ["a:§abcd§"]),
+        (obj(a=STRING | {"pattern": r"^[\s\S]{0,3}$"}), ['a:§\n"§'], ["a:§abcd§"]),
         (obj(a=STRING | {"format": "date"}), ["a:§2024-02-29§"], ["a:§2023-02-29§"]),
-        (obj(a={"items": INTEGER, "type": "array", "minItems": 2, "maxItems": 3}), ["a:[1, 2]", "a:[1,2,3]"], ["a:[1]", "a:[1,2,3,4]"]),
-        (obj(a={"type": "array", "prefixItems": [INTEGER, STRING], "items": False}), ["a:[]", "a:[1,§§]"], ["a:[§§]", "a:[1,§§,1]"]),
+        (
+            obj(a={"items": INTEGER, "type": "array", "minItems": 2, "maxItems": 3}),
+            ["a:[1, 2]", "a:[1,2,3]"],
+            ["a:[1]", "a:[1,2,3,4]"],
+        ),
+        (
+            obj(a={"type": "array", "prefixItems": [INTEGER, STRING], "items": False}),
+            ["a:[]", "a:[1,§§]"],
+            ["a:[§§]", "a:[1,§§,1]"],
+        ),
         (TREE, ["kids:[{n:2,kids:[]}],n:1"], ["n:1,kids:[{}]"]),
         ({"oneOf": [obj(k={"const": 1}, a=INTEGER), obj(k={"const": 2})]}, ["a:1,k:1", "k:2"], ["k:1"]),
         (obj(["k69"], **{f"k{n:02}": INTEGER for n in range(70)}), ["k69:1", "k03:1,k69:2"], ["k03:1"]),
     ],
-)  # fmt: skip
+)
 def test_arguments_follow_their_schema_in_any_order(rig, schema, good, bad):
     verdicts = {text: rig.accepts(forcing(schema), calling("f", text.replace("§", Q))) for text in good + bad}
     assert verdicts == dict.fromkeys(good, True) | dict.fromkeys(bad, False)

@@ -53,11 +53,16 @@ class Cluster(Clients):
         self.environment |= {"RAY_metrics_report_interval_ms": "1000", "RAY_AUTH_MODE": "disabled"}
         self.dashboard = f"http://127.0.0.1:{self._dashboard}"
         self._stack, self._metrics_ports = stack, []
-        self.head = self._start("--head", f"--port={self._gcs}", f"--dashboard-port={self._dashboard}", "--num-gpus=0")
+        self.head = self._start(
+            *(program("ray"), "start", "--head", "--block", "--num-cpus=1", "--num-gpus=0"),
+            *(f"--port={self._gcs}", f"--dashboard-port={self._dashboard}", "--object-store-memory=200000000"),
+            *(f"--metrics-export-port={self._metrics_port()}", f"--dashboard-agent-listen-port={free_port()}"),
+            *("--min-worker-port=0", "--max-worker-port=0", f"--ray-client-server-port={free_port()}"),
+        )
         self.worker = None
 
     def add_gpu_node(self, gpus):
-        self.worker = self._start(f"--address=127.0.0.1:{self._gcs}", f"--num-gpus={gpus}")
+        self.worker = self._start(sys.executable, "-m", "tests.support.gpu_node", str(gpus), str(self._metrics_port()))
 
     def deploy(self, wait=True, **args):
         config = write_config(Path(self.environment["HOME"], "config.yaml"), self._port, **args)
@@ -72,7 +77,7 @@ class Cluster(Clients):
         return found["applications"].get("easel", {})
 
     def replicas(self, deployment="Model", state="RUNNING"):
-        replicas = self.application()["deployments"][deployment]["replicas"]
+        replicas = self.application()["deployments"].get(deployment, {}).get("replicas", [])
         return [replica for replica in replicas if state in (None, replica["state"])]
 
     def process_of(self, replica):
@@ -91,19 +96,11 @@ class Cluster(Clients):
         samples = _SAMPLE.findall("\n".join(pages))
         return [(name, dict(re.findall(r'(\w+)="([^"]*)"', labels)), float(value)) for name, labels, value in samples]
 
-    def _start(self, *flags):
+    def _metrics_port(self):
         self._metrics_ports.append(free_port())
-        ports = [f"--metrics-export-port={self._metrics_ports[-1]}", f"--dashboard-agent-listen-port={free_port()}"]
-        ports += ["--min-worker-port=0", "--max-worker-port=0"]
-        command = [
-            program("ray"),
-            "start",
-            "--block",
-            "--num-cpus=1",
-            "--object-store-memory=200000000",
-            *ports,
-            *flags,
-        ]
+        return self._metrics_ports[-1]
+
+    def _start(self, *command):
         node = self._stack.enter_context(running(command, self.environment))
         eventually(lambda: "block forever" in node.log or node.process.poll() is not None, 120)
         assert node.process.poll() is None, node.log
