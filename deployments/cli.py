@@ -27,6 +27,7 @@ def serve(
 ) -> None:
     """Serve a model until Ctrl-C. Flags win over EASEL_* variables, and both reach a running cluster."""
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    os.environ.setdefault("PYTHONWARNINGS", "ignore::DeprecationWarning")  # Ray's processes warn about Ray.
     from serve_app.configuration import configure
 
     flags = {"model": model, "api_keys": api_key, "device": device, "quantization": quantization}

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncGenerator
+from contextlib import suppress
 from typing import Any
 
 from fastapi import FastAPI
@@ -67,7 +68,8 @@ class Ingress:
         except (RayError, RayServeException) as error:
             raise ReplicaLost(type(error).__name__) from None
         finally:
-            updates.cancel()  # Leaving the loop does not.
+            with suppress(RayServeException, RayError):  # It raises again whatever kept the call from starting.
+                updates.cancel()  # Leaving the loop does not.
 
 
 class ModelHealth:

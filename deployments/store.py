@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from ray.exceptions import RayError
@@ -46,7 +47,8 @@ class RemoteStore:
             async with asyncio.timeout(_TIMEOUT_S):  # Ray would wait for a replacement replica without end.
                 result = await response
         except (RayError, RayServeException, TimeoutError) as error:
-            response.cancel()
+            with suppress(RayServeException, RayError):
+                response.cancel()
             raise store_is_down(error) from None
         if isinstance(result, RequestError):
             raise result

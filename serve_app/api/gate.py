@@ -31,7 +31,7 @@ class Gate:
         self._keys = Keys(service.settings.api_keys)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan" or (scope["type"] == "http" and scope["path"] in _PROBES):
+        if scope["type"] == "lifespan" or (scope.get("method") == "GET" and scope["path"] in _PROBES):
             await self._app(scope, receive, send)
         elif scope["type"] == "websocket":
             await _refuse_websocket(scope, receive, send)
@@ -54,7 +54,7 @@ class Gate:
 
     async def _serve(self, exchange: Exchange, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            if not f"{scope['path']}/".startswith("/playground/"):
+            if scope["path"] not in _PROBES and not f"{scope['path']}/".startswith("/playground/"):
                 exchange.owner = self._keys.owner(exchange.request.headers)
             await self._app(scope, receive, send)
         except Exception as error:

@@ -16,8 +16,7 @@ router = APIRouter()
 @router.get("/")
 @router.get("/v1")
 async def describe(exchange: CurrentExchange) -> JsonObject:
-    routes = sorted(path for path in exchange.request.app.openapi()["paths"] if path.count("/") > 1 or "token" in path)
-    service = exchange.service
+    service, routes = exchange.service, sorted(exchange.request.app.openapi()["paths"])
     return {"name": "easel", "model": service.model_name, "demo": service.is_demo, "routes": ["/playground", *routes]}
 
 

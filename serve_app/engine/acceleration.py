@@ -38,6 +38,8 @@ def accelerate(weights: Weights, canvas_length: int, options: EngineOptions) -> 
     one_device = all(layer.device == weights.device for layer in weights.layers)
     compiling = on_gpu if options.compile is None else options.compile
 
+    # cuDNN's attention plans anew for each length of keys, and here nearly every call has another.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     attend = chosen.attempt("fused attention", lambda: attention.attend, twins.check_attention)
     product = _expert_product(weights, twins, chosen)
     eager = Stack(weights, product or experts.one_by_one)

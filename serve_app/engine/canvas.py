@@ -18,6 +18,7 @@ class Rules:
 
     canvas_length: int
     stop_tokens: tuple[int, ...]
+    pad_token: int = 0
     max_steps: int = 48
     t_min: float = 0.4
     t_max: float = 0.8
@@ -29,6 +30,7 @@ class Rules:
     def of(cls, generation_config: dict[str, Any], canvas_length: int, stop_tokens: tuple[int, ...]) -> "Rules":
         names = ("t_min", "t_max", "stability_threshold", "confidence_threshold")
         return cls(canvas_length, stop_tokens)._with(
+            pad_token=generation_config.get("pad_token_id"),
             max_steps=generation_config.get("max_denoising_steps"),
             entropy_bound=(generation_config.get("sampler_config") or {}).get("entropy_bound"),
             **{name: generation_config.get(name) for name in names},

@@ -44,7 +44,7 @@ def activation_dtype(weight_dtype: torch.dtype, device: torch.device) -> torch.d
     """A CPU without bf16 instructions multiplies float32 several times faster, even counting the conversion."""
     if device.type == "cuda":
         return weight_dtype
-    capabilities = torch.cpu.get_capabilities()
+    capabilities: dict = getattr(torch.cpu, "get_capabilities", dict)()  # Older releases lack it.
     native = weight_dtype == torch.bfloat16 and any(capabilities.get(name) for name in ("amx_bf16", "avx512_bf16"))
     return weight_dtype if native else torch.float32
 

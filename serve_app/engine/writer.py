@@ -46,6 +46,8 @@ class Writer:
     def write(self, proposal: list[int], hidden: Tensor) -> bool:
         """`hidden` has the row that each token was read from. Returns whether the block is whole."""
         from_canvas = not self.left_to_right
+        if len(proposal) > 1 and set(proposal) == {self._rules.pad_token} and self._rules.stop_tokens:
+            proposal = [self._rules.stop_tokens[0]]  # It has finished without saying so, and would pad to the limit.
         stops = (index + 1 for index, token in enumerate(proposal) if token in self._rules.stop_tokens)
         proposal = proposal[: min(next(stops, len(proposal)), self._limit - len(self.tokens))]
         valid = self._guide.accept(proposal) if self._guide else len(proposal)

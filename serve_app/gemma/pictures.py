@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import math
 import threading
 from typing import Any
 
@@ -13,25 +14,31 @@ from serve_app.errors import InvalidRequest
 MAX_IMAGE_BYTES = 20 * 2**20
 MAX_IMAGE_PIXELS = 40_000_000
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
+_PUBLISHED_SETTINGS = {"patch_size": 16, "pooling_kernel_size": 3, "max_soft_tokens": 280, "resample": 3}
 _DECODERS = threading.Semaphore(2)  # A decoded image can take 160 MB.
 
 
 def decode(data: bytes, settings: dict[str, Any]) -> Picture:
     """`settings` are those of the checkpoint's image processor."""
-    # Imported on first use, since it brings torch into the ingress.
-    from transformers.models.gemma4.image_processing_pil_gemma4 import (
-        Gemma4ImageProcessorPil,
-        get_aspect_ratio_preserving_size,
-    )
-
-    processor = Gemma4ImageProcessorPil(**settings)
-    patch, pooling = processor.patch_size, processor.pooling_kernel_size
+    settings = _PUBLISHED_SETTINGS | settings
+    side = settings["patch_size"] * settings["pooling_kernel_size"]  # of the square that becomes one token
     with _DECODERS:
         image = _upright_rgb(data)
-        patches = processor.max_soft_tokens * pooling**2
-        height, width = get_aspect_ratio_preserving_size(image.height, image.width, patch, patches, pooling)
-        rgb = image.resize((width, height), processor.resample).tobytes()
-    return Picture(rgb, width, height, width * height // (patch * pooling) ** 2, hashlib.sha256(data).digest())
+        across, down = token_grid(image.width, image.height, side, settings["max_soft_tokens"])
+        rgb = image.resize((across * side, down * side), settings["resample"]).tobytes()
+    return Picture(rgb, across * side, down * side, across * down, hashlib.sha256(data).digest())
+
+
+def token_grid(width: int, height: int, side: int, most_tokens: int) -> tuple[int, int]:
+    """The largest grid of about the image's shape.
+
+    transformers has this too, but importing it would bring torch into the ingress and stall its streams for seconds.
+    """
+    scale = math.sqrt(most_tokens * side**2 / (width * height))
+    across, down = int(scale * width / side), int(scale * height / side)
+    if across and down:
+        return across, down
+    return (min(width // height, most_tokens), 1) if across else (1, min(height // width, most_tokens))
 
 
 def _upright_rgb(data: bytes) -> Image.Image:

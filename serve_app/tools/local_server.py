@@ -88,7 +88,8 @@ def running(command: Sequence[str], environment: Mapping[str, str], folder: Path
             process.send_signal(signal.SIGINT)
             with suppress(subprocess.TimeoutExpired):
                 process.wait(_STOP_TIMEOUT_S)
-            for straggler in (*started, process):
+            process.kill()
+            for straggler in started:
                 with suppress(psutil.Error):
                     straggler.kill()
             process.wait()

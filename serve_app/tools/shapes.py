@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from accelerate import init_empty_weights
 from torch import Tensor
 from transformers import DiffusionGemmaForBlockDiffusion
 
@@ -38,8 +39,17 @@ def config_of(shape: str, **changes: Any) -> Any:
 def random_model(shape: str, device: str, dtype: torch.dtype, **changes: Any) -> Any:
     """It never converges and never stops, so a request costs exactly the steps that it asks for."""
     torch.manual_seed(0)
-    with torch.device(device):
+    with init_empty_weights(include_buffers=False):  # transformers would hold the layers twice before tying them.
         model = DiffusionGemmaForBlockDiffusion._from_config(config_of(shape, **changes), dtype=dtype)
+    made: dict[str, Tensor] = {}
+    for name, empty in model.named_parameters(remove_duplicate=False):
+        twin = name.replace("encoder.language_model", "decoder").replace("lm_head", "model.decoder.embed_tokens")
+        if twin not in made:
+            values = torch.ones(empty.shape, dtype=dtype, device=device)
+            made[twin] = torch.nn.Parameter(values.normal_(std=0.02) if empty.dim() > 1 else values)
+        made[name] = made[twin]
+    model.load_state_dict(made, strict=False, assign=True)
+    model.to(device)
     model.generation_config = blank.generation_config()
     model.eval().requires_grad_(False)
     model.model.decoder.embed_tokens.weight[: len(blank.SPECIAL_TOKENS)] = 0

@@ -121,6 +121,9 @@ def test_flat_and_custom_tools(server):
     reply = server.chat(tools=[{"name": "tides"}, {"type": "custom", "custom": {"name": "patch"}}])
     assert reply.choices[0].message.tool_calls[0].custom.input == "+ a line"
     assert "declaration:tides" in server.model.prompt
+    form = {"type": "grammar", "grammar": {"syntax": "regex", "definition": "[+].*"}}
+    server.chat(tools=[{"type": "custom", "custom": {"name": "patch", "format": form}}])
+    assert "[+].*" in server.model.jobs[-1].constraint.grammar
 
 
 def test_an_empty_answer_is_retried_narrower_with_new_seeds(server):
@@ -236,6 +239,7 @@ def test_models_and_health(start, tiny_folder):
     card = server.http.get("/models/a/b").json()
     assert (card["owned_by"], card["created"], card["context_length"], card["canvas_length"]) == ("us", 7, 4096, 8)
     assert server.http.get("/v1/models/other").status_code == 404
+    assert (server.http.head("/health").status_code, server.http.post("/health").status_code) == (200, 405)
     assert CHAT in server.http.get("/").json()["routes"]
     for server.health, status in (("ok", 200), ("idle", 200), ("unavailable", 503)):
         response = server.http.get("/v1/health")

@@ -115,7 +115,8 @@ def test_a_chain_of_stored_responses_outlives_its_beginning_and_the_server(start
 def test_an_item_can_be_referred_to(server):
     item = server.respond().output[0]
     for reference in ({"type": "item_reference", "id": item.id}, {"id": item.id}):
-        server.respond([{"role": "user", "content": "Hi"}, reference, {"role": "user", "content": "More"}])
+        later = server.respond([{"role": "user", "content": "Hi"}, reference, {"role": "user", "content": "More"}])
+        server.openai.responses.delete(later.id)
         assert "<|turn>model\nFine.<turn|>" in server.model.prompt
 
 

@@ -1,8 +1,11 @@
 from dataclasses import replace
 
 import pytest
+import torch
 
 from serve_app.blocks import Job, Sampling
+from serve_app.engine.head import Head
+from serve_app.engine.writer import Writer
 from tests.support.checkpoints import CANVAS
 from tests.support.driving import Run, core_of, finish, job_of, prompt_of, run_alone, run_together
 
@@ -40,6 +43,14 @@ def test_a_block_ends_at_its_first_stop_token(tiny):
     run = run_alone(core_of(stopping, stops=True), job_of(5))
     assert run.tokens == tokens[: tokens.index(tokens[CANVAS + 2]) + 1]
     assert run.blocks[-1].finish == "stop"
+
+
+def test_a_canvas_of_only_padding_ends_the_reply(tiny):
+    writer = Writer(Job([5], 99), tiny.rules, Head(tiny.weights), None)
+    for proposal in ([40] + [0] * (CANVAS - 1), [0] * CANVAS):
+        assert writer.finish is None
+        writer.write(proposal, torch.zeros(CANVAS, 32))
+    assert (writer.finish, writer.tokens[1 + CANVAS :]) == ("stop", [tiny.rules.stop_tokens[0]])
 
 
 def test_a_job_that_takes_over_after_any_block_says_the_same(tiny):

@@ -2,12 +2,15 @@ from dataclasses import replace
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from transformers import Gemma4ImageProcessorPil
+from transformers.models.gemma4.image_processing_pil_gemma4 import get_aspect_ratio_preserving_size
 
 from serve_app.blocks import Job, Sampling
 from serve_app.conversation import Conversation, Image, Message, Text
 from serve_app.engine.canvas import Noise
-from serve_app.gemma.pictures import decode
+from serve_app.gemma.pictures import decode, token_grid
 from serve_app.gemma.prompt import render
 from tests.support.checkpoints import CANVAS
 from tests.support.driving import core_of, run_alone
@@ -49,6 +52,12 @@ def test_logits_match_transformers_when_chunked_and_when_cached(tiny, reference,
     assert [run.cached for run in (cold, half, cached)] == [0, *job.branch_points]
     for run in (cold, half, cached):
         torch.testing.assert_close(logprobs_of(run), expected.log_softmax(dim=-1), atol=2e-3, rtol=1e-3)
+
+
+@given(st.integers(1, 9000), st.integers(1, 9000), st.sampled_from([70, 280]))
+def test_pictures_are_sized_as_transformers_sizes_them(width, height, tokens):
+    across, down = token_grid(width, height, 48, tokens)
+    assert (48 * down, 48 * across) == get_aspect_ratio_preserving_size(height, width, 16, 9 * tokens, 3)
 
 
 def test_the_cache_tells_pictures_apart(tiny, vocabulary):

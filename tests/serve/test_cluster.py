@@ -107,7 +107,7 @@ def test_the_grafana_dashboard_shows_every_metric_and_no_other(cluster):
 def test_a_redeploy_drains_running_streams(cluster):
     cluster.deploy(**TWO)
     old = [cluster.process_of(replica) for name in ("Model", "Ingress") for replica in cluster.replicas(name)]
-    stream = cluster.chat("How do you write?", stream=True, seed=0, extra_body=slowly(256) | {"canvas_length": 4})
+    stream = cluster.chat("How do you write?", stream=True, seed=0, extra_body=slowly(100) | {"canvas_length": 4})
     next(stream)
     cluster.deploy(wait=False, **ELASTIC)
     eventually(lambda: cluster.replicas(state="STOPPING"))

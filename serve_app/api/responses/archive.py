@@ -21,15 +21,16 @@ class Archive:
     def __init__(self, store: Store, owner: str) -> None:
         self._store, self._owner = store, owner
 
-    async def save(self, response: JsonObject, context: list[schema.InputItem], inherited: int) -> None:
-        """The first `inherited` items came from an earlier response."""
+    async def save(self, response: JsonObject, context: list[schema.InputItem]) -> None:
         record: JsonObject = {
             "version": FORMAT_VERSION,
             "response": response,
             "input": [_as_stored(item) for item in context],
         }
         packed = await asyncio.to_thread(lambda: zlib.compress(json.dumps(record).encode()))
-        items = [*record["input"][inherited:], *response["output"]]
+        # An item that came with an id belongs to the response that gave it one.
+        named_here = [stored for stored, item in zip(record["input"], context, strict=True) if item.id is None]
+        items = [*named_here, *response["output"]]
         pointers = {self._key("item", item["id"]): response["id"].encode() for item in items}
         await self._store.put(pointers | {self._key("response", response["id"]): packed})
 

@@ -29,7 +29,7 @@ async def create(exchange: CurrentExchange) -> Response:
 
     async def save(response: JsonObject) -> None:
         if request.store:
-            await archive.save(response, context, inherited=len(context) - len(request.input))
+            await archive.save(response, context)
 
     _, events = await exchange.reply(conversation, options_of(request, toolbox), request.prompt_cache_key)
     writer = StreamWriter(request, toolbox, exchange.service.model_name)
