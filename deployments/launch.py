@@ -42,6 +42,8 @@ def launch(configuration: Configuration, host: str, port: int, console: Console)
         if own_cluster:
             _require_free(host, port)
             checkpoint.weights_folder()  # Here the hub can draw its progress bars.
+        else:
+            _require_not_deployed()
         application, deployed = graph(settings, checkpoint), True
         _deploy(application, host, port, console)
         console.print(_welcome(configuration, checkpoint, host, port), soft_wrap=True, markup=False, highlight=False)
@@ -116,6 +118,13 @@ def _require_free(host: str, port: int) -> None:
         socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
     except OSError as error:
         raise StartupError(f"cannot listen on {host}:{port}: {error.strerror or error}") from None
+
+
+def _require_not_deployed() -> None:
+    """We would replace it, and delete it when we stop."""
+    running = serve.status().applications.get(APPLICATION)
+    if running and running.status not in ("DELETING", "DEPLOY_FAILED"):
+        raise StartupError("the running Ray cluster already serves Easel. Stop that first, or set RAY_ADDRESS=local")
 
 
 def _welcome(configuration: Configuration, checkpoint: Checkpoint, host: str, port: int) -> str:

@@ -55,17 +55,17 @@ Example = tuple[list[int], list[int]]  # the tokens before a block, and the bloc
 
 def example_of(lesson: Lesson, vocabulary: Vocabulary, random: Random) -> Example:
     prompt = render(lesson.conversation, vocabulary)
-    if (
-        random.random() < 0.05
-    ):  # It is too small to learn JSON, so it learns to stop, and leave the rest to the grammar.
+    # It is too small to learn JSON, so it learns to stop, and leave the rest to the grammar.
+    if random.random() < 0.03:
         thought: list[Any] = write_parts(lesson.reply[:-1])[len(OPEN_THOUGHT) if prompt.opens_thought else 0 :]
         begun = vocabulary.encode([*thought, unfinished_json(random)])
         return prompt.tokens + begun, [vocabulary.id(Control.END_TURN)] + [PAD] * (CANVAS - 1)
     pieces: list[Any] = write_parts(lesson.reply)[len(OPEN_THOUGHT) if prompt.opens_thought else 0 :]
     reply = vocabulary.encode([*pieces, Control.RESULT if isinstance(lesson.reply[-1], ToolCall) else Control.END_TURN])
-    # A forced call is started for the model, so a canvas may also begin a few tokens in.
-    starts = [0, random.randrange(0, len(reply), CANVAS), random.randrange(min(len(reply), 8))]
-    (start,) = random.choices(starts, [15, 60, 25])
+    start = 0 if random.random() < 0.2 else random.randrange(0, len(reply), CANVAS)
+    if isinstance(lesson.reply[0], ToolCall) and random.random() < 0.4:  # A forced call is started for the model.
+        opening = random.choice(["call:", "call:get_weather{", "call:get_weather{"])
+        start = len(vocabulary.encode([Control.CALL, opening]))
     block = reply[start : start + CANVAS]
     return prompt.tokens + reply[:start], block + [PAD] * (CANVAS - len(block))
 
@@ -154,7 +154,7 @@ def train(folder: Path, updates: int, seed: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, nargs="?", default=Path(__file__).parent / "easel-demo")
-    parser.add_argument("--updates", type=int, default=3000)
+    parser.add_argument("--updates", type=int, default=2800)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     train(args.folder, args.updates, args.seed)

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -34,32 +35,15 @@ def plain_paths(weights: Weights) -> Paths:
 @torch.inference_mode()
 def accelerate(weights: Weights, canvas_length: int, options: EngineOptions) -> Paths:
     twins, chosen = Twins(weights, canvas_length), _Choices()
-    on_gpu = weights.device.type == "cuda"
-    one_device = all(layer.device == weights.device for layer in weights.layers)
-    compiling = on_gpu if options.compile is None else options.compile
-
+    if options.compile is None:
+        options = replace(options, compile=weights.device.type == "cuda")
     # cuDNN's attention plans anew for each length of keys, and here nearly every call has another.
     torch.backends.cuda.enable_cudnn_sdp(False)
     attend = chosen.attempt("fused attention", lambda: attention.attend, twins.check_attention)
-    product = _expert_product(weights, twins, chosen)
-    eager = Stack(weights, product or experts.one_by_one)
-    stack: Any = eager
-    weigh = (
-        chosen.attempt("compiled sampler", lambda: _compiled(sampler.weigh), twins.check_weigh) if compiling else None
+    network = Network(
+        weights, _stack(weights, canvas_length, options, twins, chosen), attend or attention.attend_plainly
     )
-    if one_device:
-        sizes = bucket_sizes(canvas_length, options.prefill_chunk + options.max_batch_size * canvas_length)
-        compiled = compiling and chosen.attempt("compiled layers", lambda: _compiled_stack(eager), twins.check_layers)
-
-        def bucketed(record: Recorder) -> BucketedStack:
-            return BucketedStack(compiled or eager, sizes, record, oversize=eager)
-
-        graphs = None
-        if on_gpu and product and options.cuda_graphs:  # The plain experts wait for the host, which a graph cannot.
-            check = lambda candidate: twins.check_stack(candidate, compiled or eager)  # noqa: E731
-            graphs = chosen.attempt("CUDA graphs", lambda: bucketed(cuda_graph_recorder()), check)
-        stack = graphs or (bucketed(lambda piece: piece) if compiled else eager)
-    network = Network(weights, stack, attend or attention.attend_plainly)
+    weigh = options.compile and chosen.attempt("compiled sampler", lambda: _compiled(sampler.weigh), twins.check_weigh)
     return Paths(network, Head(weights, weigh or sampler.weigh), chosen.names)
 
 
@@ -78,6 +62,28 @@ class _Choices:
             return None
         self.names.append(name)
         return candidate
+
+
+def _stack(
+    weights: Weights, canvas_length: int, options: EngineOptions, twins: Twins, chosen: _Choices
+) -> Stack | BucketedStack:
+    product = _expert_product(weights, twins, chosen)
+    eager = Stack(weights, product or experts.one_by_one)
+    if any(layer.device != weights.device for layer in weights.layers):
+        return eager
+    compiled = options.compile and chosen.attempt("compiled layers", lambda: _compiled_stack(eager), twins.check_layers)
+    best = compiled or eager
+    sizes = bucket_sizes(canvas_length, options.prefill_chunk + options.max_batch_size * canvas_length)
+
+    def bucketed(record: Recorder) -> BucketedStack:
+        return BucketedStack(best, sizes, record, oversize=eager)
+
+    # The plain experts wait for the host, which a graph cannot do.
+    if weights.device.type == "cuda" and product and options.cuda_graphs:
+        check = partial(twins.check_stack, twin=best)
+        if graphs := chosen.attempt("CUDA graphs", lambda: bucketed(cuda_graph_recorder()), check):
+            return graphs
+    return bucketed(lambda piece: piece) if compiled else eager
 
 
 def _expert_product(weights: Weights, twins: Twins, chosen: _Choices) -> ExpertProduct | None:

@@ -19,6 +19,14 @@ MAX_GRAMMAR_BYTES = 2**20
 # The model's own whitespace is allowed, since forbidding it costs accuracy, but not without end.
 _WHITESPACE = r"[ \n\r\t]{1,64}"
 _JSON_FORMATS = {"date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"}
+_TOKEN_RULES = {
+    "quote": Control.QUOTE,
+    "open_call": Control.CALL,
+    "end_call": Control.END_CALL,
+    "open_thought": Control.CHANNEL,
+    "end_thought": Control.END_CHANNEL,
+    "signpost": Control.THINK,  # means nothing within a call, so the parser skips it
+}
 
 
 def constrain(
@@ -56,16 +64,6 @@ def constrain(
         patterns=tuple(dict.fromkeys(map(pattern_core, _patterns_in([schema, *(tool.parameters for tool in tools)])))),
         signpost=vocabulary.id(_TOKEN_RULES["signpost"]),
     )
-
-
-_TOKEN_RULES = {
-    "quote": Control.QUOTE,
-    "open_call": Control.CALL,
-    "end_call": Control.END_CALL,
-    "open_thought": Control.CHANNEL,
-    "end_thought": Control.END_CHANNEL,
-    "signpost": Control.THINK,  # means nothing within a call, so the parser skips it
-}
 
 
 def _opening(tools: Sequence[Tool], schema: JsonObject | None, forced: bool) -> list[Piece]:

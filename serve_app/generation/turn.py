@@ -3,10 +3,9 @@
 import logging
 import time
 from collections.abc import AsyncGenerator
-from contextlib import closing
 from dataclasses import replace
 
-from serve_app.blocks import Block, Draft, Job
+from serve_app.blocks import Block, Draft, Job, Update
 from serve_app.events import Called, Delta, Drafted, Event, Started, Tally, Waiting
 from serve_app.generation.job_stream import Backend, JobStream, continued
 from serve_app.generation.plan import Plan, Planner
@@ -30,45 +29,47 @@ class Turn:
         self._blocks = 0
 
     async def events(self) -> AsyncGenerator[Event, None]:
-        job, started = self._plan.job, False
-        self._tally.prompt_tokens += len(job.tokens)
-        heard_at = time.monotonic()
+        self._tally.prompt_tokens += len(self._plan.job.tokens)
+        self._stream = self._start(self._plan.job)
         try:
-            while self._reader.reason is None:
-                with closing(JobStream(self._backend, job, self._plan.session, self._settings, self._tally)) as stream:
-                    successor = None
-                    while self._reader.reason is None and successor is None:
-                        update = await stream.next(max(heard_at + self._settings.keep_alive_s - time.monotonic(), 1e-3))
-                        events: list[Event] = [] if started else [Started(len(job.tokens))]
-                        if isinstance(update, Block):
-                            successor = self._read(update, events)
-                        elif isinstance(update, Draft):
-                            events.append(self._drafted(update))
-                        elif update is None and started:
-                            events.append(Waiting())
-                        for event in events:
-                            yield event
-                            started, heard_at = True, time.monotonic()
-                job = successor or job
+            update = await self._stream.next(self._settings.keep_alive_s)
+            events: list[Event] = [Started(len(self._plan.job.tokens)), *(self._take(update) if update else [])]
+            while True:
+                for event in events:
+                    yield event
+                    heard_at = time.monotonic()
+                if self._reader.reason is not None:
+                    break
+                update = await self._stream.next(heard_at + self._settings.keep_alive_s - time.monotonic())
+                events = self._take(update) if update else [Waiting()]
         finally:
+            self._stream.close()
             self._settle()
         yield self._reader.finished(self._tally)
 
-    def _read(self, block: Block, events: list[Event]) -> Job | None:
-        """Adds the block's events. Returns the job that is to take the place of this one, if any."""
+    def _start(self, job: Job) -> JobStream:
+        return JobStream(self._backend, job, self._plan.session, self._settings, self._tally)
+
+    def _take(self, update: Update) -> list[Event]:
+        if isinstance(update, Block):
+            return self._read(update)
+        return [self._drafted(update)] if isinstance(update, Draft) else []
+
+    def _read(self, block: Block) -> list[Event]:
         self._count(block)
-        first = not self._reader.tokens
+        may_retry = not self._reader.tokens and self._retries < _MAX_RETRIES
         uninterrupted = self._reader.read(block)
-        fresh = self._reader.parts.take()
-        if (
-            first
-            and self._reader.reason == "end"
-            and self._retries < _MAX_RETRIES
-            and not any(map(_says_something, fresh))
-        ):
-            return self._retry()
-        events += fresh
-        return None if uninterrupted else continued(self._plan.job, self._reader.tokens)
+        events = self._reader.parts.take()
+        if may_retry and self._reader.reason == "end" and not any(map(_says_something, events)):
+            self._replace_job(self._retry())
+            return []
+        if not uninterrupted and self._reader.reason is None:
+            self._replace_job(continued(self._plan.job, self._reader.tokens))
+        return events
+
+    def _replace_job(self, job: Job) -> None:
+        self._stream.close()
+        self._stream = self._start(job)
 
     def _retry(self) -> Job:
         self._retries += 1

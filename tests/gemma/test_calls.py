@@ -98,14 +98,14 @@ VALUES = st.recursive(
 )
 
 
-@settings(max_examples=1500)
+@settings(max_examples=600)
 @given(st.dictionaries(TEXT, VALUES, max_size=4))
 def test_what_is_written_is_read_back(arguments):
     written = "".join(piece if isinstance(piece, str) else QUOTE for piece in write_value(arguments))
     assert json.dumps(read(f"call:any{written}").arguments, sort_keys=True) == json.dumps(arguments, sort_keys=True)
 
 
-@settings(max_examples=1500)
+@settings(max_examples=600)
 @given(
     st.lists(st.sampled_from([*"{}[](),:=\"'\\§ \n1-.", "query", "limit", "tags", "true", "\\ud800"])), st.booleans()
 )

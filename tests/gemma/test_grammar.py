@@ -286,3 +286,20 @@ def test_the_published_tokenizer_follows_a_grammar(published_folder, published_v
     assert grammars.guide(constraint, []).accept(tokens) == len(tokens)
     ending = grammars.guide(constraint, list(constraint.opening)).wind_up(50)
     assert published_vocabulary.spell(ending) == f"days:0,port:{Q}{Q}}}<tool_call|><|tool_response>"
+
+
+def test_an_agents_whole_catalogue_can_be_enforced(published_folder, published_vocabulary):
+    odd = {"pattern": r"^[\s\S]{0,300}$", "type": "string"}, {"type": "integer", "minimum": 0, "maximum": 2**53 - 1}
+    schema = obj(["k0"], **{f"k{n}": odd[n % 2] for n in range(64)})
+    tools = [Tool(f"mcp__port__tool-{n}", parameters=schema if n == 7 else TREE, strict=True) for n in range(300)]
+    stops = (1, 106, 50)
+    constraint = constrain(Conversation([], tools), False, published_vocabulary, stops)
+    arguments = ",".join(f"k{n}:{n if n % 2 else Q + 'some words ' * 20 + Q}" for n in reversed(range(64)))
+    tokens = published_vocabulary.encode_raw("Calling." + calling("mcp__port__tool-7", arguments))
+    guide = Grammars(published_folder / "tokenizer.json", 262144, stops).guide(constraint, tokens[:9])
+    done = 9
+    for end in range(40, len(tokens), 400):
+        assert guide.accept(tokens[done:end]) == end - done
+        assert guide._matcher.compute_logit_bias()[tokens[end]]
+        done = end
+    assert guide.accept(tokens[done:]) == len(tokens) - done

@@ -2,7 +2,9 @@
 
 import json
 import re
+import socket
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import httpx
 import pytest
@@ -142,6 +144,18 @@ def test_load_scales_it_from_zero_to_two_and_back_and_probes_do_not(cluster):
             busy = False
     assert set().union(*answers) == {lessons.GREETING}
     eventually(probe)
+
+
+def test_the_ingress_scales_too(cluster):
+    cluster.deploy(**ELASTIC)
+    body = json.dumps(STORY | slowly(256)).encode()
+    request = b"POST /chat HTTP/1.1\r\nHost: easel\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body)
+    with ExitStack() as connections:
+        for _ in range(100):
+            connections.enter_context(socket.create_connection(("127.0.0.1", httpx.URL(cluster.url).port))).sendall(
+                request
+            )
+        eventually(lambda: len(cluster.replicas("Ingress", state=None)) == 2)
 
 
 @pytest.fixture(scope="module")

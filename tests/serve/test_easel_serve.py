@@ -82,6 +82,8 @@ def test_on_a_running_cluster_it_carries_the_shells_settings_and_leaves_the_clus
         with easel(installed, shell, "--api-key=unused") as child:
             eventually(lambda: "Easel is serving" in child.log or child.process.poll() is not None, 180)
             assert cluster.chat("Hello").model == "carried"
+            with easel(installed, shell) as second:
+                assert (second.process.wait(60), "already serves Easel" in second.log) == (1, True)
             assert cluster.http.get("/v1/models").status_code == 401
         assert child.process.returncode == 0
         eventually(lambda: not cluster.application())
