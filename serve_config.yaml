@@ -19,8 +19,8 @@ applications:
     import_path: deployments.app:build
     runtime_env:
       env_vars:
-        # Without this Ray would log `args`, keys included.
-        __RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR: deployments.logs.hide_arguments
+        # Ray would log `args`, keys included, before it imports Easel. Easel turns logging on again.
+        __RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR: logging.disable
     args:
       # A folder, a hub id or easel-demo. Unset: the published model if a GPU can hold it and it can be had, else
       # the demo.

@@ -91,7 +91,13 @@ def _model_options(settings: Settings, gpus: int) -> dict[str, Any]:
 def _store(settings: Settings) -> Any:
     on_head = {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}}  # so that it finds its file again
     path = settings.store and str(Path(settings.store).expanduser().absolute())
-    store = _deployment(Store, settings, ray_actor_options=on_head, max_ongoing_requests=_INGRESS_ONGOING)
+    store = _deployment(
+        Store,
+        settings,
+        ray_actor_options=on_head,
+        max_ongoing_requests=_INGRESS_ONGOING,
+        autoscaling_config={"min_replicas": 1, "max_replicas": 1},
+    )
     return store.bind(path, retention_of(settings))
 
 

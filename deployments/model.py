@@ -19,6 +19,9 @@ from serve_app.settings import Settings
 
 logger = logging.getLogger(__name__)
 
+# Parameters. A smaller model's threads mostly wait for each other, and for long if the ingress is using a core.
+_WORTH_THREADS = 20_000_000
+
 
 class Model:
     def __init__(self, checkpoint: Checkpoint, settings: Settings, on_gpu: bool) -> None:
@@ -34,7 +37,8 @@ class Model:
             )
             on_gpu = False
         if not on_gpu:  # Ray limits a replica that reserves no CPU to one thread.
-            torch.set_num_threads(max(_node_cpus() // (settings.max_replicas or 1), 1))
+            share = max(_node_cpus() // (settings.max_replicas or 1), 1)
+            torch.set_num_threads(share if checkpoint.facts().parameters > _WORTH_THREADS else 1)
         options = EngineOptions(**{field.name: getattr(settings, field.name) for field in fields(EngineOptions)})
         options = replace(options, device="cuda" if on_gpu else "cpu")
         try:
