@@ -123,8 +123,6 @@ def optimizers_for(model: DiffusionGemmaForBlockDiffusion) -> list[torch.optim.O
 
 def train(folder: Path, updates: int, seed: int) -> None:
     torch.manual_seed(seed)
-    torch.set_flush_denormal(True)
-    torch.set_num_threads(1)  # A second adds little at this size, and would change the rounding.
     blank.save_tokenizer(folder, WORDS)
     data = batches(Vocabulary(folder / "tokenizer.json", folder / "tokenizer_config.json"), Random(seed), updates)
     model = new_model()
@@ -157,6 +155,8 @@ def main() -> None:
     parser.add_argument("--updates", type=int, default=2800)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
+    torch.set_flush_denormal(True)
+    torch.set_num_threads(1)  # A second adds little at this size, and would change the rounding.
     train(args.folder, args.updates, args.seed)
 
 

@@ -12,7 +12,7 @@ import pytest
 from serve_app.demo import lessons
 from tests.support import cluster as clusters
 from tests.support.cluster import ROOT, closed_port, is_gone
-from tests.support.demo import slowly, text_of
+from tests.support.demo import WEATHER, slowly, text_of
 from tests.support.serving import eventually
 
 TWO = {"model": "easel-demo", "min_replicas": 2, "min_ingress_replicas": 2}
@@ -70,12 +70,8 @@ def test_every_ingress_replica_sees_a_stored_response(cluster):
 
 def test_a_reply_survives_the_death_of_every_replica(cluster):
     cluster.deploy(**TWO)
-    schema = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"type": "string", "minLength": 300}}}
-    fields = {"stream": True, "seed": 1, "stream_options": {"include_usage": True}}
-    requests = [
-        fields | {"extra_body": slowly(100)},
-        fields | {"extra_body": slowly(30), "response_format": schema, "max_tokens": 300},
-    ]
+    fields = {"stream": True, "seed": 1, "stream_options": {"include_usage": True}, "extra_body": slowly(100)}
+    requests = [fields, fields | {"tools": [{"type": "function", "function": WEATHER | {"strict": True}}]}]
     undisturbed = [list(cluster.chat("How do you write?", **each)) for each in requests]
     victims = [cluster.process_of(replica) for replica in cluster.replicas()]
 
@@ -163,7 +159,9 @@ def cramped(cluster):
     with closed_port() as port:
         limits = {"max_replicas": 1, "max_batch_size": 1, "max_queued_requests": 1, "keep_alive_s": 0.2}
         stalls = {"stall_timeout_s": 1, "prefill_chunk": 32768, "max_resumes": 0}
-        cluster.deploy(model="easel-demo", store=f"redis://127.0.0.1:{port}", **limits, **stalls)
+        cluster.deploy(
+            model="easel-demo", max_ingress_replicas=1, store=f"redis://127.0.0.1:{port}", **limits, **stalls
+        )
         eventually(lambda: len(cluster.replicas(state=None)) == len(cluster.replicas("Ingress", None)) == 1)
         yield cluster
 
