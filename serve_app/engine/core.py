@@ -13,7 +13,7 @@ from serve_app.engine.acceleration import Paths, accelerate
 from serve_app.engine.kv_cache import CacheLayout
 from serve_app.engine.loading import LoadedModel
 from serve_app.engine.options import EngineOptions
-from serve_app.engine.placement import GIB, cache_budget
+from serve_app.engine.placement import GIB, cache_budget, keep_freed_memory
 from serve_app.engine.prefix_cache import PrefixCache
 from serve_app.engine.runner import Runner
 from serve_app.engine.scheduler import Limits, Scheduler, Work
@@ -31,6 +31,8 @@ class Core:
     def __init__(self, model: LoadedModel, options: EngineOptions, paths: Paths | None = None) -> None:
         self.paths = paths or accelerate(model.weights, model.rules.canvas_length, options)
         self._model = model
+        if model.weights.device.type == "cpu":
+            keep_freed_memory()
         self._layout = CacheLayout(model.weights, model.rules.canvas_length)
         self._prefixes = PrefixCache(self._layout)
         budget = cache_budget(model.weights) if options.kv_cache_gb is None else int(options.kv_cache_gb * GIB)

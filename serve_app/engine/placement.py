@@ -1,5 +1,8 @@
 """Where weights go, in which precision, and how much memory they leave."""
 
+import ctypes
+from contextlib import suppress
+
 import psutil
 import torch
 
@@ -47,6 +50,14 @@ def activation_dtype(weight_dtype: torch.dtype, device: torch.device) -> torch.d
     capabilities: dict = getattr(torch.cpu, "get_capabilities", dict)()  # Older releases lack it.
     native = weight_dtype == torch.bfloat16 and any(capabilities.get(name) for name in ("amx_bf16", "avx512_bf16"))
     return weight_dtype if native else torch.float32
+
+
+def keep_freed_memory() -> None:
+    """glibc hands a step's larger tensors back to the kernel, and faulting them in again is an eighth of a CPU step."""
+    trim_threshold, top_pad, mmap_threshold = -1, -2, -3
+    with suppress(AttributeError, OSError):  # another C library
+        for option, size in ((mmap_threshold, 32 * 2**20), (trim_threshold, GIB), (top_pad, 64 * 2**20)):
+            ctypes.CDLL(None).mallopt(option, size)
 
 
 def cache_budget(weights: Weights) -> int:
