@@ -4,7 +4,7 @@ import pytest
 
 from serve_app.checkpoint import DEMO_MODEL, Checkpoint
 from serve_app.engine.engine import Engine
-from serve_app.engine.loading import load, load_reference
+from serve_app.engine.loading.loader import load, load_reference
 from serve_app.engine.options import EngineOptions
 from serve_app.gemma.vocabulary import Vocabulary
 from tests.support import checkpoints

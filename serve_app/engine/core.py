@@ -9,20 +9,20 @@ from typing import TYPE_CHECKING
 import torch
 
 from serve_app.blocks import Job, Load, Sampling
-from serve_app.engine.acceleration import Paths, accelerate
-from serve_app.engine.kv_cache import CacheLayout
-from serve_app.engine.loading import LoadedModel
+from serve_app.engine.backends import Paths, accelerate
+from serve_app.engine.decoding.writer import Writer
+from serve_app.engine.loading.loader import LoadedModel
+from serve_app.engine.loading.placement import GIB, cache_budget, keep_freed_memory
+from serve_app.engine.model.kv_cache import CacheLayout
 from serve_app.engine.options import EngineOptions
-from serve_app.engine.placement import GIB, cache_budget, keep_freed_memory
-from serve_app.engine.prefix_cache import PrefixCache
 from serve_app.engine.runner import Runner
-from serve_app.engine.scheduler import Limits, Scheduler, Work
+from serve_app.engine.scheduling.prefix_cache import PrefixCache
+from serve_app.engine.scheduling.scheduler import Limits, Scheduler, Work
 from serve_app.engine.sequence import Deliver, Sequence
-from serve_app.engine.writer import Writer
 from serve_app.errors import ContextOverflow, GenerationFailed, RequestError, StartupError
 
 if TYPE_CHECKING:
-    from serve_app.engine.grammar import Grammars, Guide
+    from serve_app.engine.decoding.grammar import Grammars, Guide
 
 logger = logging.getLogger(__name__)
 
@@ -126,7 +126,7 @@ class Core:
     def _guide(self, job: Job) -> "Guide | None":
         if job.constraint is None:
             return None
-        from serve_app.engine.grammar import Grammars  # needs llguidance, which the tools do without
+        from serve_app.engine.decoding.grammar import Grammars  # needs llguidance, which the tools do without
 
         model = self._model
         assert model.tokenizer_file

@@ -14,7 +14,7 @@ from queue import SimpleQueue
 from serve_app.blocks import Accepted, Block, Job, Load, Update
 from serve_app.checkpoint import Checkpoint
 from serve_app.engine.core import Core
-from serve_app.engine.loading import load
+from serve_app.engine.loading.loader import load
 from serve_app.engine.options import EngineOptions
 from serve_app.engine.sequence import Deliver
 from serve_app.errors import ReplicaClosed, ReplicaLost, RequestError

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from serve_app.engine.head import Head, Reading
-from serve_app.engine.kv_cache import CacheLayout, KVCache, Snapshot
-from serve_app.engine.network import CanvasSpan, EncodedSpan, Network, Span
-from serve_app.engine.prefix_cache import Key, PrefixCache
-from serve_app.engine.scheduler import Work
-from serve_app.engine.vision import Vision
+from serve_app.engine.model.head import Head, Reading
+from serve_app.engine.model.kv_cache import CacheLayout, KVCache, Snapshot
+from serve_app.engine.model.network import CanvasSpan, EncodedSpan, Network, Span
+from serve_app.engine.model.vision import Vision
+from serve_app.engine.scheduling.prefix_cache import Key, PrefixCache
+from serve_app.engine.scheduling.scheduler import Work
 
 
 @dataclass

@@ -5,10 +5,10 @@ import time
 from collections.abc import Callable
 
 from serve_app.blocks import Block, Job, Prefill, Update
-from serve_app.engine.canvas import Canvas, Noise, Rules
-from serve_app.engine.kv_cache import KVCache, Snapshot
-from serve_app.engine.prefix_cache import Key, prefix_keys
-from serve_app.engine.writer import OpenBlock, Writer
+from serve_app.engine.decoding.canvas import Canvas, Noise, Rules
+from serve_app.engine.decoding.writer import OpenBlock, Writer
+from serve_app.engine.model.kv_cache import KVCache, Snapshot
+from serve_app.engine.scheduling.prefix_cache import Key, prefix_keys
 from serve_app.errors import RequestError
 
 Deliver = Callable[[Update | RequestError], None]

@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from serve_app.engine.weights import Weights, tensors_in
+from serve_app.engine.model.weights import Weights, tensors_in
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from serve_app.blocks import Sampling
-from serve_app.engine.acceleration import Paths
-from serve_app.engine.kv_cache import CacheLayout, KVCache
-from serve_app.engine.network import CanvasSpan, EncodedSpan
+from serve_app.engine.backends import Paths
+from serve_app.engine.model.kv_cache import CacheLayout, KVCache
+from serve_app.engine.model.network import CanvasSpan, EncodedSpan
 
 _TEMPERATURE = 0.8
 

@@ -10,16 +10,16 @@ import torch
 from torch import Tensor
 
 from serve_app.blocks import Block
-from serve_app.engine import experts
-from serve_app.engine.acceleration import plain_paths
-from serve_app.engine.assembly import expert_matrix
-from serve_app.engine.canvas import Rules
+from serve_app.engine.backends import plain_paths
 from serve_app.engine.core import Core
-from serve_app.engine.loading import LoadedModel, share_weights
+from serve_app.engine.decoding.canvas import Rules
+from serve_app.engine.kernels import experts
+from serve_app.engine.loading.assembly import expert_matrix
+from serve_app.engine.loading.loader import LoadedModel, share_weights
+from serve_app.engine.model.stack import Stack
+from serve_app.engine.model.weights import Experts, Weights
 from serve_app.engine.options import EngineOptions
-from serve_app.engine.stack import Stack
-from serve_app.engine.twins import relative_error
-from serve_app.engine.weights import Experts, Weights
+from serve_app.engine.self_check import relative_error
 from serve_app.gemma import blank
 from serve_app.tools import hardware, shapes
 from serve_app.tools.contestants import Ask, Easel, OverHttp, Transformers, seconds, step_ms

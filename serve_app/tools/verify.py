@@ -12,7 +12,7 @@ from torch import Tensor
 from serve_app.checkpoint import Checkpoint
 from serve_app.conversation import Conversation, Message, Text, Tool
 from serve_app.engine.core import Core
-from serve_app.engine.loading import load, load_reference
+from serve_app.engine.loading.loader import load, load_reference
 from serve_app.engine.options import EngineOptions
 from serve_app.errors import StartupError
 from serve_app.gemma.prompt import render

@@ -10,12 +10,12 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from serve_app.engine import experts
-from serve_app.engine.acceleration import accelerate, plain_paths
-from serve_app.engine.buckets import BucketedStack, bucket_sizes
+from serve_app.engine.backends import accelerate, plain_paths
+from serve_app.engine.graphs import BucketedStack, bucket_sizes
+from serve_app.engine.kernels import experts
+from serve_app.engine.model.stack import Stack
 from serve_app.engine.options import EngineOptions
-from serve_app.engine.stack import Stack
-from serve_app.engine.twins import Twins
+from serve_app.engine.self_check import Twins
 from tests.support.checkpoints import CANVAS
 from tests.support.driving import Run, core_of, job_of, run_together
 from tests.support.routing import ROUTINGS, routed

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from serve_app.blocks import Job, Sampling
-from serve_app.engine.head import Head
-from serve_app.engine.writer import Writer
+from serve_app.engine.decoding.writer import Writer
+from serve_app.engine.model.head import Head
 from tests.support.checkpoints import CANVAS
 from tests.support.driving import Run, core_of, finish, job_of, prompt_of, run_alone, run_together
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from serve_app.engine.acceleration import plain_paths
-from serve_app.engine.kv_cache import CacheLayout
-from serve_app.engine.placement import GIB
+from serve_app.engine.backends import plain_paths
+from serve_app.engine.loading.placement import GIB
+from serve_app.engine.model.kv_cache import CacheLayout
 from serve_app.errors import ContextOverflow
 from tests.support.checkpoints import CANVAS
 from tests.support.driving import Run, core_of, finish, job_of, run_alone, run_together

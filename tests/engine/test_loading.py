@@ -11,16 +11,16 @@ from safetensors.torch import load_file, save_file
 from transformers import DiffusionGemmaConfig, DiffusionGemmaForBlockDiffusion
 
 from serve_app.checkpoint import Checkpoint
-from serve_app.engine import fp8
-from serve_app.engine.acceleration import accelerate, plain_paths
-from serve_app.engine.assembly import Source, assemble
-from serve_app.engine.canvas import Rules
-from serve_app.engine.kv_cache import CacheLayout
-from serve_app.engine.loading import load, rules_of
+from serve_app.engine.backends import accelerate, plain_paths
+from serve_app.engine.decoding.canvas import Rules
+from serve_app.engine.kernels import fp8
+from serve_app.engine.loading.assembly import Source, assemble
+from serve_app.engine.loading.loader import load, rules_of
+from serve_app.engine.loading.placement import device_map, spread
+from serve_app.engine.model.kv_cache import CacheLayout
+from serve_app.engine.model.weights import tensors_in
 from serve_app.engine.options import EngineOptions
-from serve_app.engine.placement import device_map, spread
-from serve_app.engine.twins import relative_error
-from serve_app.engine.weights import tensors_in
+from serve_app.engine.self_check import relative_error
 from serve_app.errors import StartupError
 from serve_app.gemma.pictures import decode
 from serve_app.gemma.vocabulary import Vocabulary

@@ -7,8 +7,8 @@ import torch
 from transformers.models.diffusion_gemma import generation_diffusion_gemma as generation
 
 from serve_app.blocks import Draft, Job, Sampling
-from serve_app.engine.acceleration import accelerate, plain_paths
-from serve_app.engine.canvas import Noise
+from serve_app.engine.backends import accelerate, plain_paths
+from serve_app.engine.decoding.canvas import Noise
 from serve_app.engine.options import EngineOptions
 from serve_app.tools.logits import our_logits, reference_logits
 from tests.support.checkpoints import CANVAS, WINDOW

@@ -9,7 +9,7 @@ from transformers.models.gemma4.image_processing_pil_gemma4 import get_aspect_ra
 
 from serve_app.blocks import Job, Sampling
 from serve_app.conversation import Conversation, Image, Message, Text
-from serve_app.engine.canvas import Noise
+from serve_app.engine.decoding.canvas import Noise
 from serve_app.gemma.pictures import decode, token_grid
 from serve_app.gemma.prompt import render
 from tests.support.checkpoints import CANVAS

@@ -2,9 +2,9 @@ from dataclasses import replace
 
 import pytest
 
-from serve_app.engine.kv_cache import CacheLayout
-from serve_app.engine.placement import GIB
-from serve_app.engine.weights import tensors_in
+from serve_app.engine.loading.placement import GIB
+from serve_app.engine.model.kv_cache import CacheLayout
+from serve_app.engine.model.weights import tensors_in
 from tests.support.checkpoints import CANVAS, WINDOW
 from tests.support.driving import core_of, job_of, prompt_of, run_alone, run_together
 

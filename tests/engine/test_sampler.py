@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from serve_app.blocks import Sampling
-from serve_app.engine import sampler
+from serve_app.engine.kernels import sampler
 
 ODDS = torch.tensor([[0.2, 1.0, 0.0, 0.5, 0.3, 0.0]])
 

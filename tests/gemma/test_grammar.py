@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from serve_app.blocks import Job, Sampling
 from serve_app.conversation import Conversation, InputGrammar, Tool, ToolChoice
-from serve_app.engine.grammar import Grammars
-from serve_app.engine.writer import MAX_REPAIRS, Writer
+from serve_app.engine.decoding.grammar import Grammars
+from serve_app.engine.decoding.writer import MAX_REPAIRS, Writer
 from serve_app.errors import InvalidRequest
 from serve_app.gemma.grammar import constrain
 from tests.support.checkpoints import CANVAS

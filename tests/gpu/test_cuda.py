@@ -8,13 +8,13 @@ import torch
 
 from serve_app.blocks import Picture, PlacedPicture
 from serve_app.checkpoint import Checkpoint
-from serve_app.engine import experts, fp8
-from serve_app.engine.acceleration import accelerate, plain_paths
+from serve_app.engine.backends import accelerate, plain_paths
 from serve_app.engine.core import Core
 from serve_app.engine.engine import Engine
-from serve_app.engine.loading import LoadedModel, load, load_reference, share_weights
+from serve_app.engine.kernels import experts, fp8
+from serve_app.engine.loading.loader import LoadedModel, load, load_reference, share_weights
 from serve_app.engine.options import EngineOptions
-from serve_app.engine.twins import relative_error
+from serve_app.engine.self_check import relative_error
 from serve_app.tools import shapes, verify
 from serve_app.tools.logits import our_logits, reference_logits
 from tests.support.checkpoints import CANVAS
@@ -46,7 +46,7 @@ def assert_as_on_the_cpu(core, tiny, jobs=JOBS):
 @pytest.mark.parametrize("routing", ROUTINGS)
 @pytest.mark.parametrize("form", ["float32", "bfloat16", "fp8", "native fp8"])
 def test_triton_experts(routing, form):
-    from serve_app.engine.experts_triton import TritonExperts
+    from serve_app.engine.kernels.experts_triton import TritonExperts
 
     if form == "native fp8" and not fp8.has_native_products(torch.device("cuda")):
         pytest.skip("this card has no FP8 products")

@@ -2,8 +2,8 @@
 
 import torch
 
-from serve_app.engine.assembly import expert_matrix
-from serve_app.engine.weights import Experts
+from serve_app.engine.loading.assembly import expert_matrix
+from serve_app.engine.model.weights import Experts
 
 ROUTINGS = ["even", "skewed", "all alike", "one row"]
 

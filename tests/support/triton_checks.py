@@ -7,9 +7,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from serve_app.engine import experts, experts_triton
-from serve_app.engine.twins import relative_error
-from serve_app.engine.weights import Experts
+from serve_app.engine.kernels import experts, experts_triton
+from serve_app.engine.model.weights import Experts
+from serve_app.engine.self_check import relative_error
 from tests.support.routing import ROUTINGS, routed
 
 

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from serve_app.engine import layers
+from serve_app.engine.model import layers
 from serve_app.tools import bench, hardware, scenarios, shapes, verify
 
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from serve_app.blocks import Sampling, Score
-from serve_app.engine import sampler
-from serve_app.engine.weights import Weights
+from serve_app.engine.kernels import sampler
+from serve_app.engine.model.weights import Weights
 
 # On a GPU every tile reads the whole embedding again, so a tile is a whole canvas.
 _TILE_ROWS = {"cpu": 64, "cuda": 256}

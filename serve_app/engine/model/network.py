@@ -7,11 +7,12 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from serve_app.engine import attention, layers
-from serve_app.engine.attention import Sight
-from serve_app.engine.kv_cache import KVCache, Snapshot
-from serve_app.engine.stack import Attend, Rows
-from serve_app.engine.weights import AttentionShape, Weights
+from serve_app.engine.kernels import attention
+from serve_app.engine.kernels.attention import Sight
+from serve_app.engine.model import layers
+from serve_app.engine.model.kv_cache import KVCache, Snapshot
+from serve_app.engine.model.stack import Attend, Rows
+from serve_app.engine.model.weights import AttentionShape, Weights
 
 
 @dataclass(frozen=True)

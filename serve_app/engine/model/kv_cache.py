@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from serve_app.engine.weights import AttentionShape, Weights
+from serve_app.engine.model.weights import AttentionShape, Weights
 
 
 @dataclass(eq=False)

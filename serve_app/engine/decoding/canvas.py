@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from serve_app.blocks import Draft, Sampling
-from serve_app.engine import sampler
+from serve_app.engine.kernels import sampler
 from serve_app.errors import GenerationFailed
 
 

@@ -3,8 +3,8 @@
 from collections import deque
 from dataclasses import dataclass
 
-from serve_app.engine.kv_cache import CacheLayout
-from serve_app.engine.prefix_cache import PrefixCache
+from serve_app.engine.model.kv_cache import CacheLayout
+from serve_app.engine.scheduling.prefix_cache import PrefixCache
 from serve_app.engine.sequence import Sequence
 
 _SMALLEST_CHUNK = 64

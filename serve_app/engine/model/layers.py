@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.functional import linear
 
-from serve_app.engine.weights import Layer, Mlp, Rotary
+from serve_app.engine.model.weights import Layer, Mlp, Rotary
 
 
 def rms_norm(rows: Tensor, weight: Tensor | None, eps: float) -> Tensor:

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from serve_app.engine import attention, experts, layers, sampler
-from serve_app.engine.attention import Sight
-from serve_app.engine.stack import ExpertProduct, Rows, Stack
-from serve_app.engine.weights import Weights
+from serve_app.engine.kernels import attention, experts, sampler
+from serve_app.engine.kernels.attention import Sight
+from serve_app.engine.model import layers
+from serve_app.engine.model.stack import ExpertProduct, Rows, Stack
+from serve_app.engine.model.weights import Weights
 
 _FP8_TOLERANCE = 0.1  # Rounding the inputs to e4m3 twice moves the result by about 5%.
 

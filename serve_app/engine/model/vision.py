@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from serve_app.blocks import Picture
-from serve_app.engine.assembly import Source
+from serve_app.engine.loading.assembly import Source
 
 
 class Vision:

@@ -10,7 +10,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from serve_app.engine.stack import Attend, Rows, Stack
+from serve_app.engine.model.stack import Attend, Rows, Stack
 
 Piece = Callable[[], None]
 Recorder = Callable[[Piece], Piece]

@@ -10,13 +10,13 @@ from safetensors import SafetensorError
 from transformers import DiffusionGemmaConfig, DiffusionGemmaForBlockDiffusion
 
 from serve_app.checkpoint import Checkpoint
-from serve_app.engine.assembly import Source, assemble
-from serve_app.engine.canvas import Rules
+from serve_app.engine.decoding.canvas import Rules
+from serve_app.engine.loading.assembly import Source, assemble
+from serve_app.engine.loading.placement import device_map, devices_for
+from serve_app.engine.loading.tensor_files import TensorFiles
+from serve_app.engine.model.vision import Vision
+from serve_app.engine.model.weights import Weights
 from serve_app.engine.options import EngineOptions
-from serve_app.engine.placement import device_map, devices_for
-from serve_app.engine.tensor_files import TensorFiles
-from serve_app.engine.vision import Vision
-from serve_app.engine.weights import Weights
 from serve_app.errors import StartupError
 
 

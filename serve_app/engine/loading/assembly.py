@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from serve_app.engine import fp8
-from serve_app.engine.placement import activation_dtype, spread
-from serve_app.engine.weights import AttentionShape, ExpertMatrix, Experts, Layer, Mlp, Rotary, Weights
+from serve_app.engine.kernels import fp8
+from serve_app.engine.loading.placement import activation_dtype, spread
+from serve_app.engine.model.weights import AttentionShape, ExpertMatrix, Experts, Layer, Mlp, Rotary, Weights
 from serve_app.errors import StartupError
 
 

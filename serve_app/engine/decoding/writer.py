@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Literal
 from torch import Tensor
 
 from serve_app.blocks import Job, Score
-from serve_app.engine.canvas import Rules, require_finite
-from serve_app.engine.head import Head
+from serve_app.engine.decoding.canvas import Rules, require_finite
+from serve_app.engine.model.head import Head
 
 if TYPE_CHECKING:
-    from serve_app.engine.grammar import Guide
+    from serve_app.engine.decoding.grammar import Guide
 
 # Each repair costs a new canvas. After this many, a block is finished one token at a time.
 MAX_REPAIRS = 3

@@ -6,8 +6,8 @@ from contextlib import suppress
 import psutil
 import torch
 
+from serve_app.engine.model.weights import Weights
 from serve_app.engine.options import EngineOptions
-from serve_app.engine.weights import Weights
 from serve_app.errors import StartupError
 
 GIB = 2**30

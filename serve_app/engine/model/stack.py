@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from serve_app.engine import experts, layers
-from serve_app.engine.weights import AttentionShape, Experts, Layer, Weights
+from serve_app.engine.kernels import experts
+from serve_app.engine.model import layers
+from serve_app.engine.model.weights import AttentionShape, Experts, Layer, Weights
 
 # Given a layer's index, queries, keys and values, it fills the last tensor, which is shaped like the queries.
 Attend = Callable[[int, Tensor, Tensor, Tensor, Tensor], None]

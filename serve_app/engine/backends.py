@@ -9,14 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from serve_app.engine import attention, experts, fp8, layers, sampler
-from serve_app.engine.buckets import BucketedStack, Recorder, bucket_sizes, cuda_graph_recorder
-from serve_app.engine.head import Head
-from serve_app.engine.network import Network
+from serve_app.engine.graphs import BucketedStack, Recorder, bucket_sizes, cuda_graph_recorder
+from serve_app.engine.kernels import attention, experts, fp8, sampler
+from serve_app.engine.model import layers
+from serve_app.engine.model.head import Head
+from serve_app.engine.model.network import Network
+from serve_app.engine.model.stack import ExpertProduct, Stack
+from serve_app.engine.model.weights import Weights
 from serve_app.engine.options import EngineOptions
-from serve_app.engine.stack import ExpertProduct, Stack
-from serve_app.engine.twins import Twins
-from serve_app.engine.weights import Weights
+from serve_app.engine.self_check import Twins
 
 logger = logging.getLogger(__name__)
 
@@ -97,7 +98,7 @@ def _expert_product(weights: Weights, twins: Twins, chosen: _Choices) -> ExpertP
 
 
 def _triton_experts(native_fp8: bool) -> ExpertProduct:
-    from serve_app.engine.experts_triton import TritonExperts  # CPU builds of torch come without Triton.
+    from serve_app.engine.kernels.experts_triton import TritonExperts  # CPU builds of torch come without Triton.
 
     return TritonExperts(native_fp8)
 

@@ -6,7 +6,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Iterable, Iterator
 
 from serve_app.blocks import Job
-from serve_app.engine.kv_cache import CacheLayout, Segment, Snapshot
+from serve_app.engine.model.kv_cache import CacheLayout, Segment, Snapshot
 
 Key = tuple[int, bytes]  # a prefix's length and digest
 

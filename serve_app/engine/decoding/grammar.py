@@ -10,7 +10,7 @@ from llguidance import LLMatcher, LLTokenizer
 from torch import Tensor
 
 from serve_app.blocks import Constraint
-from serve_app.engine.ending import EndingFinder
+from serve_app.engine.decoding.ending import EndingFinder
 from serve_app.errors import GenerationFailed, InvalidRequest
 
 _CACHED_GRAMMARS = 64

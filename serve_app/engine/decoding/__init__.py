@@ -1,0 +1,1 @@
+"""What a request feeds the model next, and when its tokens are final."""

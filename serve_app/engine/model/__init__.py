@@ -1,0 +1,1 @@
+"""The network, as functions of a forward batch and weights."""
