@@ -19,7 +19,7 @@ class Sampling:
 
 
 @dataclass(frozen=True)
-class Picture:
+class DecodedImage:
     """An image at the size that the vision tower reads."""
 
     rgb: bytes = field(repr=False)
@@ -30,13 +30,13 @@ class Picture:
 
 
 @dataclass(frozen=True)
-class PlacedPicture:
+class PlacedImage:
     start: int
-    picture: Picture
+    image: DecodedImage
 
     @property
     def end(self) -> int:
-        return self.start + self.picture.token_count
+        return self.start + self.image.token_count
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Job:
     branch_points: tuple[int, ...] = ()
     # Only jobs with the same salt share prefixes.
     cache_salt: str = ""
-    pictures: tuple[PlacedPicture, ...] = ()
+    images: tuple[PlacedImage, ...] = ()
     constraint: Constraint | None = None
     first_canvas_length: int | None = None
     top_logprobs: int | None = None  # None for no scores at all

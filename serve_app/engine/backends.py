@@ -1,4 +1,4 @@
-"""Choose the fastest paths that work on this machine. Each must first agree with its plain twin."""
+"""Choose the fastest backends that work on this machine. Each must first agree with its plain twin."""
 
 import logging
 from collections.abc import Callable
@@ -17,35 +17,37 @@ from serve_app.engine.model.network import Network
 from serve_app.engine.model.stack import ExpertProduct, Stack
 from serve_app.engine.model.weights import Weights
 from serve_app.engine.options import EngineOptions
-from serve_app.engine.self_check import Twins
+from serve_app.engine.self_check import SelfCheck
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Paths:
+class Backends:
     network: Network
     head: Head
-    names: list[str]  # of the accelerated paths in use
+    names: list[str]  # of the accelerated backends in use
 
 
-def plain_paths(weights: Weights) -> Paths:
-    return Paths(Network(weights, Stack(weights)), Head(weights), [])
+def reference_backends(weights: Weights) -> Backends:
+    return Backends(Network(weights, Stack(weights)), Head(weights), [])
 
 
 @torch.inference_mode()
-def accelerate(weights: Weights, canvas_length: int, options: EngineOptions) -> Paths:
-    twins, chosen = Twins(weights, canvas_length), _Choices()
+def choose_backends(weights: Weights, canvas_length: int, options: EngineOptions) -> Backends:
+    self_check, chosen = SelfCheck(weights, canvas_length), _Choices()
     if options.compile is None:
         options = replace(options, compile=weights.device.type == "cuda")
     # cuDNN's attention plans anew for each length of keys, and here nearly every call has another.
     torch.backends.cuda.enable_cudnn_sdp(False)
-    attend = chosen.attempt("fused attention", lambda: attention.attend, twins.check_attention)
+    attend = chosen.attempt("fused attention", lambda: attention.attend, self_check.check_attention)
     network = Network(
-        weights, _stack(weights, canvas_length, options, twins, chosen), attend or attention.attend_plainly
+        weights, _stack(weights, canvas_length, options, self_check, chosen), attend or attention.attend_reference
     )
-    weigh = options.compile and chosen.attempt("compiled sampler", lambda: _compiled(sampler.weigh), twins.check_weigh)
-    return Paths(network, Head(weights, weigh or sampler.weigh), chosen.names)
+    weigh = options.compile and chosen.attempt(
+        "compiled sampler", lambda: _compiled(sampler.weigh), self_check.check_weigh
+    )
+    return Backends(network, Head(weights, weigh or sampler.weigh), chosen.names)
 
 
 class _Choices:
@@ -66,13 +68,15 @@ class _Choices:
 
 
 def _stack(
-    weights: Weights, canvas_length: int, options: EngineOptions, twins: Twins, chosen: _Choices
+    weights: Weights, canvas_length: int, options: EngineOptions, self_check: SelfCheck, chosen: _Choices
 ) -> Stack | BucketedStack:
-    product = _expert_product(weights, twins, chosen)
+    product = _expert_product(weights, self_check, chosen)
     eager = Stack(weights, product or experts.one_by_one)
     if any(layer.device != weights.device for layer in weights.layers):
         return eager
-    compiled = options.compile and chosen.attempt("compiled layers", lambda: _compiled_stack(eager), twins.check_layers)
+    compiled = options.compile and chosen.attempt(
+        "compiled layers", lambda: _compiled_stack(eager), self_check.check_layers
+    )
     best = compiled or eager
     sizes = bucket_sizes(canvas_length, options.prefill_chunk + options.max_batch_size * canvas_length)
 
@@ -81,20 +85,20 @@ def _stack(
 
     # The plain experts wait for the host, which a graph cannot do.
     if weights.device.type == "cuda" and product and options.cuda_graphs:
-        check = partial(twins.check_stack, twin=best)
+        check = partial(self_check.check_stack, twin=best)
         if graphs := chosen.attempt("CUDA graphs", lambda: bucketed(cuda_graph_recorder()), check):
             return graphs
     return bucketed(lambda piece: piece) if compiled else eager
 
 
-def _expert_product(weights: Weights, twins: Twins, chosen: _Choices) -> ExpertProduct | None:
+def _expert_product(weights: Weights, self_check: SelfCheck, chosen: _Choices) -> ExpertProduct | None:
     if weights.device.type == "cpu":
-        return chosen.attempt("grouped experts", lambda: experts.in_groups, twins.check_experts)
+        return chosen.attempt("grouped experts", lambda: experts.in_groups, self_check.check_experts)
     quantized = weights.layers[0].experts.down.scales is not None
     native = None
     if quantized and all(fp8.has_native_products(layer.device) for layer in weights.layers):
-        native = chosen.attempt("native FP8 experts", lambda: _triton_experts(True), twins.check_fp8_experts)
-    return native or chosen.attempt("Triton experts", lambda: _triton_experts(False), twins.check_experts)
+        native = chosen.attempt("native FP8 experts", lambda: _triton_experts(True), self_check.check_fp8_experts)
+    return native or chosen.attempt("Triton experts", lambda: _triton_experts(False), self_check.check_experts)
 
 
 def _triton_experts(native_fp8: bool) -> ExpertProduct:

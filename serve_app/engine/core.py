@@ -9,37 +9,39 @@ from typing import TYPE_CHECKING
 import torch
 
 from serve_app.blocks import Job, Load, Sampling
-from serve_app.engine.backends import Paths, accelerate
+from serve_app.engine.backends import Backends, choose_backends
 from serve_app.engine.decoding.writer import Writer
 from serve_app.engine.loading.loader import LoadedModel
 from serve_app.engine.loading.placement import GIB, cache_budget, keep_freed_memory
 from serve_app.engine.model.kv_cache import CacheLayout
 from serve_app.engine.options import EngineOptions
-from serve_app.engine.runner import Runner
+from serve_app.engine.runner import ModelRunner
 from serve_app.engine.scheduling.prefix_cache import PrefixCache
-from serve_app.engine.scheduling.scheduler import Limits, Scheduler, Work
+from serve_app.engine.scheduling.scheduler import Limits, ScheduledRequest, Scheduler
 from serve_app.engine.sequence import Deliver, Sequence
 from serve_app.errors import ContextOverflow, GenerationFailed, RequestError, StartupError
 
 if TYPE_CHECKING:
-    from serve_app.engine.decoding.grammar import Grammars, Guide
+    from serve_app.engine.decoding.grammar import GrammarMatcher, Grammars
 
 logger = logging.getLogger(__name__)
 
 
 class Core:
-    def __init__(self, model: LoadedModel, options: EngineOptions, paths: Paths | None = None) -> None:
-        self.paths = paths or accelerate(model.weights, model.rules.canvas_length, options)
+    def __init__(self, model: LoadedModel, options: EngineOptions, backends: Backends | None = None) -> None:
+        self.backends = backends or choose_backends(model.weights, model.denoising.canvas_length, options)
         self._model = model
         if model.weights.device.type == "cpu":
             keep_freed_memory()
-        self._layout = CacheLayout(model.weights, model.rules.canvas_length)
+        self._layout = CacheLayout(model.weights, model.denoising.canvas_length)
         self._prefixes = PrefixCache(self._layout)
         budget = cache_budget(model.weights) if options.kv_cache_gb is None else int(options.kv_cache_gb * GIB)
         for_prefixes = budget if options.prefix_cache_gb is None else int(options.prefix_cache_gb * GIB)
         limits = Limits(options.max_batch_size, options.prefill_chunk, budget, for_prefixes)
         self._scheduler = Scheduler(limits, self._layout, self._prefixes)
-        self._runner = Runner(self.paths.network, self.paths.head, model.vision, self._layout, self._prefixes)
+        self._runner = ModelRunner(
+            self.backends.network, self.backends.head, model.vision, self._layout, self._prefixes
+        )
         # The most tokens, prompt and reply together, that fit when a request has the memory to itself.
         self.capacity = bisect_right(range(1, 2**30), budget, key=self._layout.request_bytes)
         self._batch_size = 0
@@ -58,7 +60,7 @@ class Core:
 
     def warm_up(self) -> None:
         """Two steps of a small job, so that the first request pays for no lazy set-up."""
-        width = self._model.rules.canvas_length
+        width = self._model.denoising.canvas_length
         if self.capacity < 2 * width:
             raise StartupError("no memory is left for the KV cache: raise kv_cache_gb, or set quantization to fp8")
         self.add(self.prepare(Job([0] * width, 1, Sampling(seed=0, max_steps=2)), lambda update: None))
@@ -71,8 +73,8 @@ class Core:
         if room < 1:
             raise ContextOverflow.of(len(job.tokens), self.capacity - 1)
         job = replace(job, max_tokens=min(job.max_tokens, room))
-        rules = self._model.rules.for_request(job.sampling)
-        return Sequence(job, rules, Writer(job, rules, self.paths.head, self._guide(job)), deliver)
+        denoising = self._model.denoising.for_request(job.sampling)
+        return Sequence(job, denoising, Writer(job, denoising, self.backends.head, self._matcher(job)), deliver)
 
     def add(self, sequence: Sequence) -> None:
         if sequence.writer.finish:  # Its opening tokens have reached the limit.
@@ -103,7 +105,7 @@ class Core:
                 self.remove(sequence)
         self._prefixes.shrink_to(self._scheduler.prefix_room)
 
-    def _recover(self, work: list[Work], error: Exception) -> None:
+    def _recover(self, work: list[ScheduledRequest], error: Exception) -> None:
         if self._model.weights.device.type == "cuda":
             torch.cuda.synchronize()  # After a fault in a kernel every call fails, and this one ends the engine.
         self._scheduler.rewind(work)
@@ -123,7 +125,7 @@ class Core:
         self.remove(sequence)
         sequence.deliver(error)
 
-    def _guide(self, job: Job) -> "Guide | None":
+    def _matcher(self, job: Job) -> "GrammarMatcher | None":
         if job.constraint is None:
             return None
         from serve_app.engine.decoding.grammar import Grammars  # needs llguidance, which the tools do without
@@ -132,8 +134,10 @@ class Core:
         assert model.tokenizer_file
         with self._grammars_lock:
             if self._grammars is None:
-                self._grammars = Grammars(model.tokenizer_file, len(model.weights.embedding), model.rules.stop_tokens)
-        return self._grammars.guide(job.constraint, job.tokens[len(job.tokens) - job.produced :])
+                self._grammars = Grammars(
+                    model.tokenizer_file, len(model.weights.embedding), model.denoising.stop_tokens
+                )
+        return self._grammars.matcher(job.constraint, job.tokens[len(job.tokens) - job.produced :])
 
 
 def _is_out_of_memory(error: Exception) -> bool:

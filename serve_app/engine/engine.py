@@ -45,13 +45,16 @@ class Engine:
         def build() -> Core:
             logger.info("Loading the weights of %s.", checkpoint.name)
             model = load(checkpoint, options)
-            logger.info("Checking the fast paths and warming up.")
+            logger.info("Checking the fast backends and warming up.")
             return Core(model, options)
 
         engine = cls(build, stall_timeout_s, observe)
-        paths, memory = ", ".join(engine.core.paths.names) or "plain paths", engine.core.load.budget_bytes / 2**30
+        backends, memory = (
+            ", ".join(engine.core.backends.names) or "plain backends",
+            engine.core.load.budget_bytes / 2**30,
+        )
         logger.info(
-            "The engine is ready on %s, with %s and %.1f GiB for keys and values.", options.device, paths, memory
+            "The engine is ready on %s, with %s and %.1f GiB for keys and values.", options.device, backends, memory
         )
         return engine
 

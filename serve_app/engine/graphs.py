@@ -10,7 +10,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from serve_app.engine.model.stack import Attend, Rows, Stack
+from serve_app.engine.model.stack import Attend, ForwardBatch, Stack
 
 Piece = Callable[[], None]
 Recorder = Callable[[Piece], Piece]
@@ -47,7 +47,7 @@ class BucketedStack:
             return torch.zeros(sizes[-1], *shape, dtype=weights.dtype, device=weights.device)
 
         rotations = {shape: buffer(2, shape.head_dim) for shape in weights.rotaries}
-        self._rows = Rows(buffer(weights.embedding.shape[1]), buffer(1).bool(), rotations)
+        self._rows = ForwardBatch(buffer(weights.embedding.shape[1]), buffer(1).bool(), rotations)
         # queries, keys, values and the attended
         self._heads = {
             shape: [buffer(n, shape.head_dim) for n in (shape.heads, shape.kv_heads, shape.kv_heads, shape.heads)]
@@ -58,7 +58,7 @@ class BucketedStack:
             size: [record(partial(self._advance, index, size)) for index in boundaries] for size in reversed(sizes)
         }
 
-    def __call__(self, rows: Rows, attend: Attend) -> Tensor:
+    def __call__(self, rows: ForwardBatch, attend: Attend) -> Tensor:
         count = len(rows.hidden)
         if count > self._sizes[-1]:
             return self._oversize(rows, attend)

@@ -7,37 +7,37 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from serve_app.engine.model.head import Head, Reading
+from serve_app.engine.model.head import Head, SamplerOutput
 from serve_app.engine.model.kv_cache import CacheLayout, KVCache, Snapshot
 from serve_app.engine.model.network import CanvasSpan, EncodedSpan, Network, Span
 from serve_app.engine.model.vision import Vision
 from serve_app.engine.scheduling.prefix_cache import Key, PrefixCache
-from serve_app.engine.scheduling.scheduler import Work
+from serve_app.engine.scheduling.scheduler import ScheduledRequest
 
 
 @dataclass
-class Outcome:
+class StepOutput:
     """What the device computed for one request."""
 
-    work: Work
+    work: ScheduledRequest
     spans: list[Span] = field(default_factory=list)
     snapshots: list[tuple[Key, Snapshot]] = field(default_factory=list)
     hidden: Tensor = field(default_factory=Tensor)  # of its last span
-    reading: Reading | None = None
+    reading: SamplerOutput | None = None
     prompt_read_at: float = 0.0
 
 
-class Runner:
+class ModelRunner:
     def __init__(
         self, network: Network, head: Head, vision: Vision | None, layout: CacheLayout, prefixes: PrefixCache
     ) -> None:
         self._network, self._head, self._vision = network, head, vision
         self._layout, self._prefixes = layout, prefixes
 
-    def compute(self, work: list[Work], prefix_room: int) -> list[Outcome]:
+    def compute(self, work: list[ScheduledRequest], prefix_room: int) -> list[StepOutput]:
         """All of a step's work on the device. It advances no request, so it can fail and be tried again."""
         started = time.monotonic()
-        outcomes = [Outcome(item) for item in work]
+        outcomes = [StepOutput(item) for item in work]
         self._plan_snapshots(outcomes, prefix_room)
         for outcome in outcomes:
             outcome.spans = list(self._spans(outcome))
@@ -50,13 +50,13 @@ class Runner:
             outcome.prompt_read_at = started + share * (time.monotonic() - started)
         return outcomes
 
-    def apply(self, outcome: Outcome) -> None:
+    def apply(self, outcome: StepOutput) -> None:
         sequence, writer = outcome.work.sequence, outcome.work.sequence.writer
         sequence.encoded += outcome.work.encode
         for key, snapshot in outcome.snapshots:
             self._prefixes.add(key, snapshot)
             sequence.snapshot = snapshot
-        if not sequence.reading_prompt:
+        if not sequence.prefilling:
             sequence.snapshot = None  # so that evicting it frees it
         if not outcome.work.predict:
             return
@@ -66,7 +66,7 @@ class Runner:
         if whole:
             sequence.deliver(sequence.take_block())
 
-    def _denoise(self, outcome: Outcome, reading: Reading) -> bool:
+    def _denoise(self, outcome: StepOutput, reading: SamplerOutput) -> bool:
         sequence, canvas = outcome.work.sequence, outcome.work.sequence.canvas
         assert canvas
         canvas.advance(reading.summary, reading.conditioning)
@@ -78,7 +78,7 @@ class Runner:
         sequence.writer.block.converged &= canvas.converged
         return sequence.writer.write(canvas.best, outcome.hidden)
 
-    def _plan_snapshots(self, outcomes: list[Outcome], room: int) -> None:
+    def _plan_snapshots(self, outcomes: list[StepOutput], room: int) -> None:
         for outcome in outcomes:
             sequence, parent = outcome.work.sequence, outcome.work.sequence.snapshot
             for key in sequence.branch_keys:
@@ -92,7 +92,7 @@ class Runner:
                     outcome.snapshots.append((key, parent))
         self._prefixes.shrink_to(room)
 
-    def _spans(self, outcome: Outcome) -> Iterator[Span]:
+    def _spans(self, outcome: StepOutput) -> Iterator[Span]:
         sequence, weights = outcome.work.sequence, self._network.weights
         if sequence.cache is None:
             cache = KVCache(weights, self._layout, sequence.capacity)
@@ -101,19 +101,19 @@ class Runner:
             sequence.cache = cache
         start, snapshots = sequence.encoded, {snapshot.length: snapshot for _, snapshot in outcome.snapshots}
         for end in sorted({*snapshots, start + outcome.work.encode} - {start}):
-            pictures = [
-                (range(placed.start, placed.end), self._vision.embed(placed.picture))
-                for placed in sequence.job.pictures
+            images = [
+                (range(placed.start, placed.end), self._vision.embed(placed.image))
+                for placed in sequence.job.images
                 if self._vision and start <= placed.start < end
             ]
             tokens = torch.tensor(sequence.writer.tokens[start:end])
-            yield EncodedSpan(sequence.cache, start, tokens, pictures, snapshots.get(end))
+            yield EncodedSpan(sequence.cache, start, tokens, images, snapshots.get(end))
             start = end
         if outcome.work.predict and not sequence.writer.left_to_right:
             canvas = sequence.open_canvas(len(weights.embedding))
             yield CanvasSpan(sequence.cache, start, canvas.tokens, canvas.conditioning)
 
-    def _read(self, outcomes: list[Outcome]) -> None:
+    def _read(self, outcomes: list[StepOutput]) -> None:
         readings = []
         for outcome in outcomes:
             canvas, sampling = outcome.work.sequence.canvas, outcome.work.sequence.job.sampling
@@ -123,4 +123,4 @@ class Runner:
             summaries = torch.cat([reading.summary for reading in readings], dim=1).cpu()  # the step's one host sync
             widths = [len(outcome.hidden) for outcome in outcomes]
             for outcome, reading, summary in zip(outcomes, readings, summaries.split(widths, dim=1), strict=True):
-                outcome.reading = Reading(summary, reading.conditioning)
+                outcome.reading = SamplerOutput(summary, reading.conditioning)

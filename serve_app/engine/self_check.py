@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from serve_app.engine.kernels import attention, experts, sampler
-from serve_app.engine.kernels.attention import Sight
+from serve_app.engine.kernels.attention import AttentionMetadata
 from serve_app.engine.model import layers
-from serve_app.engine.model.stack import ExpertProduct, Rows, Stack
+from serve_app.engine.model.stack import ExpertProduct, ForwardBatch, Stack
 from serve_app.engine.model.weights import Weights
 
 _FP8_TOLERANCE = 0.1  # Rounding the inputs to e4m3 twice moves the result by about 5%.
@@ -23,7 +23,7 @@ def relative_error(found: Tensor, expected: Tensor) -> float:
     return ((found.float() - expected.float()).norm() / expected.float().norm().clamp(min=1e-20)).item()
 
 
-class Twins:
+class SelfCheck:
     """Each check raises if the two differ by more than rounding."""
 
     def __init__(self, weights: Weights, rows: int) -> None:
@@ -35,13 +35,13 @@ class Twins:
     def check_attention(self, attend: Callable[..., None]) -> None:
         for layer in self._layers:
             shape, rows = layer.shape, range(5, 5 + self._rows)
-            sight = Sight.of(rows, shape.window, [], layer.device)
+            metadata = AttentionMetadata.of(rows, shape.window, [], layer.device)
             queries = self._noise(len(rows), shape.heads, shape.head_dim).to(layer.device) * shape.head_dim**-0.5
-            keys, values = self._noise(2, shape.kv_heads, sight.last[-1] + 1, shape.head_dim).to(layer.device)
-            for seen in (sight, None):
+            keys, values = self._noise(2, shape.kv_heads, metadata.last[-1] + 1, shape.head_dim).to(layer.device)
+            for seen in (metadata, None):
                 found, expected = torch.empty_like(queries), torch.empty_like(queries)
                 attend(queries, keys, values, seen, found)
-                attention.attend_plainly(queries, keys, values, seen, expected)
+                attention.attend_reference(queries, keys, values, seen, expected)
                 self._compare([found], [expected])
 
     def check_experts(self, product: ExpertProduct, tolerance: float | None = None) -> None:
@@ -83,11 +83,11 @@ class Twins:
             rows = self._packed(count)
             self._compare([stack(rows, mix)], [twin(rows, mix)])
 
-    def _packed(self, count: int) -> Rows:
+    def _packed(self, count: int) -> ForwardBatch:
         weights = self._weights
         positions = torch.arange(count, device=weights.device)
         rotations = {shape: layers.rotation(positions, each, weights.dtype) for shape, each in weights.rotaries.items()}
-        return Rows(self._hidden(count), positions[:, None] % 2 == 0, rotations)
+        return ForwardBatch(self._hidden(count), positions[:, None] % 2 == 0, rotations)
 
     def _hidden(self, count: int) -> Tensor:
         return self._noise(count, self._weights.embedding.shape[1])

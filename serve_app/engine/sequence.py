@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 
 from serve_app.blocks import Block, Job, Prefill, Update
-from serve_app.engine.decoding.canvas import Canvas, Noise, Rules
+from serve_app.engine.decoding.canvas import Canvas, DenoisingConfig, Noise
 from serve_app.engine.decoding.writer import OpenBlock, Writer
 from serve_app.engine.model.kv_cache import KVCache, Snapshot
 from serve_app.engine.scheduling.prefix_cache import Key, prefix_keys
@@ -15,7 +15,7 @@ Deliver = Callable[[Update | RequestError], None]
 
 
 class Sequence:
-    def __init__(self, job: Job, rules: Rules, writer: Writer, deliver: Deliver) -> None:
+    def __init__(self, job: Job, denoising: DenoisingConfig, writer: Writer, deliver: Deliver) -> None:
         self.job, self.writer, self.deliver = job, writer, deliver
         self.capacity = len(job.tokens) + job.max_tokens
         self.branch_keys: list[Key] = list(prefix_keys(job, job.branch_points))
@@ -23,7 +23,7 @@ class Sequence:
         self.cache: KVCache | None = None
         self.encoded = 0  # how many of its tokens the cache has read
         self.snapshot: Snapshot | None = None  # its latest, whether found in the prefix cache or made here
-        self._rules = rules
+        self._denoising = denoising
         self._seed = secrets.randbits(63) if job.sampling.seed is None else job.sampling.seed
         self._arrived = self._admitted = self._block_started = time.monotonic()
         self._cached_tokens = 0
@@ -35,7 +35,7 @@ class Sequence:
         return len(self.writer.tokens) - self.encoded
 
     @property
-    def reading_prompt(self) -> bool:
+    def prefilling(self) -> bool:
         return self.encoded < len(self.job.tokens)
 
     def start_from(self, snapshot: Snapshot | None) -> None:
@@ -58,8 +58,8 @@ class Sequence:
     def open_canvas(self, vocabulary_size: int) -> Canvas:
         if self.canvas is None:
             first = self.job.first_canvas_length if self._blocks == 0 else None
-            noise = Noise(self._seed, len(self.writer.tokens), first or self._rules.canvas_length, vocabulary_size)
-            self.canvas = Canvas(self._rules, noise)
+            noise = Noise(self._seed, len(self.writer.tokens), first or self._denoising.canvas_length, vocabulary_size)
+            self.canvas = Canvas(self._denoising, noise)
         return self.canvas
 
     def take_block(self) -> Block:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from serve_app.blocks import Picture, PlacedPicture
+from serve_app.blocks import DecodedImage, PlacedImage
 from serve_app.conversation import (
     Conversation,
     Image,
@@ -34,11 +34,11 @@ class Prompt:
     # Lengths of prefixes that later requests are likely to share.
     branch_points: tuple[int, ...] = ()
     opens_thought: bool = False
-    pictures: tuple[PlacedPicture, ...] = ()
+    images: tuple[PlacedImage, ...] = ()
     opening_length: int | None = None  # up to the first user turn's end: the same in every turn of a conversation
 
 
-def render(conversation: Conversation, vocabulary: Vocabulary, pictures: Mapping[Image, Picture] = {}) -> Prompt:
+def render(conversation: Conversation, vocabulary: Vocabulary, images: Mapping[Image, DecodedImage] = {}) -> Prompt:
     turns = arrange(conversation.messages, keep_thoughts=conversation.thinking)
     system = turns.pop(0).parts if turns and turns[0].role == "system" else []
     last = turns[-1] if turns and turns[-1].role == "model" and turns[-1].parts else None
@@ -53,20 +53,20 @@ def render(conversation: Conversation, vocabulary: Vocabulary, pictures: Mapping
     tokens: list[int] = []
     ends = []
     for section in sections:
-        tokens += vocabulary.encode(_with_placeholders(section, pictures))
+        tokens += vocabulary.encode(_with_placeholders(section, images))
         ends.append(len(tokens))
     # The system turn's end, the latest turns' ends, and the start of the generation prompt.
     points = {ends[0], *ends[-1 - _RECENT_BOUNDARIES : -1]} - {1}
-    shown = [pictures[piece] for section in sections for piece in section if isinstance(piece, Image)]
+    shown = [images[piece] for section in sections for piece in section if isinstance(piece, Image)]
     opener = vocabulary.id(Control.IMAGE)
     starts = [index + 1 for index, token in enumerate(tokens) if token == opener]
-    return Prompt(tokens, tuple(sorted(points)), opens_thought, tuple(map(PlacedPicture, starts, shown)), ends[1])
+    return Prompt(tokens, tuple(sorted(points)), opens_thought, tuple(map(PlacedImage, starts, shown)), ends[1])
 
 
-def _with_placeholders(section: Sequence[Piece | Image], pictures: Mapping[Image, Picture]) -> Iterator[Piece]:
+def _with_placeholders(section: Sequence[Piece | Image], images: Mapping[Image, DecodedImage]) -> Iterator[Piece]:
     for piece in section:
         if isinstance(piece, Image):
-            yield from (Control.IMAGE, *[Control.IMAGE_PLACE] * pictures[piece].token_count, Control.END_IMAGE)
+            yield from (Control.IMAGE, *[Control.IMAGE_PLACE] * images[piece].token_count, Control.END_IMAGE)
         else:
             yield piece
 

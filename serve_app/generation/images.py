@@ -8,11 +8,10 @@ from urllib.parse import unquote
 
 import httpx
 
-from serve_app.blocks import Picture
+from serve_app.blocks import DecodedImage
 from serve_app.conversation import Image
 from serve_app.errors import InvalidRequest
-from serve_app.gemma import pictures
-from serve_app.gemma.pictures import MAX_IMAGE_BYTES
+from serve_app.gemma.images import MAX_IMAGE_BYTES, decode
 from serve_app.generation.fetching import TooLarge, new_client, read_at_most
 
 MAX_IMAGES = 100
@@ -27,14 +26,14 @@ class ImageLoader:
         self._hosts = {host.lower() for host in hosts}
         self._processor_settings = processor_settings
 
-    async def load(self, images: Sequence[Image]) -> dict[Image, Picture]:
+    async def load(self, images: Sequence[Image]) -> dict[Image, DecodedImage]:
         if len(images) > MAX_IMAGES:
             raise InvalidRequest(f"A request may have at most {MAX_IMAGES} images.")
         return {image: await self._load(image.url) for image in dict.fromkeys(images)}
 
-    async def _load(self, url: str) -> Picture:
+    async def _load(self, url: str) -> DecodedImage:
         data = await (asyncio.to_thread(_inline, url) if url.startswith("data:") else self._fetch(url))
-        return await asyncio.to_thread(pictures.decode, data, self._processor_settings)
+        return await asyncio.to_thread(decode, data, self._processor_settings)
 
     async def _fetch(self, url: str) -> bytes:
         try:

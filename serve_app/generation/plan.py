@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
-from serve_app.blocks import Constraint, Job, Picture
+from serve_app.blocks import Constraint, DecodedImage, Job
 from serve_app.checkpoint import Checkpoint
 from serve_app.conversation import Caller, Conversation, Image, Options, Text, ToolResult
 from serve_app.errors import ContextOverflow, InvalidRequest
@@ -55,8 +55,8 @@ class Planner:
 
     async def prompt(self, conversation: Conversation, options: Options) -> Prompt:
         _check(conversation)
-        pictures = await self._images.load(conversation.images)
-        return await asyncio.to_thread(self._render, conversation, options, pictures)
+        images = await self._images.load(conversation.images)
+        return await asyncio.to_thread(self._render, conversation, options, images)
 
     async def plan(self, conversation: Conversation, options: Options, caller: Caller) -> Plan:
         if not options.truncate:
@@ -98,16 +98,16 @@ class Planner:
         if tokens >= self.context_length:
             raise ContextOverflow.of(tokens, self.context_length - 1)
 
-    def _render(self, conversation: Conversation, options: Options, pictures: Mapping[Image, Picture]) -> Prompt:
+    def _render(self, conversation: Conversation, options: Options, images: Mapping[Image, DecodedImage]) -> Prompt:
         check_size([conversation.answer_schema or {}, *(tool.parameters for tool in conversation.declared_tools)])
-        prompt = render(conversation, self.vocabulary, pictures)
+        prompt = render(conversation, self.vocabulary, images)
         room = self.context_length - min(options.max_tokens or self._default_limit, self.context_length // 8)
         if not options.truncate or len(prompt.tokens) <= room:
             return prompt
 
         def starting_at(start: int) -> Prompt:
             kept = [each for index, each in enumerate(conversation.messages) if index >= start or each.role == "system"]
-            return render(replace(conversation, messages=kept), self.vocabulary, pictures)
+            return render(replace(conversation, messages=kept), self.vocabulary, images)
 
         starts = [index for index, each in enumerate(conversation.messages) if each.role in ("user", "assistant")] or [
             0
@@ -135,7 +135,7 @@ class Planner:
             sampling,
             branch_points=prompt.branch_points,
             cache_salt=caller.owner,
-            pictures=prompt.pictures,
+            images=prompt.images,
             constraint=constraint,
             top_logprobs=options.top_logprobs,
             drafts=options.drafts,

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from serve_app.blocks import Sampling
-from serve_app.engine.backends import Paths
+from serve_app.engine.backends import Backends
 from serve_app.engine.model.kv_cache import CacheLayout, KVCache
 from serve_app.engine.model.network import CanvasSpan, EncodedSpan
 
@@ -24,9 +24,9 @@ def reference_logits(model: Any, prompt: list[int], canvas: list[int]) -> Tensor
 
 
 @torch.inference_mode()
-def our_logits(paths: Paths, prompt: list[int], canvas: list[int], chunk: int = 2048) -> Tensor:
+def our_logits(backends: Backends, prompt: list[int], canvas: list[int], chunk: int = 2048) -> Tensor:
     """[2, canvas, vocabulary]"""
-    network, head = paths.network, paths.head
+    network, head = backends.network, backends.head
     cache = KVCache(network.weights, CacheLayout(network.weights, len(canvas)), len(prompt))
     for start in range(0, len(prompt), chunk):
         network.forward([EncodedSpan(cache, start, torch.tensor(prompt[start : start + chunk]))])

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from serve_app.blocks import Block
-from serve_app.engine.backends import plain_paths
+from serve_app.engine.backends import reference_backends
 from serve_app.engine.core import Core
-from serve_app.engine.decoding.canvas import Rules
+from serve_app.engine.decoding.canvas import DenoisingConfig
 from serve_app.engine.kernels import experts
 from serve_app.engine.loading.assembly import expert_matrix
 from serve_app.engine.loading.loader import LoadedModel, share_weights
@@ -56,7 +56,11 @@ class Benchmark:
             if errors:
                 yield {"scenario": "fp8", "error_of_a_layers_experts": sum(errors) / len(errors)}
             easel = self._engine(weights)
-            yield {"scenario": "engine", "paths": ", ".join(easel.core.paths.names), "activations": str(weights.dtype)}
+            yield {
+                "scenario": "engine",
+                "backends": ", ".join(easel.core.backends.names),
+                "activations": str(weights.dtype),
+            }
             measures = {"step": self._steps, "clients": self._clients, "prefix": self._prefix, "long": self._long}
             for name in (name for name in measures if name in wanted):
                 yield from measures[name](easel, weights)
@@ -96,7 +100,7 @@ class Benchmark:
         return weights, errors
 
     def _engine(self, weights: Weights) -> Easel:
-        core = Core(LoadedModel(weights, Rules(shapes.CANVAS, ())), self._setup.options)
+        core = Core(LoadedModel(weights, DenoisingConfig(shapes.CANVAS, ())), self._setup.options)
         core.warm_up()
         return Easel(core, shapes.CANVAS)
 
@@ -191,10 +195,10 @@ class Benchmark:
             shares.append(len(chosen.unique()) / len(held.down.values))
             return experts.one_by_one(rows, chosen, row_shares, held)
 
-        paths = plain_paths(weights)
-        paths = replace(paths, network=replace(paths.network, stack=Stack(weights, count)))
+        backends = reference_backends(weights)
+        backends = replace(backends, network=replace(backends.network, stack=Stack(weights, count)))
         options = replace(self._setup.options, kv_cache_gb=8)
-        core = Core(LoadedModel(weights, Rules(shapes.CANVAS, ())), options, paths)
+        core = Core(LoadedModel(weights, DenoisingConfig(shapes.CANVAS, ())), options, backends)
         Easel(core, shapes.CANVAS).run([Ask.random(_PROMPT, 2) for _ in range(batch)])
         return sum(shares[-len(weights.layers) :]) / len(weights.layers)
 

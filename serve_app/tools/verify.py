@@ -81,14 +81,14 @@ def compare(checkpoint: Checkpoint, reference: Checkpoint, options: EngineOption
     loaded = load(checkpoint, options)
     core, rows = Core(loaded, options), []
     for name, probe in probes.items():
-        found = our_logits(core.paths, probe.prompt, probe.canvas).cpu()
+        found = our_logits(core.backends, probe.prompt, probe.canvas).cpu()
         error, limit = _error(found, probe.expected), min(max(_NOISE_MULTIPLE * probe.noise, least), _GREATEST_LIMIT)
         same = (found.argmax(dim=-1) == probe.expected.argmax(dim=-1)).float().mean().item()
         row = {"scenario": "logits", "prompt": name, "tokens": len(probe.prompt), "same_best_token": same}
         rows.append(row | {"error": error, "their_own_noise": probe.noise, "limit": limit, "agrees": error <= limit})
-    ours = step_ms(Easel(core, loaded.rules.canvas_length), 64, 1, steps=5, repeats=1)
+    ours = step_ms(Easel(core, loaded.denoising.canvas_length), 64, 1, steps=5, repeats=1)
     speed = {"scenario": "step", "ms": ours, "transformers_ms": theirs, "speedup": theirs / ours}
-    return [*rows, speed | {"paths": ", ".join(core.paths.names)}]
+    return [*rows, speed | {"backends": ", ".join(core.backends.names)}]
 
 
 def _probe(model: Any, prompt: list[int]) -> _Probe:

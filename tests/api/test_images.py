@@ -6,7 +6,7 @@ from fastapi import FastAPI
 from PIL import Image
 from starlette.responses import RedirectResponse, Response
 
-from serve_app.gemma.pictures import MAX_IMAGE_BYTES, decode
+from serve_app.gemma.images import MAX_IMAGE_BYTES, decode
 from serve_app.gemma.vocabulary import Control
 from tests.support.images import data_url, encoded, noise
 from tests.support.serving import listening
@@ -47,10 +47,10 @@ def test_images_in_messages_and_results_in_every_protocol(server, vocabulary):
     )
 
     job, *others = server.model.jobs
-    assert all((other.tokens, other.pictures) == (job.tokens, job.pictures) for other in others)
-    assert [placed.picture.width > placed.picture.height for placed in job.pictures] == [True, False]
-    for placed in job.pictures:
-        expected = [Control.IMAGE, *[Control.IMAGE_PLACE] * placed.picture.token_count, Control.END_IMAGE]
+    assert all((other.tokens, other.images) == (job.tokens, job.images) for other in others)
+    assert [placed.image.width > placed.image.height for placed in job.images] == [True, False]
+    for placed in job.images:
+        expected = [Control.IMAGE, *[Control.IMAGE_PLACE] * placed.image.token_count, Control.END_IMAGE]
         assert job.tokens[placed.start - 1 : placed.end + 1] == vocabulary.encode(expected)
 
 
@@ -78,8 +78,8 @@ def test_an_image_looks_as_it_does_to_a_person(data, colour):
 def test_exif_rotation_is_applied():
     exif = Image.Exif()
     exif[0x0112] = 6
-    picture = decode(encoded(noise(1), "JPEG", exif=exif), {})
-    assert picture.height > picture.width
+    image = decode(encoded(noise(1), "JPEG", exif=exif), {})
+    assert image.height > image.width
 
 
 def claiming(side):

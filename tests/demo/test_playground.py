@@ -135,4 +135,4 @@ def test_output_is_never_markup_and_keys_and_images_are_sent(visit, scripted):
     expect(page.locator(".answer")).to_have_text(attack)
     assert page.locator("#log script, .reply img").count() == 0
     assert page.evaluate("window.ran") is None
-    assert len(scripted.model.jobs[0].pictures) == 1
+    assert len(scripted.model.jobs[0].images) == 1

@@ -39,18 +39,18 @@ def test_the_limit_is_exact(tiny, limit):
 
 def test_a_block_ends_at_its_first_stop_token(tiny):
     tokens = run_alone(core_of(tiny), job_of(5)).tokens
-    stopping = replace(tiny, rules=replace(tiny.rules, stop_tokens=(tokens[CANVAS + 2],)))
+    stopping = replace(tiny, denoising=replace(tiny.denoising, stop_tokens=(tokens[CANVAS + 2],)))
     run = run_alone(core_of(stopping, stops=True), job_of(5))
     assert run.tokens == tokens[: tokens.index(tokens[CANVAS + 2]) + 1]
     assert run.blocks[-1].finish == "stop"
 
 
 def test_a_canvas_of_only_padding_ends_the_reply(tiny):
-    writer = Writer(Job([5], 99), tiny.rules, Head(tiny.weights), None)
+    writer = Writer(Job([5], 99), tiny.denoising, Head(tiny.weights), None)
     for proposal in ([40] + [0] * (CANVAS - 1), [0] * CANVAS):
         assert writer.finish is None
         writer.write(proposal, torch.zeros(CANVAS, 32))
-    assert (writer.finish, writer.tokens[1 + CANVAS :]) == ("stop", [tiny.rules.stop_tokens[0]])
+    assert (writer.finish, writer.tokens[1 + CANVAS :]) == ("stop", [tiny.denoising.stop_tokens[0]])
 
 
 def test_a_job_that_takes_over_after_any_block_says_the_same(tiny):

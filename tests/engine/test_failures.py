@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from serve_app.engine.backends import plain_paths
+from serve_app.engine.backends import reference_backends
 from serve_app.engine.loading.placement import GIB
 from serve_app.engine.model.kv_cache import CacheLayout
 from serve_app.errors import ContextOverflow
@@ -16,17 +16,17 @@ JOBS = [job_of(30, seed=seed, branch_points=(20,)) for seed in range(4)]
 
 
 def failing_midway(tiny, fault):
-    """Paths whose pass calls `fault(rows)` after the first layer has written its cache."""
-    paths = plain_paths(tiny.weights)
+    """Backends whose pass calls `fault(rows)` after the first layer has written its cache."""
+    backends = reference_backends(tiny.weights)
 
     def stack(rows, attend):
         def attend_then_fail(index, *tensors):
             attend(index, *tensors)
             fault(rows)
 
-        return paths.network.stack(rows, attend_then_fail)
+        return backends.network.stack(rows, attend_then_fail)
 
-    return replace(paths, network=replace(paths.network, stack=stack))
+    return replace(backends, network=replace(backends.network, stack=stack))
 
 
 def out_of_memory_above(most_rows):

@@ -11,18 +11,18 @@ from safetensors.torch import load_file, save_file
 from transformers import DiffusionGemmaConfig, DiffusionGemmaForBlockDiffusion
 
 from serve_app.checkpoint import Checkpoint
-from serve_app.engine.backends import accelerate, plain_paths
-from serve_app.engine.decoding.canvas import Rules
+from serve_app.engine.backends import choose_backends, reference_backends
+from serve_app.engine.decoding.canvas import DenoisingConfig
 from serve_app.engine.kernels import fp8
 from serve_app.engine.loading.assembly import Source, assemble
-from serve_app.engine.loading.loader import load, rules_of
+from serve_app.engine.loading.loader import denoising_config, load
 from serve_app.engine.loading.placement import device_map, spread
 from serve_app.engine.model.kv_cache import CacheLayout
 from serve_app.engine.model.weights import tensors_in
 from serve_app.engine.options import EngineOptions
 from serve_app.engine.self_check import relative_error
 from serve_app.errors import StartupError
-from serve_app.gemma.pictures import decode
+from serve_app.gemma.images import decode
 from serve_app.gemma.vocabulary import Vocabulary
 from serve_app.tools.logits import our_logits
 from serve_app.tools.shapes import config_of
@@ -39,8 +39,8 @@ def folder(tiny_folder, tmp_path):
 
 
 def logits_of(model, fast=True):
-    paths = accelerate(model.weights, CANVAS, EngineOptions()) if fast else plain_paths(model.weights)
-    return our_logits(paths, prompt_of(30), prompt_of(CANVAS, 1))
+    backends = choose_backends(model.weights, CANVAS, EngineOptions()) if fast else reference_backends(model.weights)
+    return our_logits(backends, prompt_of(30), prompt_of(CANVAS, 1))
 
 
 def compressed(weights):
@@ -60,7 +60,7 @@ def test_the_published_config_and_tokenizer_load(published_folder):
     assert (facts.context_length, facts.canvas_length, facts.max_new_tokens) == (262144, 256, None)
     assert 24e9 < facts.parameters < 26e9
     assert Vocabulary.of(checkpoint).spell(list(facts.stop_tokens)) == "<eos><turn|><|tool_response>"
-    assert rules_of(checkpoint) == Rules(256, facts.stop_tokens)
+    assert denoising_config(checkpoint) == DenoisingConfig(256, facts.stop_tokens)
     published, benchmarked = map(
         empty_weights, (DiffusionGemmaConfig.from_dict(checkpoint.config()), config_of("full"))
     )
@@ -77,7 +77,7 @@ def test_config_dir_overrides_the_checkpoint_and_may_be_saved_on_windows(tiny_fo
     for name in ("config.json", "tokenizer.json"):
         (tmp_path / name).write_bytes((tiny_folder / name).read_text().encode("utf-8-sig"))
     checkpoint = Checkpoint(str(tiny_folder), str(tmp_path))
-    assert (checkpoint.facts().max_new_tokens, load(checkpoint, EngineOptions()).rules.t_max) == (99, 2)
+    assert (checkpoint.facts().max_new_tokens, load(checkpoint, EngineOptions()).denoising.t_max) == (99, 2)
     assert Vocabulary.of(checkpoint).encode(["a"])
 
 
@@ -119,7 +119,7 @@ def test_bfloat16_stays_close_with_or_without_native_products(tiny, tiny_folder,
     narrow = load(Checkpoint(str(tiny_folder)), EngineOptions(dtype="bfloat16"))
     assert narrow.weights.layers[0].experts.down.values.dtype == torch.bfloat16
     assert narrow.weights.dtype == (torch.bfloat16 if native else torch.float32)
-    assert accelerate(narrow.weights, CANVAS, EngineOptions()).names == ["fused attention", "grouped experts"]
+    assert choose_backends(narrow.weights, CANVAS, EngineOptions()).names == ["fused attention", "grouped experts"]
     assert relative_error(logits_of(narrow)[0], logits_of(tiny)[0]) < 0.15
 
 
@@ -128,8 +128,8 @@ def test_fp8_quantises_the_experts_while_loading(tiny, tiny_folder):
     assert all(layer.experts.gate_up.values.dtype == fp8.FP8 for layer in quantized.weights.layers)
     torch.testing.assert_close(logits_of(quantized), logits_of(quantized, fast=False), atol=1e-3, rtol=1e-3)
     assert 0 < relative_error(logits_of(quantized)[0], logits_of(tiny)[0]) < 0.15
-    picture = decode(encoded(noise(1)), {"max_soft_tokens": 70})
-    torch.testing.assert_close(quantized.vision.embed(picture), tiny.vision.embed(picture))
+    image = decode(encoded(noise(1)), {"max_soft_tokens": 70})
+    torch.testing.assert_close(quantized.vision.embed(image), tiny.vision.embed(image))
 
 
 def test_the_compressed_tensors_layout_equals_its_dequantised_weights(folder, tmp_path):

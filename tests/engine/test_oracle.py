@@ -7,7 +7,7 @@ import torch
 from transformers.models.diffusion_gemma import generation_diffusion_gemma as generation
 
 from serve_app.blocks import Draft, Job, Sampling
-from serve_app.engine.backends import accelerate, plain_paths
+from serve_app.engine.backends import choose_backends, reference_backends
 from serve_app.engine.decoding.canvas import Noise
 from serve_app.engine.options import EngineOptions
 from serve_app.tools.logits import our_logits, reference_logits
@@ -21,8 +21,8 @@ def test_logits_agree_with_and_without_conditioning(tiny, reference, length, chu
     prompt, canvas = prompt_of(length), prompt_of(CANVAS, seed=1)
     expected = reference_logits(reference, prompt, canvas)
     assert not torch.allclose(expected[0], expected[1], atol=0.1)
-    for paths in (plain_paths(tiny.weights), accelerate(tiny.weights, CANVAS, EngineOptions())):
-        torch.testing.assert_close(our_logits(paths, prompt, canvas, chunk), expected, atol=1e-3, rtol=1e-3)
+    for backends in (reference_backends(tiny.weights), choose_backends(tiny.weights, CANVAS, EngineOptions())):
+        torch.testing.assert_close(our_logits(backends, prompt, canvas, chunk), expected, atol=1e-3, rtol=1e-3)
 
 
 class SharedDraws:
@@ -61,7 +61,7 @@ def test_the_same_draws_give_the_same_tokens_and_steps(
     tiny, reference, monkeypatch, entropy_bound, confidence, stability
 ):
     prompt, steps = prompt_of(9), 24
-    model = replace(tiny, rules=replace(tiny.rules, stability_threshold=stability))
+    model = replace(tiny, denoising=replace(tiny.denoising, stability_threshold=stability))
     sampling = Sampling(seed=5, max_steps=steps, entropy_bound=entropy_bound, confidence_threshold=confidence)
     run = run_alone(core_of(model), Job(prompt, 4 * CANVAS, sampling, drafts=True))
 

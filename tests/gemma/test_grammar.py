@@ -42,14 +42,14 @@ def answering(schema, **fields):
 class Rig:
     def __init__(self, model, vocabulary):
         self.model, self.vocabulary = model, vocabulary
-        self.grammars = Grammars(model.tokenizer_file, len(model.weights.embedding), model.rules.stop_tokens)
+        self.grammars = Grammars(model.tokenizer_file, len(model.weights.embedding), model.denoising.stop_tokens)
 
     def constraint(self, conversation, in_thought=False):
-        return constrain(conversation, in_thought, self.vocabulary, self.model.rules.stop_tokens)
+        return constrain(conversation, in_thought, self.vocabulary, self.model.denoising.stop_tokens)
 
     def accepts(self, conversation, raw, in_thought=False):
         tokens = self.vocabulary.encode_raw(raw)
-        return self.grammars.guide(self.constraint(conversation, in_thought), []).accept(tokens) == len(tokens)
+        return self.grammars.matcher(self.constraint(conversation, in_thought), []).accept(tokens) == len(tokens)
 
     def write(self, conversation, raw, limit=3000):
         """A model that says `raw`, position by position, whatever the repairs have put before."""
@@ -57,7 +57,7 @@ class Rig:
         stop = self.vocabulary.encode_raw("<turn|>")
         head = type("OneHot", (), {"logits": staticmethod(torch.clone)})
         writer = Writer(
-            Job([], limit, constraint=constraint), self.model.rules, head, self.grammars.guide(constraint, [])
+            Job([], limit, constraint=constraint), self.model.denoising, head, self.grammars.matcher(constraint, [])
         )
         self.repairs = 0
         while not writer.finish:
@@ -247,8 +247,8 @@ def test_a_model_that_resists_still_meets_the_schema(rig, schema, demand, raw):
 
 def test_a_random_model_meets_the_schema_or_is_cut(rig, tiny):
     # Many stop tokens, so that it often wants to stop. They are bytes that no schema here needs.
-    stops = (*tiny.rules.stop_tokens, *(rig.vocabulary.encode([chr(code)])[0] for code in range(14, 32)))
-    eager = Rig(replace(tiny, rules=replace(tiny.rules, stop_tokens=stops)), rig.vocabulary)
+    stops = (*tiny.denoising.stop_tokens, *(rig.vocabulary.encode([chr(code)])[0] for code in range(14, 32)))
+    eager = Rig(replace(tiny, denoising=replace(tiny.denoising, stop_tokens=stops)), rig.vocabulary)
     core, ended = core_of(eager.model, stops=True), []
 
     @settings(max_examples=40)
@@ -283,8 +283,8 @@ def test_the_published_tokenizer_follows_a_grammar(published_folder, published_v
     grammars = Grammars(published_folder / "tokenizer.json", 262144, stops)
     tokens = published_vocabulary.encode_raw(calling("f", f"days:12,port:{Q}Cork, Éire{Q}"))
     assert tokens[: len(constraint.opening)] == list(constraint.opening)
-    assert grammars.guide(constraint, []).accept(tokens) == len(tokens)
-    ending = grammars.guide(constraint, list(constraint.opening)).wind_up(50)
+    assert grammars.matcher(constraint, []).accept(tokens) == len(tokens)
+    ending = grammars.matcher(constraint, list(constraint.opening)).wind_up(50)
     assert published_vocabulary.spell(ending) == f"days:0,port:{Q}{Q}}}<tool_call|><|tool_response>"
 
 
@@ -296,10 +296,10 @@ def test_an_agents_whole_catalogue_can_be_enforced(published_folder, published_v
     constraint = constrain(Conversation([], tools), False, published_vocabulary, stops)
     arguments = ",".join(f"k{n}:{n if n % 2 else Q + 'some words ' * 20 + Q}" for n in reversed(range(64)))
     tokens = published_vocabulary.encode_raw("Calling." + calling("mcp__port__tool-7", arguments))
-    guide = Grammars(published_folder / "tokenizer.json", 262144, stops).guide(constraint, tokens[:9])
+    matcher = Grammars(published_folder / "tokenizer.json", 262144, stops).matcher(constraint, tokens[:9])
     done = 9
     for end in range(40, len(tokens), 400):
-        assert guide.accept(tokens[done:end]) == end - done
-        assert guide._matcher.compute_logit_bias()[tokens[end]]
+        assert matcher.accept(tokens[done:end]) == end - done
+        assert matcher._matcher.compute_logit_bias()[tokens[end]]
         done = end
-    assert guide.accept(tokens[done:]) == len(tokens) - done
+    assert matcher.accept(tokens[done:]) == len(tokens) - done

@@ -6,9 +6,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from serve_app.blocks import Picture, PlacedPicture
+from serve_app.blocks import DecodedImage, PlacedImage
 from serve_app.checkpoint import Checkpoint
-from serve_app.engine.backends import accelerate, plain_paths
+from serve_app.engine.backends import choose_backends, reference_backends
 from serve_app.engine.core import Core
 from serve_app.engine.engine import Engine
 from serve_app.engine.kernels import experts, fp8
@@ -58,18 +58,18 @@ def test_triton_experts(routing, form):
 
 @pytest.mark.parametrize(("compiled", "graphs"), [(True, True), (True, False), (False, True), (False, False)])
 def test_each_combination_of_paths_matches_transformers_and_the_cpu(tiny, on_gpu, tiny_folder, compiled, graphs):
-    paths = accelerate(on_gpu.weights, CANVAS, replace(ON_GPU, compile=compiled, cuda_graphs=graphs))
-    assert set(paths.names) == {
+    backends = choose_backends(on_gpu.weights, CANVAS, replace(ON_GPU, compile=compiled, cuda_graphs=graphs))
+    assert set(backends.names) == {
         name for name in EVERY_PATH if (compiled or "compiled" not in name) and (graphs or "graphs" not in name)
     }
     prompt, canvas = prompt_of(300), prompt_of(CANVAS, 1)
     expected = reference_logits(load_reference(Checkpoint(str(tiny_folder)), ON_GPU), prompt, canvas)
-    torch.testing.assert_close(our_logits(paths, prompt, canvas, chunk=50), expected, atol=5e-3, rtol=5e-3)
-    assert_as_on_the_cpu(core_of(on_gpu, paths, prefill_chunk=64), tiny)
+    torch.testing.assert_close(our_logits(backends, prompt, canvas, chunk=50), expected, atol=5e-3, rtol=5e-3)
+    assert_as_on_the_cpu(core_of(on_gpu, backends, prefill_chunk=64), tiny)
 
 
-def test_the_plain_paths_and_the_prefix_cache(tiny, on_gpu):
-    core = core_of(on_gpu, plain_paths(on_gpu.weights))
+def test_the_reference_backends_and_the_prefix_cache(tiny, on_gpu):
+    core = core_of(on_gpu, reference_backends(on_gpu.weights))
     for _ in range(2):
         assert_as_on_the_cpu(core, tiny)
     assert run_alone(core, JOBS[2]).cached == 2
@@ -93,9 +93,9 @@ def test_a_step_waits_for_the_device_once(on_gpu):
 def test_the_published_widths_pass_every_self_check_in_bfloat16(tiny):
     layers = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
     model = shapes.random_model("full", "cuda", torch.bfloat16, **layers)
-    rules = replace(tiny.rules, canvas_length=shapes.CANVAS, stop_tokens=())
-    core = Core(LoadedModel(share_weights(model), rules), EngineOptions(device="cuda"))
-    assert set(core.paths.names) == EVERY_PATH
+    denoising = replace(tiny.denoising, canvas_length=shapes.CANVAS, stop_tokens=())
+    core = Core(LoadedModel(share_weights(model), denoising), EngineOptions(device="cuda"))
+    assert set(core.backends.names) == EVERY_PATH
     assert 0 < core.load.budget_bytes < torch.cuda.mem_get_info()[0]
     runs = [Run(core, job_of(100, seed=seed, steps=9)) for seed in range(8)]
     core.step()
@@ -108,20 +108,19 @@ def test_the_published_widths_pass_every_self_check_in_bfloat16(tiny):
 
 def test_fp8_loads_and_stays_close(tiny_folder, on_gpu):
     quantized = load(Checkpoint(str(tiny_folder)), replace(ON_GPU, quantization="fp8"))
-    paths = accelerate(quantized.weights, CANVAS, ON_GPU)
-    assert ("native FP8 experts" in paths.names) == fp8.has_native_products(torch.device("cuda"))
+    backends = choose_backends(quantized.weights, CANVAS, ON_GPU)
+    assert ("native FP8 experts" in backends.names) == fp8.has_native_products(torch.device("cuda"))
     found, expected = (
-        our_logits(each, prompt_of(30), prompt_of(CANVAS, 1))[0] for each in (paths, plain_paths(on_gpu.weights))
+        our_logits(each, prompt_of(30), prompt_of(CANVAS, 1))[0]
+        for each in (backends, reference_backends(on_gpu.weights))
     )
     assert relative_error(found, expected) < 0.25
 
 
-def test_pictures(tiny, on_gpu):
+def test_images(tiny, on_gpu):
     pytest.importorskip("PIL")
-    picture = Picture(bytes(range(256)) * 54, 96, 48, token_count=2, digest=b"a")
-    assert_as_on_the_cpu(
-        core_of(on_gpu, compile=False), tiny, [replace(JOBS[1], pictures=(PlacedPicture(5, picture),))]
-    )
+    image = DecodedImage(bytes(range(256)) * 54, 96, 48, token_count=2, digest=b"a")
+    assert_as_on_the_cpu(core_of(on_gpu, compile=False), tiny, [replace(JOBS[1], images=(PlacedImage(5, image),))])
 
 
 def test_real_exhaustion_of_memory_fails_only_the_request_that_caused_it(on_gpu):
@@ -144,6 +143,6 @@ def test_layers_spread_over_two_cards(tiny_folder, quantization):
 
 def test_the_engines_thread_and_verify(tiny_folder):
     engine = Engine.of(Checkpoint(str(tiny_folder)), ON_GPU, 300, lambda load: None)
-    assert set(engine.core.paths.names) == EVERY_PATH
+    assert set(engine.core.backends.names) == EVERY_PATH
     engine.close()
     assert verify.main([str(tiny_folder)]) == 0

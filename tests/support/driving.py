@@ -17,10 +17,10 @@ def job_of(length, max_tokens=20, seed=0, steps=3, **fields):
     return Job(prompt_of(length, seed), max_tokens, Sampling(seed=seed, max_steps=steps), **fields)
 
 
-def core_of(model, paths=None, stops=False, **options):
+def core_of(model, backends=None, stops=False, **options):
     """Unless `stops`, no token ends a reply."""
-    model = model if stops else replace(model, rules=replace(model.rules, stop_tokens=()))
-    return Core(model, EngineOptions(**{"device": model.weights.device.type, "kv_cache_gb": 1} | options), paths)
+    model = model if stops else replace(model, denoising=replace(model.denoising, stop_tokens=()))
+    return Core(model, EngineOptions(**{"device": model.weights.device.type, "kv_cache_gb": 1} | options), backends)
 
 
 class Run:

@@ -12,7 +12,7 @@ def routed(routing, quantized, device="cpu", dtype=torch.float32, rows=90, exper
     torch.manual_seed(0)
     rows = 1 if routing == "one row" else rows
     bias = {"skewed": 1, "all alike": 99}.get(routing, 0) * torch.arange(experts)
-    shares, chosen = (torch.randn(rows, experts) + bias).topk(3)
+    topk_weights, topk_ids = (torch.randn(rows, experts) + bias).topk(3)
     matrices = [torch.randn(experts, *shape) / shape[1] ** 0.5 for shape in ((2 * inner, hidden), (hidden, inner))]
     held = Experts(*(expert_matrix(matrix.to(device, dtype), quantized) for matrix in matrices))
-    return torch.randn(rows, hidden).to(device, dtype), chosen.to(device), shares.softmax(-1).to(device), held
+    return torch.randn(rows, hidden).to(device, dtype), topk_ids.to(device), topk_weights.softmax(-1).to(device), held

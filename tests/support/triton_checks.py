@@ -13,11 +13,11 @@ from serve_app.engine.self_check import relative_error
 from tests.support.routing import ROUTINGS, routed
 
 
-def as_on_a_gpu(rows, chosen, shares, held):
+def as_on_a_gpu(rows, topk_ids, topk_weights, held):
     return (
         rows,
-        chosen,
-        shares,
+        topk_ids,
+        topk_weights,
         Experts(*(replace(each, values=each.values.contiguous()) for each in vars(held).values())),
     )
 

@@ -13,7 +13,7 @@ from serve_app.errors import GenerationFailed
 
 
 @dataclass(frozen=True)
-class Rules:
+class DenoisingConfig:
     """How to denoise. The defaults are transformers'."""
 
     canvas_length: int
@@ -27,7 +27,9 @@ class Rules:
     confidence_threshold: float = 0.005
 
     @classmethod
-    def of(cls, generation_config: dict[str, Any], canvas_length: int, stop_tokens: tuple[int, ...]) -> "Rules":
+    def of(
+        cls, generation_config: dict[str, Any], canvas_length: int, stop_tokens: tuple[int, ...]
+    ) -> "DenoisingConfig":
         names = ("t_min", "t_max", "stability_threshold", "confidence_threshold")
         return cls(canvas_length, stop_tokens)._with(
             pad_token=generation_config.get("pad_token_id"),
@@ -36,7 +38,7 @@ class Rules:
             **{name: generation_config.get(name) for name in names},
         )
 
-    def for_request(self, sampling: Sampling) -> "Rules":
+    def for_request(self, sampling: Sampling) -> "DenoisingConfig":
         return self._with(
             canvas_length=min(sampling.canvas_length or self.canvas_length, self.canvas_length),
             max_steps=sampling.max_steps,
@@ -44,7 +46,7 @@ class Rules:
             confidence_threshold=sampling.confidence_threshold,
         )
 
-    def _with(self, **changes: Any) -> "Rules":
+    def _with(self, **changes: Any) -> "DenoisingConfig":
         return replace(self, **{name: value for name, value in changes.items() if value is not None})
 
 
@@ -66,8 +68,8 @@ class Noise:
 class Canvas:
     """Only `advance` changes it, so a forward pass that failed can be run again."""
 
-    def __init__(self, rules: Rules, noise: Noise) -> None:
-        self._rules, self._noise = rules, noise
+    def __init__(self, denoising: DenoisingConfig, noise: Noise) -> None:
+        self._denoising, self._noise = denoising, noise
         self.tokens = noise.tokens()
         self.uniforms = noise.uniforms()
         self.conditioning: Tensor | None = None
@@ -78,18 +80,21 @@ class Canvas:
 
     @property
     def temperature(self) -> float:
-        rules = self._rules
-        return rules.t_min + (rules.t_max - rules.t_min) * (rules.max_steps - self.steps) / rules.max_steps
+        denoising = self._denoising
+        return (
+            denoising.t_min
+            + (denoising.t_max - denoising.t_min) * (denoising.max_steps - self.steps) / denoising.max_steps
+        )
 
     @property
     def done(self) -> bool:
-        return self.converged or self.steps >= self._rules.max_steps
+        return self.converged or self.steps >= self._denoising.max_steps
 
     def advance(self, summary: Tensor, conditioning: Tensor) -> None:
         """`summary` is the head's, on the CPU."""
         require_finite(summary)
         best, self._confidence, drawn, entropy = summary
-        self._accepted = sampler.accept(entropy, self._rules.entropy_bound)
+        self._accepted = sampler.accept(entropy, self._denoising.entropy_bound)
         self.tokens = torch.where(self._accepted, drawn.long(), self._noise.tokens())
         self.uniforms = self._noise.uniforms()
         self.conditioning = conditioning
@@ -97,8 +102,8 @@ class Canvas:
 
         previous, self.best = self.best, best.long().tolist()
         self._repeats = self._repeats + 1 if self.best == previous else 0
-        stable = self._repeats >= self._rules.stability_threshold
-        self.converged = stable and entropy.mean().item() < self._rules.confidence_threshold
+        stable = self._repeats >= self._denoising.stability_threshold
+        self.converged = stable and entropy.mean().item() < self._denoising.confidence_threshold
 
     def draft(self) -> Draft:
         return Draft(self.steps, self.best, self._confidence.tolist(), self._accepted.tolist())

@@ -16,7 +16,7 @@ from serve_app.errors import GenerationFailed, InvalidRequest
 _CACHED_GRAMMARS = 64
 
 
-class Guide:
+class GrammarMatcher:
     """Follows one reply through its grammar."""
 
     def __init__(self, matcher: LLMatcher, constraint: Constraint, grammars: "Grammars") -> None:
@@ -73,12 +73,12 @@ class Grammars:
         self._compiled = lru_cache(_CACHED_GRAMMARS)(self._compile)
         self._lock = threading.Lock()
 
-    def guide(self, constraint: Constraint, produced: list[int]) -> Guide:
+    def matcher(self, constraint: Constraint, produced: list[int]) -> GrammarMatcher:
         with self._lock:  # A matcher cannot be used from two threads at once.
-            guide = Guide(self._compiled(constraint.grammar).deep_copy(), constraint, self)
-        if guide.accept(produced) < len(produced):
+            matcher = GrammarMatcher(self._compiled(constraint.grammar).deep_copy(), constraint, self)
+        if matcher.accept(produced) < len(produced):
             raise GenerationFailed("The reply so far does not fit its grammar.")
-        return guide
+        return matcher
 
     def _compile(self, grammar: str) -> LLMatcher:
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0)

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Literal
 from torch import Tensor
 
 from serve_app.blocks import Job, Score
-from serve_app.engine.decoding.canvas import Rules, require_finite
+from serve_app.engine.decoding.canvas import DenoisingConfig, require_finite
 from serve_app.engine.model.head import Head
 
 if TYPE_CHECKING:
-    from serve_app.engine.decoding.grammar import Guide
+    from serve_app.engine.decoding.grammar import GrammarMatcher
 
 # Each repair costs a new canvas. After this many, a block is finished one token at a time.
 MAX_REPAIRS = 3
@@ -28,16 +28,16 @@ class OpenBlock:
 
 
 class Writer:
-    def __init__(self, job: Job, rules: Rules, head: Head, guide: "Guide | None") -> None:
+    def __init__(self, job: Job, denoising: DenoisingConfig, head: Head, matcher: "GrammarMatcher | None") -> None:
         self.tokens = list(job.tokens)
         self.block = OpenBlock()
         self.finish: Literal["stop", "length"] | None = None
         self._limit = len(job.tokens) + job.max_tokens
         self._top_logprobs = job.top_logprobs
-        self._rules, self._head, self._guide = rules, head, guide
-        if guide and job.constraint and not job.produced:
+        self._denoising, self._head, self._matcher = denoising, head, matcher
+        if matcher and job.constraint and not job.produced:
             opening = list(job.constraint.opening)
-            self._append(opening[: guide.accept(opening)])
+            self._append(opening[: matcher.accept(opening)])
 
     @property
     def left_to_right(self) -> bool:
@@ -46,16 +46,18 @@ class Writer:
     def write(self, proposal: list[int], hidden: Tensor) -> bool:
         """`hidden` has the row that each token was read from. Returns whether the block is whole."""
         from_canvas = not self.left_to_right
-        if len(proposal) > 1 and set(proposal) == {self._rules.pad_token} and self._rules.stop_tokens:
-            proposal = [self._rules.stop_tokens[0]]  # It has finished without saying so, and would pad to the limit.
-        stops = (index + 1 for index, token in enumerate(proposal) if token in self._rules.stop_tokens)
+        if len(proposal) > 1 and set(proposal) == {self._denoising.pad_token} and self._denoising.stop_tokens:
+            proposal = [
+                self._denoising.stop_tokens[0]
+            ]  # It has finished without saying so, and would pad to the limit.
+        stops = (index + 1 for index, token in enumerate(proposal) if token in self._denoising.stop_tokens)
         proposal = proposal[: min(next(stops, len(proposal)), self._limit - len(self.tokens))]
-        valid = self._guide.accept(proposal) if self._guide else len(proposal)
+        valid = self._matcher.accept(proposal) if self._matcher else len(proposal)
         self._append(proposal[:valid], hidden[:valid])
         if valid < len(proposal):
             self._repair(proposal[valid], hidden[valid : valid + 1])
         untouched = from_canvas and valid == len(proposal)
-        return untouched or self.finish is not None or len(self.block.tokens) >= self._rules.canvas_length
+        return untouched or self.finish is not None or len(self.block.tokens) >= self._denoising.canvas_length
 
     def write_next(self, hidden: Tensor) -> bool:
         """One token, from the encoder's row for the token before it."""
@@ -64,13 +66,13 @@ class Writer:
         return self.write([int(logits.argmax())], hidden)
 
     def _repair(self, refused: int, hidden: Tensor) -> None:
-        assert self._guide
+        assert self._matcher
         self.block.repairs += 1
-        if refused in self._rules.stop_tokens and (ending := self._guide.wind_up(refused)):
+        if refused in self._denoising.stop_tokens and (ending := self._matcher.wind_up(refused)):
             self._append(ending)
         else:
             previous = self.tokens[-1] if self.tokens else None
-            self._append(self._guide.best_allowed(self._head.logits(hidden)[0].cpu(), previous), hidden)
+            self._append(self._matcher.best_allowed(self._head.logits(hidden)[0].cpu(), previous), hidden)
 
     def _append(self, tokens: list[int], hidden: Tensor | None = None) -> None:
         tokens = tokens[: self._limit - len(self.tokens)]
@@ -79,7 +81,7 @@ class Writer:
         if self._top_logprobs is not None:
             scores = [] if hidden is None else self._head.scores(hidden, tokens[: len(hidden)], self._top_logprobs)
             self.block.scores += scores + [Score(0.0)] * (len(tokens) - len(scores))  # A forced token is certain.
-        if tokens and tokens[-1] in self._rules.stop_tokens:
+        if tokens and tokens[-1] in self._denoising.stop_tokens:
             self.finish = "stop"
         elif len(self.tokens) == self._limit:
             self.finish = "length"

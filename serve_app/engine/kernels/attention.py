@@ -11,7 +11,7 @@ _QUERY_TILE = 256
 
 
 @dataclass(frozen=True)
-class Sight:
+class AttentionMetadata:
     """The first and last key that each query of an encoded span sees. Neither falls from one query to the next."""
 
     first: list[int]
@@ -19,15 +19,15 @@ class Sight:
     bounds: Tensor  # the same, as [2, rows, 1]
 
     @classmethod
-    def of(cls, rows: range, window: int | None, two_way: Sequence[range], device: torch.device) -> "Sight":
+    def of(cls, rows: range, window: int | None, two_way: Sequence[range], device: torch.device) -> "AttentionMetadata":
         """`rows` and `two_way` are positions. Keys are counted from the oldest that the layer still holds."""
         oldest = max(rows.start - window + 1, 0) if window else 0
         first = [max(row - window + 1, 0) - oldest for row in rows] if window else [0] * len(rows)
         last = [row - oldest for row in rows]
-        for picture in two_way:
-            for row in picture:
-                first[row - rows.start] = min(first[row - rows.start], picture.start - oldest)
-                last[row - rows.start] = picture.stop - 1 - oldest
+        for image in two_way:
+            for row in image:
+                first[row - rows.start] = min(first[row - rows.start], image.start - oldest)
+                last[row - rows.start] = image.stop - 1 - oldest
         return cls(first, last, torch.tensor([first, last])[..., None].to(device, non_blocking=True))
 
     def tile(self, start: int, stop: int, device: torch.device) -> tuple[slice, Tensor]:
@@ -38,27 +38,29 @@ class Sight:
         return keys, (places >= first) & (places <= last)
 
 
-def attend(queries: Tensor, keys: Tensor, values: Tensor, sight: Sight | None, out: Tensor) -> None:
-    """Never repeats a key head. Without `sight` every query sees every key."""
+def attend(queries: Tensor, keys: Tensor, values: Tensor, metadata: AttentionMetadata | None, out: Tensor) -> None:
+    """Never repeats a key head. Without `metadata` every query sees every key."""
     rows, kv_heads = len(queries), len(keys)
     grouped, results = (each.unflatten(1, (kv_heads, -1)).permute(1, 2, 0, 3) for each in (queries, out))
-    if sight is None:  # The heads that share a key head become more rows of one head.
+    if metadata is None:  # The heads that share a key head become more rows of one head.
         folded = scaled_dot_product_attention(grouped.flatten(1, 2)[None], keys[None], values[None], scale=1.0)
         results.copy_(folded[0].unflatten(1, (-1, rows)))
         return
     for start in range(0, rows, _QUERY_TILE):
         stop = min(start + _QUERY_TILE, rows)
-        seen, mask = sight.tile(start, stop, queries.device)
+        seen, mask = metadata.tile(start, stop, queries.device)
         k, v = (each[:, None, seen].expand(-1, grouped.shape[1], -1, -1) for each in (keys, values))
         results[:, :, start:stop] = scaled_dot_product_attention(grouped[:, :, start:stop], k, v, mask, scale=1.0)
 
 
-def attend_plainly(queries: Tensor, keys: Tensor, values: Tensor, sight: Sight | None, out: Tensor) -> None:
+def attend_reference(
+    queries: Tensor, keys: Tensor, values: Tensor, metadata: AttentionMetadata | None, out: Tensor
+) -> None:
     """The plain twin: one head at a time, in float32."""
     rows, heads, _ = queries.shape
     for start in range(0, rows, _QUERY_TILE):
         stop = min(start + _QUERY_TILE, rows)
-        seen, mask = sight.tile(start, stop, queries.device) if sight else (slice(None), None)
+        seen, mask = metadata.tile(start, stop, queries.device) if metadata else (slice(None), None)
         for head in range(heads):
             kv_head = head * len(keys) // heads
             scores = queries[start:stop, head].float() @ keys[kv_head, seen].float().T

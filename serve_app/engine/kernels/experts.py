@@ -1,4 +1,4 @@
-"""The experts' products in plain torch. Each takes rows [rows, hidden], and experts and shares [rows, top_k]."""
+"""The experts' products in plain torch. Each takes rows [rows, hidden], and experts and topk_weights [rows, top_k]."""
 
 from collections.abc import Iterator
 
@@ -15,28 +15,28 @@ _PLAIN_GROUP = 16  # experts, when their weights need no conversion
 _FREE_PADDING = 48  # rows that cost less than another product's overhead
 
 
-def one_by_one(rows: Tensor, chosen: Tensor, shares: Tensor, experts: Experts) -> Tensor:
+def one_by_one(rows: Tensor, topk_ids: Tensor, topk_weights: Tensor, experts: Experts) -> Tensor:
     """The plain twin of every faster product."""
     total = torch.zeros_like(rows, dtype=torch.float32)
-    for expert in chosen.unique().tolist():
-        row, rank = torch.where(chosen == expert)
+    for expert in topk_ids.unique().tolist():
+        row, rank = torch.where(topk_ids == expert)
         gate_up, down = (_widened(matrix, expert, rows.dtype) for matrix in (experts.gate_up, experts.down))
-        total.index_add_(0, row, gated(rows[row] @ gate_up.T) @ down.T * shares[row, rank, None])
+        total.index_add_(0, row, gated(rows[row] @ gate_up.T) @ down.T * topk_weights[row, rank, None])
     return total.to(rows.dtype)
 
 
-def in_groups(rows: Tensor, chosen: Tensor, shares: Tensor, experts: Experts) -> Tensor:
+def in_groups(rows: Tensor, topk_ids: Tensor, topk_weights: Tensor, experts: Experts) -> Tensor:
     """For a CPU: one batched product for each few neighbouring experts, with their rows padded to the same count."""
-    counts = torch.bincount(chosen.flatten(), minlength=len(experts.down.values))
+    counts = torch.bincount(topk_ids.flatten(), minlength=len(experts.down.values))
     weights = experts.gate_up.values
     size = _PLAIN_GROUP if weights.dtype == rows.dtype else max(1, _WIDENED_BYTES // (4 * weights[0].numel()))
     groups = list(_groups(counts.tolist(), range(len(counts)), size))
-    slots, slot_count = _slots(chosen.flatten(), counts, groups)
+    slots, slot_count = _slots(topk_ids.flatten(), counts, groups)
     sources = torch.zeros(slot_count, dtype=torch.long)
-    sources[slots] = torch.arange(len(rows)).repeat_interleave(chosen.shape[1])
+    sources[slots] = torch.arange(len(rows)).repeat_interleave(topk_ids.shape[1])
     inner = gated(_product(rows.index_select(0, sources), experts.gate_up, groups))
     outputs = _product(inner, experts.down, groups)
-    return embedding_bag(slots.view_as(chosen), outputs, mode="sum", per_sample_weights=shares.to(rows.dtype))
+    return embedding_bag(slots.view_as(topk_ids), outputs, mode="sum", per_sample_weights=topk_weights.to(rows.dtype))
 
 
 Group = tuple[range, int]  # experts, and the rows that each is padded to
@@ -52,13 +52,13 @@ def _groups(counts: list[int], members: range, size: int) -> Iterator[Group]:
         yield members, max(own)
 
 
-def _slots(chosen: Tensor, counts: Tensor, groups: list[Group]) -> tuple[Tensor, int]:
+def _slots(topk_ids: Tensor, counts: Tensor, groups: list[Group]) -> tuple[Tensor, int]:
     """Where each choice sits among the groups' padded rows, and how many such rows there are."""
     starts, end = [0] * len(counts), 0
     for members, height in groups:
         for expert in members:
             starts[expert], end = end, end + height
-    by_expert, order = chosen.sort()
+    by_expert, order = topk_ids.sort()
     shift = torch.tensor(starts) - (counts.cumsum(0) - counts)
     return torch.empty_like(order).scatter_(0, order, torch.arange(len(order)) + shift[by_expert]), end
 

@@ -77,15 +77,15 @@ class TritonExperts:
     def __init__(self, native_fp8: bool = False) -> None:
         self._native_fp8 = native_fp8
 
-    def __call__(self, rows: Tensor, chosen: Tensor, shares: Tensor, experts: Experts) -> Tensor:
+    def __call__(self, rows: Tensor, topk_ids: Tensor, topk_weights: Tensor, experts: Experts) -> Tensor:
         expert_count = len(experts.down.values)
         # A tile reads its expert's weights, so it should hold all the rows of a typical expert.
-        tile_rows = 32 if chosen.numel() <= 16 * expert_count else 64
-        by_expert, order = chosen.flatten().to(torch.int16).sort()  # Narrow keys take fewer radix passes.
+        tile_rows = 32 if topk_ids.numel() <= 16 * expert_count else 64
+        by_expert, order = topk_ids.flatten().to(torch.int16).sort()  # Narrow keys take fewer radix passes.
         tiles = _tiles(by_expert, expert_count, tile_rows)
         inner = gated(self._product(rows, experts.gate_up, order, tiles, tile_rows))
-        outputs = self._product(inner, experts.down, order, tiles, tile_rows).view(*chosen.shape, -1)
-        return (shares.to(rows.dtype)[:, None] @ outputs)[:, 0]
+        outputs = self._product(inner, experts.down, order, tiles, tile_rows).view(*topk_ids.shape, -1)
+        return (topk_weights.to(rows.dtype)[:, None] @ outputs)[:, 0]
 
     def _product(self, inputs: Tensor, matrix: ExpertMatrix, order: Tensor, tiles: Tensor, tile_rows: int) -> Tensor:
         _, columns, depth = matrix.values.shape

@@ -1,4 +1,4 @@
-"""The sampler's arithmetic, as pure tensor functions. `odds` are probabilities scaled so that a row's best is 1."""
+"""The sampler's arithmetic, as pure tensor functions. `probs` are probabilities scaled so that a row's best is 1."""
 
 import torch
 from torch import Tensor
@@ -12,36 +12,36 @@ _NUCLEUS_CANDIDATES = 1024
 def weigh(products: Tensor, softcap: float, temperature: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """From the head's raw products [rows, vocabulary], which it may overwrite.
 
-    Returns the odds, and for each row their sum, the entropy and the best token.
+    Returns the probs, and for each row their sum, the entropy and the best token.
     """
     capped = products.float().div_(softcap).tanh_()
     peak, best = _peak(capped)
     logits = capped.sub_(peak).mul_(softcap / temperature).clamp_(min=_LOWEST)
-    odds = logits.exp()
-    total = odds.sum(dim=-1)
-    return odds, total, total.log() - logits.mul_(odds).sum(dim=-1) / total, best
+    probs = logits.exp()
+    total = probs.sum(dim=-1)
+    return probs, total, total.log() - logits.mul_(probs).sum(dim=-1) / total, best
 
 
-def shape_odds(odds: Tensor, sampling: Sampling) -> Tensor:
+def shape_probs(probs: Tensor, sampling: Sampling) -> Tensor:
     """Apply a request's temperature, top_k and top_p. They shape only the draw."""
     if sampling.temperature != 1:
-        odds = odds.log().div_(max(sampling.temperature, 1e-6)).clamp_(min=_LOWEST).exp_()
+        probs = probs.log().div_(max(sampling.temperature, 1e-6)).clamp_(min=_LOWEST).exp_()
     if sampling.top_k == 0 and sampling.top_p == 1:
-        return odds
-    likeliest = odds.topk(min(sampling.top_k or _NUCLEUS_CANDIDATES, odds.shape[1]), dim=-1).values
-    mass = (likeliest if sampling.top_k else odds).sum(dim=-1, keepdim=True)
+        return probs
+    likeliest = probs.topk(min(sampling.top_k or _NUCLEUS_CANDIDATES, probs.shape[1]), dim=-1).values
+    mass = (likeliest if sampling.top_k else probs).sum(dim=-1, keepdim=True)
     needed = (likeliest.cumsum(dim=-1) < sampling.top_p * mass).sum(dim=-1, keepdim=True)
     floor = likeliest.gather(1, needed.clamp(max=likeliest.shape[1] - 1))
     if not sampling.top_k:  # A row so flat that the candidates do not reach top_p is left whole.
         floor = floor * (needed < likeliest.shape[1])
-    return odds * (odds >= floor)
+    return probs * (probs >= floor)
 
 
-def draw(odds: Tensor, uniforms: Tensor) -> Tensor:
+def draw(probs: Tensor, uniforms: Tensor) -> Tensor:
     """Invert each row's distribution at a number in [0, 1): first among groups of tokens, then within one."""
-    groups = _grouped(odds)
+    groups = _grouped(probs)
     group, left = _invert(groups.sum(dim=-1), uniforms)
-    within, _ = _invert(groups[torch.arange(len(odds), device=odds.device), group], left)
+    within, _ = _invert(groups[torch.arange(len(probs), device=probs.device), group], left)
     return group * groups.shape[2] + within
 
 
@@ -51,12 +51,12 @@ def accept(entropy: Tensor, bound: float) -> Tensor:
     return torch.empty_like(order, dtype=torch.bool).scatter_(0, order, rising.cumsum(0) - rising <= bound)
 
 
-def _invert(odds: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
+def _invert(probs: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
     """The entry that each number falls in, and how far into it."""
-    ends = odds.double().cumsum(dim=-1)
+    ends = probs.double().cumsum(dim=-1)
     target = uniforms[:, None].double().clamp(0, 1 - 1e-12) * ends[:, -1:]
-    index = (ends <= target).sum(dim=-1, keepdim=True).clamp_(max=odds.shape[1] - 1)
-    return index[:, 0], (1 - (ends.gather(1, index) - target) / odds.gather(1, index))[:, 0]
+    index = (ends <= target).sum(dim=-1, keepdim=True).clamp_(max=probs.shape[1] - 1)
+    return index[:, 0], (1 - (ends.gather(1, index) - target) / probs.gather(1, index))[:, 0]
 
 
 def _peak(logits: Tensor) -> tuple[Tensor, Tensor]:

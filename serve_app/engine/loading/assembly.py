@@ -75,7 +75,7 @@ def assemble(model: Any, source: Source, devices: list[torch.device], quantize: 
         rotaries=rotaries,
         final_norm=stack.weight("norm"),
         softcap=config.final_logit_softcapping,
-        pictures_see_both_ways=config.use_bidirectional_attention == "vision",
+        images_see_both_ways=config.use_bidirectional_attention == "vision",
     )
 
 

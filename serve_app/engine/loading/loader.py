@@ -10,7 +10,7 @@ from safetensors import SafetensorError
 from transformers import DiffusionGemmaConfig, DiffusionGemmaForBlockDiffusion
 
 from serve_app.checkpoint import Checkpoint
-from serve_app.engine.decoding.canvas import Rules
+from serve_app.engine.decoding.canvas import DenoisingConfig
 from serve_app.engine.loading.assembly import Source, assemble
 from serve_app.engine.loading.placement import device_map, devices_for
 from serve_app.engine.loading.tensor_files import TensorFiles
@@ -23,7 +23,7 @@ from serve_app.errors import StartupError
 @dataclass(frozen=True)
 class LoadedModel:
     weights: Weights
-    rules: Rules
+    denoising: DenoisingConfig
     vision: Vision | None = None
     tokenizer_file: Path | None = None  # for grammars
 
@@ -51,7 +51,7 @@ def _load(checkpoint: Checkpoint, options: EngineOptions) -> LoadedModel:
         source = Source(model.state_dict(), dtype, devices[0])
     weights = assemble(model, source, devices, quantize)
     vision = Vision(model, source, checkpoint.image_settings())
-    return LoadedModel(weights, rules_of(checkpoint), vision, checkpoint.find("tokenizer.json"))
+    return LoadedModel(weights, denoising_config(checkpoint), vision, checkpoint.find("tokenizer.json"))
 
 
 def load_reference(checkpoint: Checkpoint, options: EngineOptions, offload: bool = False) -> Any:
@@ -75,9 +75,11 @@ def share_weights(model: Any) -> Weights:
     return assemble(model, Source(model.state_dict(), model.dtype, devices[0]), devices)
 
 
-def rules_of(checkpoint: Checkpoint) -> Rules:
+def denoising_config(checkpoint: Checkpoint) -> DenoisingConfig:
     facts = checkpoint.facts()
-    return Rules.of(checkpoint.json("generation_config.json", required=False), facts.canvas_length, facts.stop_tokens)
+    return DenoisingConfig.of(
+        checkpoint.json("generation_config.json", required=False), facts.canvas_length, facts.stop_tokens
+    )
 
 
 def weight_dtype(checkpoint: Checkpoint, options: EngineOptions) -> torch.dtype:

@@ -15,7 +15,7 @@ _TILE_ROWS = {"cpu": 64, "cuda": 256}
 
 
 @dataclass(frozen=True)
-class Reading:
+class SamplerOutput:
     # [4, rows]: the best token, its probability, the drawn token and the entropy. One tensor makes one transfer.
     summary: Tensor
     conditioning: Tensor  # [rows, hidden]: the expected embedding, which is all that the next step needs
@@ -26,12 +26,12 @@ class Head:
     weights: Weights
     weigh: Callable[[Tensor, float, Tensor], tuple[Tensor, Tensor, Tensor, Tensor]] = sampler.weigh
 
-    def read(self, hidden: Tensor, temperature: float, uniforms: Tensor, sampling: Sampling) -> Reading:
+    def read(self, hidden: Tensor, temperature: float, uniforms: Tensor, sampling: Sampling) -> SamplerOutput:
         scheduled = torch.full((), temperature, device=hidden.device)
         uniforms = uniforms.to(hidden.device, non_blocking=True)
         tiles = zip(self._tiles(hidden), self._tiles(uniforms), strict=True)
         summaries, conditioning = zip(*(self._read_tile(*tile, scheduled, sampling) for tile in tiles), strict=True)
-        return Reading(torch.cat(summaries, dim=1), torch.cat(conditioning))
+        return SamplerOutput(torch.cat(summaries, dim=1), torch.cat(conditioning))
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[rows, vocabulary], before any temperature."""
@@ -50,9 +50,9 @@ class Head:
 
     def _read_tile(self, rows: Tensor, uniforms: Tensor, temperature: Tensor, sampling: Sampling) -> tuple[Tensor, ...]:
         embedding = self.weights.embedding
-        odds, total, entropy, best = self.weigh(rows @ embedding.T, self.weights.softcap, temperature)
-        drawn = sampler.draw(sampler.shape_odds(odds, sampling), uniforms) if sampling.temperature else best
-        expected = odds.div_(total[:, None]).to(embedding.dtype) @ embedding
+        probs, total, entropy, best = self.weigh(rows @ embedding.T, self.weights.softcap, temperature)
+        drawn = sampler.draw(sampler.shape_probs(probs, sampling), uniforms) if sampling.temperature else best
+        expected = probs.div_(total[:, None]).to(embedding.dtype) @ embedding
         summary = torch.stack([best.float(), total.reciprocal(), drawn.float(), entropy])
         return summary, expected * self.weights.embedding_scale
 

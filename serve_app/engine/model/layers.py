@@ -51,13 +51,13 @@ def project(hidden: Tensor, rotation: Tensor, layer: Layer) -> tuple[Tensor, Ten
 
 
 def route(hidden: Tensor, attended: Tensor, layer: Layer) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The stream after attention; the experts' input; and each row's experts and their shares, [rows, top_k]."""
+    """The stream after attention; the experts' input; and each row's experts and their topk_weights, [rows, top_k]."""
     hidden = hidden + rms_norm(linear(attended, layer.attention_output), layer.post_attention_norm, layer.eps)
     scores = linear(rms_norm(hidden, layer.router_scale, layer.eps) * hidden.shape[1] ** -0.5, layer.router)
-    best, chosen = scores.topk(layer.top_k, dim=-1)
-    # A softmax over the chosen equals one over all, renormalised.
-    shares = best.softmax(dim=-1, dtype=torch.float32) * layer.expert_scales[chosen]
-    return hidden, rms_norm(hidden, layer.expert_norm, layer.eps), chosen, shares
+    best, topk_ids = scores.topk(layer.top_k, dim=-1)
+    # A softmax over the topk_ids equals one over all, renormalised.
+    topk_weights = best.softmax(dim=-1, dtype=torch.float32) * layer.expert_scales[topk_ids]
+    return hidden, rms_norm(hidden, layer.expert_norm, layer.eps), topk_ids, topk_weights
 
 
 def combine(hidden: Tensor, routed: Tensor, on_canvas: Tensor, layer: Layer) -> Tensor:

@@ -16,7 +16,7 @@ ExpertProduct = Callable[[Tensor, Tensor, Tensor, Experts], Tensor]
 
 
 @dataclass(frozen=True)
-class Rows:
+class ForwardBatch:
     hidden: Tensor  # [rows, hidden]
     on_canvas: Tensor  # [rows, 1]
     rotations: dict[AttentionShape, Tensor]
@@ -32,7 +32,7 @@ class Stack:
     route: Callable[[Tensor, Tensor, Layer], tuple[Tensor, Tensor, Tensor, Tensor]] = layers.route
     combine: Callable[[Tensor, Tensor, Tensor, Layer], Tensor] = layers.combine
 
-    def __call__(self, rows: Rows, attend: Attend) -> Tensor:
+    def __call__(self, rows: ForwardBatch, attend: Attend) -> Tensor:
         hidden = rows.hidden
         for index, layer in enumerate(self.weights.layers):
             hidden = hidden.to(layer.device)
@@ -43,5 +43,5 @@ class Stack:
         return hidden.to(self.weights.device)
 
     def finish(self, hidden: Tensor, attended: Tensor, on_canvas: Tensor, layer: Layer) -> Tensor:
-        hidden, inputs, chosen, shares = self.route(hidden, attended.flatten(1), layer)
-        return self.combine(hidden, self.experts(inputs, chosen, shares, layer.experts), on_canvas, layer)
+        hidden, inputs, topk_ids, topk_weights = self.route(hidden, attended.flatten(1), layer)
+        return self.combine(hidden, self.experts(inputs, topk_ids, topk_weights, layer.experts), on_canvas, layer)

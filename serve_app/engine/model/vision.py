@@ -1,11 +1,11 @@
-"""Pictures to embeddings, through the checkpoint's own vision tower as transformers runs it."""
+"""Images to embeddings, through the checkpoint's own vision tower as transformers runs it."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from serve_app.blocks import Picture
+from serve_app.blocks import DecodedImage
 from serve_app.engine.loading.assembly import Source
 
 
@@ -16,17 +16,17 @@ class Vision:
         self._device = source.device
         self._image_settings = image_settings
 
-    def embed(self, picture: Picture) -> Tensor:
-        """[the picture's tokens, hidden]"""
+    def embed(self, image: DecodedImage) -> Tensor:
+        """[the image's tokens, hidden]"""
         # Imported here because a machine that only runs the tools may lack Pillow.
         from PIL import Image
         from transformers import Gemma4ImageProcessorPil
 
-        image = Image.frombytes("RGB", (picture.width, picture.height), picture.rgb)
+        pixels = Image.frombytes("RGB", (image.width, image.height), image.rgb)
         processor = Gemma4ImageProcessorPil(**self._image_settings)
-        inputs = processor(image, do_resize=False, return_tensors="pt").to(self._device)
+        inputs = processor(pixels, do_resize=False, return_tensors="pt").to(self._device)
         seen = self._tower(pixel_values=inputs["pixel_values"], pixel_position_ids=inputs["image_position_ids"])
-        return self._projection(seen.last_hidden_state).reshape(picture.token_count, -1)
+        return self._projection(seen.last_hidden_state).reshape(image.token_count, -1)
 
 
 def _filled(module: torch.nn.Module, source: Source) -> torch.nn.Module:

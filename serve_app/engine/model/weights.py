@@ -79,7 +79,7 @@ class Weights:
     rotaries: dict[AttentionShape, Rotary]
     final_norm: Tensor
     softcap: float
-    pictures_see_both_ways: bool
+    images_see_both_ways: bool
 
     @property
     def device(self) -> torch.device:

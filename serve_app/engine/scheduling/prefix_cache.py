@@ -18,9 +18,9 @@ def prefix_keys(job: Job, lengths: Iterable[int]) -> Iterator[Key]:
     for length in sorted(length for length in lengths if length <= len(job.tokens)):
         digest.update(tokens[done:length])
         done = length
-        # Pictures all have the same placeholder token, so their content counts too.
-        pictures = b"".join(placed.picture.digest for placed in job.pictures if placed.start < length)
-        yield length, hashlib.sha256(digest.digest() + pictures).digest()
+        # Images all have the same placeholder token, so their content counts too.
+        images = b"".join(placed.image.digest for placed in job.images if placed.start < length)
+        yield length, hashlib.sha256(digest.digest() + images).digest()
 
 
 class PrefixCache:

@@ -11,7 +11,7 @@ _SMALLEST_CHUNK = 64
 
 
 @dataclass(frozen=True)
-class Work:
+class ScheduledRequest:
     sequence: Sequence
     encode: int  # tokens to add to its cache
     predict: bool  # whether that is all of them, so that it can take a step in the same pass
@@ -42,19 +42,19 @@ class Scheduler:
     def prefix_room(self) -> int:
         return min(self.limits.prefix_bytes, self.limits.cache_bytes - self.reserved)
 
-    def schedule(self) -> list[Work]:
+    def schedule(self) -> list[ScheduledRequest]:
         self._admit()
         active = self._suspects[:1] or self.running
         # A long prompt gives way to streams that are running, and to shorter prompts.
-        room = self._chunk if all(sequence.reading_prompt for sequence in active) else self._chunk // 2
+        room = self._chunk if all(sequence.prefilling for sequence in active) else self._chunk // 2
         work = []
         for sequence in sorted(active, key=lambda sequence: sequence.unencoded):
             count = sequence.unencoded
-            if sequence.reading_prompt or count > self._chunk:
-                count = _whole_pictures(sequence, min(count, max(room, 0)))
+            if sequence.prefilling or count > self._chunk:
+                count = _whole_images(sequence, min(count, max(room, 0)))
                 room -= count
             if count or not sequence.unencoded:
-                work.append(Work(sequence, count, predict=count == sequence.unencoded))
+                work.append(ScheduledRequest(sequence, count, predict=count == sequence.unencoded))
         self._suspects = [each for each in self._suspects if each is not work[0].sequence or not work[0].predict]
         return work
 
@@ -66,17 +66,17 @@ class Scheduler:
         if not self.running:  # What ran out of memory has gone.
             self._batch_size, self._chunk = self.limits.batch_size, self.limits.prefill_chunk
 
-    def rewind(self, work: list[Work]) -> None:
+    def rewind(self, work: list[ScheduledRequest]) -> None:
         """After a failed pass: it may have slid some layers' windows and not others."""
         for item in work:
             if item.encode or item.sequence.cache is None:
                 item.sequence.start_from(self._prefixes.longest(item.sequence.job))
 
-    def isolate(self, work: list[Work]) -> None:
+    def isolate(self, work: list[ScheduledRequest]) -> None:
         """Give each a step alone, to find the one that fails."""
         self._suspects = [item.sequence for item in work]
 
-    def relieve(self, work: list[Work]) -> bool:
+    def relieve(self, work: list[ScheduledRequest]) -> bool:
         """Make the next step need less memory, if there is still a way."""
         if self._prefixes.size:
             self._prefixes.shrink_to(0)
@@ -109,8 +109,8 @@ class Scheduler:
         return self.limits.prefix_bytes > 0 and any(key in wanted for key in coming)
 
 
-def _whole_pictures(sequence: Sequence, count: int) -> int:
-    """A picture's tokens see each other, so a chunk takes all of them or none."""
+def _whole_images(sequence: Sequence, count: int) -> int:
+    """An image's tokens see each other, so a chunk takes all of them or none."""
     end = sequence.encoded + count
-    end = next((placed.end for placed in sequence.job.pictures if placed.start < end < placed.end), end)
+    end = next((placed.end for placed in sequence.job.images if placed.start < end < placed.end), end)
     return end - sequence.encoded

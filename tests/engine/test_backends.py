@@ -1,4 +1,4 @@
-"""Fast paths against their plain twins, as far as a CPU can run them. tests/gpu does the rest."""
+"""Fast backends against their plain self_check, as far as a CPU can run them. tests/gpu does the rest."""
 
 import os
 import subprocess
@@ -10,12 +10,12 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from serve_app.engine.backends import accelerate, plain_paths
+from serve_app.engine.backends import choose_backends, reference_backends
 from serve_app.engine.graphs import BucketedStack, bucket_sizes
 from serve_app.engine.kernels import experts
 from serve_app.engine.model.stack import Stack
 from serve_app.engine.options import EngineOptions
-from serve_app.engine.self_check import Twins
+from serve_app.engine.self_check import SelfCheck
 from tests.support.checkpoints import CANVAS
 from tests.support.driving import Run, core_of, job_of, run_together
 from tests.support.routing import ROUTINGS, routed
@@ -23,9 +23,9 @@ from tests.support.routing import ROUTINGS, routed
 JOBS = [job_of(length, seed=length, top_logprobs=0) for length in (3, 21, 90)]
 
 
-def assert_same_replies(tiny, paths):
+def assert_same_replies(tiny, backends):
     for found, expected in zip(
-        *(run_together(core_of(tiny, each), JOBS) for each in (paths, plain_paths(tiny.weights))), strict=True
+        *(run_together(core_of(tiny, each), JOBS) for each in (backends, reference_backends(tiny.weights))), strict=True
     ):
         assert found.tokens == expected.tokens
         assert found.logprobs == pytest.approx(expected.logprobs, abs=1e-3)
@@ -40,10 +40,10 @@ def test_grouped_experts(routing, quantized):
 
 def test_buckets_pad_and_overflow_without_changing_a_reply(tiny):
     assert bucket_sizes(256, 1100) == [8, 256, 512, 768, 1024, 1280]
-    plain, stack = plain_paths(tiny.weights), Stack(tiny.weights)
+    plain, stack = reference_backends(tiny.weights), Stack(tiny.weights)
     with torch.inference_mode():
         bucketed = BucketedStack(stack, bucket_sizes(CANVAS, 40), lambda piece: piece, oversize=stack)
-        Twins(tiny.weights, CANVAS).check_stack(bucketed, stack)
+        SelfCheck(tiny.weights, CANVAS).check_stack(bucketed, stack)
     assert_same_replies(tiny, replace(plain, network=replace(plain.network, stack=bucketed)))
 
 
@@ -53,10 +53,10 @@ def test_compiled_paths_agree_and_no_request_recompiles(tiny, monkeypatch):
     monkeypatch.setattr(
         torch, "compile", lambda function, **options: compile_(function, backend="aot_eager", **options)
     )
-    paths = accelerate(tiny.weights, CANVAS, EngineOptions(compile=True, prefill_chunk=64))
-    assert {"compiled sampler", "compiled layers"} <= set(paths.names)
+    backends = choose_backends(tiny.weights, CANVAS, EngineOptions(compile=True, prefill_chunk=64))
+    assert {"compiled sampler", "compiled layers"} <= set(backends.names)
     with torch.compiler.set_stance("fail_on_recompile"):
-        assert_same_replies(tiny, paths)
+        assert_same_replies(tiny, backends)
 
 
 def test_a_path_that_disagrees_or_cannot_be_built_falls_back_with_a_warning(tiny, monkeypatch, caplog):
@@ -65,11 +65,11 @@ def test_a_path_that_disagrees_or_cannot_be_built_falls_back_with_a_warning(tiny
 
     monkeypatch.setattr(experts, "in_groups", lambda *inputs: 1.1 * experts.one_by_one(*inputs))
     monkeypatch.setattr(torch, "compile", no_compiler)
-    paths = accelerate(tiny.weights, CANVAS, EngineOptions(compile=True))
-    assert paths.names == ["fused attention"]
+    backends = choose_backends(tiny.weights, CANVAS, EngineOptions(compile=True))
+    assert backends.names == ["fused attention"]
     assert "without grouped experts, more slowly: Disagreement: it differs from the plain path by 10.0%" in caplog.text
     assert "without compiled layers, more slowly: FileNotFoundError: no C compiler" in caplog.text
-    assert_same_replies(tiny, paths)
+    assert_same_replies(tiny, backends)
 
 
 class Allocations(TorchDispatchMode):

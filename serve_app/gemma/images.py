@@ -8,7 +8,7 @@ from typing import Any
 
 from PIL import Image, ImageOps
 
-from serve_app.blocks import Picture
+from serve_app.blocks import DecodedImage
 from serve_app.errors import InvalidRequest
 
 MAX_IMAGE_BYTES = 20 * 2**20
@@ -18,7 +18,7 @@ _PUBLISHED_SETTINGS = {"patch_size": 16, "pooling_kernel_size": 3, "max_soft_tok
 _DECODERS = threading.Semaphore(2)  # A decoded image can take 160 MB.
 
 
-def decode(data: bytes, settings: dict[str, Any]) -> Picture:
+def decode(data: bytes, settings: dict[str, Any]) -> DecodedImage:
     """`settings` are those of the checkpoint's image processor."""
     settings = _PUBLISHED_SETTINGS | settings
     side = settings["patch_size"] * settings["pooling_kernel_size"]  # of the square that becomes one token
@@ -26,7 +26,7 @@ def decode(data: bytes, settings: dict[str, Any]) -> Picture:
         image = _upright_rgb(data)
         across, down = token_grid(image.width, image.height, side, settings["max_soft_tokens"])
         rgb = image.resize((across * side, down * side), settings["resample"]).tobytes()
-    return Picture(rgb, across * side, down * side, across * down, hashlib.sha256(data).digest())
+    return DecodedImage(rgb, across * side, down * side, across * down, hashlib.sha256(data).digest())
 
 
 def token_grid(width: int, height: int, side: int, most_tokens: int) -> tuple[int, int]:

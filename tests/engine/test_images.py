@@ -10,7 +10,7 @@ from transformers.models.gemma4.image_processing_pil_gemma4 import get_aspect_ra
 from serve_app.blocks import Job, Sampling
 from serve_app.conversation import Conversation, Image, Message, Text
 from serve_app.engine.decoding.canvas import Noise
-from serve_app.gemma.pictures import decode, token_grid
+from serve_app.gemma.images import decode, token_grid
 from serve_app.gemma.prompt import render
 from tests.support.checkpoints import CANVAS
 from tests.support.driving import core_of, run_alone
@@ -21,11 +21,11 @@ IMAGES = [noise(1), noise(2, (20, 90))]
 
 
 def job_showing(images, vocabulary):
-    pictures = {Image(str(index)): decode(encoded(image), SETTINGS) for index, image in enumerate(images)}
-    first, second = pictures
+    images = {Image(str(index)): decode(encoded(image), SETTINGS) for index, image in enumerate(images)}
+    first, second = images
     messages = [Message("user", [Text("Look"), first]), Message("user", [second, Text("Which?")])]
-    prompt = render(Conversation(messages), vocabulary, pictures)
-    fields = {"branch_points": prompt.branch_points, "pictures": prompt.pictures, "top_logprobs": 384}
+    prompt = render(Conversation(messages), vocabulary, images)
+    fields = {"branch_points": prompt.branch_points, "images": prompt.images, "top_logprobs": 384}
     return Job(prompt.tokens, CANVAS, Sampling(seed=1, max_steps=1), **fields)
 
 
@@ -46,7 +46,7 @@ def test_logits_match_transformers_when_chunked_and_when_cached(tiny, reference,
             mm_token_type_ids=(tokens == reference.config.image_token_id).long(),
         ).logits[0]
     core = core_of(tiny, prefill_chunk=chunk)
-    first_only = replace(job, tokens=job.tokens[: job.branch_points[0] + 1], pictures=job.pictures[:1])
+    first_only = replace(job, tokens=job.tokens[: job.branch_points[0] + 1], images=job.images[:1])
     cold = run_alone(core_of(tiny, prefill_chunk=chunk), job)
     _, half, cached = (run_alone(core, each) for each in (first_only, job, job))
     assert [run.cached for run in (cold, half, cached)] == [0, *job.branch_points]
@@ -55,12 +55,12 @@ def test_logits_match_transformers_when_chunked_and_when_cached(tiny, reference,
 
 
 @given(st.integers(1, 9000), st.integers(1, 9000), st.sampled_from([70, 280]))
-def test_pictures_are_sized_as_transformers_sizes_them(width, height, tokens):
+def test_images_are_sized_as_transformers_sizes_them(width, height, tokens):
     across, down = token_grid(width, height, 48, tokens)
     assert (48 * down, 48 * across) == get_aspect_ratio_preserving_size(height, width, 16, 9 * tokens, 3)
 
 
-def test_the_cache_tells_pictures_apart(tiny, vocabulary):
+def test_the_cache_tells_images_apart(tiny, vocabulary):
     core, job = core_of(tiny), job_showing(IMAGES, vocabulary)
     other = job_showing([IMAGES[0], noise(3, (20, 90))], vocabulary)
     assert job.tokens == other.tokens
