@@ -10,6 +10,8 @@ import torch
 
 from serve_app.blocks import Job, Load, Sampling
 from serve_app.engine.backends import Backends, choose_backends
+from serve_app.engine.decoding.decoder import Prediction
+from serve_app.engine.decoding.diffusion import DiffusionDecoder
 from serve_app.engine.decoding.writer import Writer
 from serve_app.engine.loading.loader import LoadedModel
 from serve_app.engine.loading.placement import GIB, cache_budget, keep_freed_memory
@@ -17,6 +19,7 @@ from serve_app.engine.model.kv_cache import CacheLayout
 from serve_app.engine.options import EngineOptions
 from serve_app.engine.runner import ModelRunner
 from serve_app.engine.scheduling.prefix_cache import PrefixCache
+from serve_app.engine.scheduling.request import Request
 from serve_app.engine.scheduling.scheduler import Limits, ScheduledRequest, Scheduler
 from serve_app.engine.sequence import Deliver, Sequence
 from serve_app.errors import ContextOverflow, GenerationFailed, RequestError, StartupError
@@ -45,6 +48,7 @@ class Core:
         # The most tokens, prompt and reply together, that fit when a request has the memory to itself.
         self.capacity = bisect_right(range(1, 2**30), budget, key=self._layout.request_bytes)
         self._batch_size = 0
+        self._sequences: dict[Request, Sequence] = {}
         self._grammars: Grammars | None = None
         self._grammars_lock = threading.Lock()
 
@@ -74,34 +78,44 @@ class Core:
             raise ContextOverflow.of(len(job.tokens), self.capacity - 1)
         job = replace(job, max_tokens=min(job.max_tokens, room))
         denoising = self._model.denoising.for_request(job.sampling)
-        return Sequence(job, denoising, Writer(job, denoising, self.backends.head, self._matcher(job)), deliver)
+        writer = Writer(job, denoising, self.backends.head, self._matcher(job))
+        return Sequence(job, DiffusionDecoder(job, denoising, writer, len(self._model.weights.embedding)), deliver)
 
     def add(self, sequence: Sequence) -> None:
-        if sequence.writer.finish:  # Its opening tokens have reached the limit.
+        if sequence.decoder.writer.finish:  # Its opening tokens have reached the limit.
             sequence.deliver(sequence.take_block())
         else:
-            self._scheduler.waiting.append(sequence)
+            self._sequences[sequence.request] = sequence
+            self._scheduler.waiting.append(sequence.request)
 
     def remove(self, sequence: Sequence) -> None:
-        self._scheduler.remove(sequence)
+        self._sequences.pop(sequence.request, None)
+        self._scheduler.remove(sequence.request)
 
     @torch.inference_mode()
     def step(self) -> None:
         """Raises only if the device is beyond use."""
-        work = self._scheduler.schedule()
+        scheduled = self._scheduler.schedule()
+        work = scheduled.requests
         self._batch_size = len(work)
+        for request in self._scheduler.running:
+            self._sequences[request].scheduled()
+        canvases = {item.request: self._sequences[item.request].decoder.next_canvas() for item in work if item.predict}
         try:
-            outcomes = self._runner.compute(work, self._scheduler.prefix_room)
+            outputs = self._runner.compute(scheduled, canvases)
         except Exception as error:
             self._recover(work, error)
             return
-        for outcome in outcomes:
-            sequence = outcome.work.sequence
+        for output in outputs:
+            sequence = self._sequences[output.work.request]
+            self._runner.commit(output)
             try:
-                self._runner.apply(outcome)
+                if output.work.predict:
+                    hidden = output.hidden if output.reading else output.hidden[-1:]
+                    sequence.update(Prediction(hidden, output.reading), output.prompt_read_at)
             except Exception as error:
                 self._fail(sequence, error)
-            if sequence.writer.finish:
+            if sequence.decoder.writer.finish:
                 self.remove(sequence)
         self._prefixes.shrink_to(self._scheduler.prefix_room)
 
@@ -112,11 +126,14 @@ class Core:
         if _is_out_of_memory(error):
             logger.warning("A step of %d requests ran out of memory", len(work))
             if not self._scheduler.relieve(work):
-                self._fail(work[0].sequence, GenerationFailed("The request does not fit in memory, even alone."))
+                self._fail(
+                    self._sequences[work[0].request],
+                    GenerationFailed("The request does not fit in memory, even alone."),
+                )
         elif len(work) > 1:
             self._scheduler.isolate(work)
         else:
-            self._fail(work[0].sequence, error)
+            self._fail(self._sequences[work[0].request], error)
 
     def _fail(self, sequence: Sequence, error: Exception) -> None:
         if not isinstance(error, RequestError):

@@ -1,18 +1,20 @@
-"""Run one scheduled step: a packed forward pass, the head, and then each request's bookkeeping."""
+"""Run one scheduled step: a packed forward pass, and then the head."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
+from serve_app.engine.decoding.canvas import Canvas
 from serve_app.engine.model.head import Head, SamplerOutput
 from serve_app.engine.model.kv_cache import CacheLayout, KVCache, Snapshot
 from serve_app.engine.model.network import CanvasSpan, EncodedSpan, Network, Span
 from serve_app.engine.model.vision import Vision
 from serve_app.engine.scheduling.prefix_cache import Key, PrefixCache
-from serve_app.engine.scheduling.scheduler import ScheduledRequest
+from serve_app.engine.scheduling.request import Request
+from serve_app.engine.scheduling.scheduler import ScheduledRequest, SchedulerOutput
 
 
 @dataclass
@@ -20,6 +22,7 @@ class StepOutput:
     """What the device computed for one request."""
 
     work: ScheduledRequest
+    canvas: Canvas | None
     spans: list[Span] = field(default_factory=list)
     snapshots: list[tuple[Key, Snapshot]] = field(default_factory=list)
     hidden: Tensor = field(default_factory=Tensor)  # of its last span
@@ -34,11 +37,11 @@ class ModelRunner:
         self._network, self._head, self._vision = network, head, vision
         self._layout, self._prefixes = layout, prefixes
 
-    def compute(self, work: list[ScheduledRequest], prefix_room: int) -> list[StepOutput]:
+    def compute(self, scheduled: SchedulerOutput, canvases: Mapping[Request, Canvas | None]) -> list[StepOutput]:
         """All of a step's work on the device. It advances no request, so it can fail and be tried again."""
         started = time.monotonic()
-        outcomes = [StepOutput(item) for item in work]
-        self._plan_snapshots(outcomes, prefix_room)
+        outcomes = [StepOutput(item, canvases.get(item.request)) for item in scheduled.requests]
+        self._plan_snapshots(outcomes, scheduled.prefix_room)
         for outcome in outcomes:
             outcome.spans = list(self._spans(outcome))
         hidden = iter(self._network.forward([span for outcome in outcomes for span in outcome.spans]))
@@ -50,40 +53,21 @@ class ModelRunner:
             outcome.prompt_read_at = started + share * (time.monotonic() - started)
         return outcomes
 
-    def apply(self, outcome: StepOutput) -> None:
-        sequence, writer = outcome.work.sequence, outcome.work.sequence.writer
-        sequence.encoded += outcome.work.encode
+    def commit(self, outcome: StepOutput) -> None:
+        request = outcome.work.request
+        request.encoded += outcome.work.encode
         for key, snapshot in outcome.snapshots:
             self._prefixes.add(key, snapshot)
-            sequence.snapshot = snapshot
-        if not sequence.prefilling:
-            sequence.snapshot = None  # so that evicting it frees it
-        if not outcome.work.predict:
-            return
-        sequence.prompt_was_read(outcome.prompt_read_at)
-        writer.block.steps += 1
-        whole = self._denoise(outcome, outcome.reading) if outcome.reading else writer.write_next(outcome.hidden[-1:])
-        if whole:
-            sequence.deliver(sequence.take_block())
-
-    def _denoise(self, outcome: StepOutput, reading: SamplerOutput) -> bool:
-        sequence, canvas = outcome.work.sequence, outcome.work.sequence.canvas
-        assert canvas
-        canvas.advance(reading.summary, reading.conditioning)
-        if sequence.job.drafts:
-            sequence.deliver(canvas.draft())
-        if not canvas.done:
-            return False
-        sequence.canvas = None
-        sequence.writer.block.converged &= canvas.converged
-        return sequence.writer.write(canvas.best, outcome.hidden)
+            request.snapshot = snapshot
+        if not request.prefilling:
+            request.snapshot = None  # so that evicting it frees it
 
     def _plan_snapshots(self, outcomes: list[StepOutput], room: int) -> None:
         for outcome in outcomes:
-            sequence, parent = outcome.work.sequence, outcome.work.sequence.snapshot
-            for key in sequence.branch_keys:
+            request, parent = outcome.work.request, outcome.work.request.snapshot
+            for key in request.branch_keys:
                 length = key[0]
-                if not sequence.encoded < length <= sequence.encoded + outcome.work.encode or key in self._prefixes:
+                if not request.encoded < length <= request.encoded + outcome.work.encode or key in self._prefixes:
                     continue
                 window = self._layout.window_bytes(length)
                 if window + self._layout.history_bytes(length) <= room:
@@ -93,30 +77,29 @@ class ModelRunner:
         self._prefixes.shrink_to(room)
 
     def _spans(self, outcome: StepOutput) -> Iterator[Span]:
-        sequence, weights = outcome.work.sequence, self._network.weights
-        if sequence.cache is None:
-            cache = KVCache(weights, self._layout, sequence.capacity)
-            if sequence.snapshot:
-                cache.restore(sequence.snapshot)
-            sequence.cache = cache
-        start, snapshots = sequence.encoded, {snapshot.length: snapshot for _, snapshot in outcome.snapshots}
+        request, weights = outcome.work.request, self._network.weights
+        if request.cache is None:
+            cache = KVCache(weights, self._layout, request.capacity)
+            if request.snapshot:
+                cache.restore(request.snapshot)
+            request.cache = cache
+        start, snapshots = request.encoded, {snapshot.length: snapshot for _, snapshot in outcome.snapshots}
         for end in sorted({*snapshots, start + outcome.work.encode} - {start}):
             images = [
                 (range(placed.start, placed.end), self._vision.embed(placed.image))
-                for placed in sequence.job.images
+                for placed in request.job.images
                 if self._vision and start <= placed.start < end
             ]
-            tokens = torch.tensor(sequence.writer.tokens[start:end])
-            yield EncodedSpan(sequence.cache, start, tokens, images, snapshots.get(end))
+            tokens = torch.tensor(request.tokens[start:end])
+            yield EncodedSpan(request.cache, start, tokens, images, snapshots.get(end))
             start = end
-        if outcome.work.predict and not sequence.writer.left_to_right:
-            canvas = sequence.open_canvas(len(weights.embedding))
-            yield CanvasSpan(sequence.cache, start, canvas.tokens, canvas.conditioning)
+        if canvas := outcome.canvas:
+            yield CanvasSpan(request.cache, start, canvas.tokens, canvas.conditioning)
 
     def _read(self, outcomes: list[StepOutput]) -> None:
         readings = []
         for outcome in outcomes:
-            canvas, sampling = outcome.work.sequence.canvas, outcome.work.sequence.job.sampling
+            canvas, sampling = outcome.canvas, outcome.work.request.job.sampling
             assert canvas
             readings.append(self._head.read(outcome.hidden, canvas.temperature, canvas.uniforms, sampling))
         if readings:

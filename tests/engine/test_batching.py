@@ -74,7 +74,7 @@ def test_a_long_prompt_does_not_stall_a_running_stream(tiny):
     for step in range(2, 12):
         core.step()
         assert len(stream.blocks) == step
-    assert 0 < long.sequence.encoded < 300
+    assert 0 < long.sequence.request.encoded < 300
 
 
 def test_a_short_prompt_overtakes_a_long_one(tiny):

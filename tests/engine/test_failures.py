@@ -108,7 +108,9 @@ def test_nan_logits_fail_that_request_alone(tiny, undisturbed):
     core = core_of(tiny)
     runs = [Run(core, job) for job in JOBS]
     core.step()
-    runs[1].sequence.canvas.conditioning = torch.full_like(runs[1].sequence.canvas.conditioning, torch.nan)
+    runs[1].sequence.decoder.canvas.conditioning = torch.full_like(
+        runs[1].sequence.decoder.canvas.conditioning, torch.nan
+    )
     finish(core)
     assert "NaN" in runs[1].error.message
     assert [run.tokens for run in runs] == [undisturbed[0], [], *undisturbed[2:]]

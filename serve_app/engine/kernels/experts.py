@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 from serve_app.engine.kernels import fp8
-from serve_app.engine.model.layers import gated
-from serve_app.engine.model.weights import ExpertMatrix, Experts
+from serve_app.engine.kernels.activation import gated
+from serve_app.engine.kernels.matrix import ExpertMatrix, Experts
 
 _WIDENED_BYTES = 2**20  # of one group's weights: what a core's cache holds
 _PLAIN_GROUP = 16  # experts, when their weights need no conversion

@@ -6,8 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from serve_app.engine.kernels import fp8
-from serve_app.engine.model.layers import gated
-from serve_app.engine.model.weights import ExpertMatrix, Experts
+from serve_app.engine.kernels.activation import gated
+from serve_app.engine.kernels.matrix import ExpertMatrix, Experts
 
 _TILE_COLUMNS = 128
 _TILE_DEPTH_BYTES = 128

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from serve_app.engine.kernels import fp8
+from serve_app.engine.kernels.matrix import ExpertMatrix, Experts
 from serve_app.engine.loading.placement import activation_dtype, spread
-from serve_app.engine.model.weights import AttentionShape, ExpertMatrix, Experts, Layer, Mlp, Rotary, Weights
+from serve_app.engine.model.weights import AttentionShape, Layer, Mlp, Rotary, Weights
 from serve_app.errors import StartupError
 
 

@@ -50,7 +50,11 @@ def _load(checkpoint: Checkpoint, options: EngineOptions) -> LoadedModel:
         model = load_reference(checkpoint, options)
         source = Source(model.state_dict(), dtype, devices[0])
     weights = assemble(model, source, devices, quantize)
-    vision = Vision(model, source, checkpoint.image_settings())
+    names = ("vision_tower", "embed_vision")
+    tower, projection = (
+        _filled(getattr(model.model.encoder, name), source.under(f"model.encoder.{name}")) for name in names
+    )
+    vision = Vision(tower, projection, source.device, checkpoint.image_settings())
     return LoadedModel(weights, denoising_config(checkpoint), vision, checkpoint.find("tokenizer.json"))
 
 
@@ -86,6 +90,11 @@ def weight_dtype(checkpoint: Checkpoint, options: EngineOptions) -> torch.dtype:
     config = checkpoint.config()
     stored = config.get("dtype") or config.get("torch_dtype") or "bfloat16"
     return getattr(torch, stored if options.dtype == "auto" else options.dtype)
+
+
+def _filled(module: torch.nn.Module, source: Source) -> torch.nn.Module:
+    module.load_state_dict({name: source.tensor(name) for name in module.state_dict()}, assign=True)
+    return module.to(source.device).eval()
 
 
 def _config(checkpoint: Checkpoint) -> Any:

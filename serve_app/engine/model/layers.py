@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.functional import linear
 
+from serve_app.engine.kernels.activation import gated
 from serve_app.engine.model.weights import Layer, Mlp, Rotary
 
 
@@ -15,12 +16,6 @@ def rms_norm(rows: Tensor, weight: Tensor | None, eps: float) -> Tensor:
     mean_square = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_().div_(rows.shape[-1])
     normed = wide * mean_square.add_(eps).rsqrt_()
     return (normed if weight is None else normed.mul_(weight)).to(rows.dtype)
-
-
-def gated(gate_up: Tensor) -> Tensor:
-    gate, up = gate_up.chunk(2, dim=-1)
-    gate = gate if gate.is_cuda else gate.contiguous()  # A CPU's GELU is three times slower on short strided rows.
-    return functional.gelu(gate, approximate="tanh").mul_(up)
 
 
 def mlp(rows: Tensor, weights: Mlp, eps: float) -> Tensor:

@@ -6,14 +6,11 @@ import torch
 from torch import Tensor
 
 from serve_app.blocks import DecodedImage
-from serve_app.engine.loading.assembly import Source
 
 
 class Vision:
-    def __init__(self, model: Any, source: Source, image_settings: dict[str, Any]) -> None:
-        self._tower = _filled(model.model.encoder.vision_tower, source.under("model.encoder.vision_tower"))
-        self._projection = _filled(model.model.encoder.embed_vision, source.under("model.encoder.embed_vision"))
-        self._device = source.device
+    def __init__(self, tower: Any, projection: Any, device: torch.device, image_settings: dict[str, Any]) -> None:
+        self._tower, self._projection, self._device = tower, projection, device
         self._image_settings = image_settings
 
     def embed(self, image: DecodedImage) -> Tensor:
@@ -27,8 +24,3 @@ class Vision:
         inputs = processor(pixels, do_resize=False, return_tensors="pt").to(self._device)
         seen = self._tower(pixel_values=inputs["pixel_values"], pixel_position_ids=inputs["image_position_ids"])
         return self._projection(seen.last_hidden_state).reshape(image.token_count, -1)
-
-
-def _filled(module: torch.nn.Module, source: Source) -> torch.nn.Module:
-    module.load_state_dict({name: source.tensor(name) for name in module.state_dict()}, assign=True)
-    return module.to(source.device).eval()

@@ -6,6 +6,8 @@ from dataclasses import dataclass, fields, is_dataclass
 import torch
 from torch import Tensor
 
+from serve_app.engine.kernels.matrix import Experts
+
 
 @dataclass(frozen=True)
 class AttentionShape:
@@ -13,18 +15,6 @@ class AttentionShape:
     kv_heads: int
     head_dim: int
     window: int | None  # None in a full-attention layer
-
-
-@dataclass(frozen=True)
-class ExpertMatrix:
-    values: Tensor  # [experts, out, in]
-    scales: Tensor | None = None  # [experts, out, 1], when the values are FP8
-
-
-@dataclass(frozen=True)
-class Experts:
-    gate_up: ExpertMatrix
-    down: ExpertMatrix
 
 
 @dataclass(frozen=True)
