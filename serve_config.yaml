@@ -63,17 +63,22 @@ applications:
       # The most requests in one step of a replica.
       max_batch_size: 8
 
-      # The most prompt tokens in one step; half as many while other requests are streaming.
+      # The most prompt tokens in one step, shared evenly between prompts; half as many while other requests are
+      # streaming.
       prefill_chunk: 2048
 
-      # GiB for a replica's keys and values, the prefix cache included. Unset: what the GPU has free, or a quarter
-      # of the host's free memory.
+      # GiB for a replica's keys and values, the prefix cache included. They are allocated at start-up. Unset: what
+      # the GPU has free, or a quarter of the host's free memory.
       kv_cache_gb: null
 
       # The most GiB of that for the prefix cache; 0 turns it off. Unset: whatever running requests leave.
       prefix_cache_gb: null
 
-      # Whether to use torch.compile. Unset: on a GPU only.
+      # auto takes Triton's kernels on a GPU, and warns and falls back if one fails its self-check. triton stops
+      # start-up instead. torch does without them.
+      kernels: "auto"
+
+      # Whether to use torch.compile for norms and the sampler, where Triton's are not in use. Unset: on a GPU only.
       compile: null
 
       # Whether to record steps as CUDA graphs, on a replica with one GPU.

@@ -51,7 +51,7 @@ class EngineMetrics:
             self._batch.observe(load.batch_size)
         self._requests.set(load.running, {"state": "running"})
         self._requests.set(load.waiting, {"state": "waiting"})
-        self._memory.set(load.reserved_bytes, {"use": "requests"})
+        self._memory.set(load.request_bytes, {"use": "requests"})
         self._memory.set(load.prefix_bytes, {"use": "prefix_cache"})
         self._memory.set(load.budget_bytes, {"use": "budget"})
 

@@ -62,8 +62,10 @@ class Job:
     produced: int = 0
     # Lengths of prefixes that later requests are likely to share.
     branch_points: tuple[int, ...] = ()
-    # Only jobs with the same salt share prefixes.
+    # Stands for the API key. Only jobs with the same salt share prefixes, and the batch is shared fairly between salts.
     cache_salt: str = ""
+    # The same for all the choices and prompts of one request. Empty for a job that stands alone.
+    request_id: str = ""
     images: tuple[PlacedImage, ...] = ()
     constraint: Constraint | None = None
     first_canvas_length: int | None = None
@@ -88,7 +90,7 @@ class Draft:
 
 @dataclass(frozen=True)
 class Prefill:
-    """How the prompt was read."""
+    """How the prompt was prefilled."""
 
     cached_tokens: int
     queue_ms: float
@@ -108,7 +110,7 @@ class Block:
     tokens: list[int]
     steps: int
     converged: bool
-    elapsed_ms: float
+    elapsed_ms: float = 0
     finish: Literal["stop", "length"] | None = None
     prefill: Prefill | None = None  # on a job's first block
     repairs: int = 0
@@ -125,6 +127,6 @@ class Load:
     running: int
     waiting: int
     batch_size: int  # of the step just run, if one was
-    reserved_bytes: int
-    prefix_bytes: int
+    request_bytes: int  # of the pages that running requests hold
+    prefix_bytes: int  # of those that only the prefix cache holds
     budget_bytes: int

@@ -57,14 +57,18 @@ class Settings(BaseModel):
     max_batch_size: int = Field(8, ge=1)
     """The most requests in one step of a replica."""
     prefill_chunk: int = Field(2048, ge=16)
-    """The most prompt tokens in one step; half as many while other requests are streaming."""
+    """The most prompt tokens in one step, shared evenly between prompts; half as many while other
+    requests are streaming."""
     kv_cache_gb: float | None = Field(None, gt=0)
-    """GiB for a replica's keys and values, the prefix cache included. Unset: what the GPU has free, or a quarter of
-    the host's free memory."""
+    """GiB for a replica's keys and values, the prefix cache included. They are allocated at start-up. Unset:
+    what the GPU has free, or a quarter of the host's free memory."""
     prefix_cache_gb: float | None = Field(None, ge=0)
     """The most GiB of that for the prefix cache; 0 turns it off. Unset: whatever running requests leave."""
+    kernels: Literal["auto", "triton", "torch"] = "auto"
+    """`auto` takes Triton's kernels on a GPU, and warns and falls back if one fails its self-check. `triton` stops
+    start-up instead. `torch` does without them."""
     compile: bool | None = None
-    """Whether to use `torch.compile`. Unset: on a GPU only."""
+    """Whether to use `torch.compile` for norms and the sampler, where Triton's are not in use. Unset: on a GPU only."""
     cuda_graphs: bool = True
     """Whether to record steps as CUDA graphs, on a replica with one GPU."""
 

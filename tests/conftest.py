@@ -2,6 +2,9 @@ import importlib.util
 
 import pytest
 
+import tests.support.interpreter  # noqa: F401 (before anything imports Triton)
+
+# isort: split
 from serve_app.checkpoint import DEMO_MODEL, Checkpoint
 from serve_app.engine.engine import Engine
 from serve_app.engine.loading.loader import load, load_reference

@@ -1,139 +1,155 @@
-"""The engine without its thread: add jobs, and call `step` until they are done."""
+"""The engine without its thread: add jobs, and call `step` until they are done. A step is schedule, run, update."""
 
 import logging
 import threading
-from bisect import bisect_right
+import time
+from collections.abc import Callable
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
 
-from serve_app.blocks import Job, Load, Sampling
-from serve_app.engine.backends import Backends, choose_backends
-from serve_app.engine.decoding.decoder import Prediction
+from serve_app.blocks import Job, Load
+from serve_app.engine.decoding.decoder import Progress
 from serve_app.engine.decoding.diffusion import DiffusionDecoder
 from serve_app.engine.decoding.writer import Writer
 from serve_app.engine.loading.loader import LoadedModel
-from serve_app.engine.loading.placement import GIB, cache_budget, keep_freed_memory
-from serve_app.engine.model.kv_cache import CacheLayout
-from serve_app.engine.options import EngineOptions
+from serve_app.engine.model.head import Head
 from serve_app.engine.runner import ModelRunner
-from serve_app.engine.scheduling.prefix_cache import PrefixCache
+from serve_app.engine.scheduling.output import SchedulerOutput
 from serve_app.engine.scheduling.request import Request
-from serve_app.engine.scheduling.scheduler import Limits, ScheduledRequest, Scheduler
+from serve_app.engine.scheduling.scheduler import Scheduler
 from serve_app.engine.sequence import Deliver, Sequence
-from serve_app.errors import ContextOverflow, GenerationFailed, RequestError, StartupError
+from serve_app.errors import ContextOverflow, GenerationFailed, RequestError
 
 if TYPE_CHECKING:
-    from serve_app.engine.decoding.grammar import GrammarMatcher, Grammars
+    from serve_app.engine.decoding.grammar import Grammars
 
 logger = logging.getLogger(__name__)
 
+# Most deferred work is over within this time, and its request would otherwise miss a whole step.
+_DEFERRED_WAIT_S = 0.002
+
 
 class Core:
-    def __init__(self, model: LoadedModel, options: EngineOptions, backends: Backends | None = None) -> None:
-        self.backends = backends or choose_backends(model.weights, model.denoising.canvas_length, options)
-        self._model = model
-        if model.weights.device.type == "cpu":
-            keep_freed_memory()
-        self._layout = CacheLayout(model.weights, model.denoising.canvas_length)
-        self._prefixes = PrefixCache(self._layout)
-        budget = cache_budget(model.weights) if options.kv_cache_gb is None else int(options.kv_cache_gb * GIB)
-        for_prefixes = budget if options.prefix_cache_gb is None else int(options.prefix_cache_gb * GIB)
-        limits = Limits(options.max_batch_size, options.prefill_chunk, budget, for_prefixes)
-        self._scheduler = Scheduler(limits, self._layout, self._prefixes)
-        self._runner = ModelRunner(
-            self.backends.network, self.backends.head, model.vision, self._layout, self._prefixes
-        )
-        # The most tokens, prompt and reply together, that fit when a request has the memory to itself.
-        self.capacity = bisect_right(range(1, 2**30), budget, key=self._layout.request_bytes)
-        self._batch_size = 0
+    def __init__(self, model: LoadedModel, scheduler: Scheduler, runner: ModelRunner) -> None:
+        self.model, self.scheduler, self.runner = model, scheduler, runner
         self._sequences: dict[Request, Sequence] = {}
+        self._workers = ThreadPoolExecutor(scheduler.limits.batch_size, thread_name_prefix="decoder")
+        self._deferred: dict[Future[Progress], Sequence] = {}
+        self._batch_size = 0
         self._grammars: Grammars | None = None
         self._grammars_lock = threading.Lock()
 
     @property
     def busy(self) -> bool:
-        return bool(self._scheduler.running or self._scheduler.waiting)
+        return bool(self._sequences)
 
     @property
     def load(self) -> Load:
-        scheduler = self._scheduler
-        counts = len(scheduler.running), len(scheduler.waiting), self._batch_size
-        return Load(*counts, scheduler.reserved, self._prefixes.size, scheduler.limits.cache_bytes)
+        pool, page_bytes = self.scheduler.kv.pool, self.runner.cache.layout.page_bytes
+        counts = len(self.scheduler.running), len(self.scheduler.waiting), self._batch_size
+        return Load(*counts, pool.in_use * page_bytes, pool.cached_only * page_bytes, pool.size * page_bytes)
 
-    def warm_up(self) -> None:
-        """Two steps of a small job, so that the first request pays for no lazy set-up."""
-        width = self._model.denoising.canvas_length
-        if self.capacity < 2 * width:
-            raise StartupError("no memory is left for the KV cache: raise kv_cache_gb, or set quantization to fp8")
-        self.add(self.prepare(Job([0] * width, 1, Sampling(seed=0, max_steps=2)), lambda update: None))
-        while self.busy:
-            self.step()
+    def capacity(self, widest_image: int = 0) -> int:
+        """The most tokens, prompt and reply together, that fit when a request has the cache to itself."""
+        fitting = self.scheduler.kv.capacity(self.model.denoising.canvas_length, widest_image)
+        return min(fitting, self.model.weights.context_length)
+
+    def grammars(self) -> "Grammars":
+        """Building their tokenizer takes seconds, so a server calls this while it warms up."""
+        from serve_app.engine.decoding.grammar import Grammars  # needs llguidance, which the tools do without
+
+        model = self.model
+        assert model.tokenizer_file
+        with self._grammars_lock:
+            if self._grammars is None:
+                self._grammars = Grammars(
+                    model.tokenizer_file, len(model.weights.embedding), model.denoising.stop_tokens
+                )
+        return self._grammars
 
     def prepare(self, job: Job, deliver: Deliver) -> Sequence:
         """Safe on any thread, and slow for a new grammar."""
-        room = self.capacity - len(job.tokens)
-        if room < 1:
-            raise ContextOverflow.of(len(job.tokens), self.capacity - 1)
-        job = replace(job, max_tokens=min(job.max_tokens, room))
-        denoising = self._model.denoising.for_request(job.sampling)
-        writer = Writer(job, denoising, self.backends.head, self._matcher(job))
-        return Sequence(job, DiffusionDecoder(job, denoising, writer, len(self._model.weights.embedding)), deliver)
+        capacity = self.capacity(max((placed.image.token_count for placed in job.images), default=0))
+        if len(job.tokens) >= capacity:
+            raise ContextOverflow.of(len(job.tokens), max(capacity - 1, 0))
+        job = replace(job, max_tokens=min(job.max_tokens, capacity - len(job.tokens)))
+        weights, config = self.model.weights, self.model.denoising.for_request(job.sampling)
+        reply_so_far = job.tokens[len(job.tokens) - job.produced :]
+        matcher = self.grammars().matcher(job.constraint, reply_so_far) if job.constraint else None
+        writer = Writer(job, config, Head(weights), matcher)
+        return Sequence(job, DiffusionDecoder(job, config, writer, len(weights.embedding)), deliver)
 
     def add(self, sequence: Sequence) -> None:
-        if sequence.decoder.writer.finish:  # Its opening tokens have reached the limit.
-            sequence.deliver(sequence.take_block())
-        else:
-            self._sequences[sequence.request] = sequence
-            self._scheduler.waiting.append(sequence.request)
+        self._sequences[sequence.request] = sequence
+        self.scheduler.add(sequence.request)
+        self._apply(sequence, sequence.decoder.start)
 
     def remove(self, sequence: Sequence) -> None:
         self._sequences.pop(sequence.request, None)
-        self._scheduler.remove(sequence.request)
+        self.scheduler.remove(sequence.request)
 
     @torch.inference_mode()
     def step(self) -> None:
         """Raises only if the device is beyond use."""
-        scheduled = self._scheduler.schedule()
-        work = scheduled.requests
-        self._batch_size = len(work)
-        for request in self._scheduler.running:
-            self._sequences[request].scheduled()
-        canvases = {item.request: self._sequences[item.request].decoder.next_canvas() for item in work if item.predict}
-        try:
-            outputs = self._runner.compute(scheduled, canvases)
-        except Exception as error:
-            self._recover(work, error)
+        self._collect_deferred()
+        scheduled = self.scheduler.schedule()
+        self._batch_size, started = len(scheduled.requests), time.monotonic()
+        if not scheduled.requests:
+            wait(self._deferred, _DEFERRED_WAIT_S, FIRST_COMPLETED)
             return
-        for output in outputs:
-            sequence = self._sequences[output.work.request]
-            self._runner.commit(output)
-            try:
-                if output.work.predict:
-                    hidden = output.hidden if output.reading else output.hidden[-1:]
-                    sequence.update(Prediction(hidden, output.reading), output.prompt_read_at)
-            except Exception as error:
-                self._fail(sequence, error)
-            if sequence.decoder.writer.finish:
-                self.remove(sequence)
-        self._prefixes.shrink_to(self._scheduler.prefix_room)
+        for item in scheduled.requests:
+            self._sequences[item.request].mark_scheduled(started)
+        predicting = [item for item in scheduled.requests if item.predict]
+        canvases = {item.request: self._sequences[item.request].decoder.canvas for item in predicting}
+        try:
+            outputs = self.runner.run(scheduled, canvases)
+        except Exception as error:
+            self._recover(scheduled, error)
+            return
+        self.scheduler.advance(scheduled)
+        elapsed, earlier = time.monotonic() - started, set(self._deferred)
+        for item in predicting:
+            sequence = self._sequences[item.request]
+            # A prompt's last chunk shares its pass with the first step.
+            sequence.mark_prefilled(started + elapsed * item.encode / (item.encode + item.request.lookahead))
+            self._apply(sequence, partial(sequence.decoder.update, outputs[item.request]))
+        wait(self._deferred.keys() - earlier, _DEFERRED_WAIT_S)
+        self._collect_deferred()
 
-    def _recover(self, work: list[ScheduledRequest], error: Exception) -> None:
-        if self._model.weights.device.type == "cuda":
+    def _apply(self, sequence: Sequence, make_progress: Callable[[], Progress]) -> None:
+        try:
+            progress = make_progress()
+        except Exception as error:
+            self._fail(sequence, error)
+            return
+        sequence.apply(progress)
+        if progress.deferred:
+            self._deferred[self._workers.submit(torch.inference_mode()(progress.deferred))] = sequence
+        elif progress.block and progress.block.finish:
+            self.remove(sequence)
+
+    def _collect_deferred(self) -> None:
+        for future in [future for future in self._deferred if future.done()]:
+            sequence = self._deferred.pop(future)
+            if sequence.request in self._sequences:  # Its client may have left meanwhile.
+                self._apply(sequence, future.result)
+
+    def _recover(self, failed: SchedulerOutput, error: Exception) -> None:
+        if self.model.weights.device.type == "cuda":
             torch.cuda.synchronize()  # After a fault in a kernel every call fails, and this one ends the engine.
-        self._scheduler.rewind(work)
+        first = self._sequences[failed.requests[0].request]
         if _is_out_of_memory(error):
-            logger.warning("A step of %d requests ran out of memory", len(work))
-            if not self._scheduler.relieve(work):
-                self._fail(
-                    self._sequences[work[0].request],
-                    GenerationFailed("The request does not fit in memory, even alone."),
-                )
-        elif len(work) > 1:
-            self._scheduler.isolate(work)
+            logger.warning("A step of %d requests ran out of memory", len(failed.requests))
+            if not self.scheduler.relieve(failed):
+                self._fail(first, GenerationFailed("The request does not fit in memory, even alone."))
+        elif len(failed.requests) > 1:
+            self.scheduler.isolate(failed)
         else:
-            self._fail(self._sequences[work[0].request], error)
+            self._fail(first, error)
 
     def _fail(self, sequence: Sequence, error: Exception) -> None:
         if not isinstance(error, RequestError):
@@ -141,20 +157,6 @@ class Core:
             error = GenerationFailed(f"Generation failed with {type(error).__name__}. The server's log has more.")
         self.remove(sequence)
         sequence.deliver(error)
-
-    def _matcher(self, job: Job) -> "GrammarMatcher | None":
-        if job.constraint is None:
-            return None
-        from serve_app.engine.decoding.grammar import Grammars  # needs llguidance, which the tools do without
-
-        model = self._model
-        assert model.tokenizer_file
-        with self._grammars_lock:
-            if self._grammars is None:
-                self._grammars = Grammars(
-                    model.tokenizer_file, len(model.weights.embedding), model.denoising.stop_tokens
-                )
-        return self._grammars.matcher(job.constraint, job.tokens[len(job.tokens) - job.produced :])
 
 
 def _is_out_of_memory(error: Exception) -> bool:

@@ -17,6 +17,7 @@ from serve_app.engine.core import Core
 from serve_app.engine.loading.loader import load
 from serve_app.engine.options import EngineOptions
 from serve_app.engine.sequence import Deliver
+from serve_app.engine.startup import build_core, describe_engine, warm_up
 from serve_app.errors import ReplicaClosed, ReplicaLost, RequestError
 from serve_app.mailbox import Mailbox
 
@@ -27,7 +28,7 @@ class Engine:
     def __init__(
         self, build: Callable[[], Core], stall_timeout_s: float, observe: Callable[[Load], None] = lambda load: None
     ) -> None:
-        """Returns once the core is warm. It is built on the engine's thread, where compiled code will run."""
+        """Returns once the core is built. That happens on the engine's thread, where compiled code will run."""
         self.stopped: str | None = None  # why
         self._stall_timeout_s, self._observe = stall_timeout_s, observe
         self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
@@ -45,17 +46,17 @@ class Engine:
         def build() -> Core:
             logger.info("Loading the weights of %s.", checkpoint.name)
             model = load(checkpoint, options)
-            logger.info("Checking the fast backends and warming up.")
-            return Core(model, options)
+            logger.info("Checking the kernels and warming up.")
+            core = build_core(model, options)
+            warm_up(core, options)
+            return core
 
         engine = cls(build, stall_timeout_s, observe)
-        backends, memory = (
-            ", ".join(engine.core.backends.names) or "plain backends",
-            engine.core.load.budget_bytes / 2**30,
+        backends = "; ".join(f"{name}: {backend}" for name, backend in describe_engine(engine.core)["backends"].items())
+        cache = (
+            f"{engine.core.load.budget_bytes / 2**30:.1f} GiB, for requests of up to {engine.core.capacity():,} tokens"
         )
-        logger.info(
-            "The engine is ready on %s, with %s and %.1f GiB for keys and values.", options.device, backends, memory
-        )
+        logger.info("The engine is ready on %s. Its KV cache has %s. Backends: %s.", options.device, cache, backends)
         return engine
 
     async def generate(self, job: Job) -> AsyncGenerator[Update, None]:
@@ -102,7 +103,6 @@ class Engine:
     def _run(self, build: Callable[[], Core], built: Future[Core]) -> None:
         try:
             core = build()
-            core.warm_up()
         except BaseException as error:
             built.set_exception(error)
             return

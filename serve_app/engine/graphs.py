@@ -1,88 +1,114 @@
-"""Run the stack at a few fixed sizes, so that it can be compiled and recorded ahead of time.
+"""Whole steps as CUDA graphs. Each is recorded for a number of rows, and reads all else from its input buffers."""
 
-Attention depends on each request's length, so it stays outside: a recording runs from one attention to the next.
-"""
-
-from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from serve_app.engine.model.stack import Attend, ForwardBatch, Stack
+from serve_app.engine.model.batch import CanvasState, ForwardBatch
+from serve_app.engine.model.head import SamplerOutput
+from serve_app.engine.packing import BatchSize, Packed, Packer, Span
 
-Piece = Callable[[], None]
-Recorder = Callable[[Piece], Piece]
+_FEW_TOKENS = 16  # for requests that a grammar has sent left to right
+_EXACT_CANVASES = 8  # Up to here a canvas of padding would be a large part of a step.
+
+
+@dataclass(frozen=True)
+class PassOutput:
+    hidden: Tensor  # [rows, hidden]
+    sampled: SamplerOutput | None  # if there were canvases
+
+
+Step = Callable[[], PassOutput]
+Recorder = Callable[[Step], Step]  # Its result replays the step, and returns the same tensors every time.
 
 
 def cuda_graph_recorder() -> Recorder:
-    pool = torch.cuda.graph_pool_handle()  # Pieces leave their results in shared buffers, so they can share scratch.
+    pool = torch.cuda.graph_pool_handle()  # Outputs are copied before the next replay, so graphs can share memory.
     stream = torch.cuda.Stream()
 
-    def record(piece: Piece) -> Piece:
+    def record(step: Step) -> Step:
         graph = torch.cuda.CUDAGraph()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
-            piece()  # Compiling and tuning must be over before recording starts.
-        with torch.cuda.graph(graph, pool=pool, stream=stream):
-            piece()
-        return graph.replay
+            step()  # Compiling must be over before recording starts.
+        # By default a CUDA call on any other thread, such as a health probe's, would spoil the recording.
+        with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
+            output = step()
+
+        def replay() -> PassOutput:
+            graph.replay()
+            return output
+
+        return replay
 
     return record
 
 
-def bucket_sizes(canvas_length: int, most_rows: int) -> list[int]:
-    """A small one for single tokens, then whole canvases, at most half as many again from one to the next."""
-    sizes = [canvas_length * count for count in (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 24, 32)]
-    return sorted({8, *sizes[: bisect_left(sizes, most_rows) + 1]})
+def graph_sizes(canvas_length: int, max_batch_size: int) -> list[BatchSize]:
+    """Smallest first. Each request brings a canvas, the block that it has just finished, or both."""
+    canvases = [0, *_ladder(max_batch_size, lambda count: count + max(1, count // _EXACT_CANVASES * 2))]
+    blocks = [0, *_ladder(max_batch_size, lambda count: 2 * count)]
+    rows = {(each * canvas_length, other * canvas_length) for each in canvases for other in blocks}
+    rows = rows - {(0, 0)} | {(0, min(_FEW_TOKENS, canvas_length))}
+    return [BatchSize(canvas, causal, spans=2 * max_batch_size) for canvas, causal in sorted(rows)]
 
 
-class BucketedStack:
-    def __init__(self, stack: Stack, sizes: list[int], record: Recorder, oversize: Stack) -> None:
-        self._stack, self._sizes, self._oversize = stack, sizes, oversize
-        weights = stack.weights
+def _ladder(top: int, next_rung: Callable[[int], int]) -> list[int]:
+    rungs = [1]
+    while rungs[-1] < top:
+        rungs.append(min(next_rung(rungs[-1]), top))
+    return rungs
 
-        def buffer(*shape: int) -> Tensor:
-            return torch.zeros(sizes[-1], *shape, dtype=weights.dtype, device=weights.device)
 
-        rotations = {shape: buffer(2, shape.head_dim) for shape in weights.rotaries}
-        self._rows = ForwardBatch(buffer(weights.embedding.shape[1]), buffer(1).bool(), rotations)
-        # queries, keys, values and the attended
-        self._heads = {
-            shape: [buffer(n, shape.head_dim) for n in (shape.heads, shape.kv_heads, shape.kv_heads, shape.heads)]
-            for shape in weights.rotaries
-        }
-        boundaries = range(len(weights.layers) + 1)
-        self._pieces = {
-            size: [record(partial(self._advance, index, size)) for index in boundaries] for size in reversed(sizes)
-        }
+class Graphs:
+    def __init__(
+        self,
+        sizes: Sequence[BatchSize],
+        forward: Callable[[ForwardBatch], PassOutput],
+        packer: Packer,
+        blank: CanvasState,  # as many rows as the largest size has on canvases
+        max_page_ids: int,
+        record: Recorder,
+    ) -> None:
+        self.sizes = sizes
+        self._state = blank
+        empty = {size: packer.pack([], size) for size in sizes}
+        length = max(len(packed.words) for packed in empty.values()) + max_page_ids
+        self._words = blank.kept_tokens.new_zeros(length)
+        self._replays: dict[BatchSize, Step] = {}
+        for size in sorted(
+            sizes, key=lambda size: size.rows, reverse=True
+        ):  # The smaller then fit in the memory that the largest took.
+            self._upload(empty[size])
+            state = CanvasState(blank.kept_tokens[: size.canvas], blank.conditioning[: size.canvas])
+            self._replays[size] = record(partial(self._run, forward, packer, empty[size], state))
 
-    def __call__(self, rows: ForwardBatch, attend: Attend) -> Tensor:
-        count = len(rows.hidden)
-        if count > self._sizes[-1]:
-            return self._oversize(rows, attend)
-        size = self._sizes[bisect_left(self._sizes, count)]
-        self._rows.hidden[:count] = rows.hidden
-        self._rows.hidden[count:size] = 0  # Rows do not mix, so padding only costs time.
-        self._rows.on_canvas[:count] = rows.on_canvas
-        for shape, rotation in rows.rotations.items():
-            self._rows.rotations[shape][:count] = rotation
-        heads = {shape: [each[:count] for each in buffers] for shape, buffers in self._heads.items()}
-        for index, layer in enumerate(self._stack.weights.layers):
-            self._pieces[size][index]()
-            attend(index, *heads[layer.shape])
-        self._pieces[size][-1]()
-        return self._rows.hidden[:count]
+    def size_for(self, spans: Sequence[Span]) -> BatchSize | None:
+        needed = BatchSize.of(spans)
+        return next(
+            (size for size in self.sizes if size.canvas >= needed.canvas and size.causal >= needed.causal), None
+        )
 
-    def _advance(self, index: int, size: int) -> None:
-        """Finish the layer before `index`, and project for the layer at it."""
-        layers, hidden = self._stack.weights.layers, self._rows.hidden[:size]
-        if index > 0:
-            attended = self._heads[layers[index - 1].shape][-1][:size]
-            hidden.copy_(self._stack.finish(hidden, attended, self._rows.on_canvas[:size], layers[index - 1]))
-        if index < len(layers):
-            shape = layers[index].shape
-            projected = self._stack.project(hidden, self._rows.rotations[shape][:size], layers[index])
-            for buffer, heads in zip(self._heads[shape], projected, strict=False):
-                buffer[:size] = heads
+    def replay(self, size: BatchSize, packed: Packed, states: Sequence[CanvasState]) -> PassOutput:
+        self._upload(packed)
+        if states:
+            rows = sum(len(state.kept_tokens) for state in states)
+            torch.cat([state.kept_tokens for state in states], out=self._state.kept_tokens[:rows])
+            torch.cat([state.conditioning for state in states], out=self._state.conditioning[:rows])
+        output = self._replays[size]()
+        # Decoders keep these, and the next replay would overwrite them.
+        if output.sampled is None:
+            return PassOutput(output.hidden.clone(), None)
+        state = CanvasState(output.sampled.state.kept_tokens.clone(), output.sampled.state.conditioning.clone())
+        return PassOutput(output.hidden.clone(), SamplerOutput(output.sampled.summary, state))
+
+    def _upload(self, packed: Packed) -> None:
+        self._words[: len(packed.words)].copy_(torch.from_numpy(packed.words), non_blocking=True)
+
+    def _run(
+        self, forward: Callable[[ForwardBatch], PassOutput], packer: Packer, empty: Packed, state: CanvasState
+    ) -> PassOutput:
+        return forward(packer.unpack(self._words, empty, state))

@@ -13,5 +13,6 @@ class EngineOptions:
     prefill_chunk: int = 2048
     kv_cache_gb: float | None = None
     prefix_cache_gb: float | None = None
+    kernels: str = "auto"
     compile: bool | None = None
     cuda_graphs: bool = True

@@ -1,109 +1,170 @@
-"""Run one scheduled step: a packed forward pass, and then the head."""
+"""Run one scheduled pass on the device: pack it, replay a graph or launch the kernels, and hand out the results."""
 
-import time
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from serve_app.engine.decoding.canvas import Canvas
-from serve_app.engine.model.head import Head, SamplerOutput
-from serve_app.engine.model.kv_cache import CacheLayout, KVCache, Snapshot
-from serve_app.engine.model.network import CanvasSpan, EncodedSpan, Network, Span
+from serve_app.blocks import Sampling
+from serve_app.engine.graphs import Graphs, PassOutput, Recorder, graph_sizes
+from serve_app.engine.kernels.backends import Backends
+from serve_app.engine.kernels.self_check import require_agreement
+from serve_app.engine.model import head, network
+from serve_app.engine.model.batch import CanvasState, ForwardBatch
+from serve_app.engine.model.kv_cache import KVCache
+from serve_app.engine.model.step import CanvasInput, CanvasOutput, StepOutput
 from serve_app.engine.model.vision import Vision
-from serve_app.engine.scheduling.prefix_cache import Key, PrefixCache
+from serve_app.engine.model.weights import Weights
+from serve_app.engine.packing import BatchSize, Packed, Packer, Span
+from serve_app.engine.scheduling.output import ScheduledRequest, SchedulerOutput
+from serve_app.engine.scheduling.page_table import CacheGroup, PageTable
 from serve_app.engine.scheduling.request import Request
-from serve_app.engine.scheduling.scheduler import ScheduledRequest, SchedulerOutput
-
-
-@dataclass
-class StepOutput:
-    """What the device computed for one request."""
-
-    work: ScheduledRequest
-    canvas: Canvas | None
-    spans: list[Span] = field(default_factory=list)
-    snapshots: list[tuple[Key, Snapshot]] = field(default_factory=list)
-    hidden: Tensor = field(default_factory=Tensor)  # of its last span
-    reading: SamplerOutput | None = None
-    prompt_read_at: float = 0.0
 
 
 class ModelRunner:
     def __init__(
-        self, network: Network, head: Head, vision: Vision | None, layout: CacheLayout, prefixes: PrefixCache
+        self,
+        weights: Weights,
+        vision: Vision | None,
+        backends: Backends,
+        cache: KVCache,
+        canvas_length: int,
+        max_batch_size: int,
     ) -> None:
-        self._network, self._head, self._vision = network, head, vision
-        self._layout, self._prefixes = layout, prefixes
+        self.backends, self.cache = backends, cache
+        self.groups = [CacheGroup(size, shape.window) for shape, size in cache.layout.page_sizes.items()]
+        self.graphs: Graphs | None = None
+        self._weights, self._vision = weights, vision
+        self._canvas_length, self._max_batch_size = canvas_length, max_batch_size
+        self._packer = Packer(weights, canvas_length)
+        self._first_states: dict[int, CanvasState] = {}  # by width
 
-    def compute(self, scheduled: SchedulerOutput, canvases: Mapping[Request, Canvas | None]) -> list[StepOutput]:
-        """All of a step's work on the device. It advances no request, so it can fail and be tried again."""
-        started = time.monotonic()
-        outcomes = [StepOutput(item, canvases.get(item.request)) for item in scheduled.requests]
-        self._plan_snapshots(outcomes, scheduled.prefix_room)
-        for outcome in outcomes:
-            outcome.spans = list(self._spans(outcome))
-        hidden = iter(self._network.forward([span for outcome in outcomes for span in outcome.spans]))
-        for outcome in outcomes:
-            outcome.hidden = [next(hidden) for _ in outcome.spans][-1]
-        self._read([outcome for outcome in outcomes if isinstance(outcome.spans[-1], CanvasSpan)])
-        for outcome in outcomes:  # A prompt's last chunk shares its pass with the first step.
-            share = outcome.work.encode / sum(len(span.tokens) for span in outcome.spans)
-            outcome.prompt_read_at = started + share * (time.monotonic() - started)
-        return outcomes
+    def run(
+        self, scheduled: SchedulerOutput, canvases: Mapping[Request, CanvasInput | None]
+    ) -> dict[Request, StepOutput]:
+        """The output of each request that predicts. It advances nothing, so it can fail and be tried again."""
+        self.cache.copy_pages(scheduled.page_copies)
+        on_canvas = {request: _canvas_span(request, canvas) for request, canvas in canvases.items() if canvas}
+        causal = {item.request: _causal_span(item) for item in scheduled.requests if item.encode}
+        spans = [*on_canvas.values(), *causal.values()]
+        size = self._graph_size(spans)
+        packed = self._packer.pack(spans, size or BatchSize.of(spans))
+        if self.graphs and size:
+            output = self.graphs.replay(size, packed, self._states(spans))
+        else:
+            output = self._launch(spans, packed, BatchSize.of(spans))
+        outputs = dict(zip(on_canvas, _canvas_outputs(output, packed.rows[: len(on_canvas)]), strict=True))
+        for request, rows in zip(causal, packed.rows[len(on_canvas) :], strict=True):
+            if request in canvases and request not in outputs:
+                outputs[request] = StepOutput(output.hidden[rows.stop - 1 : rows.stop])
+        return outputs
 
-    def commit(self, outcome: StepOutput) -> None:
-        request = outcome.work.request
-        request.encoded += outcome.work.encode
-        for key, snapshot in outcome.snapshots:
-            self._prefixes.add(key, snapshot)
-            request.snapshot = snapshot
-        if not request.prefilling:
-            request.snapshot = None  # so that evicting it frees it
+    def compile_kernels(self, prefill_chunk: int) -> None:
+        """Kernels choose their tiles by the number of rows. Meet every choice now, so that no request waits for one."""
+        sizes = [BatchSize(0, 4**power, 1) for power in range(1, 6)] + [
+            BatchSize(self._canvas_length, prefill_chunk, 1)
+        ]
+        for size in sizes:
+            self._launch([], self._packer.pack([], size), size)
 
-    def _plan_snapshots(self, outcomes: list[StepOutput], room: int) -> None:
-        for outcome in outcomes:
-            request, parent = outcome.work.request, outcome.work.request.snapshot
-            for key in request.branch_keys:
-                length = key[0]
-                if not request.encoded < length <= request.encoded + outcome.work.encode or key in self._prefixes:
-                    continue
-                window = self._layout.window_bytes(length)
-                if window + self._layout.history_bytes(length) <= room:
-                    room -= window + self._layout.history_bytes(length - (parent.length if parent else 0))
-                    parent = Snapshot.after(parent, length)
-                    outcome.snapshots.append((key, parent))
-        self._prefixes.shrink_to(room)
+    def record_graphs(self, record: Recorder) -> None:
+        """Raises, and leaves the runner without graphs, unless a replay equals the same kernels launched one by one."""
+        width, longest = self._canvas_length, self._weights.context_length + self._canvas_length
+        sizes = graph_sizes(width, self._max_batch_size)
+        max_page_ids = 2 * self._max_batch_size * sum(group.end_page(longest) + 1 for group in self.groups)
+        graphs = Graphs(sizes, self._forward, self._packer, self._blank(sizes[-1].canvas), max_page_ids, record)
+        spans = self._trial_spans()
+        size = graphs.size_for(spans)
+        assert size
+        packed = self._packer.pack(spans, size)
+        replayed, launched = graphs.replay(size, packed, self._states(spans)), self._launch(spans, packed, size)
+        assert replayed.sampled and launched.sampled
+        for rows in packed.rows:
+            require_agreement(replayed.hidden[rows], launched.hidden[rows], 0.02)
+        rows = packed.rows[0]
+        require_agreement(replayed.sampled.state.conditioning[rows], launched.sampled.state.conditioning[rows], 0.02)
+        self.graphs = graphs
 
-    def _spans(self, outcome: StepOutput) -> Iterator[Span]:
-        request, weights = outcome.work.request, self._network.weights
-        if request.cache is None:
-            cache = KVCache(weights, self._layout, request.capacity)
-            if request.snapshot:
-                cache.restore(request.snapshot)
-            request.cache = cache
-        start, snapshots = request.encoded, {snapshot.length: snapshot for _, snapshot in outcome.snapshots}
-        for end in sorted({*snapshots, start + outcome.work.encode} - {start}):
-            images = [
-                (range(placed.start, placed.end), self._vision.embed(placed.image))
-                for placed in request.job.images
-                if self._vision and start <= placed.start < end
-            ]
-            tokens = torch.tensor(request.tokens[start:end])
-            yield EncodedSpan(request.cache, start, tokens, images, snapshots.get(end))
-            start = end
-        if canvas := outcome.canvas:
-            yield CanvasSpan(request.cache, start, canvas.tokens, canvas.conditioning)
+    def _graph_size(self, spans: Sequence[Span]) -> BatchSize | None:
+        """A chunk of a prompt keeps the device busy for longer than its launches take, and so needs no graph."""
+        has_chunk = any(span.images or len(span) > self._canvas_length for span in spans)
+        return None if has_chunk or not self.graphs else self.graphs.size_for(spans)
 
-    def _read(self, outcomes: list[StepOutput]) -> None:
-        readings = []
-        for outcome in outcomes:
-            canvas, sampling = outcome.canvas, outcome.work.request.job.sampling
-            assert canvas
-            readings.append(self._head.read(outcome.hidden, canvas.temperature, canvas.uniforms, sampling))
-        if readings:
-            summaries = torch.cat([reading.summary for reading in readings], dim=1).cpu()  # the step's one host sync
-            widths = [len(outcome.hidden) for outcome in outcomes]
-            for outcome, reading, summary in zip(outcomes, readings, summaries.split(widths, dim=1), strict=True):
-                outcome.reading = SamplerOutput(summary, reading.conditioning)
+    def _launch(self, spans: Sequence[Span], packed: Packed, size: BatchSize) -> PassOutput:
+        images = [
+            (rows.start + placed.start - span.start, self._vision.embed(placed.image))
+            for span, rows in zip(spans, packed.rows, strict=True)
+            for placed in span.images
+            if self._vision
+        ]
+        states = [*self._states(spans), self._blank(size.canvas - BatchSize.of(spans).canvas)]
+        state = CanvasState(
+            torch.cat([each.kept_tokens for each in states]), torch.cat([each.conditioning for each in states])
+        )
+        words = torch.from_numpy(packed.words).to(self._weights.device, non_blocking=True)
+        return self._forward(self._packer.unpack(words, packed, state, images))
+
+    def _forward(self, batch: ForwardBatch) -> PassOutput:
+        hidden, count = network.forward(batch, self._weights, self.cache, self.backends), len(batch.canvases)
+        return PassOutput(
+            hidden, head.sample(hidden[:count], batch.canvases, self._weights, self.backends) if count else None
+        )
+
+    def _states(self, spans: Sequence[Span]) -> list[CanvasState]:
+        return [span.canvas.state or self._first_state(len(span)) for span in spans if span.canvas]
+
+    def _first_state(self, width: int) -> CanvasState:
+        if not self._first_states:
+            self._first_states[self._canvas_length] = self._blank(self._canvas_length)
+        if width not in self._first_states:
+            whole = self._first_states[self._canvas_length]
+            self._first_states[width] = CanvasState(whole.kept_tokens[:width], whole.conditioning[:width])
+        return self._first_states[width]
+
+    def _blank(self, rows: int) -> CanvasState:
+        embedding = self._weights.embedding
+        return CanvasState(
+            embedding.new_full((rows,), -1, dtype=torch.int32), embedding.new_zeros(rows, embedding.shape[1])
+        )
+
+    def _trial_spans(self) -> list[Span]:
+        """A canvas after a few tokens. The cache is still empty, so any pages will do."""
+        width, random = self._canvas_length, np.random.default_rng(0)
+        prompt, noise = (random.integers(len(self._weights.embedding), size=count) for count in (min(3, width), width))
+        pages = iter(range(self.cache.pages))
+        tables = [
+            PageTable(group, 0, [next(pages) for _ in range(group.end_page(len(prompt) + width))])
+            for group in self.groups
+        ]
+        canvas = CanvasInput(noise, random.random(width), None, 0.8, 0.1, Sampling())
+        return [Span(len(prompt), noise, tables, canvas), Span(0, prompt, tables)]
+
+
+def _canvas_span(request: Request, canvas: CanvasInput) -> Span:
+    return Span(len(request.tokens), canvas.noise, request.tables, canvas)
+
+
+def _causal_span(item: ScheduledRequest) -> Span:
+    request = item.request
+    start, end = request.encoded, request.encoded + item.encode
+    images = [image for image in request.images if start <= image.start < end]
+    return Span(start, np.asarray(request.tokens[start:end]), request.tables, images=images)
+
+
+def _canvas_outputs(output: PassOutput, rows: list[slice]) -> list[StepOutput]:
+    if output.sampled is None:
+        return []
+
+    def split(tensor: Tensor) -> Sequence[Tensor]:
+        edges = [0, *(each.stop for each in rows), len(tensor)]
+        return tensor.split([stop - start for start, stop in pairwise(edges)])
+
+    state = output.sampled.state
+    pieces = zip(rows, split(output.hidden), split(state.kept_tokens), split(state.conditioning), strict=False)
+    summary = output.sampled.summary.cpu().numpy()  # the step's one host sync
+    return [
+        StepOutput(hidden, CanvasOutput(*summary[:, own], state=CanvasState(kept_tokens, conditioning)))  # type: ignore[misc]
+        for own, hidden, kept_tokens, conditioning in pieces
+    ]

@@ -3,41 +3,51 @@
 import argparse
 import json
 import sys
+from collections.abc import Iterator
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from serve_app.errors import StartupError
 from serve_app.tools.load_test import Traffic, load_test
-from serve_app.tools.report import tables
+from serve_app.tools.report import Report, Row
 
-_SCENARIOS = ("step", "clients", "prefix", "long", "memory", "http")
+_SCENARIOS = ("step", "prefill", "clients", "prefix", "long", "memory", "http")
+_CONTEXTS = {"cpu": [1000, 4000], "cuda": [1000, 4000, 32_000, 128_000]}
 
 
 def main(arguments: list[str] | None = None) -> int:
-    args = _parser().parse_args(arguments)
+    args, report = _parser().parse_args(arguments), Report()
     try:
-        rows = [_load_test(args)] if args.url else _benchmark(args)
-    except OSError as error:
+        for row in _load_test(args) if args.url else _dry_run(args) if args.dry_run else _benchmark(args):
+            report.add(row)
+            if args.json:  # after every row, so that a run that is cut short leaves what it has
+                args.json.write_text(json.dumps(report.rows, indent=2) + "\n")
+    except (OSError, MemoryError, StartupError) as error:
         print(f"The benchmark failed: {error}", file=sys.stderr)
         return 1
-    print(tables(rows))
-    if args.json:
-        args.json.write_text(json.dumps(rows, indent=2) + "\n")
-    return int(any(row.get("failed") for row in rows))
+    return int(any(row.get("failed") for row in report.rows))
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="easel bench", description=__doc__)
     parser.add_argument("--json", type=Path, help="also write the rows to this file")
     engine = parser.add_argument_group("the engine, on random weights")
-    engine.add_argument("--shape", choices=["eighth", "full"], default="eighth")
-    engine.add_argument("--scenarios", nargs="+", choices=[*_SCENARIOS, "all"], default=["step"], help="http needs Ray")
+    engine.add_argument("--dry-run", action="store_true", help="count a step's launches on an H100; needs no GPU")
+    engine.add_argument("--shape", choices=["eighth", "full"], help="default: eighth, or full in a dry run")
+    engine.add_argument(
+        "--scenarios", nargs="+", choices=[*_SCENARIOS, "all"], default=["step", "prefill"], help="http needs Ray"
+    )
+    engine.add_argument("--contexts", nargs="+", type=_context, help="default: 1000 4000, and on a GPU 32000 128000")
     engine.add_argument("--device", choices=["cuda", "cpu"], help="default: cuda if there is one")
     engine.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
     engine.add_argument("--quantization", choices=["fp8"])
+    engine.add_argument("--fp8-dense", action="store_true", help="attention and the dense MLP in FP8 too")
+    engine.add_argument("--kernels", choices=["auto", "triton", "torch"], default="auto")
     engine.add_argument("--compile", action=argparse.BooleanOptionalAction, help="default: on a GPU only")
     engine.add_argument("--cuda-graphs", action=argparse.BooleanOptionalAction, default=True)
-    engine.add_argument("--steps", type=_at_least(2), default=6, help="in each timed run")
-    engine.add_argument("--repeats", type=_at_least(1), default=3)
+    engine.add_argument("--steps", type=_at_least(2), default=6, help="in each timed round")
+    engine.add_argument("--repeats", type=_at_least(1), default=3, help="rounds")
     server = parser.add_argument_group("any OpenAI-compatible server")
     server.add_argument("--url")
     server.add_argument("--api-key")
@@ -59,31 +69,53 @@ def _at_least(least: int) -> Any:
     return integer
 
 
-def _load_test(args: argparse.Namespace) -> dict[str, Any]:
-    return load_test(Traffic(**{name: getattr(args, name) for name in Traffic.__dataclass_fields__}))
+def _context(text: str) -> int:
+    if not 2 <= int(text) <= 260_000:
+        raise argparse.ArgumentTypeError("must be from 2 to 260000")
+    return int(text)
 
 
-def _benchmark(args: argparse.Namespace) -> list[dict[str, Any]]:
+def _load_test(args: argparse.Namespace) -> Iterator[Row]:
+    yield load_test(Traffic(**{name: getattr(args, name) for name in Traffic.__dataclass_fields__}))
+
+
+def _dry_run(args: argparse.Namespace) -> Iterator[Row]:
+    """In the published FP8 layout, unless a flag names another."""
+    from serve_app.engine.options import EngineOptions
+    from serve_app.tools.dry_run import DryRun
+    from serve_app.tools.shapes import weights_without_storage
+
+    if not find_spec("triton"):
+        raise StartupError("--dry-run follows Triton's kernels, so it needs the package: pip install triton")
+    if args.kernels == "torch":
+        raise StartupError("--dry-run cannot follow --kernels torch, whose launches depend on the tensors' values")
+    weights = weights_without_storage(args.shape or "full", True, fp8_dense=args.fp8_dense or not args.quantization)
+    yield from DryRun(weights, EngineOptions(kernels=args.kernels, cuda_graphs=args.cuda_graphs)).rows()
+
+
+def _benchmark(args: argparse.Namespace) -> Iterator[Row]:
     # Imported here, so that a load test needs no torch.
     import torch
     import transformers
 
     from serve_app.engine.options import EngineOptions
     from serve_app.tools.hardware import describe
-    from serve_app.tools.scenarios import Benchmark, Setup
+    from serve_app.tools.scenarios import Benchmark
+    from serve_app.tools.workbench import Setup
 
-    device = args.device or ("cuda" if torch.cuda.is_available() else "cpu")
-    options = EngineOptions(device, args.dtype, args.quantization, compile=args.compile, cuda_graphs=args.cuda_graphs)
+    device, shape = args.device or ("cuda" if torch.cuda.is_available() else "cpu"), args.shape or "eighth"
+    if device == "cuda" and not torch.cuda.is_available():
+        raise StartupError(f"--device cuda: torch {torch.__version__} sees no GPU")
     scenarios = list(_SCENARIOS) if "all" in args.scenarios else args.scenarios
+    if "http" in scenarios and not find_spec("ray"):
+        print("Leaving out the http scenario, which needs Ray.", file=sys.stderr)
+        scenarios.remove("http")
+    paths = {"kernels": args.kernels, "compile": args.compile, "cuda_graphs": args.cuda_graphs}
+    options = EngineOptions(device, args.dtype, "fp8" if args.fp8_dense else args.quantization, **paths)
     versions = {"torch": torch.__version__, "transformers": transformers.__version__}
-    rows = [
-        {"scenario": "setup", "shape": args.shape, "dtype": args.dtype, "on": describe(torch.device(device))} | versions
-    ]
-    print("Timing transformers first.", file=sys.stderr)
-    for row in Benchmark(Setup(args.shape, options, scenarios, args.steps, args.repeats)).rows():
-        print(f"Measured: {row['scenario']}", file=sys.stderr)
-        rows.append(row)
-    return rows
+    yield {"scenario": "setup", "shape": shape, "dtype": args.dtype, "on": describe(torch.device(device))} | versions
+    contexts = args.contexts or _CONTEXTS[device]
+    yield from Benchmark(Setup(shape, options, args.fp8_dense, scenarios, contexts, args.steps, args.repeats)).rows()
 
 
 if __name__ == "__main__":

@@ -1,100 +1,138 @@
-"""Three ways to run the same requests, for timing side by side."""
+"""Three ways to run the same jobs, for timing side by side."""
 
 import random
 import statistics
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
 
 import torch
+from torch import Tensor
+from transformers import DynamicCache, LogitsProcessorList
 
 from serve_app.blocks import Job, Sampling, Update
 from serve_app.engine.core import Core
+from serve_app.engine.scheduling.request import Request
 from serve_app.errors import RequestError
 from serve_app.tools.client import post
 
-_FIRST_PLAIN_TOKEN = 120
+_PLAIN_TOKENS = range(120, 360)
+_FILL_CHUNK = 2048
 
 
-@dataclass(frozen=True)
-class Ask:
-    """One block, of exactly `steps` steps."""
-
-    prompt: list[int]
-    steps: int
-    shared_prefix: int = 0
-
-    @classmethod
-    def random(cls, length: int, steps: int) -> "Ask":
-        """New tokens each time, so that no cache helps."""
-        return cls([random.randrange(_FIRST_PLAIN_TOKEN, 3 * _FIRST_PLAIN_TOKEN) for _ in range(length)], steps)
-
-
-class Contestant(Protocol):
-    def run(self, asks: Sequence[Ask]) -> None: ...
-
-
-class Transformers:
-    """One `generate` call at a time: it batches only requests that are alike."""
-
-    def __init__(self, model: Any) -> None:
-        self._model = model
-
-    def run(self, asks: Sequence[Ask]) -> None:
-        for ask in asks:
-            prompt = torch.tensor([ask.prompt], device=self._model.device)
-            limits = {"max_new_tokens": self._model.config.canvas_length, "max_denoising_steps": ask.steps}
-            never_stable = {"stability_threshold": ask.steps}
-            self._model.generate(prompt, **limits, **never_stable).sequences.cpu()
+def random_job(length: int, steps: int, max_tokens: int = 1) -> Job:
+    """Blocks of exactly `steps` steps. The tokens are new each time, so that no cache helps."""
+    sampling = Sampling(seed=0, max_steps=steps, confidence_threshold=0)
+    return Job(random.choices(_PLAIN_TOKENS, k=length), max_tokens, sampling)
 
 
 class Easel:
-    def __init__(self, core: Core, canvas_length: int) -> None:
-        self.core, self._canvas_length = core, canvas_length
+    def __init__(self, core: Core) -> None:
+        self.core = core
         self.updates: list[Update | RequestError] = []
 
-    def add(self, asks: Sequence[Ask]) -> None:
-        for ask in asks:
-            sampling = Sampling(seed=0, max_steps=ask.steps, confidence_threshold=0)
-            points = (ask.shared_prefix,) if ask.shared_prefix else ()
-            self.core.add(
-                self.core.prepare(
-                    Job(ask.prompt, self._canvas_length, sampling, branch_points=points), self.updates.append
-                )
-            )
+    def add(self, job: Job) -> None:
+        self.core.add(self.core.prepare(job, self.updates.append))
 
-    def run(self, asks: Sequence[Ask]) -> None:
-        self.add(asks)
+    def add_cached(self, job: Job) -> None:
+        """As if its prompt had been prefilled: it gets pages, with whatever they hold."""
+        kv, stand_in = self.core.scheduler.kv, Request(replace(job, branch_points=(len(job.tokens),)))
+        kv.attach(stand_in)
+        while count := min(stand_in.unencoded, self.core.model.denoising.canvas_length):
+            if not kv.grow(stand_in, stand_in.encoded + count):
+                raise MemoryError("the KV cache cannot hold this context")
+            kv.advance(stand_in, count)
+        kv.detach(stand_in)
+        self.add(job)
+
+    def run(self, jobs: Sequence[Job] = ()) -> None:
+        for job in jobs:
+            self.add(job)
         while self.core.busy:
             self.core.step()
         for update in self.updates:
             if isinstance(update, RequestError):
                 raise update
 
+    def step_ms(self, context: int, steps: int, batch: int = 1) -> float:
+        """The median of all steps but the first, which is not conditioned. A step ends by waiting for the device."""
+        for _ in range(batch):
+            self.add_cached(random_job(context, steps))
+        ends = []
+        for _ in range(steps):
+            self.core.step()
+            ends.append(time.perf_counter())
+        if self.core.busy:
+            raise MemoryError("the KV cache cannot hold this batch")
+        self.run()
+        return _median_interval_ms(ends)
+
+
+class Transformers:
+    """One `generate` call at a time: it batches only requests that are alike."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+
+    def run(self, jobs: Sequence[Job]) -> None:
+        for job in jobs:
+            self._generate(job).cpu()
+
+    def step_ms(self, context: int, steps: int) -> float:
+        """`generate` shows each step's logits to its processors, so the time between two calls is one whole step."""
+        ends = []
+
+        def note_time(tokens: Tensor, logits: Tensor) -> Tensor:
+            logits[0, 0, 0].item()
+            ends.append(time.perf_counter())
+            return logits
+
+        # The cache goes by position, since its keyword differs between releases.
+        processors = LogitsProcessorList([note_time])
+        self._generate(random_job(1, steps), self._random_cache(context - 1), logits_processor=processors)
+        return _median_interval_ms(ends)
+
+    def _generate(self, job: Job, *cache: Any, **options: Any) -> Tensor:
+        prompt, steps = torch.tensor([job.tokens], device=self.model.device), job.sampling.max_steps
+        limits = {"max_new_tokens": self.model.config.canvas_length, "max_denoising_steps": steps}
+        never_stable = {"stability_threshold": steps}
+        return self.model.generate(prompt, *cache, **limits, **never_stable, **options).sequences
+
+    def _random_cache(self, length: int) -> Any:
+        cache = DynamicCache(config=self.model.config.text_config)
+        for index, layer in enumerate(self.model.model.decoder.layers):
+            attention, like = layer.self_attn, self.model.model.decoder.embed_tokens.weight
+            shape = 1, attention.k_proj.out_features // attention.head_dim, min(length, _FILL_CHUNK), attention.head_dim
+            keys, values = like.new_empty(2, *shape).normal_()
+            for start in range(0, length, _FILL_CHUNK):
+                cache.update(keys[:, :, : length - start], values[:, :, : length - start], index)
+        return cache
+
 
 class OverHttp:
-    def __init__(self, url: str, canvas_length: int) -> None:
-        self._url, self._canvas_length = url, canvas_length
+    def __init__(self, url: str) -> None:
+        self._url = url
 
-    def run(self, asks: Sequence[Ask]) -> None:
-        for ask in asks:
-            body = {"prompt": ask.prompt, "max_tokens": self._canvas_length, "num_inference_steps": ask.steps}
-            post(f"{self._url}/v1/completions", body).read()
+    def step_ms(self, context: int, steps: int) -> float:
+        """A run of `steps` less a run of one, after the same cached prompt, so that all else cancels out."""
+        prompt = random_job(context, steps).tokens
+
+        def run(count: int) -> None:
+            post(
+                f"{self._url}/v1/completions", {"prompt": prompt, "max_tokens": 1, "num_inference_steps": count}
+            ).read()
+
+        run(1)
+        return 1000 * (seconds(lambda: run(steps)) - seconds(lambda: run(1))) / (steps - 1)
 
 
-def seconds(contestant: Contestant, asks: Sequence[Ask]) -> float:
+def seconds(work: Callable[[], object]) -> float:
     started = time.perf_counter()
-    contestant.run(asks)
+    work()
     return time.perf_counter() - started
 
 
-def step_ms(contestant: Contestant, prompt_length: int, batch: int, steps: int, repeats: int) -> float:
-    """What one more step costs: a run of `steps` less a run of one, so that prefill and set-up cancel out."""
-
-    def median_seconds(count: int) -> float:
-        runs = ([Ask.random(prompt_length, count) for _ in range(batch)] for _ in range(repeats))
-        return statistics.median(seconds(contestant, asks) for asks in runs)
-
-    contestant.run([Ask.random(prompt_length, 2) for _ in range(batch)])
-    return 1000 * (median_seconds(steps) - median_seconds(1)) / (steps - 1)
+def _median_interval_ms(times: Sequence[float]) -> float:
+    return 1000 * statistics.median(later - earlier for earlier, later in pairwise(times))

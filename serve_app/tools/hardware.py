@@ -39,17 +39,19 @@ def measure_limits(device: torch.device, dtype: torch.dtype) -> Limits:
     return Limits(buffer.nbytes / _fastest(buffer.sum), 2 * side**3 / _fastest(lambda: (square @ square)[0, 0]))
 
 
-def floor_ms(weights: Weights, limits: Limits, rows: int, keys: int, experts_read: float) -> float:
-    """The longer of reading the weights once and doing the arithmetic. `experts_read` is a share of them."""
-    size = weights.embedding.nbytes
-    products = 2 * weights.embedding.numel()  # the head, and the expected embedding
+def floor_ms(weights: Weights, limits: Limits, batch: int, width: int, context: int, experts_reached: float) -> float:
+    """The longer of reading the weights and the cache once, and of doing the arithmetic at the measured rate."""
+    size = 2.0 * weights.embedding.nbytes  # for the head, and for the expected embedding
+    products = 2 * weights.embedding.numel()
     for layer in weights.layers:
-        experts, dense = list(tensors_in(layer.experts)), [layer.qkv, layer.attention_output, layer.router]
-        dense += [layer.dense.gate_up, layer.dense.down]
-        size += sum(each.nbytes for each in dense) + int(experts_read * sum(each.nbytes for each in experts))
-        products += sum(each.numel() for each in dense) + layer.top_k * sum(each[0].numel() for each in experts)
-        products += 2 * layer.shape.heads * layer.shape.head_dim * keys
-    return 1000 * max(size / limits.bytes_per_second, 2 * rows * products / limits.flops)
+        shape, experts = layer.shape, [layer.moe.gate_up.values, layer.moe.down.values]
+        keys = min(context, shape.window or context) + width
+        size += sum(each.nbytes for each in tensors_in(layer.linears))
+        size += experts_reached * sum(each[0].nbytes for each in experts)
+        size += batch * keys * 2 * shape.kv_heads * shape.head_dim * weights.dtype.itemsize
+        products += sum(linear.matrix.values.numel() for linear in layer.linears)
+        products += layer.moe.top_k * sum(each[0].numel() for each in experts) + 2 * shape.heads * shape.head_dim * keys
+    return 1000 * max(size / limits.bytes_per_second, 2 * batch * width * products / limits.flops)
 
 
 def free_memory() -> None:

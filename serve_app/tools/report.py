@@ -1,20 +1,29 @@
-"""Rows of measurements, as tables."""
+"""Rows of measurements, printed as tables while they come."""
 
-from collections.abc import Sequence
-from itertools import groupby
 from typing import Any
 
+Row = dict[str, Any]
+_NARROWEST = 7
 
-def tables(rows: Sequence[dict[str, Any]]) -> str:
-    """One for each run of rows with the same scenario."""
-    blocks = []
-    for scenario, group in groupby(rows, key=lambda row: row["scenario"]):
-        members = list(group)
-        names = list(dict.fromkeys(name for row in members for name in row if name != "scenario"))
-        lines = [names, *([_cell(row.get(name)) for name in names] for row in members)]
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        blocks.append("\n".join([scenario, *("  " + "  ".join(map(str.rjust, line, widths)) for line in lines)]))
-    return "\n\n".join(blocks)
+
+class Report:
+    """Each run of rows with the same scenario and columns is one table."""
+
+    def __init__(self) -> None:
+        self.rows: list[Row] = []
+        self._widths: list[int] = []
+
+    def add(self, row: Row) -> None:
+        cells = {name: _cell(value) for name, value in row.items() if name != "scenario"}
+        if not self.rows or (self.rows[-1]["scenario"], list(self.rows[-1])) != (row["scenario"], list(row)):
+            self._widths = [max(len(name), len(cell), _NARROWEST) for name, cell in cells.items()]
+            print(f"\n{row['scenario']}" if self.rows else row["scenario"])
+            self._print(list(cells))
+        self._print(list(cells.values()))
+        self.rows.append(row)
+
+    def _print(self, cells: list[str]) -> None:
+        print("  " + "  ".join(map(str.rjust, cells, self._widths)), flush=True)
 
 
 def _cell(value: Any) -> str:

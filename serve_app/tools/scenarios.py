@@ -1,138 +1,93 @@
-"""The benchmark's measurements. transformers runs first, and then gives up its weights to the engine."""
+"""The benchmark's measurements. transformers' rounds alternate with ours, since a machine's speed drifts."""
 
+import statistics
 import tempfile
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
-from torch import Tensor
 
-from serve_app.blocks import Block
-from serve_app.engine.backends import reference_backends
-from serve_app.engine.core import Core
-from serve_app.engine.decoding.canvas import DenoisingConfig
-from serve_app.engine.kernels import experts
-from serve_app.engine.loading.assembly import expert_matrix
-from serve_app.engine.loading.loader import LoadedModel, share_weights
-from serve_app.engine.model.stack import Stack
-from serve_app.engine.model.weights import Experts, Weights
-from serve_app.engine.options import EngineOptions
-from serve_app.engine.self_check import relative_error
+from serve_app.blocks import Block, Prefill
+from serve_app.engine.startup import describe_engine
 from serve_app.gemma import blank
 from serve_app.tools import hardware, shapes
-from serve_app.tools.contestants import Ask, Easel, OverHttp, Transformers, seconds, step_ms
+from serve_app.tools.contestants import OverHttp, random_job, seconds
 from serve_app.tools.local_server import local_server
+from serve_app.tools.report import Row
+from serve_app.tools.workbench import BATCH, Setup, Workbench
 
-Row = dict[str, Any]
-_ROUTINGS = ("even", "skewed")
-_PROMPT = 64
 _USUAL_STEPS = 14  # the real weights' median for a block
 _CLIENTS = [(16, 14), (48, 6), (96, 18), (160, 11), (256, 4), (384, 14), (512, 8), (768, 12)]  # prompt tokens, steps
 _SYSTEM_PROMPT, _QUESTION = 6000, 40
+_LONG_PROMPTS = (3_200, 32_000)
 _MIB = 2**20
-
-
-@dataclass(frozen=True)
-class Setup:
-    shape: str
-    options: EngineOptions
-    scenarios: list[str]
-    steps: int
-    repeats: int
 
 
 class Benchmark:
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
-        self._device = torch.device(setup.options.device)
-        self._theirs: dict[str, float] = {}
+        self._bench = Workbench(setup, longest_prompt=max(_LONG_PROMPTS))
 
     def rows(self) -> Iterator[Row]:
-        wanted = self._setup.scenarios
-        with tempfile.TemporaryDirectory() as folder:
-            weights, errors = self._handed_over(self._after_transformers(Path(folder)))
-            if errors:
-                yield {"scenario": "fp8", "error_of_a_layers_experts": sum(errors) / len(errors)}
-            easel = self._engine(weights)
-            yield {
-                "scenario": "engine",
-                "backends": ", ".join(easel.core.backends.names),
-                "activations": str(weights.dtype),
-            }
-            measures = {"step": self._steps, "clients": self._clients, "prefix": self._prefix, "long": self._long}
-            for name in (name for name in measures if name in wanted):
-                yield from measures[name](easel, weights)
-            if "memory" in wanted:
-                yield self._memory(easel, weights)
-            del easel, weights
-            hardware.free_memory()
-            if "http" in wanted:
-                yield self._http(folder)
+        if self._bench.fp8_error is not None:
+            yield {"scenario": "fp8", "error_of_a_layers_experts": self._bench.fp8_error}
+        described = describe_engine(self._bench.easel.core)
+        yield {"scenario": "engine", "activations": described["activations"], **described["backends"]}
+        measures = {"step": self._steps, "prefill": self._prefill, "clients": self._clients, "prefix": self._prefix}
+        measures |= {"long": self._long, "memory": self._memory, "http": self._http}
+        for name in (name for name in measures if name in self._setup.scenarios):
+            yield from measures[name]()
 
-    def _after_transformers(self, folder: Path) -> Weights:
-        setup = self._setup
-        model = shapes.random_model(setup.shape, setup.options.device, getattr(torch, setup.options.dtype))
-        theirs, routers = Transformers(model), [layer.router.proj.weight for layer in model.model.decoder.layers]
-        for kind in _ROUTINGS if "step" in setup.scenarios else _ROUTINGS[:1] if "http" in setup.scenarios else ():
-            with shapes.routing(kind, routers):
-                self._theirs[kind] = step_ms(theirs, _PROMPT, 1, setup.steps, setup.repeats)
-        if "clients" in setup.scenarios:
-            theirs.run([Ask.random(_PROMPT, 1)])
-            self._theirs["clients"] = seconds(theirs, [Ask.random(*client) for client in _CLIENTS])
-        if "http" in setup.scenarios:
-            model.save_pretrained(folder)
-            blank.save_tokenizer(folder, size=model.config.text_config.vocab_size)
-        return share_weights(model)
-
-    def _handed_over(self, weights: Weights) -> tuple[Weights, list[float]]:
-        """Quantises layer by layer, since a card cannot hold both forms."""
-        hardware.free_memory()
-        errors = []
-        for index in range(len(weights.layers)) if self._setup.options.quantization else ():
-            plain = weights.layers[index].experts
-            quantized = Experts(expert_matrix(plain.gate_up.values, True), expert_matrix(plain.down.values, True))
-            rows = torch.randn(8, plain.gate_up.values.shape[2], device=self._device, dtype=weights.dtype)
-            routed = rows, torch.arange(64, device=self._device).view(8, 8), torch.ones(8, 8, device=self._device)
-            errors.append(relative_error(experts.one_by_one(*routed, quantized), experts.one_by_one(*routed, plain)))
-            weights.layers[index] = replace(weights.layers[index], experts=quantized)
-        return weights, errors
-
-    def _engine(self, weights: Weights) -> Easel:
-        core = Core(LoadedModel(weights, DenoisingConfig(shapes.CANVAS, ())), self._setup.options)
-        core.warm_up()
-        return Easel(core, shapes.CANVAS)
-
-    def _steps(self, easel: Easel, weights: Weights) -> Iterator[Row]:
-        limits = hardware.measure_limits(self._device, weights.dtype)
+    def _steps(self) -> Iterator[Row]:
+        weights, easel, steps = self._bench.weights, self._bench.easel, self._setup.steps
+        limits = hardware.measure_limits(weights.device, weights.dtype)
         yield {"scenario": "limits", "gb_per_s": limits.bytes_per_second / 1e9, "gflops": limits.flops / 1e9}
-        for kind, batch in ((kind, batch) for kind in _ROUTINGS for batch in (1, 4)):
-            with shapes.routing(kind, [layer.router for layer in weights.layers]):
-                ours = step_ms(easel, _PROMPT, batch, self._setup.steps, self._setup.repeats)
-                asks = [Ask.random(_PROMPT, _USUAL_STEPS) for _ in range(batch)]
-                first_block, read = seconds(easel, asks), self._experts_read(weights, batch)
-            floor = hardware.floor_ms(weights, limits, batch * shapes.CANVAS, _PROMPT + shapes.CANVAS, read)
+        for context, batch in ((context, batch) for context in self._setup.contexts for batch in (1, BATCH)):
+            reached = self._bench.experts_reached(context, batch)  # which also warms this size up
+            timed = self._alternate(partial(easel.step_ms, context, steps, batch), context if batch == 1 else None)
+            floor = hardware.floor_ms(weights, limits, batch, shapes.CANVAS, context, reached)
             yield {
                 "scenario": "step",
-                "routing": kind,
+                "context": context,
                 "batch": batch,
-                "ms": ours,
-                **(_beside(self._theirs[kind], ours) if batch == 1 else {}),
-                "experts_read": read,
+                **timed,
+                "experts_reached": reached,
                 "floor_ms": floor,
-                "over_floor": ours / floor,
-                "tokens_per_s": 1000 * batch * shapes.CANVAS / (_USUAL_STEPS * ours),
-                "first_block_ms": 1000 * first_block,
-                "peak_mib": self._step_peak(easel, batch),
+                "tokens_per_s": 1000 * batch * shapes.CANVAS / (_USUAL_STEPS * timed["ms"]),
             }
 
-    def _clients(self, easel: Easel, weights: Weights) -> Iterator[Row]:
-        tokens = len(_CLIENTS) * shapes.CANVAS
-        ours, theirs = (
-            tokens / seconds(easel, [Ask.random(*each) for each in _CLIENTS]),
-            tokens / self._theirs["clients"],
-        )
+    def _alternate(self, ours: Callable[[], float], their_context: int | None) -> Row:
+        """Medians over the rounds. Each round's ratio is of two times that were taken one after the other."""
+        own, theirs = [], []
+        for _ in range(self._setup.repeats):
+            own.append(ours())
+            theirs.append(self._bench.their_step_ms(their_context) if their_context else None)
+        ratios = [other / each for each, other in zip(own, theirs, strict=True) if other]
+        return {
+            "ms": statistics.median(own),
+            "transformers_ms": statistics.median(filter(None, theirs)) if ratios else None,
+            "transformers_in": str(self._bench.transformers.model.dtype).removeprefix("torch.") if ratios else None,
+            "speedup": statistics.median(ratios) if ratios else None,
+            "least_speedup": min(ratios, default=None),
+        }
+
+    def _prefill(self) -> Iterator[Row]:
+        for length in self._setup.contexts:
+            times = []
+            for _ in range(self._setup.repeats):
+                self._bench.easel.run([random_job(length, 1)])
+                times.append(self._last_prefill().prompt_ms)
+            ms = statistics.median(times)
+            yield {"scenario": "prefill", "prompt_tokens": length, "ms": ms, "tokens_per_s": 1000 * length / ms}
+
+    def _clients(self) -> Iterator[Row]:
+        def tokens_per_s(run: Callable[..., None]) -> float:
+            jobs = [random_job(length, steps, shapes.CANVAS) for length, steps in _CLIENTS]
+            return len(jobs) * shapes.CANVAS / seconds(partial(run, jobs))
+
+        ours, theirs = tokens_per_s(self._bench.easel.run), tokens_per_s(self._bench.transformers.run)
         yield {
             "scenario": "clients",
             "tokens_per_s": ours,
@@ -140,68 +95,51 @@ class Benchmark:
             "speedup": ours / theirs,
         }
 
-    def _prefix(self, easel: Easel, weights: Weights) -> Iterator[Row]:
-        system = Ask.random(_SYSTEM_PROMPT, 1).prompt
-        cold, warm = (seconds(easel, [Ask(system + Ask.random(_QUESTION, 1).prompt, 1, len(system))]) for _ in range(2))
-        block = easel.updates[-1]
-        assert isinstance(block, Block) and block.prefill
-        reused = block.prefill.cached_tokens / len(system)
-        yield {
-            "scenario": "prefix",
-            "reused": reused,
-            "cold_ms": 1000 * cold,
-            "ms": 1000 * warm,
-            "speedup": cold / warm,
-        }
+    def _prefix(self) -> Iterator[Row]:
+        system, questions = random_job(_SYSTEM_PROMPT, 1).tokens, [random_job(_QUESTION, 1) for _ in range(2)]
+        jobs = [replace(job, tokens=system + job.tokens, branch_points=(len(system),)) for job in questions]
+        cold, warm = (1000 * seconds(partial(self._bench.easel.run, [job])) for job in jobs)
+        reused = self._last_prefill().cached_tokens / len(system)
+        yield {"scenario": "prefix", "reused": reused, "cold_ms": cold, "ms": warm, "speedup": cold / warm}
 
-    def _long(self, easel: Easel, weights: Weights) -> Iterator[Row]:
-        for length in (3_200, 32_000):
-            elapsed: list[float] = []
-            asks = [Ask.random(length, 1)]
-            peak = hardware.peak_extra_bytes(lambda: elapsed.append(seconds(easel, asks)), self._device)  # noqa: B023
+    def _long(self) -> Iterator[Row]:
+        for length in _LONG_PROMPTS:
+            run = partial(self._bench.easel.run, [random_job(length, 1)])
+            peak = hardware.peak_extra_bytes(run, self._bench.weights.device) / _MIB
             yield {
                 "scenario": "long",
                 "prompt_tokens": length,
-                "first_block_ms": 1000 * elapsed[0],
-                "peak_mib": peak / _MIB,
+                "prefill_ms": self._last_prefill().prompt_ms,
+                "peak_mib": peak,
             }
 
-    def _memory(self, easel: Easel, weights: Weights) -> Row:
-        if len(weights.embedding) < shapes.PUBLISHED_VOCABULARY:
-            embedding = weights.embedding.repeat(shapes.PUBLISHED_VOCABULARY // len(weights.embedding), 1)
-            easel = self._engine(replace(weights, embedding=embedding))
-        peak = self._step_peak(easel, 8)
-        return {"scenario": "memory", "batch": 8, "vocabulary": shapes.PUBLISHED_VOCABULARY, "peak_mib": peak}
-
-    def _http(self, folder: str) -> Row:
-        setup = self._setup
-        with local_server(folder, **vars(setup.options)) as (url, _):
-            ours = step_ms(OverHttp(url, shapes.CANVAS), _PROMPT, 1, setup.steps, setup.repeats)
-        return {"scenario": "http", "ms": ours, **_beside(self._theirs["even"], ours)}
-
-    def _step_peak(self, easel: Easel, batch: int) -> float:
-        """Of a conditioned step, beyond the weights and the KV cache."""
-        easel.add([Ask.random(_PROMPT, 2) for _ in range(batch)])
+    def _memory(self) -> Iterator[Row]:
+        """Of a conditioned step, beyond the weights and the KV cache. Graphs would hide it, so they are off."""
+        weights = self._bench.weights
+        copies = shapes.PUBLISHED_VOCABULARY // len(weights.embedding)
+        weights = weights if copies == 1 else replace(weights, embedding=weights.embedding.repeat(copies, 1))
+        easel = self._bench.new_engine(weights, _QUESTION, cuda_graphs=False)
+        for _ in range(BATCH):
+            easel.add_cached(random_job(_QUESTION, 2))
         easel.core.step()
-        peak = hardware.peak_extra_bytes(easel.core.step, self._device)
-        easel.run([])
-        return peak / _MIB
+        peak = hardware.peak_extra_bytes(easel.core.step, weights.device) / _MIB
+        yield {"scenario": "memory", "batch": BATCH, "vocabulary": len(weights.embedding), "peak_mib": peak}
 
-    def _experts_read(self, weights: Weights, batch: int) -> float:
-        """The share of the experts that a step sends any row to."""
-        shares = []
+    def _http(self) -> Iterator[Row]:
+        setup, model, context = self._setup, self._bench.model, self._setup.contexts[0]
+        with tempfile.TemporaryDirectory() as folder:
+            model.save_pretrained(folder)
+            blank.save_tokenizer(Path(folder), size=model.config.text_config.vocab_size)
+            del model
+            alone = torch.device(setup.options.device).type == "cuda" and setup.shape == "full"
+            if alone:  # The card cannot hold the server's copy too.
+                del self._bench
+                hardware.free_memory()
+            with local_server(folder, **vars(setup.options)) as (url, _):
+                ours = partial(OverHttp(url).step_ms, context, setup.steps)
+                yield {"scenario": "http", "context": context, **self._alternate(ours, None if alone else context)}
 
-        def count(rows: Tensor, chosen: Tensor, row_shares: Tensor, held: Experts) -> Tensor:
-            shares.append(len(chosen.unique()) / len(held.down.values))
-            return experts.one_by_one(rows, chosen, row_shares, held)
-
-        backends = reference_backends(weights)
-        backends = replace(backends, network=replace(backends.network, stack=Stack(weights, count)))
-        options = replace(self._setup.options, kv_cache_gb=8)
-        core = Core(LoadedModel(weights, DenoisingConfig(shapes.CANVAS, ())), options, backends)
-        Easel(core, shapes.CANVAS).run([Ask.random(_PROMPT, 2) for _ in range(batch)])
-        return sum(shares[-len(weights.layers) :]) / len(weights.layers)
-
-
-def _beside(theirs: float, ours: float) -> Row:
-    return {"transformers_ms": theirs, "speedup": theirs / ours}
+    def _last_prefill(self) -> Prefill:
+        block = self._bench.easel.updates[-1]
+        assert isinstance(block, Block) and block.prefill
+        return block.prefill

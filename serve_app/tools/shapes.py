@@ -1,7 +1,6 @@
 """Random weights in the published model's layout: at full size, or with every width divided by eight."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,11 +8,17 @@ from accelerate import init_empty_weights
 from torch import Tensor
 from transformers import DiffusionGemmaForBlockDiffusion
 
+from serve_app.engine.kernels.matrix import quantize_fp8
+from serve_app.engine.loading.assembly import assemble, expert_matrix
+from serve_app.engine.loading.source import Source
+from serve_app.engine.model.linear import Linear, Mlp
+from serve_app.engine.model.weights import Layer, Weights
 from serve_app.gemma import blank
 
 CANVAS = 256
 PUBLISHED_VOCABULARY = 262_144
 SHAPES = {"eighth": 8, "full": 1}  # what the widths are divided by
+_EXPERTS_REACHED = 84  # by a canvas on the real weights, in Google's report
 _WIDTHS = {"hidden_size": 2816, "intermediate_size": 2112, "moe_intermediate_size": 704}
 _HEAD_WIDTHS = {"head_dim": 256, "global_head_dim": 512}
 _LAYOUT = {
@@ -36,11 +41,15 @@ def config_of(shape: str, **changes: Any) -> Any:
     )
 
 
+def empty_model(shape: str, dtype: torch.dtype, **changes: Any) -> Any:
+    with init_empty_weights(include_buffers=False):
+        return DiffusionGemmaForBlockDiffusion._from_config(config_of(shape, **changes), dtype=dtype)
+
+
 def random_model(shape: str, device: str, dtype: torch.dtype, **changes: Any) -> Any:
     """It never converges and never stops, so a request costs exactly the steps that it asks for."""
     torch.manual_seed(0)
-    with init_empty_weights(include_buffers=False):  # transformers would hold the layers twice before tying them.
-        model = DiffusionGemmaForBlockDiffusion._from_config(config_of(shape, **changes), dtype=dtype)
+    model = empty_model(shape, dtype, **changes)  # transformers would hold the layers twice before tying them.
     made: dict[str, Tensor] = {}
     for name, empty in model.named_parameters(remove_duplicate=False):
         twin = name.replace("encoder.language_model", "decoder").replace("lm_head", "model.decoder.embed_tokens")
@@ -53,17 +62,23 @@ def random_model(shape: str, device: str, dtype: torch.dtype, **changes: Any) ->
     model.generation_config = blank.generation_config()
     model.eval().requires_grad_(False)
     model.model.decoder.embed_tokens.weight[: len(blank.SPECIAL_TOKENS)] = 0
+    for layer in model.model.decoder.layers:  # These score 0, and eight of the others always score more.
+        layer.router.proj.weight[_EXPERTS_REACHED:] = 0
     return model
 
 
-@contextmanager
-def routing(kind: str, routers: Sequence[Tensor]) -> Iterator[None]:
-    """Skewed routing sends most rows to a quarter of the experts, as a canvas that is mostly padding may."""
-    factor = {"even": 1, "skewed": 8}[kind]  # A power of two, so that undoing it is exact.
-    for router in routers:
-        router[: len(router) // 4] *= factor
-    try:
-        yield
-    finally:
-        for router in routers:
-            router[: len(router) // 4] /= factor
+def weights_without_storage(shape: str, fp8_experts: bool, fp8_dense: bool = False, **changes: Any) -> Weights:
+    model, meta = empty_model(shape, torch.bfloat16, **changes), torch.device("meta")
+    weights = assemble(model, Source(model.state_dict(), torch.bfloat16, torch.bfloat16, meta), [meta])
+    return replace(weights, layers=[in_fp8(layer, fp8_dense) for layer in weights.layers]) if fp8_experts else weights
+
+
+def in_fp8(layer: Layer, dense: bool) -> Layer:
+    """The experts, as `quantization: fp8` has them. With `dense`, all that the published FP8 checkpoint has."""
+    gate_up, down = (expert_matrix(matrix.values, quantize=True) for matrix in (layer.moe.gate_up, layer.moe.down))
+    layer = replace(layer, moe=replace(layer.moe, gate_up=gate_up, down=down))
+    if not dense:
+        return layer
+    plain = layer.qkv, layer.attention_output, layer.dense.gate_up, layer.dense.down
+    qkv, output, *mlp = (Linear(quantize_fp8(linear.matrix.values.contiguous())) for linear in plain)
+    return replace(layer, qkv=qkv, attention_output=output, dense=Mlp(*mlp))

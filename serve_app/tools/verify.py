@@ -3,6 +3,7 @@
 import argparse
 import random
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,16 +12,16 @@ from torch import Tensor
 
 from serve_app.checkpoint import Checkpoint
 from serve_app.conversation import Conversation, Message, Text, Tool
-from serve_app.engine.core import Core
 from serve_app.engine.loading.loader import load, load_reference
 from serve_app.engine.options import EngineOptions
-from serve_app.errors import StartupError
+from serve_app.engine.startup import build_core, describe_engine, warm_up
+from serve_app.errors import RequestError, StartupError
 from serve_app.gemma.prompt import render
 from serve_app.gemma.vocabulary import Vocabulary
-from serve_app.tools.contestants import Easel, Transformers, step_ms
+from serve_app.tools.contestants import Easel, Transformers
 from serve_app.tools.hardware import free_memory
 from serve_app.tools.logits import our_logits, reference_logits
-from serve_app.tools.report import tables
+from serve_app.tools.report import Report, Row
 
 _WEATHER = Tool("get_weather", "Get the weather for a city.", {"properties": {"city": {"type": "string"}}})
 _LOG = " ".join(f"On day {day} the ferry left at {6 + day % 5} with {day * 7 % 90} aboard." for day in range(80))
@@ -29,11 +30,14 @@ _CONVERSATIONS = {
     "tool": Conversation([Message("user", [Text("What is the weather in Cork?")])], [_WEATHER], thinking=True),
     "past the window": Conversation([Message("user", [Text(f"{_LOG} Sum up this log.")])]),
 }
-# Two right implementations differ by rounding, and by more where it tips a row to another expert. So the limit is a
-# multiple of how far transformers is from itself with another attention kernel, within these bounds.
+_TIMED_CONTEXT, _TIMED_STEPS = 64, 5
+# Two right implementations differ by rounding, and by more where it tips a row to another expert. So the limits are
+# multiples of how far transformers is from itself with another attention kernel, within these bounds.
 _NOISE_MULTIPLE = 3
-_LEAST_LIMIT = {"float32": 1e-3, "half": 0.03, "fp8": 0.15}
+_LEAST_LIMIT = {"float32": 1e-3, "half": 0.03, "fp8": 0.15}  # for the median position
 _GREATEST_LIMIT = 0.5
+_WRONG = {"float32": 0.05, "half": 0.5, "fp8": 0.7}  # for any one position. Unrelated logits are at 1 or more.
+_MOST_WRONG = 0.05  # of the positions, however noisy transformers is
 
 
 @dataclass(frozen=True)
@@ -41,7 +45,7 @@ class _Probe:
     prompt: list[int]
     canvas: list[int]
     expected: Tensor
-    noise: float
+    noise: Tensor
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -52,43 +56,42 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("--quantization", choices=["fp8"], help="compare ours in FP8 with theirs unquantised")
     parser.add_argument("--gpus-per-replica", type=int, default=1)
     parser.add_argument("--reference", help="the checkpoint for transformers, if MODEL is quantised")
-    args = parser.parse_args(arguments)
-    options = EngineOptions(args.device, args.dtype, args.quantization, args.gpus_per_replica)
+    parser.add_argument("--kernels", choices=["auto", "triton", "torch"], default="auto")
+    args, report = parser.parse_args(arguments), Report()
+    options = EngineOptions(args.device, args.dtype, args.quantization, args.gpus_per_replica, kernels=args.kernels)
     try:
-        rows = compare(Checkpoint(args.model), Checkpoint(args.reference or args.model), options)
-    except StartupError as error:
+        for row in compare(Checkpoint(args.model), Checkpoint(args.reference or args.model), options):
+            report.add(row)
+    except (StartupError, RequestError) as error:
         print(f"Cannot verify: {error}", file=sys.stderr)
         return 2
-    agrees = all(row.get("agrees", True) for row in rows)
-    print(tables(rows), "Easel agrees with transformers." if agrees else "MISMATCH: do not rely on this.", sep="\n\n")
+    agrees = all(row.get("agrees", True) for row in report.rows)
+    print("\nEasel agrees with transformers." if agrees else "\nMISMATCH: do not rely on this.")
     return 0 if agrees else 1
 
 
-def compare(checkpoint: Checkpoint, reference: Checkpoint, options: EngineOptions) -> list[dict[str, Any]]:
+def compare(checkpoint: Checkpoint, reference: Checkpoint, options: EngineOptions) -> Iterator[Row]:
     """One model is in memory at a time."""
     checkpoint.check()
     if reference.config().get("quantization_config"):
         raise StartupError("the checkpoint is quantised: name its unquantised original with --reference")
     quantized = bool(options.quantization or checkpoint.config().get("quantization_config"))
     model = load_reference(reference, options, offload=quantized and options.device == "cuda")
-    least = _LEAST_LIMIT["fp8" if quantized else "float32" if model.dtype == torch.float32 else "half"]
+    precision = "fp8" if quantized else "float32" if model.dtype == torch.float32 else "half"
     vocabulary = Vocabulary.of(checkpoint)
-    theirs = step_ms(Transformers(model), 64, 1, steps=5, repeats=1)
+    theirs = Transformers(model).step_ms(_TIMED_CONTEXT, _TIMED_STEPS)
     probes = {name: _probe(model, render(each, vocabulary).tokens) for name, each in _CONVERSATIONS.items()}
     del model
     free_memory()
 
-    loaded = load(checkpoint, options)
-    core, rows = Core(loaded, options), []
+    core = build_core(load(checkpoint, options), options)
+    warm_up(core, options)
+    yield {"scenario": "backends", **describe_engine(core)["backends"]}
     for name, probe in probes.items():
-        found = our_logits(core.backends, probe.prompt, probe.canvas).cpu()
-        error, limit = _error(found, probe.expected), min(max(_NOISE_MULTIPLE * probe.noise, least), _GREATEST_LIMIT)
-        same = (found.argmax(dim=-1) == probe.expected.argmax(dim=-1)).float().mean().item()
-        row = {"scenario": "logits", "prompt": name, "tokens": len(probe.prompt), "same_best_token": same}
-        rows.append(row | {"error": error, "their_own_noise": probe.noise, "limit": limit, "agrees": error <= limit})
-    ours = step_ms(Easel(core, loaded.denoising.canvas_length), 64, 1, steps=5, repeats=1)
-    speed = {"scenario": "step", "ms": ours, "transformers_ms": theirs, "speedup": theirs / ours}
-    return [*rows, speed | {"backends": ", ".join(core.backends.names)}]
+        found = our_logits(core, probe.prompt, probe.canvas).cpu()
+        yield {"scenario": "logits", "prompt": name, "tokens": len(probe.prompt), **_judge(found, probe, precision)}
+    ours = Easel(core).step_ms(_TIMED_CONTEXT, _TIMED_STEPS)
+    yield {"scenario": "step", "ms": ours, "transformers_ms": theirs, "speedup": theirs / ours}
 
 
 def _probe(model: Any, prompt: list[int]) -> _Probe:
@@ -97,13 +100,32 @@ def _probe(model: Any, prompt: list[int]) -> _Probe:
     for kernel in ("eager", "sdpa"):
         model.set_attn_implementation(kernel)
         logits.append(reference_logits(model, prompt, canvas).cpu())
-    return _Probe(prompt, canvas, logits[1], _error(*logits))
+    return _Probe(prompt, canvas, logits[1], _errors(*logits))
 
 
-def _error(found: Tensor, expected: Tensor) -> float:
-    """The median position's distance, as a share of its logits' spread, in the worse of the two steps."""
+def _judge(found: Tensor, probe: _Probe, precision: str) -> Row:
+    """The median shows an error in every position, and the count of wrong ones an error in a few."""
+    errors = _errors(found, probe.expected)
+    error, noise = (each.median(dim=-1).values.max().item() for each in (errors, probe.noise))
+    limit = min(max(_NOISE_MULTIPLE * noise, _LEAST_LIMIT[precision]), _GREATEST_LIMIT)
+    wrong, noisy = (int((each > _WRONG[precision]).any(dim=0).sum()) for each in (errors, probe.noise))
+    allowed = min(_NOISE_MULTIPLE * noisy, int(_MOST_WRONG * len(probe.canvas)))
+    return {
+        "same_best_token": (found.argmax(dim=-1) == probe.expected.argmax(dim=-1)).float().mean().item(),
+        "error": error,
+        "their_own_noise": noise,
+        "limit": limit,
+        "worst_position": errors.max().item(),
+        "wrong_positions": wrong,
+        "allowed": allowed,
+        "agrees": error <= limit and wrong <= allowed,
+    }
+
+
+def _errors(found: Tensor, expected: Tensor) -> Tensor:
+    """[2, canvas]: each position's distance, as a share of its logits' spread. A NaN is infinitely far."""
     spread = (expected - expected.mean(dim=-1, keepdim=True)).norm(dim=-1)
-    return ((found - expected).norm(dim=-1) / spread).median(dim=-1).values.max().item()
+    return ((found - expected).norm(dim=-1) / spread).nan_to_num(nan=torch.inf, posinf=torch.inf)
 
 
 if __name__ == "__main__":

@@ -8,12 +8,14 @@ from deployments.cli import app
 from serve_app.demo import lessons
 from serve_app.terminal.chat import Chat
 from tests.support.cluster import closed_port
+from tests.support.serving import eventually
 
 
 def test_chat_keeps_the_conversation(demo):
     result = CliRunner().invoke(app, ["chat", "--url", demo.url], input="Hello\n/think\nRepeat: once more\n")
     assert result.exit_code == 0
     assert all(text in result.output for text in (lessons.GREETING, "I will copy it.", "once more", "tokens/s"))
+    eventually(lambda: len(demo.exchanges) == 2)  # The server notes a request after it has answered.
     first, second = (exchange.tallies[0].prompt_tokens for exchange in demo.exchanges)
     assert second > first + demo.exchanges[0].tallies[0].completion_tokens
 

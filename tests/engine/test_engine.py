@@ -4,7 +4,9 @@ import threading
 import pytest
 
 from serve_app.blocks import Accepted, Block, Draft
+from serve_app.checkpoint import Checkpoint
 from serve_app.engine.engine import Engine
+from serve_app.engine.options import EngineOptions
 from serve_app.errors import ReplicaLost, StartupError
 from serve_app.mailbox import Mailbox
 from tests.support.driving import core_of, job_of, run_alone
@@ -33,7 +35,8 @@ async def test_a_reader_that_leaves_frees_its_place(engine):
     await updates.aclose()
     await drain(engine.generate(job_of(5)))
     assert engine.core.load.waiting == 0
-    assert all(sequence.job.max_tokens < 10**5 for sequence in engine.core._scheduler.running)
+    assert all(len(request.tokens) <= 25 for request in engine.core.scheduler.running)
+    assert len(engine.core.scheduler.running) <= 1
 
 
 async def test_a_dead_thread_fails_the_health_check_and_hands_its_jobs_on(engine, monkeypatch):
@@ -59,9 +62,9 @@ async def test_a_stuck_thread_fails_the_health_check_and_hands_its_jobs_on(engin
     release.set()
 
 
-def test_a_failed_start_is_raised_to_the_caller(tiny):
+def test_a_failed_start_is_raised_to_the_caller(tiny_folder):
     with pytest.raises(StartupError, match="no memory is left"):
-        Engine(lambda: core_of(tiny, kv_cache_gb=1e-9), stall_timeout_s=1)
+        Engine.of(Checkpoint(str(tiny_folder)), EngineOptions(kv_cache_gb=1e-9), 1, lambda load: None)
 
 
 async def test_a_slow_reader_loses_old_drafts_and_no_block():

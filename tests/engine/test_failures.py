@@ -1,44 +1,36 @@
-"""Memory that runs short, and requests that go wrong beside others."""
+"""Working memory that runs short, and requests that go wrong beside others."""
 
 from dataclasses import replace
 
 import pytest
 import torch
 
-from serve_app.engine.backends import reference_backends
-from serve_app.engine.loading.placement import GIB
-from serve_app.engine.model.kv_cache import CacheLayout
-from serve_app.errors import ContextOverflow
+from serve_app.engine.kernels.attention import Attention
+from serve_app.engine.kernels.backends import Backends
+from serve_app.engine.model.head import Head
 from tests.support.checkpoints import CANVAS
 from tests.support.driving import Run, core_of, finish, job_of, run_alone, run_together
 
 JOBS = [job_of(30, seed=seed, branch_points=(20,)) for seed in range(4)]
 
 
-def failing_midway(tiny, fault):
-    """Backends whose pass calls `fault(rows)` after the first layer has written its cache."""
-    backends = reference_backends(tiny.weights)
+def failing_midway(fault):
+    """Backends that call `fault(rows)` in each layer, once it has written its cache."""
 
-    def stack(rows, attend):
-        def attend_then_fail(index, *tensors):
-            attend(index, *tensors)
-            fault(rows)
+    class Failing(Attention):
+        def attend(self, queries, cache, metadata):
+            fault(len(queries))
+            return super().attend(queries, cache, metadata)
 
-        return backends.network.stack(rows, attend_then_fail)
-
-    return replace(backends, network=replace(backends.network, stack=stack))
+    return Backends(attention=Failing())
 
 
 def out_of_memory_above(most_rows):
     def fault(rows):
-        if len(rows.hidden) > most_rows:
+        if rows > most_rows:
             raise torch.OutOfMemoryError
 
     return fault
-
-
-def budget_for(tiny, tokens):
-    return CacheLayout(tiny.weights, CANVAS).request_bytes(tokens) / GIB
 
 
 @pytest.fixture(scope="module")
@@ -47,48 +39,62 @@ def undisturbed(tiny):
 
 
 def test_what_does_not_fit_waits_its_turn(tiny, undisturbed):
-    budget = 2.2 * budget_for(tiny, 50)
-    core = core_of(tiny, kv_cache_gb=budget)
+    core = core_of(tiny, pages=9)
     runs, most = [Run(core, job) for job in JOBS], 0
     while core.busy:
         core.step()
         most = max(most, core.load.running)
-        assert core.load.reserved_bytes + core.load.prefix_bytes <= budget * GIB
+        assert core.load.request_bytes + core.load.prefix_bytes <= core.load.budget_bytes
     assert most == 2
     assert [run.tokens for run in runs] == undisturbed
-    assert core.load.reserved_bytes == 0
-
-
-def test_a_reply_is_cut_to_what_fits_and_a_prompt_that_does_not_is_refused(tiny):
-    core = core_of(tiny, kv_cache_gb=budget_for(tiny, 40))
-    assert len(run_alone(core, job_of(30, max_tokens=999)).tokens) == 10
-    with pytest.raises(ContextOverflow, match="40 tokens > 39 maximum"):
-        Run(core, job_of(40))
+    assert core.load.request_bytes == 0
 
 
 def test_out_of_memory_shrinks_the_batch_and_changes_no_reply(tiny, undisturbed):
-    runs = run_together(core_of(tiny, failing_midway(tiny, out_of_memory_above(70))), JOBS)
+    runs = run_together(core_of(tiny, failing_midway(out_of_memory_above(60))), JOBS)
     assert [run.tokens for run in runs] == undisturbed
 
 
 def test_out_of_memory_in_the_middle_of_a_reply_changes_nothing(tiny, undisturbed):
-    passes = iter(range(1000))
+    layers = iter(range(10_000))
 
     def fault(rows):
-        if next(passes) in (9, 10, 14):
+        if next(layers) in (10, 12, 17):
             raise torch.OutOfMemoryError
 
-    assert [run.tokens for run in run_together(core_of(tiny, failing_midway(tiny, fault)), JOBS)] == undisturbed
+    assert [run.tokens for run in run_together(core_of(tiny, failing_midway(fault)), JOBS)] == undisturbed
 
 
 def test_out_of_memory_shortens_the_chunk(tiny):
     job = job_of(300)
-    run = run_alone(core_of(tiny, failing_midway(tiny, out_of_memory_above(100))), job)
+    run = run_alone(core_of(tiny, failing_midway(out_of_memory_above(100))), job)
     assert run.tokens == run_alone(core_of(tiny), job).tokens
 
 
+def test_the_limits_recover_while_the_load_goes_on(tiny):
+    most_rows = 2 * CANVAS
+    core = core_of(tiny, failing_midway(lambda rows: out_of_memory_above(most_rows)(rows)), max_batch_size=4)
+    for seed in range(4):
+        Run(core, job_of(3, max_tokens=999, seed=seed, steps=200))
+    for _ in range(8):
+        core.step()
+    assert core.load.batch_size <= 2
+    most_rows = 90
+    Run(core, job_of(3))
+    for _ in range(60):
+        core.step()
+    assert core.load.batch_size == 4
+
+    limits = core.scheduler.limits
+    assert limits.shrink(4, prefill_rows=1000, other_rows=32)
+    assert (limits.batch_size, limits.prefill_chunk) == (4, 500)
+    for _ in range(50):
+        core.step()
+    assert limits.prefill_chunk == 2048
+
+
 def test_only_a_request_that_cannot_fit_alone_fails(tiny):
-    core = core_of(tiny, failing_midway(tiny, out_of_memory_above(25)))
+    core = core_of(tiny, failing_midway(out_of_memory_above(25)))
     large, small = run_together(core, [job_of(60), job_of(5)])
     assert "even alone" in large.error.message
     assert len(small.tokens) == 20
@@ -104,13 +110,19 @@ def test_an_error_in_one_request_leaves_its_batch_alone(tiny, undisturbed):
     assert [run.tokens for run in runs] == undisturbed
 
 
+def test_so_does_an_error_on_a_decoders_own_thread(tiny, undisturbed, monkeypatch):
+    monkeypatch.setattr(Head, "scores", lambda *inputs: 1 / 0)
+    broken, *runs = run_together(core_of(tiny), [job_of(5, top_logprobs=0), *JOBS])
+    assert "ZeroDivisionError" in broken.error.message
+    assert [run.tokens for run in runs] == undisturbed
+
+
 def test_nan_logits_fail_that_request_alone(tiny, undisturbed):
     core = core_of(tiny)
     runs = [Run(core, job) for job in JOBS]
     core.step()
-    runs[1].sequence.decoder.canvas.conditioning = torch.full_like(
-        runs[1].sequence.decoder.canvas.conditioning, torch.nan
-    )
+    with torch.inference_mode():
+        runs[1].sequence.decoder.canvas.state.conditioning.fill_(torch.nan)
     finish(core)
     assert "NaN" in runs[1].error.message
     assert [run.tokens for run in runs] == [undisturbed[0], [], *undisturbed[2:]]

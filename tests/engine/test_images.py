@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from transformers import Gemma4ImageProcessorPil
+from transformers import Gemma4ImageProcessorPil, LogitsProcessorList
 from transformers.models.gemma4.image_processing_pil_gemma4 import get_aspect_ratio_preserving_size
 
 from serve_app.blocks import Job, Sampling
@@ -37,14 +37,19 @@ def logprobs_of(run):
 def test_logits_match_transformers_when_chunked_and_when_cached(tiny, reference, vocabulary, chunk):
     job = job_showing(IMAGES, vocabulary)
     tokens, inputs = torch.tensor([job.tokens]), Gemma4ImageProcessorPil(**SETTINGS)(IMAGES, return_tensors="pt")
-    with torch.no_grad():
-        expected = reference(
-            input_ids=tokens,
-            decoder_input_ids=Noise(1, len(job.tokens), CANVAS, 384).tokens()[None],
-            pixel_values=inputs["pixel_values"],
-            image_position_ids=inputs["image_position_ids"],
-            mm_token_type_ids=(tokens == reference.config.image_token_id).long(),
-        ).logits[0]
+    # Through `generate`, since in transformers 5.17 a plain forward pass leaves out the images' mask.
+    seen = []
+    reference.generate(
+        tokens,
+        decoder_input_ids=torch.tensor(Noise(1, len(job.tokens), CANVAS, 384).tokens()).long()[None],
+        pixel_values=inputs["pixel_values"],
+        image_position_ids=inputs["image_position_ids"],
+        mm_token_type_ids=(tokens == reference.config.image_token_id).long(),
+        logits_processor=LogitsProcessorList([lambda tokens, logits: seen.append(logits[0].clone()) or logits]),
+        max_new_tokens=CANVAS,
+        max_denoising_steps=1,
+    )
+    (expected,) = seen
     core = core_of(tiny, prefill_chunk=chunk)
     first_only = replace(job, tokens=job.tokens[: job.branch_points[0] + 1], images=job.images[:1])
     cold = run_alone(core_of(tiny, prefill_chunk=chunk), job)

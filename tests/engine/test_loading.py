@@ -1,7 +1,7 @@
 import json
 import re
 import shutil
-from dataclasses import replace
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -11,23 +11,23 @@ from safetensors.torch import load_file, save_file
 from transformers import DiffusionGemmaConfig, DiffusionGemmaForBlockDiffusion
 
 from serve_app.checkpoint import Checkpoint
-from serve_app.engine.backends import choose_backends, reference_backends
-from serve_app.engine.decoding.canvas import DenoisingConfig
-from serve_app.engine.kernels import fp8
-from serve_app.engine.loading.assembly import Source, assemble
+from serve_app.engine.decoding.config import DenoisingConfig
+from serve_app.engine.kernels.backends import Backends
+from serve_app.engine.kernels.matrix import FP8, quantize_fp8
+from serve_app.engine.loading.assembly import assemble
 from serve_app.engine.loading.loader import denoising_config, load
 from serve_app.engine.loading.placement import device_map, spread
-from serve_app.engine.model.kv_cache import CacheLayout
+from serve_app.engine.loading.source import Source
+from serve_app.engine.model.kv_cache import PageLayout
 from serve_app.engine.model.weights import tensors_in
 from serve_app.engine.options import EngineOptions
-from serve_app.engine.self_check import relative_error
 from serve_app.errors import StartupError
 from serve_app.gemma.images import decode
 from serve_app.gemma.vocabulary import Vocabulary
 from serve_app.tools.logits import our_logits
 from serve_app.tools.shapes import config_of
 from tests.support.checkpoints import CANVAS, edit_json
-from tests.support.driving import prompt_of
+from tests.support.driving import core_of, prompt_of
 from tests.support.images import encoded, noise
 
 FP8_CHANNELS = {"num_bits": 8, "type": "float", "strategy": "channel"}
@@ -39,8 +39,11 @@ def folder(tiny_folder, tmp_path):
 
 
 def logits_of(model, fast=True):
-    backends = choose_backends(model.weights, CANVAS, EngineOptions()) if fast else reference_backends(model.weights)
-    return our_logits(backends, prompt_of(30), prompt_of(CANVAS, 1))
+    return our_logits(core_of(model, None if fast else Backends()), prompt_of(30), prompt_of(CANVAS, 1))
+
+
+def relative_error(found, expected):
+    return (found - expected).norm() / expected.norm()
 
 
 def compressed(weights):
@@ -51,7 +54,7 @@ def empty_weights(config):
     with init_empty_weights(include_buffers=False):
         model = DiffusionGemmaForBlockDiffusion._from_config(config, dtype=torch.bfloat16)
     meta = torch.device("meta")
-    return assemble(model, Source(model.state_dict(), torch.bfloat16, meta), [meta])
+    return assemble(model, Source(model.state_dict(), torch.bfloat16, torch.bfloat16, meta), [meta])
 
 
 def test_the_published_config_and_tokenizer_load(published_folder):
@@ -65,8 +68,8 @@ def test_the_published_config_and_tokenizer_load(published_folder):
         empty_weights, (DiffusionGemmaConfig.from_dict(checkpoint.config()), config_of("full"))
     )
     assert [each.shape for each in tensors_in(published)] == [each.shape for each in tensors_in(benchmarked)]
-    layout = CacheLayout(replace(published, dtype=torch.bfloat16), 256)
-    assert (layout.window_bytes(1), layout.history_bytes(1)) == (200 * 1024, 20 * 1024)
+    layout = PageLayout.of(published)
+    assert (list(layout.page_sizes.values()), layout.page_bytes) == ([16, 160], 3200 * 1024)
 
 
 def test_config_dir_overrides_the_checkpoint_and_may_be_saved_on_windows(tiny_folder, tmp_path):
@@ -113,19 +116,39 @@ def test_a_missing_tensor_is_not_filled_with_noise(folder, quantization):
         load(Checkpoint(str(folder)), EngineOptions(quantization=quantization))
 
 
+@pytest.mark.parametrize(
+    "name", ["model.decoder.layers.2.experts.down_proj", "model.encoder.embed_vision.embedding_projection.weight"]
+)
+def test_one_nan_is_named_even_where_a_warm_up_would_not_reach_it(folder, name):
+    tensors = load_file(folder / "model.safetensors")
+    tensors[name] = tensors[name].clone()
+    tensors[name].view(-1)[-1] = torch.nan
+    save_file(tensors, folder / "broken.safetensors", {"format": "pt"})
+    (folder / "broken.safetensors").replace(folder / "model.safetensors")
+    with pytest.raises(StartupError, match=f"{name} holds NaN"):
+        load(Checkpoint(str(folder)), EngineOptions())
+
+
+@pytest.mark.parametrize(("bits", "is_nan"), [(0x7E, False), (0xFE, False), (0x7F, True), (0xFF, True)])
+def test_so_is_a_nan_in_fp8(bits, is_nan):
+    tensors = {"w.weight": torch.tensor([[1, bits]], dtype=torch.uint8).view(FP8), "w.weight_scale": torch.ones(())}
+    with pytest.raises(StartupError, match="NaN") if is_nan else nullcontext():
+        assert Source(tensors, torch.float32, torch.float32, torch.device("cpu")).matrix("w").quantized
+
+
 @pytest.mark.parametrize("native", [False, True])
 def test_bfloat16_stays_close_with_or_without_native_products(tiny, tiny_folder, monkeypatch, native):
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"amx_bf16": native})
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"amx_bf16": native}, raising=False)
     narrow = load(Checkpoint(str(tiny_folder)), EngineOptions(dtype="bfloat16"))
-    assert narrow.weights.layers[0].experts.down.values.dtype == torch.bfloat16
+    assert narrow.weights.layers[0].moe.down.values.dtype == torch.bfloat16
     assert narrow.weights.dtype == (torch.bfloat16 if native else torch.float32)
-    assert choose_backends(narrow.weights, CANVAS, EngineOptions()).names == ["fused attention", "grouped experts"]
+    assert core_of(narrow).runner.backends.experts.name == "torch (batched products)"
     assert relative_error(logits_of(narrow)[0], logits_of(tiny)[0]) < 0.15
 
 
 def test_fp8_quantises_the_experts_while_loading(tiny, tiny_folder):
     quantized = load(Checkpoint(str(tiny_folder)), EngineOptions(quantization="fp8"))
-    assert all(layer.experts.gate_up.values.dtype == fp8.FP8 for layer in quantized.weights.layers)
+    assert all(layer.moe.gate_up.values.dtype == FP8 for layer in quantized.weights.layers)
     torch.testing.assert_close(logits_of(quantized), logits_of(quantized, fast=False), atol=1e-3, rtol=1e-3)
     assert 0 < relative_error(logits_of(quantized)[0], logits_of(tiny)[0]) < 0.15
     image = decode(encoded(noise(1)), {"max_soft_tokens": 70})
@@ -136,9 +159,9 @@ def test_the_compressed_tensors_layout_equals_its_dequantised_weights(folder, tm
     stored, plain = {}, load_file(folder / "model.safetensors")
 
     def compress(name, matrix):
-        values, scales = fp8.quantize(matrix)
+        values, scales = vars(quantize_fp8(matrix)).values()
         stored[name], stored[f"{name}_scale"] = values, scales.bfloat16()
-        matrix.copy_(fp8.dequantize(values, scales.bfloat16(), matrix.dtype))
+        matrix.copy_(values.float() * scales.bfloat16())
 
     for name, tensor in plain.items():
         if ".experts." in name:
@@ -163,7 +186,8 @@ def test_the_compressed_tensors_layout_equals_its_dequantised_weights(folder, tm
     edit_json(folder / "config.json", quantization_config=compressed(FP8_CHANNELS))
 
     found, expected = (load(Checkpoint(str(each)), EngineOptions()) for each in (folder, twin))
-    assert found.weights.layers[0].experts.down.values.dtype == fp8.FP8
+    layer = found.weights.layers[0]
+    assert {each.values.dtype for each in (layer.moe.down, layer.qkv.matrix, layer.dense.gate_up.matrix)} == {FP8}
     torch.testing.assert_close(logits_of(found), logits_of(expected), atol=1e-3, rtol=1e-3)
 
 

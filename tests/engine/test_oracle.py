@@ -7,9 +7,8 @@ import torch
 from transformers.models.diffusion_gemma import generation_diffusion_gemma as generation
 
 from serve_app.blocks import Draft, Job, Sampling
-from serve_app.engine.backends import choose_backends, reference_backends
 from serve_app.engine.decoding.canvas import Noise
-from serve_app.engine.options import EngineOptions
+from serve_app.engine.kernels.backends import Backends
 from serve_app.tools.logits import our_logits, reference_logits
 from tests.support.checkpoints import CANVAS, WINDOW
 from tests.support.driving import core_of, prompt_of, run_alone
@@ -21,8 +20,15 @@ def test_logits_agree_with_and_without_conditioning(tiny, reference, length, chu
     prompt, canvas = prompt_of(length), prompt_of(CANVAS, seed=1)
     expected = reference_logits(reference, prompt, canvas)
     assert not torch.allclose(expected[0], expected[1], atol=0.1)
-    for backends in (reference_backends(tiny.weights), choose_backends(tiny.weights, CANVAS, EngineOptions())):
-        torch.testing.assert_close(our_logits(backends, prompt, canvas, chunk), expected, atol=1e-3, rtol=1e-3)
+    for backends in (Backends(), None):
+        found = our_logits(core_of(tiny, backends, prefill_chunk=chunk), prompt, canvas)
+        torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-3)
+
+
+def test_a_seeds_noise_never_changes():
+    noise = Noise(seed=5, position=9, width=3, vocabulary_size=262144)
+    assert noise.tokens().tolist() == [4779, 2127, 186629]
+    assert (noise.uniforms() * 2**24).tolist() == [157532, 12535803, 9213236]
 
 
 class SharedDraws:
@@ -39,7 +45,7 @@ class SharedDraws:
                 draws.noise = Noise(seed, position, CANVAS, vocabulary_size)
                 position += CANVAS
                 draws.accepted.append([])
-            return draws.noise.tokens()[None]
+            return torch.tensor(draws.noise.tokens()).long()[None]
 
         def renoise_canvas(sampler, *arguments):
             draws.accepted[-1].append(sampler.accepted_token_mask[0].tolist())
@@ -49,7 +55,9 @@ class SharedDraws:
             return canvas
 
         def multinomial(probabilities, num_samples):
-            return torch.searchsorted(probabilities.double().cumsum(-1), draws.noise.uniforms()[:, None].double())
+            return torch.searchsorted(
+                probabilities.double().cumsum(-1), torch.tensor(draws.noise.uniforms())[:, None].double()
+            )
 
         monkeypatch.setattr(generation.EntropyBoundSampler, "initialize_canvas", initialize_canvas)
         monkeypatch.setattr(generation.EntropyBoundSampler, "renoise_canvas", renoise_canvas)

@@ -2,11 +2,8 @@ from dataclasses import replace
 
 import pytest
 
-from serve_app.engine.loading.placement import GIB
-from serve_app.engine.model.kv_cache import CacheLayout
-from serve_app.engine.model.weights import tensors_in
-from tests.support.checkpoints import CANVAS, WINDOW
-from tests.support.driving import core_of, job_of, prompt_of, run_alone, run_together
+from tests.support.checkpoints import WINDOW
+from tests.support.driving import Run, core_of, gb_of, job_of, prompt_of, run_alone, run_together
 
 
 def branch(job, at, seed=9):
@@ -33,23 +30,28 @@ def test_each_turn_goes_on_from_the_one_before(tiny):
         assert run.tokens == run_alone(core_of(tiny), job).tokens
 
 
-def test_counted_bytes_are_the_tensors_bytes_with_history_shared(tiny):
+def test_requests_share_a_prefixs_pages_and_copy_only_the_one_it_ends_in(tiny):
+    core, first = core_of(tiny), job_of(420, branch_points=(410,))
+    run_alone(core, first)
+    assert core.scheduler.kv.pool.cached_only == 13 + 2  # full pages of 32 tokens, and the window's pages of 16
+    runs = [Run(core, branch(first, 410, seed)) for seed in range(8)]
+    assert len(core.scheduler.schedule().page_copies) == 2 * 8
+    assert len({tuple(run.sequence.request.tables[1].pages[:12]) for run in runs}) == 1
+    assert core.scheduler.kv.pool.in_use == 15 + 8 * 4
+
+
+def test_a_conversations_prefixes_share_their_history_and_keep_a_window_each(tiny):
     core = core_of(tiny)
-    run_alone(core, job_of(90, branch_points=(5, 40, 80)))
-    snapshots = core._prefixes._snapshots.values()
-    segments = {segment for snapshot in snapshots for segment in (snapshot.window, *snapshot.history)}
-    held = sum(tensor.nbytes for segment in segments for tensor in tensors_in(list(segment.layers.values())))
-    layout = CacheLayout(tiny.weights, CANVAS)
-    assert core.load.prefix_bytes == held == layout.history_bytes(80) + sum(map(layout.window_bytes, (5, 40, 80)))
+    run_alone(core, job_of(200, branch_points=(64, 128, 192)))
+    assert core.load.prefix_bytes == (6 + 3) * core.runner.cache.layout.page_bytes
 
 
 def test_the_least_recently_used_goes_first(tiny):
-    layout = CacheLayout(tiny.weights, CANVAS)
-    budget = 2.5 * (layout.history_bytes(30) + layout.window_bytes(30))
-    core = core_of(tiny, prefix_cache_gb=budget / GIB)
+    core = core_of(tiny, prefix_cache_gb=gb_of(tiny, pages=5))  # Each prefix has two.
     a, b, c = (job_of(35, seed=seed, branch_points=(30,)) for seed in range(3))
     assert [run_alone(core, job).cached for job in (a, b, a, c, a, b)] == [0, 0, 30, 0, 30, 0]
-    assert core.load.prefix_bytes <= budget
+    run_alone(core, job_of(400, branch_points=(390,)))  # One that could never stay pushes no other out.
+    assert run_alone(core, a).cached == 30
 
 
 def test_salts_do_not_share(tiny):

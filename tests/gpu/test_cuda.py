@@ -1,5 +1,6 @@
-"""Every CUDA path. Needs only torch, transformers, accelerate and pytest: python -m pytest tests/gpu"""
+"""Every CUDA path. Needs only torch, transformers, accelerate and pytest: python -m pytest tests/gpu tests/kernels"""
 
+import logging
 import warnings
 from dataclasses import replace
 
@@ -8,28 +9,23 @@ import torch
 
 from serve_app.blocks import DecodedImage, PlacedImage
 from serve_app.checkpoint import Checkpoint
-from serve_app.engine.backends import choose_backends, reference_backends
-from serve_app.engine.core import Core
+from serve_app.engine.decoding.config import DenoisingConfig
 from serve_app.engine.engine import Engine
-from serve_app.engine.kernels import experts, fp8
+from serve_app.engine.kernels.choice import candidates
+from serve_app.engine.kernels.self_check import SelfCheck, require_agreement
+from serve_app.engine.kernels.target import Target
 from serve_app.engine.loading.loader import LoadedModel, load, load_reference, share_weights
+from serve_app.engine.model.workload import workload_of
 from serve_app.engine.options import EngineOptions
-from serve_app.engine.self_check import relative_error
+from serve_app.engine.startup import describe_engine, warm_up
 from serve_app.tools import shapes, verify
 from serve_app.tools.logits import our_logits, reference_logits
 from tests.support.checkpoints import CANVAS
-from tests.support.driving import Run, core_of, job_of, prompt_of, run_alone, run_together
-from tests.support.routing import ROUTINGS, routed
+from tests.support.driving import Run, assert_same_replies, core_of, job_of, prompt_of, run_alone, run_together
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
-ON_GPU = EngineOptions(device="cuda", prefill_chunk=64)
-EVERY_PATH = {"fused attention", "Triton experts", "compiled sampler", "compiled layers", "CUDA graphs"}
+ON_GPU = EngineOptions(device="cuda")
 JOBS = [job_of(length, seed=length, top_logprobs=0, branch_points=(2,)) for length in (3, 21, 300)]
-
-
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    torch.compiler.reset()  # Each test's shapes would count toward torch's limit on recompiles.
 
 
 @pytest.fixture(scope="module")
@@ -37,46 +33,45 @@ def on_gpu(tiny_folder):
     return load(Checkpoint(str(tiny_folder)), ON_GPU)
 
 
-def assert_as_on_the_cpu(core, tiny, jobs=JOBS):
-    for found, expected in zip(run_together(core, jobs), run_together(core_of(tiny), jobs), strict=True):
-        assert found.tokens == expected.tokens
-        assert found.logprobs == pytest.approx(expected.logprobs, abs=5e-3)
+@pytest.fixture(scope="module", params=["bf16", "fp8"])
+def published(request):
+    """The published widths, in one layer of each kind."""
+    layers = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
+    model = shapes.random_model("full", "cuda", torch.bfloat16, **layers)
+    for layer in model.model.decoder.layers:  # Sharper attention would magnify rounding.
+        layer.self_attn.q_norm.weight.fill_(0.1)
+    weights = share_weights(model)
+    if request.param == "fp8":
+        weights = replace(weights, layers=[shapes.in_fp8(layer, dense=True) for layer in weights.layers])
+    return LoadedModel(weights, DenoisingConfig(shapes.CANVAS, ()))
 
 
-@pytest.mark.parametrize("routing", ROUTINGS)
-@pytest.mark.parametrize("form", ["float32", "bfloat16", "fp8", "native fp8"])
-def test_triton_experts(routing, form):
-    from serve_app.engine.kernels.experts_triton import TritonExperts
-
-    if form == "native fp8" and not fp8.has_native_products(torch.device("cuda")):
-        pytest.skip("this card has no FP8 products")
-    dtype = torch.float32 if form == "float32" else torch.bfloat16
-    inputs = routed(routing, "fp8" in form, "cuda", dtype, rows=300, hidden=2816, inner=704)
-    error = relative_error(TritonExperts(form == "native fp8")(*inputs), experts.one_by_one(*inputs))
-    assert error < {"float32": 1e-4, "native fp8": 0.08}.get(form, 0.02)
+def warm(model, pages=800, **options):
+    options = {"max_batch_size": 3, "prefill_chunk": 64} | options
+    core = core_of(model, pages=pages, **options)
+    warm_up(core, replace(ON_GPU, **options))
+    return core
 
 
-@pytest.mark.parametrize(("compiled", "graphs"), [(True, True), (True, False), (False, True), (False, False)])
-def test_each_combination_of_paths_matches_transformers_and_the_cpu(tiny, on_gpu, tiny_folder, compiled, graphs):
-    backends = choose_backends(on_gpu.weights, CANVAS, replace(ON_GPU, compile=compiled, cuda_graphs=graphs))
-    assert set(backends.names) == {
-        name for name in EVERY_PATH if (compiled or "compiled" not in name) and (graphs or "graphs" not in name)
-    }
+@pytest.mark.parametrize(("kernels", "graphs"), [("triton", True), ("triton", False), ("torch", False)])
+def test_each_path_matches_transformers_and_the_cpu(tiny, on_gpu, tiny_folder, kernels, graphs):
+    core = warm(on_gpu, kernels=kernels, cuda_graphs=graphs)
+    backends = describe_engine(core)["backends"]
+    assert (backends["attention"], bool(backends["graphs"])) == (kernels, graphs)
     prompt, canvas = prompt_of(300), prompt_of(CANVAS, 1)
     expected = reference_logits(load_reference(Checkpoint(str(tiny_folder)), ON_GPU), prompt, canvas)
-    torch.testing.assert_close(our_logits(backends, prompt, canvas, chunk=50), expected, atol=5e-3, rtol=5e-3)
-    assert_as_on_the_cpu(core_of(on_gpu, backends, prefill_chunk=64), tiny)
+    torch.testing.assert_close(our_logits(core, prompt, canvas), expected, atol=5e-3, rtol=5e-3)
+    for _ in range(2):  # the second time from the prefix cache
+        assert_same_replies(run_together(core, JOBS), run_together(core_of(tiny), JOBS), 5e-3)
 
 
-def test_the_reference_backends_and_the_prefix_cache(tiny, on_gpu):
-    core = core_of(on_gpu, reference_backends(on_gpu.weights))
-    for _ in range(2):
-        assert_as_on_the_cpu(core, tiny)
-    assert run_alone(core, JOBS[2]).cached == 2
+def test_preemption_under_graphs(tiny, on_gpu):
+    jobs = [job_of(30, max_tokens=150, seed=seed, steps=2) for seed in range(3)]
+    assert_same_replies(run_together(warm(on_gpu, pages=15), jobs), run_together(core_of(tiny), jobs))
 
 
 def test_a_step_waits_for_the_device_once(on_gpu):
-    core = core_of(on_gpu)
+    core = warm(on_gpu)
     for seed in range(3):
         Run(core, job_of(20, seed=seed, steps=2))
     for _ in range(4):  # a prefill, a block's end, a commit and a plain step
@@ -90,59 +85,49 @@ def test_a_step_waits_for_the_device_once(on_gpu):
         assert sum("called a synchronizing" in str(each.message) for each in caught) == 1
 
 
-def test_the_published_widths_pass_every_self_check_in_bfloat16(tiny):
-    layers = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
-    model = shapes.random_model("full", "cuda", torch.bfloat16, **layers)
-    denoising = replace(tiny.denoising, canvas_length=shapes.CANVAS, stop_tokens=())
-    core = Core(LoadedModel(share_weights(model), denoising), EngineOptions(device="cuda"))
-    assert set(core.backends.names) == EVERY_PATH
-    assert 0 < core.load.budget_bytes < torch.cuda.mem_get_info()[0]
-    runs = [Run(core, job_of(100, seed=seed, steps=9)) for seed in range(8)]
-    core.step()
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    core.step()
-    assert torch.cuda.max_memory_allocated() - before < 2**30
-    assert not any(run.error for run in runs)
+@torch.inference_mode()
+def test_every_candidate_passes_its_self_check_at_the_published_widths(published):
+    workload = workload_of(published.weights, shapes.CANVAS)
+    for operation, found in candidates(workload, Target.of(workload.devices), "auto", compile=False).items():
+        for candidate in found:
+            getattr(SelfCheck(workload), operation)(candidate.build(), **candidate.check_options)
 
 
-def test_fp8_loads_and_stays_close(tiny_folder, on_gpu):
-    quantized = load(Checkpoint(str(tiny_folder)), replace(ON_GPU, quantization="fp8"))
-    backends = choose_backends(quantized.weights, CANVAS, ON_GPU)
-    assert ("native FP8 experts" in backends.names) == fp8.has_native_products(torch.device("cuda"))
-    found, expected = (
-        our_logits(each, prompt_of(30), prompt_of(CANVAS, 1))[0]
-        for each in (backends, reference_backends(on_gpu.weights))
-    )
-    assert relative_error(found, expected) < 0.25
+def test_a_full_batch_at_the_published_widths_falls_back_nowhere_and_agrees_with_torch(published, caplog):
+    with caplog.at_level(logging.WARNING):
+        core = warm(published, pages=6000, max_batch_size=8, prefill_chunk=2048)
+    assert not caplog.records
+    assert describe_engine(core)["backends"]["graphs"] == 45
+    prompt, canvas = prompt_of(5000), prompt_of(shapes.CANVAS, 1)
+    plain = core_of(published, pages=6000, kernels="torch", compile=False)
+    require_agreement(our_logits(core, prompt, canvas)[0], our_logits(plain, prompt, canvas)[0], 0.5)
+    runs = run_together(core, [job_of(100 * seed + 1, max_tokens=300, seed=seed) for seed in range(8)])
+    assert [len(run.tokens) for run in runs] == [300] * 8
 
 
 def test_images(tiny, on_gpu):
     pytest.importorskip("PIL")
     image = DecodedImage(bytes(range(256)) * 54, 96, 48, token_count=2, digest=b"a")
-    assert_as_on_the_cpu(core_of(on_gpu, compile=False), tiny, [replace(JOBS[1], images=(PlacedImage(5, image),))])
-
-
-def test_real_exhaustion_of_memory_fails_only_the_request_that_caused_it(on_gpu):
-    core = core_of(on_gpu, compile=False, kv_cache_gb=10**4)
-    greedy, modest = run_together(core, [job_of(5, max_tokens=2**30 - 9), job_of(5)])
-    assert "even alone" in greedy.error.message
-    assert len(modest.tokens) == 20
+    jobs = [replace(JOBS[1], images=(PlacedImage(5, image),))]
+    assert_same_replies(run_together(warm(on_gpu), jobs), run_together(core_of(tiny), jobs), 5e-3)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="there is only one GPU")
 @pytest.mark.parametrize("quantization", [None, "fp8"])
 def test_layers_spread_over_two_cards(tiny_folder, quantization):
-    one, two = (
-        load(Checkpoint(str(tiny_folder)), replace(ON_GPU, gpus_per_replica=n, quantization=quantization))
-        for n in (1, 2)
-    )
+    options = [replace(ON_GPU, gpus_per_replica=count, quantization=quantization) for count in (1, 2)]
+    one, two = (load(Checkpoint(str(tiny_folder)), each) for each in options)
     assert [layer.device.index for layer in two.weights.layers] == [0, 1, 1]
-    assert run_alone(core_of(two), JOBS[2]).tokens == run_alone(core_of(one, compile=False), JOBS[2]).tokens
+    found, expected = warm(two, kernels="triton", gpus_per_replica=2), core_of(one, kernels="triton")
+    assert run_alone(found, JOBS[2]).tokens == run_alone(expected, JOBS[2]).tokens
 
 
-def test_the_engines_thread_and_verify(tiny_folder):
-    engine = Engine.of(Checkpoint(str(tiny_folder)), ON_GPU, 300, lambda load: None)
-    assert set(engine.core.backends.names) == EVERY_PATH
+def test_the_engines_thread_with_a_cache_of_the_default_size_and_verify(tiny_folder):
+    free = torch.cuda.mem_get_info()[0]
+    engine = Engine.of(Checkpoint(str(tiny_folder)), replace(ON_GPU, max_batch_size=1), 300, lambda load: None)
+    described = describe_engine(engine.core)
     engine.close()
+    assert described["backends"]["graphs"]
+    assert described["cache"]["bytes"] > free / 2
+    del engine
     assert verify.main([str(tiny_folder)]) == 0

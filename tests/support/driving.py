@@ -3,9 +3,13 @@
 import random
 from dataclasses import replace
 
+import torch
+
 from serve_app.blocks import Block, Job, Sampling
-from serve_app.engine.core import Core
+from serve_app.engine.loading.placement import GIB
+from serve_app.engine.model.kv_cache import PageLayout
 from serve_app.engine.options import EngineOptions
+from serve_app.engine.startup import build_core
 from serve_app.errors import RequestError
 
 
@@ -17,10 +21,19 @@ def job_of(length, max_tokens=20, seed=0, steps=3, **fields):
     return Job(prompt_of(length, seed), max_tokens, Sampling(seed=seed, max_steps=steps), **fields)
 
 
-def core_of(model, backends=None, stops=False, **options):
-    """Unless `stops`, no token ends a reply."""
+def gb_of(model, pages):
+    return (pages + 0.5) * PageLayout.of(model.weights).page_bytes / GIB
+
+
+def core_of(model, backends=None, stops=False, pages=800, **options):
+    """Unless `stops`, no token ends a reply. The cache starts as NaN, so a read of an unwritten slot fails a test."""
     model = model if stops else replace(model, denoising=replace(model.denoising, stop_tokens=()))
-    return Core(model, EngineOptions(**{"device": model.weights.device.type, "kv_cache_gb": 1} | options), backends)
+    options = {"device": model.weights.device.type, "kv_cache_gb": gb_of(model, pages)} | options
+    core = build_core(model, EngineOptions(**options), backends)
+    with torch.inference_mode():
+        for memory in core.runner.cache.memory.values():
+            memory.fill_(torch.nan)
+    return core
 
 
 class Run:
@@ -51,7 +64,7 @@ class Run:
 
 
 def finish(core):
-    for _ in range(20_000):
+    for _ in range(200_000):
         if not core.busy:
             return
         core.step()
@@ -66,3 +79,11 @@ def run_together(core, jobs):
 
 def run_alone(core, job):
     return run_together(core, [job])[0]
+
+
+def assert_same_replies(runs, expected, tolerance=1e-3):
+    for run, other in zip(runs, expected, strict=True):
+        assert run.error is None
+        assert run.tokens == other.tokens
+        if run.blocks[0].scores is not None:
+            torch.testing.assert_close(run.logprobs, other.logprobs, atol=tolerance, rtol=0)

@@ -1,45 +1,114 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+import torch
 
-from serve_app.engine.model import layers
+from serve_app.engine.kernels import attention
 from serve_app.tools import bench, hardware, scenarios, shapes, verify
+from serve_app.tools.contestants import Easel, Transformers
 
 
-@pytest.mark.parametrize("flags", [[], ["--dtype=bfloat16"], ["--quantization=fp8"]])
-def test_verify_passes_a_right_engine(capsys, flags):
-    assert verify.main(["easel-demo", "--device=cpu", *flags]) == 0
+@pytest.fixture
+def short_prompts(monkeypatch):
+    monkeypatch.setattr(verify, "_CONVERSATIONS", {"tool": verify._CONVERSATIONS["tool"]})
+
+
+def test_verify_passes_a_right_engine(capsys):
+    assert verify.main(["easel-demo", "--device=cpu"]) == 0
     assert "Easel agrees with transformers." in capsys.readouterr().out
 
 
-def test_verify_fails_a_wrong_one(tiny_folder, monkeypatch, capsys):
-    monkeypatch.setattr(layers, "rotate", lambda heads, rotation: heads)
+@pytest.mark.parametrize("flag", ["--dtype=bfloat16", "--quantization=fp8"])
+def test_verify_allows_for_rounding(short_prompts, flag):
+    assert verify.main(["easel-demo", "--device=cpu", flag]) == 0
+
+
+def test_verify_fails_a_wrong_one(tiny_folder, short_prompts, monkeypatch, capsys):
+    monkeypatch.setattr(attention, "_rotate", lambda heads, rotation: heads)
     assert verify.main([str(tiny_folder), "--device=cpu"]) == 1
     assert "MISMATCH" in capsys.readouterr().out
     assert verify.main(["./absent"]) == 2
 
 
-def test_the_benchmark_reports_every_figure_as_a_table_and_as_json(monkeypatch, tmp_path, capsys):
-    monkeypatch.setattr(shapes, "_LAYOUT", shapes._LAYOUT | {"num_hidden_layers": 1, "layer_types": ["full_attention"]})
-    monkeypatch.setattr(shapes, "CANVAS", 8)
+@pytest.mark.parametrize(
+    ("flag", "count", "scale"),
+    [
+        ("--dtype=float32", 14, 1),
+        ("--dtype=bfloat16", 1, 1),
+        ("--quantization=fp8", 2, 1),
+        ("--dtype=float32", 1, torch.nan),
+    ],
+)
+def test_verify_fails_a_few_wrong_positions(short_prompts, monkeypatch, flag, count, scale):
+    right = verify.our_logits
+
+    def with_noise(*inputs):
+        logits = right(*inputs).clone()
+        logits[1, :count] = torch.randn_like(logits[1, :count]) * logits.std() * scale + logits.mean()
+        return logits
+
+    monkeypatch.setattr(verify, "our_logits", with_noise)
+    assert verify.main(["easel-demo", "--device=cpu", flag]) == 1
+
+
+@pytest.fixture
+def small_benchmark(monkeypatch, tmp_path):
+    layers = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"], "sliding_window": 32}
+    monkeypatch.setattr(shapes, "_LAYOUT", shapes._LAYOUT | layers)
+    monkeypatch.setattr(shapes, "SHAPES", {"eighth": 16})
+    monkeypatch.setattr(shapes, "_WIDTHS", dict.fromkeys(shapes._WIDTHS, 512))
+    monkeypatch.setattr(shapes, "CANVAS", 32)
+    monkeypatch.setattr(shapes, "PUBLISHED_VOCABULARY", 2**14)
     monkeypatch.setattr(scenarios, "_SYSTEM_PROMPT", 100)
+    monkeypatch.setattr(scenarios, "_LONG_PROMPTS", (200,))
+    monkeypatch.setattr(scenarios, "_CLIENTS", [(5, 2), (9, 1)])
     monkeypatch.setattr(hardware, "measure_limits", lambda device, dtype: hardware.Limits(1e10, 1e11))
-    flags = ["--device=cpu", "--quantization=fp8", "--steps=2", "--repeats=1", f"--json={tmp_path / 'out.json'}"]
-    assert bench.main([*flags, "--scenarios", "step", "prefix"]) == 0
-    rows = json.loads((tmp_path / "out.json").read_text())
-    steps = [row for row in rows if row["scenario"] == "step"]
-    assert [(row["routing"], row["batch"]) for row in steps] == [("even", 1), ("even", 4), ("skewed", 1), ("skewed", 4)]
-    assert steps[3]["experts_read"] < steps[1]["experts_read"] / 2
-    assert rows[-1]["reused"] == 1
-    assert 0.01 < rows[1]["error_of_a_layers_experts"] < 0.08
-    assert "over_floor" in capsys.readouterr().out
+
+    def run(*flags):
+        assert bench.main(["--device=cpu", "--steps=2", f"--json={tmp_path / 'out.json'}", *flags]) == 0
+        return json.loads((tmp_path / "out.json").read_text())
+
+    return run
+
+
+def test_the_benchmark_reports_every_figure_and_does_without_ray(small_benchmark, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    rows = small_benchmark("--fp8-dense", "--repeats=1", "--contexts", "20", "70", "--scenarios", "all")
+    steps, last = [row for row in rows if row["scenario"] == "step"], {row["scenario"]: row for row in rows}
+    assert list(last) == ["setup", "fp8", "engine", "limits", "step", "prefill", "clients", "prefix", "long", "memory"]
+    assert [(row["context"], row["batch"]) for row in steps] == [(20, 1), (20, 8), (70, 1), (70, 8)]
+    assert 70 < steps[-1]["experts_reached"] <= 84
+    assert last["prefix"]["reused"] == 1
+    assert 0.01 < last["fp8"]["error_of_a_layers_experts"] < 0.08
+    printed = capsys.readouterr()
+    assert ("floor_ms" in printed.out, "needs Ray" in printed.err) == (True, True)
+
+
+def test_rounds_alternate_with_transformers_at_its_fastest_and_rows_come_as_they_end(
+    small_benchmark, monkeypatch, capsys
+):
+    calls = []
+
+    def ours(self, context, steps, batch):
+        calls.append((batch, capsys.readouterr().out.count("float32")))
+        return 10.0
+
+    def theirs(self, context, steps):
+        calls.append("theirs" if context == 20 else None)
+        return {torch.float32: 30.0, torch.bfloat16: 90.0}[self.model.dtype]
+
+    monkeypatch.setattr(Easel, "step_ms", ours)
+    monkeypatch.setattr(Transformers, "step_ms", theirs)
+    *_, alone, _ = small_benchmark("--repeats=2", "--contexts=20", "--scenarios=step")
+    assert (alone["transformers_in"], alone["speedup"]) == ("float32", 3)
+    assert list(filter(None, calls))[1:] == ["theirs", (1, 0), "theirs", (8, 1), (8, 0)]
 
 
 def test_the_engine_and_the_tools_import_without_the_servers_dependencies():
     blocked = ["ray", "pydantic", "fastapi", "llguidance", "jsonschema", "redis"]
     modules = "serve_app.tools.scenarios, serve_app.tools.verify, tests.conftest, tests.gpu.test_cuda"
-    subprocess.run(
-        [sys.executable, "-c", f"import sys; sys.modules |= dict.fromkeys({blocked}); import {modules}"], check=True
-    )
+    program = f"import sys; sys.modules |= dict.fromkeys({blocked}); import {modules}"
+    subprocess.run([sys.executable, "-c", program], check=True, cwd=Path(__file__).parents[2])

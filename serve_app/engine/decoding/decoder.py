@@ -1,27 +1,32 @@
-"""The interface between the engine and a way of decoding."""
+"""The interface between the engine and a way of decoding. A new way changes neither the scheduler nor the model."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from torch import Tensor
-
-from serve_app.blocks import Draft
-from serve_app.engine.decoding.canvas import Canvas
-from serve_app.engine.decoding.writer import Writer
-from serve_app.engine.model.head import SamplerOutput
+from serve_app.blocks import Block, Draft
+from serve_app.engine.model.step import CanvasInput, StepOutput
 
 
 @dataclass(frozen=True)
-class Prediction:
-    hidden: Tensor  # the canvas's rows, or else the last token's
-    sampled: SamplerOutput | None = None
+class Progress:
+    draft: Draft | None = None
+    block: Block | None = None
+    # Work that would hold up the batch. The engine calls it on another thread, and the request sits out until then.
+    deferred: Callable[[], "Progress"] | None = None
 
 
 class Decoder(Protocol):
-    writer: Writer
+    @property
+    def tokens(self) -> list[int]:
+        """The prompt and the final tokens. The engine encodes whichever are new before the next step."""
 
-    def next_canvas(self) -> Canvas | None:
-        """What the model reads after the final tokens. With None it predicts from the last of them."""
+    @property
+    def canvas(self) -> CanvasInput | None:
+        """What the next step reads after the tokens. With None it predicts from the last of them."""
 
-    def update(self, prediction: Prediction) -> tuple[Draft | None, bool]:
-        """Returns a draft to show, and whether the writer's block is whole."""
+    def start(self) -> Progress:
+        """What can be said before any step."""
+
+    def update(self, output: StepOutput) -> Progress:
+        """Called on the step's thread. The request ends with a block that has a `finish`."""

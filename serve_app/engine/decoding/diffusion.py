@@ -1,40 +1,63 @@
 """Block diffusion: denoise a canvas until it converges, write it as a block, and open the next."""
 
 import secrets
+from collections.abc import Callable
+from functools import partial
 
 from serve_app.blocks import Draft, Job
-from serve_app.engine.decoding.canvas import Canvas, DenoisingConfig, Noise
-from serve_app.engine.decoding.decoder import Prediction
+from serve_app.engine.decoding.canvas import Canvas, Noise
+from serve_app.engine.decoding.config import DenoisingConfig
+from serve_app.engine.decoding.decoder import Progress
 from serve_app.engine.decoding.writer import Writer
+from serve_app.engine.model.step import CanvasInput, StepOutput
 
 
 class DiffusionDecoder:
     def __init__(self, job: Job, config: DenoisingConfig, writer: Writer, vocabulary_size: int) -> None:
-        self.writer = writer
-        self.canvas: Canvas | None = None
-        self._config, self._vocabulary_size, self._drafts = config, vocabulary_size, job.drafts
+        self._job, self._config, self._writer, self._vocabulary_size = job, config, writer, vocabulary_size
         self._seed = secrets.randbits(63) if job.sampling.seed is None else job.sampling.seed
-        self._width = job.first_canvas_length or config.canvas_length
+        self._width = min(job.first_canvas_length or config.canvas_length, config.canvas_length)
+        self._canvas = self._open_canvas()
 
-    def next_canvas(self) -> Canvas | None:
-        if self.canvas is None and not self.writer.left_to_right:
-            noise = Noise(self._seed, len(self.writer.tokens), self._width, self._vocabulary_size)
-            self.canvas = Canvas(self._config, noise)
-        return self.canvas
+    @property
+    def tokens(self) -> list[int]:
+        return self._writer.tokens
 
-    def update(self, prediction: Prediction) -> tuple[Draft | None, bool]:
-        self.writer.block.steps += 1
-        canvas, draft = self.canvas, None
-        if canvas and prediction.sampled:
-            canvas.advance(prediction.sampled.summary, prediction.sampled.conditioning)
-            draft = canvas.draft() if self._drafts else None
-            if not canvas.done:
-                return draft, False
-            self.canvas = None
-            self.writer.block.converged &= canvas.converged
-            whole = self.writer.write(canvas.best, prediction.hidden)
-        else:
-            whole = self.writer.write_next(prediction.hidden)
-        if whole:
+    @property
+    def canvas(self) -> CanvasInput | None:
+        return self._canvas.next_input if self._canvas else None
+
+    def start(self) -> Progress:
+        """A grammar's opening tokens may already have reached the limit."""
+        return Progress(block=self._writer.take_block() if self._writer.finish else None)
+
+    def update(self, output: StepOutput) -> Progress:
+        writer, canvas = self._writer, self._canvas
+        writer.block.steps += 1
+        if canvas is None:
+            return self._write(partial(writer.write_next, output.hidden), None)
+        assert output.canvas
+        canvas.advance(output.canvas)
+        draft = canvas.draft(output.canvas) if self._job.drafts else None
+        if not canvas.done:
+            return Progress(draft)
+        writer.block.converged &= canvas.converged
+        return self._write(partial(writer.write, canvas.best, output.hidden), draft)
+
+    def _write(self, write: Callable[[], bool], draft: Draft | None) -> Progress:
+        if self._writer.is_slow:
+            return Progress(draft, deferred=lambda: self._go_on(write(), None))
+        return self._go_on(write(), draft)
+
+    def _go_on(self, block_is_whole: bool, draft: Draft | None) -> Progress:
+        block = self._writer.take_block() if block_is_whole else None
+        if block:
             self._width = self._config.canvas_length
-        return draft, whole
+        self._canvas = self._open_canvas()
+        return Progress(draft, block)
+
+    def _open_canvas(self) -> Canvas | None:
+        if self._writer.left_to_right or self._writer.finish:
+            return None
+        noise = Noise(self._seed, len(self.tokens), self._width, self._vocabulary_size)
+        return Canvas(self._config, self._job.sampling, noise)

@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING, Literal
 
 from torch import Tensor
 
-from serve_app.blocks import Job, Score
-from serve_app.engine.decoding.canvas import DenoisingConfig, require_finite
+from serve_app.blocks import Block, Job, Score
+from serve_app.engine.decoding.canvas import require_finite
+from serve_app.engine.decoding.config import DenoisingConfig
 from serve_app.engine.model.head import Head
 
 if TYPE_CHECKING:
@@ -43,6 +44,18 @@ class Writer:
     def left_to_right(self) -> bool:
         return self.block.repairs >= MAX_REPAIRS
 
+    @property
+    def is_slow(self) -> bool:
+        """Whether writing may walk a grammar or run the head again."""
+        return self._matcher is not None or self._top_logprobs is not None
+
+    def take_block(self) -> Block:
+        whole, self.block = self.block, OpenBlock()
+        scores = None if self._top_logprobs is None else whole.scores
+        return Block(
+            whole.tokens, whole.steps, whole.converged, finish=self.finish, repairs=whole.repairs, scores=scores
+        )
+
     def write(self, proposal: list[int], hidden: Tensor) -> bool:
         """`hidden` has the row that each token was read from. Returns whether the block is whole."""
         from_canvas = not self.left_to_right
@@ -53,7 +66,7 @@ class Writer:
         stops = (index + 1 for index, token in enumerate(proposal) if token in self._denoising.stop_tokens)
         proposal = proposal[: min(next(stops, len(proposal)), self._limit - len(self.tokens))]
         valid = self._matcher.accept(proposal) if self._matcher else len(proposal)
-        self._append(proposal[:valid], hidden[:valid])
+        self._append(proposal[:valid], hidden)
         if valid < len(proposal):
             self._repair(proposal[valid], hidden[valid : valid + 1])
         untouched = from_canvas and valid == len(proposal)
@@ -62,7 +75,7 @@ class Writer:
     def write_next(self, hidden: Tensor) -> bool:
         """One token, from the encoder's row for the token before it."""
         logits = self._head.logits(hidden)[0].cpu()
-        require_finite(logits)
+        require_finite(logits.numpy())
         return self.write([int(logits.argmax())], hidden)
 
     def _repair(self, refused: int, hidden: Tensor) -> None:
@@ -79,7 +92,8 @@ class Writer:
         self.tokens += tokens
         self.block.tokens += tokens
         if self._top_logprobs is not None:
-            scores = [] if hidden is None else self._head.scores(hidden, tokens[: len(hidden)], self._top_logprobs)
+            scored = [] if hidden is None else tokens[: len(hidden)]
+            scores = [] if hidden is None else self._head.scores(hidden[: len(scored)], scored, self._top_logprobs)
             self.block.scores += scores + [Score(0.0)] * (len(tokens) - len(scores))  # A forced token is certain.
         if tokens and tokens[-1] in self._denoising.stop_tokens:
             self.finish = "stop"

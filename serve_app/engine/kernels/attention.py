@@ -1,68 +1,124 @@
-"""Attention for one request: queries [rows, heads, head_dim] over keys and values [kv_heads, length, head_dim]."""
+"""Attention over a paged cache, and the norms, rotation and cache write that come before it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from functools import cached_property
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-_QUERY_TILE = 256
+from serve_app.engine.kernels.norms import rms_norm
+
+_QUERY_TILE = 256  # so that a mask is never prompt by prompt
+
+
+@dataclass(frozen=True)
+class LayerCache:
+    keys: Tensor  # [pages, page_size, kv_heads, head_dim]
+    values: Tensor
 
 
 @dataclass(frozen=True)
 class AttentionMetadata:
-    """The first and last key that each query of an encoded span sees. Neither falls from one query to the next."""
+    """Where a pass's rows write and what they see, in one kind of layer. All are int32.
 
-    first: list[int]
-    last: list[int]
-    bounds: Tensor  # the same, as [2, rows, 1]
+    A span is consecutive rows of one request. Each row sees one range of its request's positions, and that range is
+    the only difference between causal rows, canvases, images and sliding windows.
+    """
 
-    @classmethod
-    def of(cls, rows: range, window: int | None, two_way: Sequence[range], device: torch.device) -> "AttentionMetadata":
-        """`rows` and `two_way` are positions. Keys are counted from the oldest that the layer still holds."""
-        oldest = max(rows.start - window + 1, 0) if window else 0
-        first = [max(row - window + 1, 0) - oldest for row in rows] if window else [0] * len(rows)
-        last = [row - oldest for row in rows]
-        for image in two_way:
-            for row in image:
-                first[row - rows.start] = min(first[row - rows.start], image.start - oldest)
-                last[row - rows.start] = image.stop - 1 - oldest
-        return cls(first, last, torch.tensor([first, last])[..., None].to(device, non_blocking=True))
+    slots: Tensor  # [rows]: page * page_size + offset in the page, or -1 for a row of padding
+    key_starts: Tensor  # [rows]
+    key_stops: Tensor  # [rows]
+    span_starts: Tensor  # [spans]
+    span_lengths: Tensor  # [spans]: 0 for a span of padding
+    table_offsets: Tensor  # [spans]: a span's position p is in page `page_ids[offset + p // page_size]`
+    page_ids: Tensor  # the requests' page tables, end to end
 
-    def tile(self, start: int, stop: int, device: torch.device) -> tuple[slice, Tensor]:
-        """The keys that some of these queries see, and a mask over them: never one of prompt by prompt."""
-        keys = slice(self.first[start], self.last[stop - 1] + 1)
-        places = torch.arange(keys.start, keys.stop, device=device)
-        first, last = self.bounds[:, start:stop].to(device)
-        return keys, (places >= first) & (places <= last)
+    def to(self, device: torch.device) -> "AttentionMetadata":
+        return AttentionMetadata(*(getattr(self, field.name).to(device) for field in fields(self)))
 
-
-def attend(queries: Tensor, keys: Tensor, values: Tensor, metadata: AttentionMetadata | None, out: Tensor) -> None:
-    """Never repeats a key head. Without `metadata` every query sees every key."""
-    rows, kv_heads = len(queries), len(keys)
-    grouped, results = (each.unflatten(1, (kv_heads, -1)).permute(1, 2, 0, 3) for each in (queries, out))
-    if metadata is None:  # The heads that share a key head become more rows of one head.
-        folded = scaled_dot_product_attention(grouped.flatten(1, 2)[None], keys[None], values[None], scale=1.0)
-        results.copy_(folded[0].unflatten(1, (-1, rows)))
-        return
-    for start in range(0, rows, _QUERY_TILE):
-        stop = min(start + _QUERY_TILE, rows)
-        seen, mask = metadata.tile(start, stop, queries.device)
-        k, v = (each[:, None, seen].expand(-1, grouped.shape[1], -1, -1) for each in (keys, values))
-        results[:, :, start:stop] = scaled_dot_product_attention(grouped[:, :, start:stop], k, v, mask, scale=1.0)
+    @cached_property
+    def spans(self) -> list[tuple[slice, int, list[int], list[int]]]:
+        """Each span's rows, table offset, key starts and key stops, on the host. Reading them waits for the device."""
+        starts, stops = self.key_starts.tolist(), self.key_stops.tolist()
+        bounds = zip(self.span_starts.tolist(), self.span_lengths.tolist(), self.table_offsets.tolist(), strict=True)
+        spans = [(slice(start, start + length), offset) for start, length, offset in bounds if length]
+        return [(rows, offset, starts[rows], stops[rows]) for rows, offset in spans]
 
 
-def attend_reference(
-    queries: Tensor, keys: Tensor, values: Tensor, metadata: AttentionMetadata | None, out: Tensor
-) -> None:
-    """The plain twin: one head at a time, in float32."""
-    rows, heads, _ = queries.shape
-    for start in range(0, rows, _QUERY_TILE):
-        stop = min(start + _QUERY_TILE, rows)
-        seen, mask = metadata.tile(start, stop, queries.device) if metadata else (slice(None), None)
-        for head in range(heads):
-            kv_head = head * len(keys) // heads
-            scores = queries[start:stop, head].float() @ keys[kv_head, seen].float().T
-            scores = scores if mask is None else scores.masked_fill(~mask, -torch.inf)
-            out[start:stop, head] = scores.softmax(dim=-1) @ values[kv_head, seen].float()
+class Attention:
+    """One call of torch's fused attention for each span, over a gathered copy of its pages."""
+
+    name = "torch"
+    capturable = False
+
+    def rotate_and_cache(
+        self,
+        qkv: Tensor,  # [rows, heads + 2 * kv_heads, head_dim], or with one set of kv_heads for both keys and values
+        norms: Tensor,  # [2, head_dim]: for queries and for keys
+        rotation: Tensor,  # [rows, 2, head_dim / 2]: cosines and sines
+        cache: LayerCache,
+        metadata: AttentionMetadata,
+        heads: int,
+        eps: float,
+    ) -> Tensor:
+        """Write the keys and values to their slots, and return the queries [rows, heads, head_dim]."""
+        _, page_size, kv_heads, _ = cache.keys.shape
+        queries = _rotate(rms_norm(qkv[:, :heads], norms[0], eps), rotation)
+        keys = _rotate(rms_norm(qkv[:, heads : heads + kv_heads], norms[1], eps), rotation)
+        values = rms_norm(qkv[:, -kv_heads:], None, eps)
+        pages, offsets = metadata.slots // page_size, metadata.slots % page_size
+        for rows, *_ in metadata.spans:
+            cache.keys[pages[rows], offsets[rows]] = keys[rows]
+            cache.values[pages[rows], offsets[rows]] = values[rows]
+        return queries
+
+    def attend(self, queries: Tensor, cache: LayerCache, metadata: AttentionMetadata) -> Tensor:
+        """[rows, heads, head_dim], at a scale of 1."""
+        attended = torch.zeros_like(queries)
+        for rows, offset, starts, stops in metadata.spans:
+            seen = range(starts[0], stops[-1])  # Neither bound ever falls from one row to the next.
+            keys, values = (_gather(pages, metadata.page_ids, offset, seen) for pages in (cache.keys, cache.values))
+            if (starts[0], stops[0]) == (starts[-1], stops[-1]):
+                _attend_to_all(queries[rows], keys, values, attended[rows])
+                continue
+            for first in range(0, len(starts), _QUERY_TILE):
+                last = min(first + _QUERY_TILE, len(starts)) - 1
+                tile = slice(rows.start + first, rows.start + last + 1)
+                positions = torch.arange(starts[first], stops[last], device=queries.device)
+                mask = (positions >= metadata.key_starts[tile, None]) & (positions < metadata.key_stops[tile, None])
+                visible = slice(starts[first] - seen.start, stops[last] - seen.start)
+                _attend_masked(queries[tile], keys[:, visible], values[:, visible], mask, attended[tile])
+        return attended
+
+
+def _rotate(heads: Tensor, rotation: Tensor) -> Tensor:
+    cos, sin = rotation[:, None, 0], rotation[:, None, 1]
+    swapped = heads.roll(heads.shape[-1] // 2, dims=-1)
+    return (heads * torch.cat([cos, cos], -1)).addcmul_(swapped, torch.cat([-sin, sin], -1)).to(heads.dtype)
+
+
+def _gather(pages: Tensor, page_ids: Tensor, offset: int, positions: range) -> Tensor:
+    """[kv_heads, positions, head_dim]"""
+    page_size = pages.shape[1]
+    first, skipped = divmod(positions.start, page_size)
+    table = page_ids[offset + first : offset + positions[-1] // page_size + 1]
+    return pages.index_select(0, table).flatten(0, 1)[skipped : skipped + len(positions)].transpose(0, 1)
+
+
+def _by_key_head(heads: Tensor, kv_heads: int) -> Tensor:
+    """[rows, heads, head_dim] as [kv_heads, heads for each, rows, head_dim]"""
+    return heads.unflatten(1, (kv_heads, -1)).permute(1, 2, 0, 3)
+
+
+def _attend_to_all(queries: Tensor, keys: Tensor, values: Tensor, out: Tensor) -> None:
+    """The heads that share a key head become more rows of one head, so no key is repeated."""
+    folded = _by_key_head(queries, len(keys)).flatten(1, 2)
+    attended = scaled_dot_product_attention(folded[None], keys[None], values[None], scale=1.0)
+    _by_key_head(out, len(keys)).copy_(attended[0].unflatten(1, (-1, len(queries))))
+
+
+def _attend_masked(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, out: Tensor) -> None:
+    grouped = _by_key_head(queries, len(keys))
+    keys, values = (each[:, None].expand(-1, grouped.shape[1], -1, -1) for each in (keys, values))
+    _by_key_head(out, len(keys)).copy_(scaled_dot_product_attention(grouped, keys, values, mask, scale=1.0))

@@ -1,85 +1,52 @@
-"""The experts' products in plain torch. Each takes rows [rows, hidden], and experts and topk_weights [rows, top_k]."""
-
-from collections.abc import Iterator
+"""Routing, and the experts' products."""
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding_bag
+from torch.nn.functional import grouped_mm
 
-from serve_app.engine.kernels import fp8
-from serve_app.engine.kernels.activation import gated
-from serve_app.engine.kernels.matrix import ExpertMatrix, Experts
-
-_WIDENED_BYTES = 2**20  # of one group's weights: what a core's cache holds
-_PLAIN_GROUP = 16  # experts, when their weights need no conversion
-_FREE_PADDING = 48  # rows that cost less than another product's overhead
+from serve_app.engine.kernels.matrix import Matrix
+from serve_app.engine.kernels.norms import gated_gelu
 
 
-def one_by_one(rows: Tensor, topk_ids: Tensor, topk_weights: Tensor, experts: Experts) -> Tensor:
-    """The plain twin of every faster product."""
-    total = torch.zeros_like(rows, dtype=torch.float32)
-    for expert in topk_ids.unique().tolist():
-        row, rank = torch.where(topk_ids == expert)
-        gate_up, down = (_widened(matrix, expert, rows.dtype) for matrix in (experts.gate_up, experts.down))
-        total.index_add_(0, row, gated(rows[row] @ gate_up.T) @ down.T * topk_weights[row, rank, None])
-    return total.to(rows.dtype)
+class Experts:
+    """One product for each expert: the reference, and 10 to 30 times slower than a grouped product on a GPU."""
+
+    name = "torch (one expert at a time)"
+    capturable = False
+
+    def route(self, scores: Tensor, expert_scales: Tensor, top_k: int, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """From the router's scores [rows, experts] to `topk_ids` and `topk_weights`, each [rows, top_k].
+
+        A row of padding has a negative position. A backend may give it the id -1, so that it costs nothing.
+        """
+        best, topk_ids = scores.topk(top_k, dim=-1)
+        # A softmax over the chosen experts equals one over all of them, renormalised.
+        return topk_ids, best.softmax(dim=-1, dtype=torch.float32) * expert_scales[topk_ids]
+
+    def apply(self, rows: Tensor, topk_ids: Tensor, topk_weights: Tensor, gate_up: Matrix, down: Matrix) -> Tensor:
+        """[rows, parts, hidden], whose parts add up to the weighted sum of each row's experts."""
+        total = torch.zeros_like(rows, dtype=torch.float32)
+        for expert in topk_ids.unique().tolist():
+            row, rank = torch.where(topk_ids == expert)
+            inner = gated_gelu(rows[row] @ gate_up[expert].decoded(rows.dtype).T)
+            total.index_add_(0, row, inner @ down[expert].decoded(rows.dtype).T * topk_weights[row, rank, None])
+        return total.to(rows.dtype)[:, None]
 
 
-def in_groups(rows: Tensor, topk_ids: Tensor, topk_weights: Tensor, experts: Experts) -> Tensor:
-    """For a CPU: one batched product for each few neighbouring experts, with their rows padded to the same count."""
-    counts = torch.bincount(topk_ids.flatten(), minlength=len(experts.down.values))
-    weights = experts.gate_up.values
-    size = _PLAIN_GROUP if weights.dtype == rows.dtype else max(1, _WIDENED_BYTES // (4 * weights[0].numel()))
-    groups = list(_groups(counts.tolist(), range(len(counts)), size))
-    slots, slot_count = _slots(topk_ids.flatten(), counts, groups)
-    sources = torch.zeros(slot_count, dtype=torch.long)
-    sources[slots] = torch.arange(len(rows)).repeat_interleave(topk_ids.shape[1])
-    inner = gated(_product(rows.index_select(0, sources), experts.gate_up, groups))
-    outputs = _product(inner, experts.down, groups)
-    return embedding_bag(slots.view_as(topk_ids), outputs, mode="sum", per_sample_weights=topk_weights.to(rows.dtype))
+class GroupedMmExperts(Experts):
+    """For a GPU where Triton cannot run. FP8 weights are widened for each product."""
 
+    name = "torch (grouped_mm)"
 
-Group = tuple[range, int]  # experts, and the rows that each is padded to
+    def apply(self, rows: Tensor, topk_ids: Tensor, topk_weights: Tensor, gate_up: Matrix, down: Matrix) -> Tensor:
+        by_expert, order = topk_ids.flatten().sort()
+        experts = torch.arange(len(down.values), device=rows.device, dtype=by_expert.dtype)
+        ends = torch.searchsorted(by_expert, experts, right=True, out_int32=True)
 
+        def multiply(inputs: Tensor, matrix: Matrix) -> Tensor:
+            outputs = grouped_mm(inputs, matrix.values.to(rows.dtype).mT, offs=ends)
+            return outputs if matrix.scales is None else outputs.mul_(matrix.scales[by_expert, :, 0])
 
-def _groups(counts: list[int], members: range, size: int) -> Iterator[Group]:
-    """Halves the experts until each group is small, and so even that padding wastes little."""
-    own = counts[members.start : members.stop]
-    if len(members) > size or max(own) * len(own) > 1.25 * sum(own) + _FREE_PADDING:
-        yield from _groups(counts, members[: len(members) // 2], size)
-        yield from _groups(counts, members[len(members) // 2 :], size)
-    elif any(own):
-        yield members, max(own)
-
-
-def _slots(topk_ids: Tensor, counts: Tensor, groups: list[Group]) -> tuple[Tensor, int]:
-    """Where each choice sits among the groups' padded rows, and how many such rows there are."""
-    starts, end = [0] * len(counts), 0
-    for members, height in groups:
-        for expert in members:
-            starts[expert], end = end, end + height
-    by_expert, order = topk_ids.sort()
-    shift = torch.tensor(starts) - (counts.cumsum(0) - counts)
-    return torch.empty_like(order).scatter_(0, order, torch.arange(len(order)) + shift[by_expert]), end
-
-
-def _product(inputs: Tensor, matrix: ExpertMatrix, groups: list[Group]) -> Tensor:
-    weights = matrix.values.mT  # [experts, in, out], which is how a CPU's experts lie in memory
-    outputs = inputs.new_empty(len(inputs), weights.shape[2])
-    widened: dict[int, Tensor] = {}  # One buffer, reused, stays in the cache between conversion and product.
-    sizes = [len(members) * height for members, height in groups]
-    for (members, height), left, out in zip(groups, inputs.split(sizes), outputs.split(sizes), strict=True):
-        count, right = len(members), weights[members.start : members.stop]
-        if right.dtype != inputs.dtype:
-            right = (
-                widened[count].copy_(right) if count in widened else widened.setdefault(count, right.to(inputs.dtype))
-            )
-        out = torch.bmm(left.view(count, height, -1), right, out=out.view(count, height, -1))
-        if matrix.scales is not None:
-            out *= matrix.scales[members.start : members.stop].mT
-    return outputs
-
-
-def _widened(matrix: ExpertMatrix, expert: int, dtype: torch.dtype) -> Tensor:
-    values = matrix.values[expert]
-    return values.to(dtype) if matrix.scales is None else fp8.dequantize(values, matrix.scales[expert], dtype)
+        outputs = multiply(gated_gelu(multiply(rows[order // topk_ids.shape[1]], gate_up)), down)
+        unsorted = outputs.new_empty(outputs.shape).index_copy_(0, order, outputs)
+        return unsorted.view(*topk_ids.shape, -1).mul_(topk_weights[..., None])

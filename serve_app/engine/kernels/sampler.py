@@ -1,38 +1,100 @@
-"""The sampler's arithmetic, as pure tensor functions. `probs` are probabilities scaled so that a row's best is 1."""
+"""From a canvas's hidden states to all that a step needs of the vocabulary, as pure tensor functions.
+
+Here `probs` are not normalised: they are scaled so that a row's best is 1.
+"""
+
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from serve_app.blocks import Sampling
+NUCLEUS_CANDIDATES = 1024
+LOWEST_TEMPERATURE = 1e-6
+_LOWEST_LOGIT = -60.0  # Lower logits add nothing to a sum, and their denormal exponentials are slow on a CPU.
+# Every tile reads the whole embedding again. A GPU needs many rows to make up for that, and a CPU's cache holds few.
+_CPU_TILE_ROWS, _GPU_TILE_ROWS = 64, 256
 
-_LOWEST = -60.0  # Lower logits add nothing to a sum, and their denormal exponentials are slow on a CPU.
-_NUCLEUS_CANDIDATES = 1024
+
+@dataclass(frozen=True)
+class SamplingMetadata:
+    """Each is [rows]. The last four shape only the draw: entropies and conditioning stay on the schedule."""
+
+    scheduled_temperatures: Tensor
+    uniforms: Tensor
+    temperatures: Tensor  # 0 takes the best token
+    top_k: Tensor  # 0 is off
+    top_p: Tensor
+
+    def __getitem__(self, rows: slice) -> "SamplingMetadata":
+        return SamplingMetadata(*(values[rows] for values in vars(self).values()))
 
 
-def weigh(products: Tensor, softcap: float, temperature: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+class Sampler:
+    name = "torch"
+    capturable = False
+
+    def sample(
+        self, hidden: Tensor, embedding: Tensor, softcap: float, sampling: SamplingMetadata
+    ) -> tuple[Tensor, Tensor]:
+        """Returns a summary, and each row's expected embedding [rows, hidden].
+
+        The summary is [4, rows] in float32: the best token, its probability, the drawn token and the entropy.
+        """
+        summary, expected = hidden.new_empty(4, len(hidden), dtype=torch.float32), torch.empty_like(hidden)
+        size = self._tile_rows(hidden.device)
+        for rows in (slice(start, start + size) for start in range(0, len(hidden), size)):
+            probs = self._sample_tile(hidden[rows] @ embedding.T, softcap, sampling[rows], summary[:, rows])
+            torch.mm(probs, embedding, out=expected[rows])
+        return summary, expected
+
+    def _tile_rows(self, device: torch.device) -> int:
+        return _CPU_TILE_ROWS if device.type == "cpu" else _GPU_TILE_ROWS
+
+    def _sample_tile(self, products: Tensor, softcap: float, sampling: SamplingMetadata, summary: Tensor) -> Tensor:
+        """Fills `summary`, and returns normalised probabilities in the products' precision."""
+        probs, total, entropy, best = self._weigh(products, softcap, sampling.scheduled_temperatures)
+        drawn = torch.where(sampling.temperatures > 0, draw(shape_rows(probs, sampling), sampling.uniforms), best)
+        summary.copy_(torch.stack([best.float(), total.reciprocal(), drawn.float(), entropy]))
+        return probs.div_(total[:, None]).to(products.dtype)
+
+    def _weigh(self, products: Tensor, softcap: float, temperatures: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        return weigh(products, softcap, temperatures)
+
+
+def weigh(products: Tensor, softcap: float, temperatures: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """From the head's raw products [rows, vocabulary], which it may overwrite.
 
     Returns the probs, and for each row their sum, the entropy and the best token.
     """
     capped = products.float().div_(softcap).tanh_()
     peak, best = _peak(capped)
-    logits = capped.sub_(peak).mul_(softcap / temperature).clamp_(min=_LOWEST)
+    logits = capped.sub_(peak).mul_(softcap / temperatures[:, None]).clamp_(min=_LOWEST_LOGIT)
     probs = logits.exp()
     total = probs.sum(dim=-1)
     return probs, total, total.log() - logits.mul_(probs).sum(dim=-1) / total, best
 
 
-def shape_probs(probs: Tensor, sampling: Sampling) -> Tensor:
-    """Apply a request's temperature, top_k and top_p. They shape only the draw."""
-    if sampling.temperature != 1:
-        probs = probs.log().div_(max(sampling.temperature, 1e-6)).clamp_(min=_LOWEST).exp_()
-    if sampling.top_k == 0 and sampling.top_p == 1:
+def shape_rows(probs: Tensor, sampling: SamplingMetadata) -> Tensor:
+    """Apply each row's temperature, top_k and top_p. `probs` are left as they are."""
+    settings = list(zip(sampling.temperatures.tolist(), sampling.top_k.tolist(), sampling.top_p.tolist(), strict=True))
+    shaped = probs
+    for setting in {each for each in settings if each[0] and each != (1, 0, 1)}:
+        rows = [row for row, own in enumerate(settings) if own == setting]
+        shaped = probs.clone() if shaped is probs else shaped
+        shaped[rows] = shape_probs(probs[rows], *setting)
+    return shaped
+
+
+def shape_probs(probs: Tensor, temperature: float, top_k: int, top_p: float) -> Tensor:
+    if temperature != 1:
+        probs = probs.log().div_(max(temperature, LOWEST_TEMPERATURE)).clamp_(min=_LOWEST_LOGIT).exp_()
+    if top_k == 0 and top_p == 1:
         return probs
-    likeliest = probs.topk(min(sampling.top_k or _NUCLEUS_CANDIDATES, probs.shape[1]), dim=-1).values
-    mass = (likeliest if sampling.top_k else probs).sum(dim=-1, keepdim=True)
-    needed = (likeliest.cumsum(dim=-1) < sampling.top_p * mass).sum(dim=-1, keepdim=True)
+    likeliest = probs.topk(min(top_k or NUCLEUS_CANDIDATES, probs.shape[1]), dim=-1).values
+    mass = (likeliest if top_k else probs).sum(dim=-1, keepdim=True)
+    needed = (likeliest.cumsum(dim=-1) < top_p * mass).sum(dim=-1, keepdim=True)
     floor = likeliest.gather(1, needed.clamp(max=likeliest.shape[1] - 1))
-    if not sampling.top_k:  # A row so flat that the candidates do not reach top_p is left whole.
+    if not top_k:  # A row so flat that the candidates do not reach top_p is left whole.
         floor = floor * (needed < likeliest.shape[1])
     return probs * (probs >= floor)
 
@@ -45,10 +107,16 @@ def draw(probs: Tensor, uniforms: Tensor) -> Tensor:
     return group * groups.shape[2] + within
 
 
-def accept(entropy: Tensor, bound: float) -> Tensor:
-    """The surest positions [canvas], for as long as the entropies before each sum to at most `bound`."""
-    rising, order = entropy.sort()
-    return torch.empty_like(order, dtype=torch.bool).scatter_(0, order, rising.cumsum(0) - rising <= bound)
+def accept(entropy: Tensor, bounds: Tensor, canvas_starts: Tensor, canvas_stops: Tensor, max_width: int) -> Tensor:
+    """A canvas keeps its surest positions, for as long as the entropies before each sum to at most its bound.
+
+    All are [rows]. Each row compares itself with the rest of its canvas, so canvases of any width need no sorting.
+    """
+    others = canvas_starts[:, None] + torch.arange(max_width, device=entropy.device)  # [rows, max_width]
+    theirs, own = entropy[others.clamp(max=len(entropy) - 1)], entropy[:, None]
+    earlier = others < torch.arange(len(entropy), device=entropy.device)[:, None]
+    surer = torch.where(earlier, theirs <= own, theirs < own) & (others < canvas_stops[:, None])
+    return torch.where(surer, theirs, 0).sum(dim=-1) <= bounds
 
 
 def _invert(probs: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:

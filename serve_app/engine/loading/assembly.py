@@ -1,56 +1,19 @@
 """Arrange a checkpoint's named tensors as our weights, quantising the experts on the way if asked."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from serve_app.engine.kernels import fp8
-from serve_app.engine.kernels.matrix import ExpertMatrix, Experts
-from serve_app.engine.loading.placement import activation_dtype, spread
-from serve_app.engine.model.weights import AttentionShape, Layer, Mlp, Rotary, Weights
-from serve_app.errors import StartupError
+from serve_app.engine.kernels.matrix import Matrix, quantize_fp8
+from serve_app.engine.loading.placement import spread
+from serve_app.engine.loading.source import Source
+from serve_app.engine.model.linear import Linear, Mlp
+from serve_app.engine.model.moe import Moe
+from serve_app.engine.model.weights import AttentionShape, Layer, Rotary, Weights
 
-
-@dataclass(frozen=True)
-class Source:
-    """The tensors whose names start with `prefix`, as they should be on `device`."""
-
-    tensors: Mapping[str, Tensor]
-    dtype: torch.dtype
-    device: torch.device
-    prefix: str = ""
-
-    @property
-    def working_dtype(self) -> torch.dtype:
-        return activation_dtype(self.dtype, self.device)
-
-    def under(self, name: str) -> "Source":
-        return replace(self, prefix=f"{self.prefix}{name}.")
-
-    def has(self, name: str) -> bool:
-        return self.prefix + name in self.tensors
-
-    def stored(self, name: str) -> Tensor:
-        if not self.has(name):
-            raise StartupError(f"model: the weights have no tensor {self.prefix}{name}")
-        return self.tensors[self.prefix + name].to(self.device)
-
-    def row_scales(self, name: str, rows: int) -> Tensor:
-        return self.stored(f"{name}_scale").float().reshape(-1, 1).expand(rows, 1)
-
-    def tensor(self, name: str) -> Tensor:
-        values = self.stored(name)
-        if values.dtype == fp8.FP8:
-            return fp8.dequantize(values, self.row_scales(name, len(values)), self.dtype)
-        return values.to(self.dtype) if values.is_floating_point() else values
-
-    def weight(self, *modules: str) -> Tensor:
-        """The modules' weights, one above the other."""
-        parts = [self.tensor(f"{module}.weight") for module in modules]
-        return (parts[0] if len(parts) == 1 else torch.cat(parts)).to(self.working_dtype)
+_QUANTIZED_AT_ONCE = 16  # experts, since they pass through float32
 
 
 def assemble(model: Any, source: Source, devices: list[torch.device], quantize: bool = False) -> Weights:
@@ -68,15 +31,17 @@ def assemble(model: Any, source: Source, devices: list[torch.device], quantize: 
     stack = source.under("model.decoder")
     return Weights(
         dtype=source.working_dtype,
-        eps=config.rms_norm_eps,
-        embedding=stack.weight("embed_tokens"),
+        eps=float(config.rms_norm_eps),
+        embedding=stack.tensor("embed_tokens.weight").to(source.working_dtype),
         embedding_scale=torch.tensor(config.hidden_size**0.5).to(source.dtype).item(),  # rounded as in training
-        conditioning=_mlp(stack.under("self_conditioning"), stack.weight("self_conditioning.pre_norm")),
+        conditioning_norm=_norm(stack, "self_conditioning.pre_norm"),
+        conditioning=_mlp(stack.under("self_conditioning")),
         layers=layers,
         rotaries=rotaries,
-        final_norm=stack.weight("norm"),
-        softcap=config.final_logit_softcapping,
-        images_see_both_ways=config.use_bidirectional_attention == "vision",
+        final_norm=_norm(stack, "norm"),
+        softcap=float(config.final_logit_softcapping),
+        context_length=config.max_position_embeddings,
+        bidirectional_images=config.use_bidirectional_attention == "vision",
     )
 
 
@@ -85,6 +50,9 @@ def _layer(model: Any, index: int, root: Source, quantize: bool) -> Layer:
     layer = root.under(f"model.decoder.layers.{index}")
     attention = layer.under("self_attn")
     sliding = config.layer_types[index] == "sliding_attention"
+    router_norm = layer.tensor("router.scale").float() * config.hidden_size**-0.5
+    dense_norm, expert_norm = _norm(layer, "pre_feedforward_layernorm"), _norm(layer, "pre_feedforward_layernorm_2")
+    encoder_scalar = root.tensor(f"model.encoder.language_model.layers.{index}.layer_scalar")
     return Layer(
         shape=AttentionShape(
             heads=config.num_attention_heads,
@@ -92,57 +60,57 @@ def _layer(model: Any, index: int, root: Source, quantize: bool) -> Layer:
             head_dim=module.head_dim,
             window=config.sliding_window if sliding else None,
         ),
-        eps=config.rms_norm_eps,
-        attention_norm=layer.weight("input_layernorm"),
-        qkv=attention.weight("q_proj", "k_proj", *(["v_proj"] if sliding else [])),
-        query_norm=attention.weight("q_norm"),
-        key_norm=attention.weight("k_norm"),
-        attention_output=attention.weight("o_proj"),
-        post_attention_norm=layer.weight("post_attention_layernorm"),
-        dense=_mlp(layer.under("mlp"), layer.weight("pre_feedforward_layernorm")),
-        post_dense_norm=layer.weight("post_feedforward_layernorm_1"),
-        router=layer.weight("router.proj"),
-        router_scale=layer.tensor("router.scale"),
-        expert_scales=layer.tensor("router.per_expert_scale"),
-        top_k=config.top_k_experts,
-        expert_norm=layer.weight("pre_feedforward_layernorm_2"),
-        experts=_experts(layer.under("experts"), config.num_experts, quantize),
-        post_expert_norm=layer.weight("post_feedforward_layernorm_2"),
-        output_norm=layer.weight("post_feedforward_layernorm"),
-        encoder_scalar=root.tensor(f"model.encoder.language_model.layers.{index}.layer_scalar"),
-        decoder_scalar=layer.tensor("layer_scalar"),
+        attention_norm=_norm(layer, "input_layernorm"),
+        qkv=_linear(attention, "q_proj", "k_proj", *(["v_proj"] if sliding else [])),
+        qk_norms=torch.stack([_norm(attention, "q_norm"), _norm(attention, "k_norm")]),
+        attention_output=_linear(attention, "o_proj"),
+        post_attention_norm=_norm(layer, "post_attention_layernorm"),
+        feedforward_norms=torch.stack([dense_norm, router_norm, expert_norm]),
+        dense=_mlp(layer.under("mlp")),
+        moe=Moe(
+            _linear(layer, "router.proj"),
+            layer.tensor("router.per_expert_scale").float(),
+            config.top_k_experts,
+            _experts(layer.under("experts"), "gate_up_proj", ("gate_proj", "up_proj"), config.num_experts, quantize),
+            _experts(layer.under("experts"), "down_proj", ("down_proj",), config.num_experts, quantize),
+        ),
+        post_feedforward_norms=torch.stack([_norm(layer, f"post_feedforward_layernorm{n}") for n in ("_1", "_2", "")]),
+        scalars=torch.cat([encoder_scalar, layer.tensor("layer_scalar")]).float(),
     )
 
 
-def _mlp(source: Source, input_norm: Tensor) -> Mlp:
-    return Mlp(input_norm, source.weight("gate_proj", "up_proj"), source.weight("down_proj"))
+def _norm(source: Source, module: str) -> Tensor:
+    return source.tensor(f"{module}.weight").float()
 
 
-def _experts(source: Source, count: int, quantize: bool) -> Experts:
-    if source.has("gate_up_proj"):
-        return Experts(*(expert_matrix(source.tensor(name), quantize) for name in ("gate_up_proj", "down_proj")))
-    gate_up, down = ("gate_proj", "up_proj"), ("down_proj",)
-    return Experts(_fused(source, count, gate_up, quantize), _fused(source, count, down, quantize))
+def _mlp(source: Source) -> Mlp:
+    return Mlp(_linear(source, "gate_proj", "up_proj"), _linear(source, "down_proj"))
 
 
-def expert_matrix(values: Tensor, quantize: bool) -> ExpertMatrix:
+def _linear(source: Source, *modules: str) -> Linear:
+    matrix = source.matrix(*modules)
+    return Linear(matrix if matrix.quantized else Matrix(_laid_out(matrix.values.to(source.working_dtype))))
+
+
+def _experts(source: Source, fused: str, modules: tuple[str, ...], count: int, quantize: bool) -> Matrix:
+    if source.has(fused):
+        return expert_matrix(source.tensor(fused), quantize)
+    # compressed-tensors stores each expert's matrices apart.
+    matrix = source.matrix(*(f"{expert}.{module}" for expert in range(count) for module in modules))
+    values = matrix.values.unflatten(0, (count, -1))
+    if matrix.scales is None:
+        return expert_matrix(values, quantize)
+    return Matrix(_laid_out(values), matrix.scales.unflatten(0, (count, -1)))
+
+
+def expert_matrix(values: Tensor, quantize: bool) -> Matrix:
     if not quantize:
-        return ExpertMatrix(_laid_out(values))
-    quantized, scales = zip(*map(fp8.quantize, values), strict=True)  # By expert: it passes through float32.
-    return ExpertMatrix(_laid_out(torch.stack(quantized)), torch.stack(scales))
-
-
-def _fused(source: Source, count: int, modules: tuple[str, ...], quantize: bool) -> ExpertMatrix:
-    """compressed-tensors stores each expert's matrices apart."""
-    names = [f"{expert}.{module}.weight" for expert in range(count) for module in modules]
-    parts = [source.stored(name) for name in names]
-    values = torch.stack(parts).view(count, -1, parts[0].shape[1])
-    if values.dtype != fp8.FP8:
-        return expert_matrix(values.to(source.dtype), quantize)
-    scales = torch.stack([source.row_scales(name, len(parts[0])) for name in names])
-    return ExpertMatrix(_laid_out(values), scales.view(count, -1, 1))
+        return Matrix(_laid_out(values))
+    parts = [quantize_fp8(some) for some in values.split(_QUANTIZED_AT_ONCE)]
+    scales = torch.cat([part.scales for part in parts if part.scales is not None])
+    return Matrix(_laid_out(torch.cat([part.values for part in parts])), scales)
 
 
 def _laid_out(values: Tensor) -> Tensor:
-    """A CPU multiplies a few rows by a matrix twice as fast if the matrix is stored by columns."""
+    """A CPU multiplies a few rows by a matrix faster if the matrix is stored by columns."""
     return values.mT.contiguous().mT if values.device.type == "cpu" else values

@@ -1,5 +1,6 @@
 """Load a checkpoint through transformers and accelerate."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -7,12 +8,14 @@ from typing import Any
 import torch
 from accelerate import init_empty_weights
 from safetensors import SafetensorError
+from torch import Tensor
 from transformers import DiffusionGemmaConfig, DiffusionGemmaForBlockDiffusion
 
 from serve_app.checkpoint import Checkpoint
-from serve_app.engine.decoding.canvas import DenoisingConfig
-from serve_app.engine.loading.assembly import Source, assemble
-from serve_app.engine.loading.placement import device_map, devices_for
+from serve_app.engine.decoding.config import DenoisingConfig
+from serve_app.engine.loading.assembly import assemble
+from serve_app.engine.loading.placement import activation_dtype, device_map, devices_for
+from serve_app.engine.loading.source import Source
 from serve_app.engine.loading.tensor_files import TensorFiles
 from serve_app.engine.model.vision import Vision
 from serve_app.engine.model.weights import Weights
@@ -45,10 +48,11 @@ def _load(checkpoint: Checkpoint, options: EngineOptions) -> LoadedModel:
     if quantize or checkpoint.config().get("quantization_config"):
         with init_empty_weights(include_buffers=False):
             model = DiffusionGemmaForBlockDiffusion._from_config(_config(checkpoint), dtype=dtype)
-        source = Source(TensorFiles(checkpoint.weights_folder()), dtype, devices[0])
+        tensors: Mapping[str, Tensor] = TensorFiles(checkpoint.weights_folder())
     else:
         model = load_reference(checkpoint, options)
-        source = Source(model.state_dict(), dtype, devices[0])
+        tensors = model.state_dict()
+    source = Source(tensors, dtype, activation_dtype(dtype, devices[0], options.kernels), devices[0])
     weights = assemble(model, source, devices, quantize)
     names = ("vision_tower", "embed_vision")
     tower, projection = (
@@ -73,10 +77,11 @@ def load_reference(checkpoint: Checkpoint, options: EngineOptions, offload: bool
     return model
 
 
-def share_weights(model: Any) -> Weights:
+def share_weights(model: Any, kernels: str = "auto") -> Weights:
     """Our weights over a transformers model's own tensors, so that both fit on one card."""
     devices = list(dict.fromkeys(layer.layer_scalar.device for layer in model.model.decoder.layers))
-    return assemble(model, Source(model.state_dict(), model.dtype, devices[0]), devices)
+    working_dtype = activation_dtype(model.dtype, devices[0], kernels)
+    return assemble(model, Source(model.state_dict(), model.dtype, working_dtype, devices[0]), devices)
 
 
 def denoising_config(checkpoint: Checkpoint) -> DenoisingConfig:

@@ -1,17 +1,21 @@
 """Where weights go, in which precision, and how much memory they leave."""
 
 import ctypes
+import logging
+import sys
 from contextlib import suppress
 
 import psutil
 import torch
 
-from serve_app.engine.model.weights import Weights
+from serve_app.engine.model.kv_cache import PageLayout
 from serve_app.engine.options import EngineOptions
 from serve_app.errors import StartupError
 
+logger = logging.getLogger(__name__)
+
 GIB = 2**30
-_STEP_HEADROOM = 2 * GIB  # a step's working memory, and the vision tower's
+_STEP_HEADROOM = 3 * GIB  # for the graphs, and for the working memory of a prefill chunk and of the vision tower
 _DECODER_LAYERS, _ENCODER_LAYERS = "model.decoder.layers", "model.encoder.language_model.layers"
 _UNLAYERED = [
     *(f"model.decoder.{name}" for name in ("embed_tokens", "norm", "rotary_emb", "self_conditioning")),
@@ -43,10 +47,12 @@ def device_map(layer_count: int, devices: list[torch.device]) -> dict[str, torch
     return dict.fromkeys(_UNLAYERED, devices[0]) | placed
 
 
-def activation_dtype(weight_dtype: torch.dtype, device: torch.device) -> torch.dtype:
+def activation_dtype(weight_dtype: torch.dtype, device: torch.device, kernels: str = "auto") -> torch.dtype:
     """A CPU without bf16 instructions multiplies float32 several times faster, even counting the conversion."""
-    if device.type == "cuda":
+    if device.type != "cpu":
         return weight_dtype
+    if kernels == "triton":  # Its interpreter cannot multiply bf16.
+        return torch.float32
     capabilities: dict = getattr(torch.cpu, "get_capabilities", dict)()  # Older releases lack it.
     native = weight_dtype == torch.bfloat16 and any(capabilities.get(name) for name in ("amx_bf16", "avx512_bf16"))
     return weight_dtype if native else torch.float32
@@ -60,15 +66,24 @@ def keep_freed_memory() -> None:
             ctypes.CDLL(None).mallopt(option, size)
 
 
-def cache_budget(weights: Weights) -> int:
-    """Bytes for keys and values, such that the fullest device holds its layers' share of them."""
-    if weights.device.type == "cpu":
-        return psutil.virtual_memory().available // 4
+def cache_pages(layout: PageLayout, kv_cache_gb: float | None) -> int:
+    """As many as were asked for, or by default as many as the fullest device can spare."""
+    spare = {device: _spare_bytes(device) for device in layout.device_bytes}
+    most = max(min(spare[device] // size for device, size in layout.device_bytes.items()), 0)
+    if kv_cache_gb is None:
+        return most // 4 if torch.device("cpu") in spare else most * 19 // 20
+    asked = int(kv_cache_gb * GIB / layout.page_bytes)
+    if asked > most:
+        logger.warning(
+            "kv_cache_gb is %g, but only %.1f GiB are free for it.", kv_cache_gb, most * layout.page_bytes / GIB
+        )
+    return min(asked, most)
+
+
+def _spare_bytes(device: torch.device) -> int:
+    if device.type == "cpu":
+        return psutil.virtual_memory().available
+    if device.type == "meta":  # A dry run's tensors have no storage.
+        return sys.maxsize
     torch.cuda.empty_cache()
-    budgets = []
-    for shape in weights.rotaries:
-        homes = [layer.device for layer in weights.layers if layer.shape == shape]
-        for device in set(homes):
-            free = torch.cuda.mem_get_info(device)[0] - _STEP_HEADROOM
-            budgets.append(0.9 * free * len(homes) / homes.count(device))  # A tenth goes to fragmentation.
-    return max(int(min(budgets)), 0)
+    return torch.cuda.mem_get_info(device)[0] - _STEP_HEADROOM

@@ -1,37 +1,40 @@
-"""From hidden states to all that a step needs of the vocabulary, one tile of rows at a time."""
+"""From hidden states to tokens: a step's sampler output, and the logits of single rows."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from serve_app.blocks import Sampling, Score
-from serve_app.engine.kernels import sampler
+from serve_app.blocks import Score
+from serve_app.engine.kernels.backends import Backends
+from serve_app.engine.kernels.sampler import accept
+from serve_app.engine.model.batch import CanvasBatch, CanvasState
 from serve_app.engine.model.weights import Weights
 
-# On a GPU every tile reads the whole embedding again, so a tile is a whole canvas.
-_TILE_ROWS = {"cpu": 64, "cuda": 256}
+_SCORED_ROWS = 64  # at a time: 64 MiB of float32 logits at the published vocabulary
 
 
 @dataclass(frozen=True)
 class SamplerOutput:
-    # [4, rows]: the best token, its probability, the drawn token and the entropy. One tensor makes one transfer.
+    # [4, rows]: the best token, its probability, the entropy, and 1 where the draw was accepted. This is all that the
+    # host needs, and one tensor makes one transfer.
     summary: Tensor
-    conditioning: Tensor  # [rows, hidden]: the expected embedding, which is all that the next step needs
+    state: CanvasState
+
+
+def sample(hidden: Tensor, canvases: CanvasBatch, weights: Weights, backends: Backends) -> SamplerOutput:
+    sampled, expected = backends.sampler.sample(hidden, weights.embedding, weights.softcap, canvases.sampling)
+    best, confidence, drawn, entropy = sampled
+    accepted = accept(entropy, canvases.entropy_bounds, canvases.starts, canvases.stops, canvases.max_width)
+    state = CanvasState(torch.where(accepted, drawn.int(), -1), expected.mul_(weights.embedding_scale))
+    return SamplerOutput(torch.stack([best, confidence, entropy, accepted.float()]), state)
 
 
 @dataclass(frozen=True)
 class Head:
-    weights: Weights
-    weigh: Callable[[Tensor, float, Tensor], tuple[Tensor, Tensor, Tensor, Tensor]] = sampler.weigh
+    """For what a decoder needs only now and then, and so outside the step."""
 
-    def read(self, hidden: Tensor, temperature: float, uniforms: Tensor, sampling: Sampling) -> SamplerOutput:
-        scheduled = torch.full((), temperature, device=hidden.device)
-        uniforms = uniforms.to(hidden.device, non_blocking=True)
-        tiles = zip(self._tiles(hidden), self._tiles(uniforms), strict=True)
-        summaries, conditioning = zip(*(self._read_tile(*tile, scheduled, sampling) for tile in tiles), strict=True)
-        return SamplerOutput(torch.cat(summaries, dim=1), torch.cat(conditioning))
+    weights: Weights
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[rows, vocabulary], before any temperature."""
@@ -39,22 +42,13 @@ class Head:
         return (hidden @ self.weights.embedding.T).float().div_(softcap).tanh_().mul_(softcap)
 
     def scores(self, hidden: Tensor, tokens: list[int], top_count: int) -> list[Score]:
-        scores = []
-        for rows, ids in zip(self._tiles(hidden), self._tiles(torch.tensor(tokens, dtype=torch.long)), strict=True):
+        token_ids = torch.tensor(tokens, dtype=torch.long, device=hidden.device)
+        own, top = [], []
+        for rows, ids in zip(hidden.split(_SCORED_ROWS), token_ids.split(_SCORED_ROWS), strict=True):
             logprobs = self.logits(rows).log_softmax(dim=-1)
-            own = logprobs.gather(1, ids[:, None].to(rows.device))[:, 0]
-            values, indices = logprobs.topk(top_count, dim=-1)
-            for logprob, top_ids, top_values in zip(own.tolist(), indices.tolist(), values.tolist(), strict=True):
-                scores.append(Score(logprob, list(zip(top_ids, top_values, strict=True))))
-        return scores
-
-    def _read_tile(self, rows: Tensor, uniforms: Tensor, temperature: Tensor, sampling: Sampling) -> tuple[Tensor, ...]:
-        embedding = self.weights.embedding
-        probs, total, entropy, best = self.weigh(rows @ embedding.T, self.weights.softcap, temperature)
-        drawn = sampler.draw(sampler.shape_probs(probs, sampling), uniforms) if sampling.temperature else best
-        expected = probs.div_(total[:, None]).to(embedding.dtype) @ embedding
-        summary = torch.stack([best.float(), total.reciprocal(), drawn.float(), entropy])
-        return summary, expected * self.weights.embedding_scale
-
-    def _tiles(self, rows: Tensor) -> tuple[Tensor, ...]:
-        return rows.split(_TILE_ROWS[self.weights.device.type])
+            own.append(logprobs.gather(1, ids[:, None])[:, 0])
+            top.append(logprobs.topk(top_count, dim=-1))
+        # Read only now, since each read waits for whatever step the device is running.
+        top_values, top_ids = (torch.cat(parts).tolist() for parts in zip(*top, strict=True))
+        pairs = (list(zip(ids, values, strict=True)) for ids, values in zip(top_ids, top_values, strict=True))
+        return [Score(logprob, each) for logprob, each in zip(torch.cat(own).tolist(), pairs, strict=True)]

@@ -1,5 +1,6 @@
 """Images to embeddings, through the checkpoint's own vision tower as transformers runs it."""
 
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -13,14 +14,17 @@ class Vision:
         self._tower, self._projection, self._device = tower, projection, device
         self._image_settings = image_settings
 
+    @cached_property
+    def processor(self) -> Any:
+        from transformers import Gemma4ImageProcessorPil  # A machine that only runs the tools may lack Pillow.
+
+        return Gemma4ImageProcessorPil(**self._image_settings)
+
     def embed(self, image: DecodedImage) -> Tensor:
         """[the image's tokens, hidden]"""
-        # Imported here because a machine that only runs the tools may lack Pillow.
         from PIL import Image
-        from transformers import Gemma4ImageProcessorPil
 
         pixels = Image.frombytes("RGB", (image.width, image.height), image.rgb)
-        processor = Gemma4ImageProcessorPil(**self._image_settings)
-        inputs = processor(pixels, do_resize=False, return_tensors="pt").to(self._device)
+        inputs = self.processor(pixels, do_resize=False, return_tensors="pt").to(self._device)
         seen = self._tower(pixel_values=inputs["pixel_values"], pixel_position_ids=inputs["image_position_ids"])
         return self._projection(seen.last_hidden_state).reshape(image.token_count, -1)

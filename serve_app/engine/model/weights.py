@@ -1,4 +1,7 @@
-"""The text stack's tensors, arranged for our forward pass. Projections that share an input are fused."""
+"""The text stack's tensors, arranged for our forward pass.
+
+Projections that share an input are fused, and norms that one kernel applies are stacked. Norms and scalars are float32.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, is_dataclass
@@ -6,7 +9,8 @@ from dataclasses import dataclass, fields, is_dataclass
 import torch
 from torch import Tensor
 
-from serve_app.engine.kernels.matrix import Experts
+from serve_app.engine.model.linear import Linear, Mlp
+from serve_app.engine.model.moe import Moe
 
 
 @dataclass(frozen=True)
@@ -18,38 +22,26 @@ class AttentionShape:
 
 
 @dataclass(frozen=True)
-class Mlp:
-    input_norm: Tensor
-    gate_up: Tensor
-    down: Tensor
-
-
-@dataclass(frozen=True)
 class Layer:
     shape: AttentionShape
-    eps: float
     attention_norm: Tensor
-    qkv: Tensor  # A full-attention layer has no rows for v: its values come from its keys' projection.
-    query_norm: Tensor
-    key_norm: Tensor
-    attention_output: Tensor
+    qkv: Linear  # A full-attention layer has no rows for v: its values come from its keys' projection.
+    qk_norms: Tensor  # [2, head_dim]
+    attention_output: Linear
     post_attention_norm: Tensor
+    feedforward_norms: Tensor  # [3, hidden]: for the inputs of the dense MLP, the router and the experts
     dense: Mlp
-    post_dense_norm: Tensor
-    router: Tensor
-    router_scale: Tensor
-    expert_scales: Tensor
-    top_k: int
-    expert_norm: Tensor
-    experts: Experts
-    post_expert_norm: Tensor
-    output_norm: Tensor
-    encoder_scalar: Tensor
-    decoder_scalar: Tensor
+    moe: Moe
+    post_feedforward_norms: Tensor  # [3, hidden]: for the outputs of the dense MLP and the experts, and for their sum
+    scalars: Tensor  # [2]: the encoder's and the decoder's
 
     @property
     def device(self) -> torch.device:
-        return self.qkv.device
+        return self.scalars.device
+
+    @property
+    def linears(self) -> list[Linear]:
+        return [self.qkv, self.attention_output, self.dense.gate_up, self.dense.down, self.moe.router]
 
 
 @dataclass(frozen=True)
@@ -60,16 +52,18 @@ class Rotary:
 
 @dataclass(frozen=True)
 class Weights:
-    dtype: torch.dtype  # of activations, the KV cache and all weights but the experts', which may be narrower
+    dtype: torch.dtype  # of activations, the KV cache and plain dense weights. The experts' may be narrower.
     eps: float
     embedding: Tensor  # also the head
     embedding_scale: float
+    conditioning_norm: Tensor
     conditioning: Mlp
     layers: list[Layer]
-    rotaries: dict[AttentionShape, Rotary]
+    rotaries: dict[AttentionShape, Rotary]  # one for each kind of layer
     final_norm: Tensor
     softcap: float
-    images_see_both_ways: bool
+    context_length: int
+    bidirectional_images: bool
 
     @property
     def device(self) -> torch.device:

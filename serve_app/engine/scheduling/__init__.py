@@ -1,1 +1,1 @@
-"""Who runs in the next pass, and in which memory."""
+"""Who runs in the next pass, and in which pages. It deals in integers, and neither holds nor imports a tensor."""

@@ -1,61 +1,61 @@
-"""Snapshots of prompts' beginnings, least recently used out. It counts their bytes and never looks inside them."""
+"""Prefixes that later requests may share, least recently used out. An entry is a list of pages, never a copy.
 
-import hashlib
-from array import array
+Sliding layers forget, so a request cannot go on from just any prefix of another. An entry therefore stands at a branch
+point, and keeps the full layers' pages up to there and the sliding layers' pages of the window that ends there.
+"""
+
 from collections import Counter, OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from dataclasses import dataclass
 
-from serve_app.blocks import Job
-from serve_app.engine.model.kv_cache import CacheLayout, Segment, Snapshot
+from serve_app.engine.scheduling.page_pool import PagePool
+from serve_app.engine.scheduling.page_table import PageTable
+from serve_app.engine.scheduling.request import PrefixKey, Request
 
-Key = tuple[int, bytes]  # a prefix's length and digest
 
+@dataclass(frozen=True)
+class Prefix:
+    length: int
+    tables: list[PageTable]
 
-def prefix_keys(job: Job, lengths: Iterable[int]) -> Iterator[Key]:
-    """In rising order, for the lengths that the job's tokens reach, in one pass over them."""
-    digest = hashlib.sha256(hashlib.sha256(job.cache_salt.encode()).digest())
-    tokens, done = memoryview(array("i", job.tokens)), 0
-    for length in sorted(length for length in lengths if length <= len(job.tokens)):
-        digest.update(tokens[done:length])
-        done = length
-        # Images all have the same placeholder token, so their content counts too.
-        images = b"".join(placed.image.digest for placed in job.images if placed.start < length)
-        yield length, hashlib.sha256(digest.digest() + images).digest()
+    @property
+    def pages(self) -> Iterator[int]:
+        return (page for table in self.tables for page in table.pages)
 
 
 class PrefixCache:
-    def __init__(self, layout: CacheLayout) -> None:
-        self.size = 0
-        self._layout = layout
-        self._snapshots: OrderedDict[Key, Snapshot] = OrderedDict()
-        self._users: Counter[Segment] = Counter()
+    def __init__(self, pool: PagePool, max_pages: int) -> None:
+        self.max_pages = max_pages  # that no running request holds
+        self._pool = pool
+        self._prefixes: OrderedDict[PrefixKey, Prefix] = OrderedDict()
+        self._lengths: Counter[int] = Counter()
 
-    def __contains__(self, key: Key) -> bool:
-        return key in self._snapshots
+    def __contains__(self, key: PrefixKey) -> bool:
+        return key in self._prefixes
 
-    def longest(self, job: Job) -> Snapshot | None:
-        keys = [key for key in prefix_keys(job, {length for length, _ in self._snapshots}) if key in self]
-        # The first is the system turn, which other conversations need too.
-        for key in keys[:1] + keys[-1:]:
-            self._snapshots.move_to_end(key)
-        return self._snapshots[keys[-1]] if keys else None
+    def __iter__(self) -> Iterator[Prefix]:
+        return iter(self._prefixes.values())
 
-    def add(self, key: Key, snapshot: Snapshot) -> None:
-        if key not in self:
-            self._snapshots[key] = snapshot
-            self.size += sum(size for segment, size in self._sizes(snapshot) if not self._users[segment])
-            self._users.update([snapshot.window, *snapshot.history])
+    def longest(self, request: Request, max_length: int) -> Prefix | None:
+        lengths = [length for length in self._lengths if length <= max_length]
+        keys = [key for key in request.prefix_keys(lengths) if key in self]
+        for key in keys[:1] + keys[-1:]:  # The first is the system turn, which other conversations need too.
+            self._prefixes.move_to_end(key)
+        return self._prefixes[keys[-1]] if keys else None
 
-    def shrink_to(self, size: int) -> None:
-        while self.size > size and self._snapshots:
-            for segment, freed in self._sizes(self._snapshots.popitem(last=False)[1]):
-                self._users[segment] -= 1
-                if not self._users[segment]:
-                    del self._users[segment]
-                    self.size -= freed
+    def add(self, key: PrefixKey, request: Request) -> None:
+        prefix = Prefix(key[0], [table.prefix(key[0]) for table in request.tables])
+        if key not in self and sum(len(table.pages) for table in prefix.tables) <= self.max_pages:
+            self._prefixes[key] = prefix
+            self._lengths[prefix.length] += 1
+            self._pool.cache(prefix.pages)
 
-    def _sizes(self, snapshot: Snapshot) -> Iterator[tuple[Segment, int]]:
-        yield snapshot.window, self._layout.window_bytes(snapshot.length)
-        ends = [*(segment.start for segment in snapshot.history[1:]), snapshot.length]
-        for segment, end in zip(snapshot.history, ends, strict=True):
-            yield segment, self._layout.history_bytes(end - segment.start)
+    def shrink_to(self, pages: int) -> None:
+        """A prefix whose pages are all in use is spared, since evicting it would free nothing."""
+        while self._pool.cached_only > pages:
+            key = next(key for key, each in self._prefixes.items() if not all(map(self._pool.is_in_use, each.pages)))
+            prefix = self._prefixes.pop(key)
+            self._pool.uncache(prefix.pages)
+            self._lengths[prefix.length] -= 1
+            if not self._lengths[prefix.length]:
+                del self._lengths[prefix.length]

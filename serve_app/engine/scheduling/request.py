@@ -1,18 +1,33 @@
 """What the scheduler knows of a job."""
 
-from serve_app.blocks import Job
-from serve_app.engine.model.kv_cache import KVCache, Snapshot
-from serve_app.engine.scheduling.prefix_cache import Key, prefix_keys
+import hashlib
+import itertools
+from array import array
+from collections.abc import Iterable, Iterator
+
+from serve_app.blocks import Job, PlacedImage
+from serve_app.engine.scheduling.page_table import PageTable
+
+PrefixKey = tuple[int, bytes]  # a prefix's length and digest
+_arrivals = itertools.count()
 
 
 class Request:
-    def __init__(self, job: Job, tokens: list[int]) -> None:
-        self.job, self.tokens = job, tokens
-        self.capacity = len(job.tokens) + job.max_tokens
-        self.branch_keys: list[Key] = list(prefix_keys(job, job.branch_points))
-        self.cache: KVCache | None = None
-        self.encoded = 0  # how many of its tokens the cache has read
-        self.snapshot: Snapshot | None = None  # its latest, whether found in the prefix cache or made here
+    def __init__(self, job: Job) -> None:
+        self.arrival = next(_arrivals)
+        self.owner = job.cache_salt
+        self.group = job.request_id or self.arrival
+        self.images = job.images
+        # Its decoder sets these three.
+        self.tokens = array("i", job.tokens)  # the prompt, and the reply as far as it is final
+        self.lookahead = 0  # positions after the tokens that its next step uses as scratch: a canvas's width
+        self.ready = True  # False while its decoder works on another thread
+
+        self.branch_keys = list(self.prefix_keys(job.branch_points))
+        self.encoded = 0  # how many of its tokens are in the cache
+        self.prefill_end = 0  # how many it had when it was last admitted
+        self.tables: list[PageTable] = []
+        self.borrowed: dict[int, int] = {}  # by table, a page of its cached prefix that it has still to copy
 
     @property
     def unencoded(self) -> int:
@@ -20,12 +35,18 @@ class Request:
 
     @property
     def prefilling(self) -> bool:
-        return self.encoded < len(self.job.tokens)
+        return self.encoded < self.prefill_end
 
-    def start_from(self, snapshot: Snapshot | None) -> None:
-        self.cache, self.snapshot = None, snapshot
-        self.encoded = snapshot.length if snapshot else 0
+    def image_around(self, position: int) -> PlacedImage | None:
+        """An image's tokens see each other, so a chunk must not end inside one."""
+        return next((image for image in self.images if image.start < position < image.end), None)
 
-    def release(self) -> None:
-        """Free its memory. If it runs again, it reads its tokens again and goes on with the same canvas."""
-        self.start_from(None)
+    def prefix_keys(self, lengths: Iterable[int]) -> Iterator[PrefixKey]:
+        """In rising order, for the lengths that its tokens reach, in one pass over them."""
+        digest, done = hashlib.sha256(hashlib.sha256(self.owner.encode()).digest()), 0
+        for length in sorted({length for length in lengths if 0 < length <= len(self.tokens)}):
+            digest.update(self.tokens[done:length])
+            done = length
+            # Images all have the same placeholder token, so their content counts too.
+            images = b"".join(placed.image.digest for placed in self.images if placed.start < length)
+            yield length, hashlib.sha256(digest.digest() + images).digest()

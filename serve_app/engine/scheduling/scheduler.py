@@ -1,122 +1,136 @@
-"""Decide who runs in the next step. Memory is reserved at admission, and no tensor is touched here."""
+"""Decide who runs in the next pass, and how many tokens each encodes."""
 
-from collections import deque
-from dataclasses import dataclass
+from bisect import insort
 
-from serve_app.engine.model.kv_cache import CacheLayout
-from serve_app.engine.scheduling.prefix_cache import PrefixCache
+from serve_app.engine.scheduling.kv_manager import KVManager
+from serve_app.engine.scheduling.limits import Limits
+from serve_app.engine.scheduling.output import ScheduledRequest, SchedulerOutput
 from serve_app.engine.scheduling.request import Request
-
-_SMALLEST_CHUNK = 64
-
-
-@dataclass(frozen=True)
-class ScheduledRequest:
-    request: Request
-    encode: int  # tokens to add to its cache
-    predict: bool  # whether that is all of them, so that it can take a step in the same pass
-
-
-@dataclass(frozen=True)
-class SchedulerOutput:
-    requests: list[ScheduledRequest]
-    prefix_room: int  # bytes that new snapshots may take
-
-
-@dataclass(frozen=True)
-class Limits:
-    batch_size: int
-    prefill_chunk: int
-    cache_bytes: int  # for running requests and the prefix cache together
-    prefix_bytes: int
+from serve_app.fairness import FairQueue, newest_of_largest_share, who_gives_way
 
 
 class Scheduler:
-    def __init__(self, limits: Limits, layout: CacheLayout, prefixes: PrefixCache) -> None:
-        self.waiting: deque[Request] = deque()
-        self.running: list[Request] = []
-        self.limits = limits
-        self._layout, self._prefixes = layout, prefixes
-        self._batch_size, self._chunk = limits.batch_size, limits.prefill_chunk
+    def __init__(self, limits: Limits, kv: KVManager) -> None:
+        self.limits, self.kv = limits, kv
+        self.waiting: FairQueue[Request] = FairQueue()
+        self.running: list[Request] = []  # oldest first
+        self._out_of_pages: set[Request] = set()  # Until somebody finishes, these would only be preempted again.
         self._suspects: list[Request] = []
 
-    @property
-    def reserved(self) -> int:
-        return sum(self._layout.request_bytes(request.capacity) for request in self.running)
+    def add(self, request: Request) -> None:
+        self.waiting.append(request)
 
-    @property
-    def prefix_room(self) -> int:
-        return min(self.limits.prefix_bytes, self.limits.cache_bytes - self.reserved)
+    def remove(self, request: Request) -> None:
+        self.waiting.discard(request)
+        self._out_of_pages.discard(request)
+        if request in self.running:
+            self._stop(request)
+            self._out_of_pages.clear()
+        if not self.running and not self.waiting:
+            self.limits.reset()
 
     def schedule(self) -> SchedulerOutput:
         self._admit()
-        active = self._suspects[:1] or self.running
-        # A long prompt gives way to streams that are running, and to shorter prompts.
-        room = self._chunk if all(request.prefilling for request in active) else self._chunk // 2
-        work = []
-        for request in sorted(active, key=lambda request: request.unencoded):
-            count = request.unencoded
-            if request.prefilling or count > self._chunk:
-                count = _whole_images(request, min(count, max(room, 0)))
-                room -= count
-            if count or not request.unencoded:
-                work.append(ScheduledRequest(request, count, predict=count == request.unencoded))
-        self._suspects = [each for each in self._suspects if each is not work[0].request or not work[0].predict]
-        return SchedulerOutput(work, self.prefix_room)
+        active = [self._suspects.pop(0)] if self._suspects else [each for each in self.running if each.ready]
+        for request in active:
+            self._secure_progress(request)
+        active = [request for request in active if request in self.running]
+        scheduled = [self._extend(request, count) for request, count in self._share_chunk(active).items()]
+        return SchedulerOutput(scheduled, [copy for request in active for copy in self.kv.copies(request)])
 
-    def remove(self, request: Request) -> None:
-        for group in (self.waiting, self.running, self._suspects):
-            if request in group:
-                group.remove(request)
-        request.release()
-        if not self.running:  # What ran out of memory has gone.
-            self._batch_size, self._chunk = self.limits.batch_size, self.limits.prefill_chunk
+    def advance(self, output: SchedulerOutput) -> None:
+        """The pass has run. Until then nothing is advanced, so a pass that fails can be scheduled again."""
+        for item in output.requests:
+            self.kv.advance(item.request, item.encode)
+        self.limits.succeeded()
 
-    def rewind(self, work: list[ScheduledRequest]) -> None:
-        """After a failed pass: it may have slid some layers' windows and not others."""
-        for item in work:
-            if item.encode or item.request.cache is None:
-                item.request.start_from(self._prefixes.longest(item.request.job))
+    def relieve(self, failed: SchedulerOutput) -> bool:
+        """Make the next pass need less working memory, if there is still a way."""
+        rows = sum(item.encode + item.predict * item.request.lookahead for item in failed.requests)
+        prefill_rows = sum(item.encode for item in failed.requests if self._is_chunked(item.request))
+        shrunk = self.limits.shrink(len(failed.requests), prefill_rows, rows - prefill_rows)
+        while len(self.running) > self.limits.batch_size:
+            self._preempt(newest_of_largest_share(self.running))
+        return shrunk
 
-    def isolate(self, work: list[ScheduledRequest]) -> None:
-        """Give each a step alone, to find the one that fails."""
-        self._suspects = [item.request for item in work]
-
-    def relieve(self, work: list[ScheduledRequest]) -> bool:
-        """Make the next step need less memory, if there is still a way."""
-        if self._prefixes.size:
-            self._prefixes.shrink_to(0)
-        elif len(self.running) > 1:
-            newest = self.running[-1]
-            self.remove(newest)
-            self.waiting.appendleft(newest)
-            self._batch_size = len(self.running)
-        elif self._chunk > _SMALLEST_CHUNK and work[0].encode > _SMALLEST_CHUNK:
-            self._chunk = max(min(self._chunk, work[0].encode) // 2, _SMALLEST_CHUNK)
-        else:
-            return False
-        return True
+    def isolate(self, failed: SchedulerOutput) -> None:
+        """Give each a pass alone, to find the one that fails."""
+        self._suspects = [item.request for item in failed.requests]
 
     def _admit(self) -> None:
-        for request in list(self.waiting):
-            needed = self._layout.request_bytes(request.capacity)
-            if len(self.running) >= self._batch_size or self.reserved + needed > self.limits.cache_bytes:
-                break  # Nobody overtakes, or a large request might wait for ever.
-            if not self._about_to_be_cached(request):
-                self.waiting.remove(request)
-                self.running.append(request)
-                request.start_from(self._prefixes.longest(request.job))
-                self._prefixes.shrink_to(self.prefix_room)
+        while candidates := self.waiting.next_of_each_owner(self.running, self._is_worth_starting):
+            if len(self.running) < self.limits.batch_size:
+                if self._start(candidates[0]):
+                    continue
+                candidates = candidates[:1]  # It lacks pages. Nobody overtakes, or a large request might wait for ever.
+            donor = next(filter(None, (who_gives_way(each, self.running) for each in candidates)), None)
+            if donor is None:
+                return
+            self._preempt(donor)
 
-    def _about_to_be_cached(self, request: Request) -> bool:
-        """Whether another request is reading a prefix of this one, and will leave it in the cache."""
-        wanted = {key for key in request.branch_keys if key not in self._prefixes}
-        coming = (key for other in self.running for key in other.branch_keys if key[0] > other.encoded)
-        return self.limits.prefix_bytes > 0 and any(key in wanted for key in coming)
+    def _is_worth_starting(self, request: Request) -> bool:
+        """Not while another request is encoding a prefix of this one, and will leave it in the cache."""
+        wanted = [key for key in request.branch_keys if key not in self.kv.prefixes]
+        coming = (
+            key for other in self.running if other.prefilling for key in other.branch_keys if key[0] > other.encoded
+        )
+        return not (wanted and self.kv.prefixes.max_pages and any(key in wanted for key in coming))
 
+    def _start(self, request: Request) -> bool:
+        """Only if every running request can then still get to its next step. Its limit is not reserved."""
+        if self.running and request in self._out_of_pages:
+            return False
+        self.kv.attach(request)
+        if self.running and sum(map(self.kv.pages_to_predict, [*self.running, request])) > self.kv.pool.available:
+            self.kv.detach(request)
+            return False
+        self._out_of_pages.discard(request)
+        self.waiting.serve(request)
+        insort(self.running, request, key=lambda each: each.arrival)
+        return True
 
-def _whole_images(request: Request, count: int) -> int:
-    """An image's tokens see each other, so a chunk takes all of them or none."""
-    end = request.encoded + count
-    end = next((placed.end for placed in request.job.images if placed.start < end < placed.end), end)
-    return end - request.encoded
+    def _secure_progress(self, request: Request) -> None:
+        """Get pages for the least that it can do in a pass: one token, one image or one canvas."""
+        end = self._chunk_end(request, 1) if request.unencoded else request.encoded + request.lookahead
+        while request in self.running and not self.kv.grow(request, end):
+            assert len(self.running) > 1, "the capacity was checked when the request came"
+            victim = newest_of_largest_share(self.running)
+            self._preempt(victim)
+            self._out_of_pages.add(victim)
+
+    def _share_chunk(self, active: list[Request]) -> dict[Request, int]:
+        """Where each would like to stop encoding. Prompts get even shares, and pass on what they do not need."""
+        ends = {request: len(request.tokens) for request in active if not self._is_chunked(request)}
+        room = self.limits.prefill_chunk // (2 if ends else 1)  # Prompts give way to streams that are running.
+        prompts = sorted((request for request in active if request not in ends), key=lambda each: each.unencoded)
+        for index, request in enumerate(prompts):
+            ends[request] = self._chunk_end(request, max(room // (len(prompts) - index), 1))
+            room -= ends[request] - request.encoded
+        return ends
+
+    def _extend(self, request: Request, end: int) -> ScheduledRequest:
+        """Go as far as the pages allow without preempting anyone."""
+        length = len(request.tokens)
+        predict = end == length and self.kv.grow(request, length + request.lookahead)
+        if not predict:
+            end = self.kv.reach(request, end)
+            end = image.start if (image := request.image_around(end)) else end
+            self.kv.grow(request, end)
+        return ScheduledRequest(request, end - request.encoded, predict)
+
+    def _is_chunked(self, request: Request) -> bool:
+        return request.prefilling or request.unencoded > self.limits.prefill_chunk
+
+    def _chunk_end(self, request: Request, count: int) -> int:
+        end = request.encoded + min(count, request.unencoded)
+        return image.end if (image := request.image_around(end)) else end
+
+    def _preempt(self, request: Request) -> None:
+        """Its decoder keeps its canvas, so once its tokens are encoded again it goes on as if nothing happened."""
+        self._stop(request, keep_progress=True)
+        self.waiting.put_back(request)
+
+    def _stop(self, request: Request, keep_progress: bool = False) -> None:
+        self.running.remove(request)
+        self._suspects = [each for each in self._suspects if each is not request]
+        self.kv.detach(request, keep_progress)

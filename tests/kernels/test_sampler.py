@@ -4,20 +4,26 @@ import torch
 from serve_app.blocks import Sampling
 from serve_app.engine.kernels import sampler
 
-ODDS = torch.tensor([[0.2, 1.0, 0.0, 0.5, 0.3, 0.0]])
+SETTINGS = ("temperature", "top_k", "top_p")
+PROBS = torch.tensor([[0.2, 1.0, 0.0, 0.5, 0.3, 0.0]])
+
+
+def shaped(probs, *settings):
+    temperatures, top_k, top_p = (torch.tensor([getattr(each, name) for each in settings]) for name in SETTINGS)
+    return sampler.shape_rows(probs, sampler.SamplingMetadata(None, None, temperatures, top_k, top_p))
 
 
 @pytest.mark.parametrize("width", [6, 383, 1024])
 def test_weigh_agrees_with_softmax(width):
     products = torch.randn(5, width, generator=torch.Generator().manual_seed(0)) * 20
     expected = torch.distributions.Categorical(logits=(products / 30).tanh() * 30 / 0.5)
-    probs, total, entropy, best = sampler.weigh(products.clone(), 30.0, torch.tensor(0.5))
+    probs, total, entropy, best = sampler.weigh(products.clone(), 30.0, torch.full((5,), 0.5))
     torch.testing.assert_close(probs / total[:, None], expected.probs)
     torch.testing.assert_close(entropy, expected.entropy())
     assert best.tolist() == products.argmax(dim=-1).tolist()
 
 
-def test_draws_are_proportional_to_the_odds_and_never_impossible():
+def test_draws_are_proportional_to_the_probs_and_never_impossible():
     probs = torch.zeros(1, 1024)
     probs[0, [3, 255, 256, 1000]] = torch.tensor([0.1, 0.2, 0.3, 0.4])
     uniforms = torch.cat([(torch.arange(1000) + 0.5) / 1000, torch.tensor([0.0, 1.0])])
@@ -38,16 +44,25 @@ def test_draws_are_proportional_to_the_odds_and_never_impossible():
     ],
 )
 def test_a_requests_settings_shape_the_draw(sampling, expected):
-    probs = ODDS.clone()
-    assert sampler.shape_probs(probs, sampling)[0].tolist() == pytest.approx(expected, abs=1e-6)
-    assert probs.equal(ODDS)  # Conditioning still needs them.
+    probs = PROBS.clone()
+    assert shaped(probs, sampling)[0].tolist() == pytest.approx(expected, abs=1e-6)
+    assert probs.equal(PROBS)  # Conditioning still needs them.
 
 
 def test_top_p_leaves_a_flat_row_whole():
     probs = torch.linspace(1, 0.9, 4096)[None]
-    assert sampler.shape_probs(probs, Sampling(top_p=0.9)).equal(probs)
+    assert shaped(probs, Sampling(top_p=0.9)).equal(probs)
 
 
-def test_the_surest_position_is_accepted_whatever_its_entropy():
-    assert sampler.accept(torch.tensor([5.0, 3.0, 4.0]), 0.1).tolist() == [False, True, False]
-    assert sampler.accept(torch.tensor([0.06, 2.0, 0.05, 0.07]), 0.1).tolist() == [True, False, True, False]
+def test_each_row_has_its_own_settings():
+    rows = shaped(PROBS.repeat(3, 1), Sampling(top_k=1), Sampling(), Sampling(top_k=2))
+    assert rows.count_nonzero(dim=1).tolist() == [1, 4, 2]
+
+
+def test_each_canvas_accepts_its_surest_positions_and_always_one():
+    entropy = torch.tensor([5.0, 3.0, 4.0, 0.06, 2.0, 0.05, 0.07, 1.0, 1.0, 1.0])
+    widths = torch.tensor([3, 4, 3])
+    bounds, starts, stops = (
+        torch.tensor(each).repeat_interleave(widths) for each in ([0.1, 0.1, 1], [0, 3, 7], [3, 7, 10])
+    )
+    assert sampler.accept(entropy, bounds, starts, stops, 4).int().tolist() == [0, 1, 0, 1, 0, 1, 0, 1, 1, 0]

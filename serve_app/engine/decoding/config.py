@@ -1,0 +1,44 @@
+"""How to denoise: the checkpoint's own settings, and a request's changes to them."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from serve_app.blocks import Sampling
+
+
+@dataclass(frozen=True)
+class DenoisingConfig:
+    """The defaults are transformers'."""
+
+    canvas_length: int
+    stop_tokens: tuple[int, ...]
+    pad_token: int = 0
+    max_steps: int = 48
+    t_min: float = 0.4
+    t_max: float = 0.8
+    entropy_bound: float = 0.1
+    stability_threshold: int = 1
+    confidence_threshold: float = 0.005
+
+    @classmethod
+    def of(
+        cls, generation_config: dict[str, Any], canvas_length: int, stop_tokens: tuple[int, ...]
+    ) -> "DenoisingConfig":
+        names = ("t_min", "t_max", "stability_threshold", "confidence_threshold")
+        return cls(canvas_length, stop_tokens)._with(
+            pad_token=generation_config.get("pad_token_id"),
+            max_steps=generation_config.get("max_denoising_steps"),
+            entropy_bound=(generation_config.get("sampler_config") or {}).get("entropy_bound"),
+            **{name: generation_config.get(name) for name in names},
+        )
+
+    def for_request(self, sampling: Sampling) -> "DenoisingConfig":
+        return self._with(
+            canvas_length=min(sampling.canvas_length or self.canvas_length, self.canvas_length),
+            max_steps=sampling.max_steps,
+            entropy_bound=sampling.entropy_bound,
+            confidence_threshold=sampling.confidence_threshold,
+        )
+
+    def _with(self, **changes: Any) -> "DenoisingConfig":
+        return replace(self, **{name: value for name, value in changes.items() if value is not None})

@@ -1,0 +1,58 @@
+"""What several Triton kernels share."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+_TILE_ELEMENTS = 4096
+
+
+def _interpreted_range(*bounds: Any) -> range:
+    """Triton 3.6's interpreter cannot turn its own scalars into integers under numpy 2.4."""
+    return range(*(each.handle.data.item() if isinstance(each, tl.tensor) else each for each in bounds))
+
+
+# For a loop whose bounds are known only at run time.
+dynamic_range = _interpreted_range if triton.knobs.runtime.interpret else tl.range
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+    with torch.cuda.device_of(arguments[0]):  # Triton launches on the current device, wherever the tensors are.
+        kernel[grid](*arguments, **constants, enable_fp_fusion=True)  # Triton 3.10 turns fused multiply-add off.
+
+
+def row_tiling(rows: int, width: int, *, elements: int = _TILE_ELEMENTS) -> tuple[int, dict[str, int]]:
+    """For a kernel that takes whole rows: how many programs it needs, and the shape of a program's tile."""
+    tile_width = triton.next_power_of_2(width)
+    tile_rows = max(elements // tile_width, 1)
+    constants = {"WIDTH": width, "TILE_ROWS": tile_rows, "TILE_WIDTH": tile_width}
+    return triton.cdiv(rows, tile_rows), constants | {"num_warps": 8 if tile_rows * tile_width >= 4096 else 4}
+
+
+@triton.jit
+def row_tile(
+    row_count: tl.tensor, WIDTH: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_WIDTH: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """This program's rows [TILE_ROWS, 1] and columns [1, TILE_WIDTH], and which of their elements exist."""
+    rows = (tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS)).to(tl.int64)[:, None]
+    columns = tl.arange(0, TILE_WIDTH)[None, :]
+    return rows, columns, (rows < row_count) & (columns < WIDTH)
+
+
+@triton.jit
+def find_tile(lengths: tl.tensor, index: tl.tensor, TILE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Groups of these lengths are each cut into tiles. Returns the group of tile `index`, and where in it that starts.
+
+    A graph's grid is fixed, so it has programs to spare. They get a group beyond the last.
+    """
+    tiles = (lengths + TILE - 1) // TILE
+    before = tl.cumsum(tiles, 0) <= index
+    return tl.sum(before.to(tl.int32)), (index - tl.sum(tl.where(before, tiles, 0))) * TILE
+
+
+@triton.jit
+def gelu(x: tl.tensor) -> tl.tensor:
+    # The tanh approximation, written as a sigmoid because Triton's interpreter has no tanh.
+    return x / (1 + tl.exp(-1.5957691216057308 * (x + 0.044715 * x * x * x)))

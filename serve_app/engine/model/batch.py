@@ -1,0 +1,48 @@
+"""The input of one forward pass, as flat tensors. Every row is one token of some request, and canvases come first."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from serve_app.engine.kernels.attention import AttentionMetadata
+from serve_app.engine.kernels.sampler import SamplingMetadata
+from serve_app.engine.model.weights import AttentionShape
+
+
+@dataclass(frozen=True)
+class CanvasState:
+    """What one step of denoising hands to the next. It never leaves the device."""
+
+    kept_tokens: Tensor  # [rows]: the drawn token where it was accepted, and -1 where noise takes its place
+    conditioning: Tensor  # [rows, hidden]: the expected embedding, which is all that is needed of the last logits
+
+
+@dataclass(frozen=True)
+class CanvasBatch:
+    state: CanvasState
+    sampling: SamplingMetadata
+    entropy_bounds: Tensor  # [canvas rows]
+    starts: Tensor  # [canvas rows]: the first row of each row's canvas
+    stops: Tensor
+    max_width: int
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+
+@dataclass(frozen=True)
+class ForwardBatch:
+    token_ids: Tensor  # [rows]; on a canvas, the noise for positions that were not kept
+    positions: Tensor  # [rows]; -1 for padding
+    is_canvas: Tensor  # [rows]: 1 for the decoder's rows and 0 for the encoder's
+    attention: dict[AttentionShape, AttentionMetadata]
+    canvases: CanvasBatch
+    images: Sequence[tuple[int, Tensor]] = ()  # a first row, and the embeddings that replace its tokens'
+
+    def for_layers_on(self, device: torch.device) -> "ForwardBatch":
+        attention = {shape: metadata.to(device) for shape, metadata in self.attention.items()}
+        return replace(
+            self, positions=self.positions.to(device), is_canvas=self.is_canvas.to(device), attention=attention
+        )

@@ -1,0 +1,99 @@
+"""From a loaded model to a core that is known to work: backends, the cache, graphs and a first job."""
+
+import logging
+import platform
+from collections.abc import Callable
+from importlib.metadata import PackageNotFoundError, version
+from typing import Any
+
+import torch
+
+from serve_app.blocks import Job, Sampling, Update
+from serve_app.engine.core import Core
+from serve_app.engine.graphs import Recorder, cuda_graph_recorder
+from serve_app.engine.kernels.backends import Backends
+from serve_app.engine.kernels.choice import choose_backends, describe
+from serve_app.engine.loading.loader import LoadedModel
+from serve_app.engine.loading.placement import GIB, cache_pages, keep_freed_memory
+from serve_app.engine.model.kv_cache import KVCache, PageLayout
+from serve_app.engine.model.workload import workload_of
+from serve_app.engine.options import EngineOptions
+from serve_app.engine.runner import ModelRunner
+from serve_app.engine.scheduling.kv_manager import KVManager
+from serve_app.engine.scheduling.limits import Limits
+from serve_app.engine.scheduling.scheduler import Scheduler
+from serve_app.errors import RequestError, StartupError
+
+logger = logging.getLogger(__name__)
+
+
+@torch.inference_mode()
+def build_core(model: LoadedModel, options: EngineOptions, backends: Backends | None = None) -> Core:
+    weights, width = model.weights, model.denoising.canvas_length
+    if weights.device.type == "cpu":
+        keep_freed_memory()
+    backends = backends or choose_backends(workload_of(weights, width), options.kernels, options.compile)
+    layout = PageLayout.of(weights)
+    cache = KVCache(weights, layout, cache_pages(layout, options.kv_cache_gb))
+    runner = ModelRunner(weights, model.vision, backends, cache, width, options.max_batch_size)
+    for_prefixes = cache.pages if options.prefix_cache_gb is None else options.prefix_cache_gb * GIB / layout.page_bytes
+    kv = KVManager(runner.groups, cache.pages, int(for_prefixes))
+    return Core(model, Scheduler(Limits(options.max_batch_size, options.prefill_chunk), kv), runner)
+
+
+@torch.inference_mode()
+def warm_up(core: Core, options: EngineOptions, recorder: Callable[[], Recorder] = cuda_graph_recorder) -> None:
+    """Do now all that a first request would wait for, and raise if that request would fail."""
+    width, device = core.model.denoising.canvas_length, core.model.weights.device
+    if core.capacity() <= width:
+        raise StartupError("no memory is left for the KV cache: raise kv_cache_gb, or set quantization to fp8")
+    if device.type != "cpu":
+        try:
+            core.runner.compile_kernels(options.prefill_chunk)
+        except torch.OutOfMemoryError:
+            raise StartupError("a step does not fit beside the KV cache: lower kv_cache_gb or prefill_chunk") from None
+        if options.cuda_graphs and options.gpus_per_replica == 1:
+            record_graphs(core.runner, recorder(), options.kernels)
+    updates: list[Update | RequestError] = []
+    core.add(core.prepare(Job([0] * min(width, 16), 1, Sampling(seed=0, max_steps=2)), updates.append))
+    while core.busy:
+        core.step()
+    if isinstance(updates[-1], RequestError):
+        raise StartupError(f"the warm-up failed. {updates[-1]}")
+
+
+def record_graphs(runner: ModelRunner, record: Recorder, kernels: str) -> None:
+    cost = "Each step launches its kernels from Python, which takes longer than they run"
+    if operations := runner.backends.uncapturable:
+        logger.warning("No CUDA graphs, which need Triton for %s. %s.", " and ".join(operations), cost)
+        return
+    try:
+        runner.record_graphs(record)
+    except Exception as error:
+        if kernels == "triton":
+            raise StartupError(
+                f"CUDA graphs failed their self-check ({describe(error)}). Try cuda_graphs: false"
+            ) from None
+        logger.warning("CUDA graphs failed their self-check (%s). %s.", describe(error), cost)
+
+
+def describe_engine(core: Core) -> dict[str, Any]:
+    """What `/server_info` says of a replica."""
+    weights, runner = core.model.weights, core.runner
+    names = [torch.cuda.get_device_name(each) for each in runner.cache.memory if each.type == "cuda"]
+    return {
+        "versions": {"python": platform.python_version(), "torch": str(torch.__version__), "cuda": torch.version.cuda}
+        | {package: _version(package) for package in ("triton", "transformers")},
+        "device": weights.device.type,
+        "gpus": names,
+        "activations": str(weights.dtype).removeprefix("torch."),
+        "cache": {"bytes": core.load.budget_bytes, "pages": runner.cache.pages, "max_tokens": core.capacity()},
+        "backends": runner.backends.names | {"graphs": len(runner.graphs.sizes) if runner.graphs else 0},
+    }
+
+
+def _version(package: str) -> str | None:
+    try:
+        return version(package)
+    except PackageNotFoundError:
+        return None

@@ -1,0 +1,113 @@
+"""Watch the engine run on tensors without storage, and note what a GPU would have been asked to do."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from serve_app.engine.graphs import PassOutput, Step
+
+aten = torch.ops.aten
+_ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten._unsafe_view}
+
+
+@dataclass(frozen=True)
+class TritonLaunch:
+    kernel: Any
+    grid: tuple[int, ...]
+    arguments: tuple[Any, ...]
+    constants: dict[str, Any]
+
+
+@dataclass
+class Trace:
+    ops: list[str] = field(default_factory=list)  # all that Python dispatched: views and the host's own ops too
+    torch_launches: list[str] = field(default_factory=list)
+    triton_launches: list[TritonLaunch] = field(default_factory=list)
+    host_syncs: int = 0
+    graph_replays: int = 0
+
+    @property
+    def launches(self) -> int:
+        return len(self.torch_launches) + len(self.triton_launches)
+
+
+class Tracer(TorchDispatchMode):
+    """The meta device stands for the GPU. Whatever the host reads from it is zero."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.graphs: list[Trace] = []
+        self._trace = Trace()
+
+    @contextmanager
+    def tracing(self) -> Iterator[Trace]:
+        from triton.runtime.jit import KernelInterface
+
+        def launcher(kernel: Any, grid: tuple[int, ...]) -> Any:
+            return lambda *arguments, **constants: self._note_triton(TritonLaunch(kernel, grid, arguments, constants))
+
+        with self._own_trace() as trace, patch.object(KernelInterface, "__getitem__", launcher), self:
+            yield trace
+
+    def record(self, step: Step) -> Step:
+        """Takes the place of recording a CUDA graph: a replay is one op, and launches all that the recording did."""
+        with self._own_trace() as graph:
+            output = step()
+        if graph.host_syncs:
+            raise RuntimeError("a step that waits for the device cannot be recorded")
+        self.graphs.append(graph)
+
+        def replay() -> PassOutput:
+            self._trace.ops.append("replay")
+            self._trace.graph_replays += 1
+            self._trace.torch_launches += graph.torch_launches
+            self._trace.triton_launches += graph.triton_launches
+            return output
+
+        return replay
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        with self:  # In inference mode an op such as `linear` arrives whole, and it is its parts that are launched.
+            result = op.decompose(*args, **kwargs)
+        if result is not NotImplemented:
+            return result
+        self._trace.ops.append(str(op))
+        result = self._read_by_host(op, args, kwargs)
+        if result is None:
+            result = op(*args, **kwargs)
+        tensors = [each for each in tree_leaves((args, result)) if isinstance(each, Tensor)]
+        on_device = any(each.is_meta and each.numel() for each in tensors)
+        if on_device and not op.is_view and op.overloadpacket not in _ALLOCATIONS:
+            self._trace.torch_launches.append(str(op))
+            # Unless told otherwise, torch waits for a copy between the host and the device.
+            crosses = op is aten._local_scalar_dense.default or any(each.is_cpu and each.dim() for each in tensors)
+            non_blocking = kwargs.get("non_blocking") or (op is aten.copy_.default and args[2:] == (True,))
+            self._trace.host_syncs += crosses and not non_blocking
+        return result
+
+    def _read_by_host(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if op is aten._local_scalar_dense.default and args[0].is_meta:
+            return torch.zeros((), dtype=args[0].dtype).item()
+        if op is aten._to_copy.default and args[0].is_meta and kwargs.get("device") == torch.device("cpu"):
+            return torch.zeros(args[0].shape, dtype=kwargs.get("dtype") or args[0].dtype)
+        return None
+
+    def _note_triton(self, launch: TritonLaunch) -> None:
+        self._trace.ops.append(launch.kernel.__name__)
+        self._trace.triton_launches.append(launch)
+
+    @contextmanager
+    def _own_trace(self) -> Iterator[Trace]:
+        outer, self._trace = self._trace, Trace()
+        try:
+            yield self._trace
+        finally:
+            self._trace = outer

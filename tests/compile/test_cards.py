@@ -1,0 +1,63 @@
+"""Machine code for every supported card, from the launches of a dry run at the published widths: make test-kernels"""
+
+import re
+from dataclasses import replace
+
+import pytest
+import triton
+
+from serve_app.engine.options import EngineOptions
+from serve_app.tools.contestants import Easel, random_job
+from serve_app.tools.dry_run import DryRun
+from serve_app.tools.shapes import weights_without_storage
+from tests.support.cards import CARDS, compile_launches
+
+ONE_PERIOD = {"num_hidden_layers": 6, "layer_types": ["sliding_attention"] * 5 + ["full_attention"]}
+PRODUCTS = ("attention_kernel", "grouped_kernel", "dense_kernel")
+FP8_INSTRUCTIONS = {
+    89: r"mma\.sync\S*e4m3\.e4m3",
+    90: r"wgmma\.mma_async\S*e4m3\.e4m3",
+    100: r"tcgen05\.mma\S*kind::f8f6f4",
+    120: r"mma\.sync\S*e4m3\.e4m3",
+}
+
+
+def dry_run(target, fp8, **options):
+    assert not triton.knobs.runtime.interpret, "set TRITON_INTERPRET=0"
+    weights = weights_without_storage("full", fp8_experts=fp8, fp8_dense=fp8, **ONE_PERIOD)
+    return DryRun(weights, EngineOptions(kv_cache_gb=4, **options), target)
+
+
+@pytest.mark.parametrize("fp8", [False, True], ids=["bf16", "fp8"])
+@pytest.mark.parametrize("card", CARDS)
+def test_every_kernel_compiles_within_shared_memory_and_uses_the_tensor_cores(card, fp8):
+    # `auto` chooses these too, but leaves dense FP8 products to torch where it can.
+    target = CARDS[card]
+    kernels = compile_launches(
+        dry_run(target, fp8, kernels="triton", cuda_graphs=False).warm_up.triton_launches, target
+    )
+    assert {"attention_kernel", "merge_kernel", "grouped_kernel", "draw_kernel"} <= {each.name for each in kernels}
+    assert any(each.name == "dense_kernel" for each in kernels) == fp8
+    for kernel in kernels:
+        assert kernel.metadata.shared <= target.shared_memory, kernel.name
+        if kernel.name in PRODUCTS:
+            native = fp8 and target.native_fp8 and kernel.name != "attention_kernel"
+            assert re.search(
+                FP8_INSTRUCTIONS[target.capability] if native else r"mma\S*(bf16|kind::f16)", kernel.asm["ptx"]
+            )
+            assert "cp.async" in kernel.asm["ptx"], f"{kernel.name} does not load ahead"
+
+
+@pytest.mark.parametrize("graphs", [True, False])
+def test_no_request_meets_a_kernel_that_start_up_has_not_compiled(graphs):
+    target = CARDS["H100"]
+    run = dry_run(target, True, kernels="triton", cuda_graphs=graphs, max_batch_size=3)
+    warm = {kernel.hash for kernel in compile_launches(run.warm_up.triton_launches, target)}
+    for length, width in ((1, 1), (7, 5), (33, 17), (100, 256), (1, 256), (600, 48), (5000, 256)):
+        for batch in (1, 3):
+            for job in (random_job(length, steps=1, max_tokens=width + 1) for _ in range(batch)):
+                Easel(run.core).add(replace(job, sampling=replace(job.sampling, canvas_length=width)))
+            while run.core.busy:
+                launched = compile_launches(run.step().triton_launches, target)
+                assert launched
+                assert not [kernel.name for kernel in launched if kernel.hash not in warm]

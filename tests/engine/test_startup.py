@@ -1,0 +1,83 @@
+"""Warm-up, graphs and their self-check, with torch's backends standing in for Triton's."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from serve_app.blocks import Constraint
+from serve_app.engine.graphs import graph_sizes
+from serve_app.engine.kernels.backends import Backends
+from serve_app.engine.loading import placement
+from serve_app.engine.options import EngineOptions
+from serve_app.engine.startup import build_core, describe_engine, record_graphs, warm_up
+from serve_app.errors import StartupError
+from tests.support.driving import assert_same_replies, core_of, job_of, run_together
+
+
+def recorded(model, record, kernels="auto", **options):
+    backends = Backends()
+    for backend in vars(backends).values():
+        backend.capturable = True
+    core = core_of(model, backends, **options)
+    with torch.inference_mode():
+        record_graphs(core.runner, record, kernels)
+    return core
+
+
+def test_a_warm_up_that_fails_stops_start_up(tiny):
+    broken = replace(tiny, weights=replace(tiny.weights, final_norm=tiny.weights.final_norm * torch.inf))
+    with pytest.raises(StartupError, match=r"the warm-up failed\. The model's logits were NaN"):
+        warm_up(core_of(broken), EngineOptions())
+
+
+def test_a_cache_too_small_for_a_request_stops_start_up(tiny):
+    with pytest.raises(StartupError, match="no memory is left"):
+        warm_up(core_of(tiny, kv_cache_gb=1e-6), EngineOptions())
+
+
+def test_a_cache_larger_than_the_free_memory_is_cut_with_a_warning(tiny, monkeypatch, caplog):
+    monkeypatch.setattr(placement, "_spare_bytes", lambda device: 2**22)
+    sizes = [build_core(tiny, EngineOptions(kv_cache_gb=gb)).load.budget_bytes for gb in (None, 2**-9, 80)]
+    assert sizes == [2**20, 2**21, 2**22]
+    assert caplog.text.count("kv_cache_gb is") == 1
+
+
+def test_every_mix_of_canvases_and_blocks_has_a_graph():
+    assert len(graph_sizes(256, 8)) == 45
+    for batch in (1, 3, 8, 32):
+        sizes = graph_sizes(256, batch)
+        assert sizes[-1] == (256 * batch, 256 * batch, 2 * batch)
+        assert {256 * count for count in range(min(batch, 8) + 1)} <= {size.canvas for size in sizes}
+    assert len(sizes) <= 120
+
+
+def test_padding_changes_no_reply_and_only_a_prompts_chunk_goes_without_a_graph(tiny, monkeypatch):
+    narrow = job_of(6, seed=1, top_logprobs=0, first_canvas_length=3)
+    left_to_right = job_of(3, seed=2, steps=1, constraint=Constraint("start: /[a-f]{30}/"))
+    jobs = [job_of(40, top_logprobs=0), narrow, left_to_right]
+    core, launched = recorded(tiny, lambda step: step, stops=True, max_batch_size=3), []
+    launch = core.runner._launch
+    monkeypatch.setattr(core.runner, "_launch", lambda *inputs: launched.append(inputs) or launch(*inputs))
+    runs = run_together(core, jobs)
+    assert_same_replies(runs, run_together(core_of(tiny, stops=True), jobs))
+    assert runs[2].blocks[0].repairs >= 3
+    assert len(launched) == 1
+
+
+def test_graphs_that_replay_stale_results_are_dropped_or_stop_start_up(tiny, caplog):
+    def stale(step):
+        output = step()
+        return lambda: output
+
+    assert describe_engine(recorded(tiny, stale, max_batch_size=1))["backends"]["graphs"] == 0
+    assert "CUDA graphs failed their self-check (Disagreement" in caplog.text
+    with pytest.raises(StartupError, match="cuda_graphs: false"):
+        recorded(tiny, stale, "triton", max_batch_size=1)
+
+
+def test_backends_that_wait_for_the_device_are_never_recorded(tiny, caplog):
+    runner = core_of(tiny).runner
+    record_graphs(runner, None, "torch")
+    assert runner.graphs is None
+    assert "which need Triton for attention and experts and sampler" in caplog.text

@@ -1,0 +1,137 @@
+"""Choosing backends: what falls back, what stops start-up, and that each self-check can fail."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from serve_app.engine.kernels import choice
+from serve_app.engine.kernels.backends import Backends
+from serve_app.engine.kernels.choice import candidates, choose_backends
+from serve_app.engine.kernels.experts_cpu import BatchedExperts
+from serve_app.engine.kernels.self_check import Disagreement, SelfCheck
+from serve_app.engine.kernels.target import Target
+from serve_app.engine.model.workload import workload_of
+from serve_app.engine.options import EngineOptions
+from serve_app.engine.startup import warm_up
+from serve_app.errors import StartupError
+from serve_app.tools.shapes import in_fp8
+from tests.support.checkpoints import CANVAS
+from tests.support.driving import assert_same_replies, core_of, job_of, run_together
+
+JOBS = [job_of(length, seed=length, top_logprobs=0) for length in (3, 21, 90)]
+
+
+@pytest.fixture(scope="module")
+def workload(tiny):
+    return workload_of(tiny.weights, CANVAS)
+
+
+@pytest.fixture(scope="module")
+def fp8_workload(tiny):
+    weights = replace(tiny.weights, layers=[in_fp8(layer, dense=True) for layer in tiny.weights.layers])
+    return replace(workload_of(weights, CANVAS), dtype=torch.bfloat16)
+
+
+def with_a_wrong_row(backend, method):
+    right = getattr(backend, method)
+
+    def wrong(*arguments):
+        result = right(*arguments)
+        (result[-1] if isinstance(result, tuple) else result)[..., -1, :] *= 1.05
+        return result
+
+    setattr(backend, method, wrong)
+    return backend
+
+
+@pytest.mark.parametrize(
+    ("operation", "method"),
+    [
+        *(("attention", method) for method in ("rotate_and_cache", "attend")),
+        *(("experts", method) for method in ("route", "apply")),
+        ("linear", "multiply"),
+        *(("norms", method) for method in ("rms_norm", "gated_gelu", "after_attention", "after_feedforward")),
+        ("sampler", "sample"),
+    ],
+)
+def test_a_self_check_passes_the_reference_and_finds_one_wrong_row(workload, operation, method):
+    check = getattr(SelfCheck(workload), operation)
+    check(getattr(Backends(), operation))
+    with pytest.raises(Disagreement):
+        check(with_a_wrong_row(getattr(Backends(), operation), method))
+
+
+@pytest.mark.parametrize("ignored", ["temperatures", "top_k", "top_p"])
+def test_the_samplers_check_finds_a_setting_that_is_ignored(workload, ignored):
+    backend, right = Backends().sampler, Backends().sampler.sample
+    off = {"temperatures": 1, "top_k": 0, "top_p": 1}[ignored]
+    backend.sample = lambda *inputs: right(
+        *inputs[:3], replace(inputs[3], **{ignored: getattr(inputs[3], ignored) * 0 + off})
+    )
+    with pytest.raises(Disagreement, match="other tokens"):
+        SelfCheck(workload).sampler(backend)
+
+
+@pytest.mark.parametrize(
+    ("capability", "kernels", "experts", "linear"),
+    [
+        (90, "auto", "triton (FP8 tensor cores)", "torch (_scaled_mm on FP8 tensor cores)"),
+        (89, "triton", "triton (FP8 tensor cores)", "triton (FP8 tensor cores)"),
+        (86, "auto", "triton (FP8 decoded in the kernel)", "triton (FP8 decoded in the kernel)"),
+    ],
+)
+def test_the_first_choice_for_fp8(fp8_workload, capability, kernels, experts, linear):
+    found = candidates(fp8_workload, Target.card(capability, 100), kernels, compile=False)
+    assert [found[each][0].build().name for each in ("experts", "linear")] == [experts, linear]
+
+
+def test_a_cpu_takes_torch_unless_told_otherwise(workload, monkeypatch):
+    for kernels in ("auto", "torch"):
+        assert all(name.startswith("torch") for name in choose_backends(workload, kernels).names.values())
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    with pytest.raises(StartupError, match="TRITON_INTERPRET=1"):
+        choose_backends(workload, "triton")
+
+
+@pytest.fixture
+def without_a_compiler(monkeypatch):
+    def build(name, *arguments):
+        raise RuntimeError("Failed to find C compiler.\nPlease specify one.")
+
+    monkeypatch.setattr(choice, "_build", build)
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+
+
+def test_auto_falls_back_to_the_next_and_says_why_and_what_it_costs(workload, without_a_compiler, monkeypatch, caplog):
+    as_on_a_gpu = candidates(workload, Target.card(90, 132), "auto", compile=False)
+    monkeypatch.setattr(choice, "candidates", lambda *arguments: as_on_a_gpu)
+    assert choose_backends(workload).names["experts"] == BatchedExperts.name
+    assert (
+        "For experts, Triton failed its self-check (RuntimeError: Failed to find C compiler.). "
+        "Using torch (batched products), which is slower: a layer takes dozens more launches"
+    ) in caplog.text
+    assert len(caplog.records) == 4
+
+    right = BatchedExperts.apply
+    monkeypatch.setattr(BatchedExperts, "apply", lambda *inputs: 1.1 * right(*inputs))
+    assert choose_backends(workload).names["experts"] == Backends().experts.name
+    assert "(Disagreement: it differs from its reference by 10.0%)" in caplog.text
+
+
+def test_triton_stops_start_up_instead(workload, without_a_compiler):
+    with pytest.raises(StartupError, match=r"self-check for attention \(RuntimeError: Failed to find C compiler"):
+        choose_backends(workload, "triton")
+
+
+def test_compiled_references_agree_and_no_request_recompiles(tiny, workload, monkeypatch):
+    # Traced as on a GPU, but without generating code, which takes minutes on a CPU.
+    compile_ = torch.compile
+    monkeypatch.setattr(
+        torch, "compile", lambda function, **options: compile_(function, backend="aot_eager", **options)
+    )
+    backends = choose_backends(workload, compile=True)
+    assert backends.norms.name == backends.sampler.name == "torch (compiled)"
+    warm_up(core_of(tiny, backends), EngineOptions())
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_same_replies(*(run_together(core_of(tiny, each), JOBS) for each in (backends, Backends())))

@@ -1,0 +1,66 @@
+"""Whole requests through Triton's kernels, with and without graphs."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from serve_app.blocks import DecodedImage, Job, PlacedImage, Sampling
+from serve_app.checkpoint import Checkpoint
+from serve_app.engine.graphs import cuda_graph_recorder
+from serve_app.engine.loading.loader import load
+from serve_app.engine.options import EngineOptions
+from serve_app.engine.startup import describe_engine, record_graphs
+from tests.support import replay
+from tests.support.checkpoints import CANVAS
+from tests.support.driving import Run, assert_same_replies, core_of, finish, job_of, prompt_of, run_together
+from tests.support.interpreter import DEVICE
+
+IMAGE = PlacedImage(5, DecodedImage(bytes(range(256)) * 162, 144, 96, token_count=6, digest=b"a"))
+
+
+@pytest.fixture(scope="module")
+def model(tiny_folder):
+    return load(Checkpoint(str(tiny_folder)), EngineOptions(DEVICE.type, kernels="triton"))
+
+
+@pytest.fixture(scope="module")
+def backends(model):
+    return core_of(model, kernels="triton").runner.backends
+
+
+def test_prompts_images_cached_prefixes_and_canvases_in_one_batch(tiny, model, backends):
+    shared = job_of(35, max_tokens=4, steps=1, top_logprobs=0, branch_points=(21,))
+    jobs = [
+        shared,
+        replace(shared, tokens=shared.tokens[:21] + prompt_of(2, 1)),
+        job_of(14, max_tokens=CANVAS + 1, seed=2, steps=2, top_logprobs=0, images=(IMAGE,)),
+    ]
+    core = core_of(model, backends, prefill_chunk=40)
+    runs = run_together(core, jobs)
+    assert_same_replies(runs, run_together(core_of(tiny), jobs))
+    assert runs[1].cached == 21
+    names = describe_engine(core)["backends"]
+    assert [names[each] for each in ("attention", "experts", "norms", "sampler")] == ["triton"] * 4
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # Rows of padding hold whatever was in memory.
+def test_one_replay_a_step_whatever_the_context_or_the_settings(tiny, model, backends, monkeypatch):
+    core = core_of(model, backends, max_batch_size=2)
+    with torch.inference_mode():
+        record_graphs(core.runner, cuda_graph_recorder() if DEVICE.type == "cuda" else replay.record, "triton")
+    jobs = [
+        Job(
+            prompt_of(70),
+            6,
+            Sampling(1, temperature=0.7, max_steps=2, canvas_length=3, entropy_bound=9),
+            top_logprobs=0,
+        ),
+        Job(prompt_of(9), 2, Sampling(2, top_k=2, max_steps=3, canvas_length=2, entropy_bound=9), top_logprobs=0),
+    ]
+    runs = [Run(core, job) for job in jobs]
+    core.step()  # the prompts
+    monkeypatch.setattr(core.runner, "_launch", None)
+    finish(core)
+    assert_same_replies(runs, run_together(core_of(tiny), jobs))
+    assert describe_engine(core)["backends"]["graphs"] == 8

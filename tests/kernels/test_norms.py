@@ -1,0 +1,37 @@
+import pytest
+import torch
+from torch.nn.functional import gelu, rms_norm
+
+from serve_app.engine.kernels.norms import Norms
+from serve_app.engine.kernels.norms_triton import TritonNorms
+from serve_app.engine.kernels.self_check import require_agreement
+from tests.support.interpreter import DEVICE
+
+EPS = 0.01  # large enough to matter
+
+
+@pytest.mark.parametrize("backend", [Norms(), TritonNorms()], ids=lambda backend: backend.name)
+@pytest.mark.parametrize(("rows", "width"), [(1, 24), (131, 40), (3, 2816)])
+def test_each_fused_step_equals_its_parts(backend, rows, width, dtype, tolerance):
+    hidden, added, dense = (torch.randn(rows, width).to(DEVICE, dtype) for _ in range(3))
+    routed, is_canvas = torch.randn(rows, 3, width).to(DEVICE, dtype), torch.arange(rows, device=DEVICE).int() % 2
+    one, three, scalars = (torch.rand(shape, device=DEVICE) + 0.5 for shape in (width, (3, width), 2))
+
+    def norm(rows, weight=None):
+        return rms_norm(rows.float(), [width], weight, EPS)
+
+    def check(found, expected):
+        for each, wanted in zip(found, expected, strict=True):
+            require_agreement(each, wanted, tolerance)
+
+    check([backend.rms_norm(hidden, weight, EPS) for weight in (one, None)], [norm(hidden, one), norm(hidden)])
+    check([backend.gated_gelu(torch.cat([4 * hidden, dense], 1))], [gelu(4 * hidden, approximate="tanh") * dense])
+
+    stream, normed = backend.after_attention(hidden, added, one, three, EPS)
+    expected = hidden + norm(added, one)
+    check([stream, *normed], [expected, *(norm(expected, weight) for weight in three)])
+
+    both = norm(norm(dense, three[0]) + norm(routed.float().sum(1), three[1]), three[2])
+    expected = (hidden + both) * torch.where(is_canvas[:, None] == 1, scalars[1], scalars[0])
+    found = backend.after_feedforward(hidden, dense, routed, three, scalars, is_canvas, one, EPS)
+    check(found, [expected, norm(expected, one)])

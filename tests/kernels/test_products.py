@@ -1,0 +1,108 @@
+"""Routing, the experts and dense FP8, each against its reference."""
+
+import pytest
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+
+from serve_app.engine.kernels import routing_triton
+from serve_app.engine.kernels.experts import Experts, GroupedMmExperts
+from serve_app.engine.kernels.experts_cpu import BatchedExperts
+from serve_app.engine.kernels.experts_triton import TritonExperts
+from serve_app.engine.kernels.linear import DenseProducts
+from serve_app.engine.kernels.linear_triton import ScaledMmProducts, TritonProducts, quantize_rows
+from serve_app.engine.kernels.matrix import FP8, Matrix, quantize_fp8
+from serve_app.engine.kernels.self_check import require_agreement, worst_row_error
+from serve_app.engine.kernels.target import Target
+from tests.support.interpreter import DEVICE
+from tests.support.routing import ROUTINGS, routed
+
+TARGET = Target.of([DEVICE])
+needs_fp8 = pytest.mark.skipif(DEVICE.type == "cuda" and not TARGET.native_fp8, reason="this card has no FP8")
+NATIVE = pytest.param("native", marks=needs_fp8)
+
+
+@pytest.fixture(autouse=True)
+def true_fp8_rounding(monkeypatch):
+    """The interpreter loses the carry when a value rounds up to a power of two. A GPU does not."""
+    convert = interpreter._convert_float
+
+    def exactly(values, source, target, rounding):
+        if (source, target) != (tl.float32, tl.float8e4nv):
+            return convert(values, source, target, rounding)
+        return torch.tensor(values).to(FP8).view(torch.uint8).numpy()
+
+    monkeypatch.setattr(interpreter, "_convert_float", exactly)
+
+
+def summed(backend, inputs):
+    return backend.apply(*inputs).float().sum(dim=1)
+
+
+@pytest.mark.parametrize("routing", ROUTINGS)
+@pytest.mark.parametrize("quantized", [False, True])
+def test_torchs_grouped_products(routing, quantized):
+    inputs = routed(routing, quantized)
+    for backend in (BatchedExperts(), GroupedMmExperts()):
+        require_agreement(summed(backend, inputs), summed(Experts(), inputs), 1e-4)
+
+
+@pytest.mark.parametrize("routing", ROUTINGS)
+@pytest.mark.parametrize("form", ["plain", "decoded", NATIVE])
+def test_tritons_experts(routing, form, dtype, tolerance):
+    inputs = routed(routing, form != "plain", DEVICE, dtype, rows=70, experts=6)
+    error = worst_row_error(summed(TritonExperts(TARGET, True, form == "native"), inputs), summed(Experts(), inputs))
+    assert 0.01 < error < 0.15 if form == "native" else error < tolerance
+
+
+def test_routing_and_padding(dtype):
+    scores = (torch.rand(70, 12).argsort(dim=-1) / 4).to(DEVICE, dtype)
+    positions = torch.arange(70, device=DEVICE, dtype=torch.int32) % 7 - 1
+    inputs, real = (scores, torch.rand(12, device=DEVICE), 3, positions), positions >= 0
+    (ids, weights), (expected_ids, expected_weights) = routing_triton.route(*inputs), Experts().route(*inputs)
+    assert ids[real].tolist() == expected_ids[real].tolist()
+    torch.testing.assert_close(weights[real], expected_weights[real])
+    assert ids[~real].unique().tolist() == [-1]
+
+
+def test_a_row_of_nan_still_names_experts_that_exist():
+    scores, positions = torch.full((2, 6), torch.nan, device=DEVICE), torch.zeros(2, device=DEVICE, dtype=torch.int32)
+    assert routing_triton.route(scores, torch.ones(6, device=DEVICE), 3, positions)[0].tolist() == [[0, 1, 2]] * 2
+
+
+def test_sorting_is_stable_across_tiles_and_leaves_padding_out():
+    topk_ids = torch.tensor([-1, 0, 1, 3], dtype=torch.int32)[torch.randint(4, (1700, 3))].to(DEVICE)
+    order, counts = routing_triton.sort_by_expert(topk_ids, 5)
+    assert counts.tolist() == [(topk_ids == expert).sum() for expert in range(5)]
+    assert order[: counts.sum()].tolist() == topk_ids.flatten().argsort(stable=True)[-counts.sum() :].tolist()
+
+
+@pytest.mark.parametrize("rows", [1, 70, 260])
+@pytest.mark.parametrize("form", ["decoded", NATIVE])
+def test_dense_fp8(rows, form, dtype, tolerance):
+    inputs, matrix = torch.randn(rows, 208).to(DEVICE, dtype), quantize_fp8(torch.randn(144, 208, device=DEVICE))
+    found = TritonProducts(TARGET, form == "native").multiply(inputs, matrix)
+    # With the rows rounded to FP8 beforehand, even the native product must be nearly exact.
+    rounded = Matrix(*quantize_rows(inputs)).decoded(dtype) if form == "native" else inputs
+    require_agreement(found, DenseProducts().multiply(rounded, matrix), max(tolerance, 2e-3 * (form == "native")))
+    require_agreement(rounded, inputs, 0.08)
+
+
+def test_every_fp8_value_is_decoded():
+    values = torch.arange(256, dtype=torch.uint8).view(FP8)
+    values = values.float().nan_to_num().to(DEVICE, FP8).view(16, 16)
+    matrix = Matrix(values, torch.ones(16, 1, device=DEVICE))
+    assert TritonProducts(TARGET, False).multiply(torch.eye(16, device=DEVICE), matrix).T.equal(values.float())
+
+
+@needs_fp8
+def test_torchs_scaled_product_gets_its_operands_as_it_wants_them(monkeypatch):
+    def by_rows(left, right, left_scales, right_scales, out_dtype):
+        assert (left.stride(1), right.stride(0), left_scales.shape, right_scales.shape) == (1, 1, (5, 1), (1, 32))
+        return (left.float() @ right.float() * left_scales * right_scales).to(out_dtype)
+
+    if DEVICE.type == "cpu":  # A CPU has the op only with one scale for the whole tensor.
+        monkeypatch.setattr(torch, "_scaled_mm", by_rows)
+    inputs = torch.randn(5, 64).to(DEVICE, torch.bfloat16)
+    matrix = quantize_fp8(torch.randn(32, 64, device=DEVICE) * torch.rand(32, 1, device=DEVICE))
+    require_agreement(ScaledMmProducts().multiply(inputs, matrix), DenseProducts().multiply(inputs, matrix), 0.1)
