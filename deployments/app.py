@@ -15,6 +15,7 @@ from deployments.choice import choose_checkpoint, gpus_for_replica
 from deployments.ingress import MODEL, Ingress, retention_of
 from deployments.logs import FAILURE_MARK, RAY_LOGGING, use_serve_log
 from deployments.model import Model
+from deployments.router import MOST_BATCHES
 from deployments.store import Store
 from serve_app.checkpoint import Checkpoint
 from serve_app.configuration import Configuration, configure
@@ -76,12 +77,11 @@ def _model_options(settings: Settings, gpus: int) -> dict[str, Any]:
     return {
         "name": MODEL,
         "ray_actor_options": {"num_cpus": 0, "num_gpus": gpus},
-        # A second batch waits in the replica, to join between steps. The rest wait where any replica can take them.
-        "max_ongoing_requests": 2 * batch,
-        "max_queued_requests": settings.max_queued_requests,
+        "max_ongoing_requests": MOST_BATCHES * batch,
         "autoscaling_config": _scaling(settings, settings.min_replicas, settings.max_replicas or 1, 0.75 * batch),
         "request_router_config": RequestRouterConfig(
-            request_router_class="deployments.router:AffinityRouter", request_router_kwargs={"batch_size": batch}
+            request_router_class="deployments.router:AffinityRouter",
+            request_router_kwargs={"batch_size": batch, "max_waiting": settings.max_queued_requests},
         ),
         "health_check_period_s": 2,
         "max_constructor_retry_count": 2,

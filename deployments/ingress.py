@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from fastapi import FastAPI
@@ -14,6 +15,7 @@ from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError, 
 
 from deployments.logs import use_serve_log
 from deployments.metrics import RequestMetrics
+from deployments.replica_reports import read_reports
 from deployments.store import RemoteStore
 from serve_app.api.app import create_app
 from serve_app.api.service import Health, Service
@@ -38,22 +40,24 @@ def retention_of(settings: Settings) -> Retention:
 class Ingress:
     def __init__(self, checkpoint: Checkpoint, settings: Settings, model: Any, store: Any) -> None:
         use_serve_log()
-        self._model = model
+        self._model = model.options(stream=True)  # This also starts its router, which hears of each replica.
+        health = ModelHealth(serve.get_replica_context().app_name, settings.min_replicas == 0)
         self._service = Service(
             settings,
             checkpoint,
             Generator(checkpoint, settings, self._generate),
             RemoteStore(store) if store else RedisStore(settings.store or "", retention_of(settings)),
-            ModelHealth(serve.get_replica_context().app_name, settings.min_replicas == 0),
+            health,
+            partial(read_reports, health),
         )
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return create_app(self._service, RequestMetrics().observe)
 
     async def _generate(self, job: Job, session: str) -> AsyncGenerator[Update, None]:
-        # Ray's routers know a call by its parent request's id, and lose one of two siblings that wait together.
+        # Ray knows a call by its parent request's id, and so could not tell one choice's call from another's.
         _set_request_context(_internal_request_id=new_id(""))
-        updates = self._model.options(stream=True, session_id=session).generate.remote(job)
+        updates = self._model.options(session_id=session).generate.remote(job)
         try:
             async for update in updates:
                 if isinstance(update, RequestError):

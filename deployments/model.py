@@ -4,6 +4,7 @@ import logging
 from collections.abc import AsyncIterator
 from contextlib import aclosing
 from dataclasses import fields, replace
+from typing import Any
 
 import ray
 from ray.serve.exceptions import RayServeException
@@ -43,8 +44,13 @@ class Model:
         options = replace(options, device="cuda" if on_gpu else "cpu")
         try:
             self._engine = Engine.of(checkpoint, options, settings.stall_timeout_s, EngineMetrics().observe)
+            self._engine.prepare_grammars_and_images()
         except StartupError as error:
             raise RayServeException(f"{FAILURE_MARK}{error}") from None
+
+    async def record_replica_metadata(self) -> dict[str, Any]:
+        """Serve calls this once, and passes it on to the ingress for `/server_info`."""
+        return self._engine.description
 
     async def generate(self, job: Job) -> AsyncIterator[Update | RequestError]:
         """An expected failure is an item, which spares it Ray's wrapping and a traceback in the log."""

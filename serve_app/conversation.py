@@ -182,3 +182,4 @@ class Options:
 class Caller:
     owner: str = ""  # stands for the API key
     session: str | None = None  # the client's own name for the conversation
+    request_id: str = ""

@@ -79,3 +79,9 @@ class UpgradeRequired(RequestError):
 class BodyTooLarge(RequestError):
     status = 413
     code = "request_too_large"
+
+
+def describe(error: Exception) -> str:
+    """Somebody else's error in one line. Triton quotes the kernel first, and gives the cause last."""
+    lines = str(error).strip().splitlines() or [""]
+    return f"{type(error).__name__}: {lines[-1 if type(error).__name__ == 'CompilationError' else 0][:300]}"

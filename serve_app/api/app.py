@@ -8,7 +8,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 
-from serve_app.api import info, playground
+from serve_app.api import info, playground, server_info
 from serve_app.api.chat import routes as chat
 from serve_app.api.completions import routes as completions
 from serve_app.api.gate import Gate, Observer
@@ -38,7 +38,7 @@ def create_app(service: Service, observe: Observer = lambda exchange: None) -> F
     # No /docs: that page loads its scripts from the internet.
     app = _App(docs_url=None, redoc_url=None, redirect_slashes=False)
     app.state.service = service
-    for module in (*_PROTOCOLS, info, playground):
+    for module in (*_PROTOCOLS, info, server_info, playground):
         app.include_router(module.router)
     app.add_exception_handler(HTTPException, _as_our_error)
     app.add_exception_handler(RequestValidationError, _as_our_error)

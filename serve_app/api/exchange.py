@@ -9,7 +9,7 @@ from typing import Annotated, TypeVar
 from fastapi import Depends, Request
 
 from serve_app.api.service import Service
-from serve_app.conversation import Caller, Conversation, Options
+from serve_app.conversation import Caller, Conversation, Options, new_id
 from serve_app.events import Event, Started, Tally
 
 T = TypeVar("T")
@@ -23,6 +23,7 @@ class Exchange:
     id: str
     protocol: str
     owner: str = ""
+    own_id: str = field(default_factory=lambda: new_id(""))  # `id` may be the client's, and so need not be unique.
     status: int | None = None
     outcome: str = "disconnected"  # until the whole response has been sent
     headers: dict[str, str] = field(default_factory=dict)  # for the response
@@ -32,7 +33,7 @@ class Exchange:
 
     def caller(self, prompt_cache_key: str | None = None) -> Caller:
         named = (self.request.headers.get(header) for header in _SESSION_HEADERS)
-        return Caller(self.owner, next(filter(None, named), prompt_cache_key))
+        return Caller(self.owner, next(filter(None, named), prompt_cache_key), self.own_id)
 
     def new_tally(self) -> Tally:
         self.tallies.append(Tally())

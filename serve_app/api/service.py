@@ -6,11 +6,20 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from serve_app.checkpoint import DEMO_MODEL, Checkpoint
+from serve_app.conversation import JsonObject
 from serve_app.generation.generator import Generator
 from serve_app.settings import Settings
 from serve_app.store.entries import Store
 
 Health = Literal["ok", "idle", "unavailable"]
+
+
+@dataclass(frozen=True)
+class Engines:
+    """The model replicas' own descriptions of themselves."""
+
+    running: dict[str, JsonObject] = field(default_factory=dict)  # by replica
+    latest: JsonObject = field(default_factory=dict)  # of one that runs, or else of the last that did
 
 
 @dataclass(frozen=True)
@@ -20,6 +29,7 @@ class Service:
     generator: Generator
     store: Store
     health: Callable[[], Awaitable[Health]]
+    engines: Callable[[], Awaitable[Engines]]
     started_at: int = field(default_factory=lambda: int(time.time()))
 
     @property

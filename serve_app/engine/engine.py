@@ -18,7 +18,7 @@ from serve_app.engine.loading.loader import load
 from serve_app.engine.options import EngineOptions
 from serve_app.engine.sequence import Deliver
 from serve_app.engine.startup import build_core, describe_engine, warm_up
-from serve_app.errors import ReplicaClosed, ReplicaLost, RequestError
+from serve_app.errors import ReplicaClosed, ReplicaLost, RequestError, StartupError, describe
 from serve_app.mailbox import Mailbox
 
 logger = logging.getLogger(__name__)
@@ -38,6 +38,7 @@ class Engine:
         self._thread = threading.Thread(target=self._run, args=(build, built), name="engine", daemon=True)
         self._thread.start()
         self.core = built.result()
+        self.description = describe_engine(self.core)
 
     @classmethod
     def of(
@@ -52,12 +53,22 @@ class Engine:
             return core
 
         engine = cls(build, stall_timeout_s, observe)
-        backends = "; ".join(f"{name}: {backend}" for name, backend in describe_engine(engine.core)["backends"].items())
+        backends = "; ".join(f"{name}: {backend}" for name, backend in engine.description["backends"].items())
         cache = (
             f"{engine.core.load.budget_bytes / 2**30:.1f} GiB, for requests of up to {engine.core.capacity():,} tokens"
         )
         logger.info("The engine is ready on %s. Its KV cache has %s. Backends: %s.", options.device, cache, backends)
         return engine
+
+    def prepare_grammars_and_images(self) -> None:
+        """The rest of a server's warm-up. It takes seconds, and needs packages that the tools do without."""
+        model = self.core.model
+        try:
+            self.core.grammars()
+            if model.vision:
+                model.vision.prepare()
+        except Exception as error:
+            raise StartupError(f"the warm-up of grammars and images failed: {describe(error)}") from error
 
     async def generate(self, job: Job) -> AsyncGenerator[Update, None]:
         """Closing the generator frees the job's place before the next step."""

@@ -3,7 +3,6 @@
 import logging
 import platform
 from collections.abc import Callable
-from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from serve_app.blocks import Job, Sampling, Update
 from serve_app.engine.core import Core
 from serve_app.engine.graphs import Recorder, cuda_graph_recorder
 from serve_app.engine.kernels.backends import Backends
-from serve_app.engine.kernels.choice import choose_backends, describe
+from serve_app.engine.kernels.choice import choose_backends
 from serve_app.engine.loading.loader import LoadedModel
 from serve_app.engine.loading.placement import GIB, cache_pages, keep_freed_memory
 from serve_app.engine.model.kv_cache import KVCache, PageLayout
@@ -22,7 +21,8 @@ from serve_app.engine.runner import ModelRunner
 from serve_app.engine.scheduling.kv_manager import KVManager
 from serve_app.engine.scheduling.limits import Limits
 from serve_app.engine.scheduling.scheduler import Scheduler
-from serve_app.errors import RequestError, StartupError
+from serve_app.errors import RequestError, StartupError, describe
+from serve_app.versions import versions_of
 
 logger = logging.getLogger(__name__)
 
@@ -83,17 +83,10 @@ def describe_engine(core: Core) -> dict[str, Any]:
     names = [torch.cuda.get_device_name(each) for each in runner.cache.memory if each.type == "cuda"]
     return {
         "versions": {"python": platform.python_version(), "torch": str(torch.__version__), "cuda": torch.version.cuda}
-        | {package: _version(package) for package in ("triton", "transformers")},
+        | versions_of(["triton", "transformers"]),
         "device": weights.device.type,
         "gpus": names,
         "activations": str(weights.dtype).removeprefix("torch."),
         "cache": {"bytes": core.load.budget_bytes, "pages": runner.cache.pages, "max_tokens": core.capacity()},
         "backends": runner.backends.names | {"graphs": len(runner.graphs.sizes) if runner.graphs else 0},
     }
-
-
-def _version(package: str) -> str | None:
-    try:
-        return version(package)
-    except PackageNotFoundError:
-        return None

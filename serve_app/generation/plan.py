@@ -135,6 +135,7 @@ class Planner:
             sampling,
             branch_points=prompt.branch_points,
             cache_salt=caller.owner,
+            request_id=caller.request_id,
             images=prompt.images,
             constraint=constraint,
             top_logprobs=options.top_logprobs,

@@ -3,8 +3,9 @@ import threading
 
 import pytest
 
-from serve_app.blocks import Accepted, Block, Draft
+from serve_app.blocks import Accepted, Block, Constraint, Draft
 from serve_app.checkpoint import Checkpoint
+from serve_app.engine.decoding.grammar import Grammars
 from serve_app.engine.engine import Engine
 from serve_app.engine.options import EngineOptions
 from serve_app.errors import ReplicaLost, StartupError
@@ -60,6 +61,15 @@ async def test_a_stuck_thread_fails_the_health_check_and_hands_its_jobs_on(engin
     with pytest.raises(ReplicaLost):
         await reading
     release.set()
+
+
+async def test_a_server_builds_the_grammars_tokenizer_before_any_request(tiny, monkeypatch):
+    engine = Engine(lambda: core_of(tiny, stops=True), stall_timeout_s=60)
+    engine.prepare_grammars_and_images()
+    monkeypatch.setattr(Grammars, "__init__", None)
+    *_, block = await drain(engine.generate(job_of(5, max_tokens=2, constraint=Constraint('start: "abc"'))))
+    engine.close()
+    assert block.repairs
 
 
 def test_a_failed_start_is_raised_to_the_caller(tiny_folder):

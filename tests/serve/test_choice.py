@@ -47,7 +47,7 @@ def test_auto_takes_the_cpu_only_for_a_small_model_with_no_gpu(
 
 
 @pytest.mark.parametrize(
-    ("home", "lightest", "leaves"), [(7, 0, False), (8, 5, False), (8, 4, True), (16, 0, True), (9, None, False)]
+    ("home", "lightest", "leaves"), [(7, 0, False), (8, 5, False), (8, 4, True), (16, 0, True), (9, 9, False)]
 )
 def test_a_conversation_leaves_its_replica_only_if_that_is_clearly_busier(home, lightest, leaves):
     assert is_clearly_busier(home, lightest, batch_size=8) == leaves

@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -72,6 +73,27 @@ def test_choices_that_wait_together_all_come_back(server):
         assert cities == [{"city": "Oslo"}] * 5
 
 
+def test_a_small_request_ends_before_any_of_sixteen_choices_has_a_block(server):
+    options = {"stream_options": {"include_drafts": True}, "extra_body": slowly(256)}
+    with server.chat("How do you write?", n=16, stream=True, **options) as stream, ThreadPoolExecutor(1) as pool:
+        next(chunk for chunk in stream if hasattr(chunk, "draft"))
+        small = pool.submit(server.chat, "Hello", seed=0)
+        for chunk in stream:
+            assert not chunk.choices[0].delta.content
+            if small.done():
+                break
+    assert small.result().choices[0].message.content == lessons.GREETING
+    eventually(lambda: "200 disconnected" in server.child.log)
+
+
+def test_server_info_describes_the_replica(server):
+    info = server.http.get("/server_info").json()
+    assert (info["device"], info["backends"]["attention"], info["backends"]["graphs"]) == ("cpu", "torch", 0)
+    assert info["cache"]["bytes"] > info["cache"]["pages"] > 0
+    assert len(info["replicas"]) == 1
+    assert "unused" not in json.dumps(info)
+
+
 def test_an_image_crosses_the_handle(server):
     content = [{"type": "image_url", "image_url": {"url": data_url(encoded(noise(1)))}}]
     assert server.chat(messages=[{"role": "user", "content": content}], max_tokens=4).usage.prompt_tokens > 250
@@ -87,9 +109,10 @@ def test_one_id_in_the_header_and_in_the_log(server):
 
 
 def test_a_client_that_leaves_is_noticed(server):
+    before = server.child.log.count("POST /v1/chat/completions 200 disconnected")
     with server.chat("How do you write?", stream=True, extra_body=slowly(256)) as stream:
         next(stream)
-    eventually(lambda: "POST /v1/chat/completions 200 disconnected" in server.child.log)
+    eventually(lambda: server.child.log.count("POST /v1/chat/completions 200 disconnected") > before)
 
 
 def test_a_websocket_upgrade_gets_426(server):

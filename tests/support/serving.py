@@ -15,7 +15,7 @@ import openai
 import uvicorn
 
 from serve_app.api.app import create_app
-from serve_app.api.service import Service
+from serve_app.api.service import Engines, Service
 from serve_app.checkpoint import Checkpoint
 from serve_app.generation.generator import Generator
 from serve_app.settings import Settings
@@ -93,11 +93,15 @@ def serving(model, backend, folder, store=None, **given):
     async def health():
         return clients.health
 
+    async def engines():
+        return clients.engines
+
     exchanges = []
-    service = Service(settings, checkpoint, Generator(checkpoint, settings, backend), store, health)
+    service = Service(settings, checkpoint, Generator(checkpoint, settings, backend), store, health, engines)
     with listening(create_app(service, exchanges.append)) as (url, loop):
         clients = Clients(url)
         clients.model, clients.exchanges, clients.loop, clients.health = backend, exchanges, loop, "ok"
+        clients.engines = Engines()
         yield clients
 
 

@@ -16,7 +16,7 @@ from serve_app.engine.kernels.experts import GroupedMmExperts
 from serve_app.engine.kernels.experts_cpu import BatchedExperts
 from serve_app.engine.kernels.self_check import SelfCheck, Workload
 from serve_app.engine.kernels.target import Target
-from serve_app.errors import StartupError
+from serve_app.errors import StartupError, describe
 
 logger = logging.getLogger(__name__)
 
@@ -149,9 +149,3 @@ def _first_that_works(
         message = "For %s, %s failed its self-check (%s). Using %s, which is slower: %s."
         logger.warning(message, operation, candidate.label, cause, chosen.name, candidate.loss)
     return chosen
-
-
-def describe(error: Exception) -> str:
-    """In one line. Triton wraps an error in an excerpt of the kernel, and gives the cause last."""
-    lines = str(error).strip().splitlines() or [""]
-    return f"{type(error).__name__}: {lines[-1 if type(error).__name__ == 'CompilationError' else 0][:300]}"

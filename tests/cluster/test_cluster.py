@@ -18,6 +18,7 @@ from tests.support.serving import eventually
 TWO = {"model": "easel-demo", "min_replicas": 2, "min_ingress_replicas": 2}
 ELASTIC = {"model": "easel-demo", "min_replicas": 0, "max_batch_size": 1, "upscale_delay_s": 1, "downscale_delay_s": 3}
 STORY = {"messages": [{"role": "user", "content": "How do you write?"}], "max_tokens": 500}
+ENDLESS = STORY | slowly(256) | {"stream": True, "canvas_length": 1}
 
 
 @pytest.fixture(scope="module")
@@ -121,6 +122,7 @@ def test_load_scales_it_from_zero_to_two_and_back_and_probes_do_not(cluster):
 
     def probe():
         assert cluster.http.get("/v1/models").is_success
+        assert cluster.http.get("/server_info").json()["settings"]["min_replicas"] in (0, 2)
         return cluster.http.get("/health").json()["status"] == "idle" and not cluster.replicas(state=None)
 
     eventually(probe)
@@ -141,6 +143,8 @@ def test_load_scales_it_from_zero_to_two_and_back_and_probes_do_not(cluster):
             busy = False
     assert set().union(*answers) == {lessons.GREETING}
     eventually(probe)
+    asleep = cluster.http.get("/server_info").json()
+    assert (asleep["replicas"], asleep["backends"]["attention"]) == ([], "torch")
 
 
 def test_the_ingress_scales_too(cluster):
@@ -153,6 +157,21 @@ def test_the_ingress_scales_too(cluster):
                 request
             )
         eventually(lambda: len(cluster.replicas("Ingress", state=None)) == 2)
+
+
+def test_a_key_that_fills_the_replica_and_the_queue_does_not_hold_up_another(cluster):
+    limits = {"max_replicas": 1, "max_batch_size": 2, "max_queued_requests": 2, "max_ingress_replicas": 1}
+    cluster.deploy(model="easel-demo", api_keys=["a", "b"], keep_alive_s=0.2, **limits)
+    eventually(lambda: len(cluster.replicas(state=None)) == len(cluster.replicas("Ingress", None)) == 1)
+    request = cluster.http.build_request("POST", "/chat", json=ENDLESS, headers={"x-api-key": "a"})
+    held = [cluster.http.send(request, stream=True) for _ in range(7)]
+    assert [response.status_code for response in held] == [200] * 6 + [429]
+    hello = {"messages": [{"role": "user", "content": "Hello"}], "seed": 0}
+    reply = cluster.post("/chat", hello, headers={"x-api-key": "b"}).json()
+    assert reply["choices"][0]["message"]["content"] == lessons.GREETING
+    assert cluster.http.send(request).status_code == 429  # so none of the first key's had finished
+    for response in held:
+        response.close()
 
 
 @pytest.fixture(scope="module")
@@ -168,11 +187,10 @@ def cramped(cluster):
 
 
 def test_a_full_queue_refuses_at_once_and_empties_when_clients_leave(cramped):
-    endless = STORY | slowly(256) | {"stream": True, "canvas_length": 1}
-    held = [cramped.http.send(cramped.http.build_request("POST", "/chat", json=endless), stream=True) for _ in range(3)]
+    held = [cramped.http.send(cramped.http.build_request("POST", "/chat", json=ENDLESS), stream=True) for _ in range(3)]
     assert [response.status_code for response in held] == [200] * 3  # one runs, one is next, and one is queued
     for path, status in (("/chat", 429), ("/v1/messages", 529)):
-        refused = cramped.post(path, endless)
+        refused = cramped.post(path, ENDLESS)
         assert (refused.status_code, refused.headers["retry-after"]) == (status, "2")
     assert ": waiting" in held[2].iter_lines()
     for response in held:

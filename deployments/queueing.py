@@ -1,0 +1,86 @@
+"""The queue in front of the model's replicas. It is fair in the same way as a replica's own batch."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from serve_app.fairness import FairQueue, is_below_share
+
+Replica = TypeVar("Replica")
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.025, 0.4  # between looks for room that another ingress's jobs have left
+
+
+class QueueFull(Exception):
+    pass
+
+
+@dataclass(eq=False)
+class Ticket:
+    owner: str
+    group: str
+    turn: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class ReplicaQueue:
+    def __init__(self, max_waiting: int, places: Callable[[], int]) -> None:
+        self.waiting: FairQueue[Ticket] = FairQueue()
+        self.sent: list[Ticket] = []
+        self._max_waiting, self._places = max_waiting, places  # `places` are those in all the replicas' batches
+
+    def is_full_for(self, ticket: Ticket) -> bool:
+        """A key that has filled the queue does not shut the others out: each may still have its share of it."""
+        owners = [each.owner for each in self.waiting]
+        share = max(self._max_waiting // len({*owners, ticket.owner}), 1)
+        return len(owners) >= self._max_waiting and owners.count(ticket.owner) >= share
+
+    async def wait(
+        self, ticket: Ticket, find_room: Callable[[bool, int], Awaitable[Replica | None]], is_retry: bool = False
+    ) -> Replica:
+        """`find_room` is told whether the job is below its share, and how many times it has been tried."""
+        if is_retry:
+            self.waiting.put_back(ticket)
+        elif self.is_full_for(ticket):
+            raise QueueFull
+        else:
+            self.waiting.append(ticket)
+        try:
+            replica = await self._until_room(ticket, find_room)
+            self.waiting.serve(ticket)
+            self.sent.append(ticket)
+            return replica
+        finally:
+            self.waiting.discard(ticket)
+            self.wake()
+
+    def finished(self, ticket: Ticket) -> None:
+        self.sent.remove(ticket)
+        self.wake()
+
+    def wake(self) -> None:
+        """Something has changed, so whoever is next looks for room again."""
+        if self.waiting:
+            self._next().turn.set()
+
+    async def _until_room(self, ticket: Ticket, find_room: Callable[[bool, int], Awaitable[Replica | None]]) -> Replica:
+        attempts = 0
+        while True:
+            ticket.turn.clear()
+            if self._next() is not ticket:
+                self.wake()
+                await ticket.turn.wait()
+            elif (replica := await find_room(self._is_below_share(ticket), attempts)) is not None:
+                return replica
+            else:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(min(_FIRST_PAUSE_S * 2 ** min(attempts, 8), _LONGEST_PAUSE_S)):
+                        await ticket.turn.wait()
+                attempts += 1
+
+    def _next(self) -> Ticket:
+        candidates = self.waiting.next_of_each_owner(self.sent)
+        return next(filter(self._is_below_share, candidates), candidates[0])
+
+    def _is_below_share(self, ticket: Ticket) -> bool:
+        return is_below_share(ticket, self.sent, self._places())

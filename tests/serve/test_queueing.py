@@ -1,0 +1,80 @@
+"""The queue in front of the replicas, over one mock replica with a batch of four."""
+
+import asyncio
+
+import pytest
+
+from deployments.queueing import QueueFull, ReplicaQueue, Ticket
+
+BATCH = 4
+
+
+class Line:
+    def __init__(self, max_waiting=100):
+        self.queue, self.tasks, self.served, self.others = ReplicaQueue(max_waiting, lambda: BATCH), [], [], 0
+
+    async def find_room(self, below_share, attempts):
+        return "replica" if len(self.queue.sent) + self.others < BATCH * (4 if below_share else 2) else None
+
+    async def join(self, owner, *groups):
+        async def wait(ticket):
+            await self.queue.wait(ticket, self.find_room)
+            self.served.append(ticket.group)
+
+        self.tasks += [asyncio.create_task(wait(Ticket(owner, group))) for group in groups]
+        await self.settle()
+
+    async def finish(self, count):
+        for _ in range(count):
+            self.queue.finished(self.queue.sent[0])
+            await self.settle()
+
+    async def settle(self):
+        for _ in range(50):
+            await asyncio.sleep(0)
+
+
+async def test_a_request_passes_the_choices_of_another_though_the_replica_has_two_batches():
+    line = Line()
+    await line.join("", *"n" * 16)
+    assert len(line.served) == 2 * BATCH
+    await line.join("", "small")
+    assert line.served[-1] == "small"
+
+
+async def test_a_key_gets_its_share_at_once_and_then_every_free_place_until_it_is_level():
+    line = Line()
+    await line.join("a", *(f"a{n}" for n in range(20)))
+    await line.join("b", *(f"b{n}" for n in range(20)))
+    assert line.served[8:] == ["b0", "b1"]
+    await line.finish(6)
+    assert line.served[10:] == ["b2", "b3", "a8", "a9"]
+
+
+async def test_equal_requests_keep_their_order_and_one_that_leaves_holds_up_nobody():
+    line = Line()
+    await line.join("", *range(12))
+    line.tasks[8].cancel()
+    await line.finish(3)
+    assert line.served == [*range(8), 9, 10, 11]
+    assert not line.queue.waiting
+
+
+async def test_room_that_another_ingress_leaves_is_found():
+    line = Line()
+    line.others = 4 * BATCH
+    await line.join("", "x")
+    assert not line.served
+    line.others = 0
+    await asyncio.wait_for(line.tasks[0], 60)
+
+
+async def test_a_full_queue_refuses_the_key_that_filled_it_and_not_the_others():
+    line = Line(max_waiting=4)
+    line.others = 4 * BATCH
+    await line.join("a", *range(5))
+    await line.join("b", *range(5, 8))
+    assert [task.done() for task in line.tasks] == [False] * 4 + [True, False, False, True]
+    for refused in (line.tasks[4], line.tasks[7]):
+        with pytest.raises(QueueFull):
+            await refused
