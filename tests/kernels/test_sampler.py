@@ -3,6 +3,7 @@ import torch
 
 from serve_app.blocks import Sampling
 from serve_app.engine.kernels import sampler
+from serve_app.engine.kernels.sampler_cpu import TiledSampler
 
 SETTINGS = ("temperature", "top_k", "top_p")
 PROBS = torch.tensor([[0.2, 1.0, 0.0, 0.5, 0.3, 0.0]])
@@ -66,3 +67,22 @@ def test_each_canvas_accepts_its_surest_positions_and_always_one():
         torch.tensor(each).repeat_interleave(widths) for each in ([0.1, 0.1, 1], [0, 3, 7], [3, 7, 10])
     )
     assert sampler.accept(entropy, bounds, starts, stops, 4).int().tolist() == [0, 1, 0, 1, 0, 1, 0, 1, 1, 0]
+
+
+@pytest.mark.parametrize("sharpness", [0.05, 1, 5])
+def test_the_cpus_tiled_sampler_equals_the_reference(sharpness):
+    embedding, hidden = torch.randn(3072, 8), torch.randn(300, 8) * sharpness
+    settings = torch.tensor([(1, 0, 1), (0, 5, 1), (0.3, 0, 1), (2, 0, 1), (1, 0, 1), (1, 4, 0.9)] * 50).T
+    fields = torch.linspace(0.4, 0.8, 300), torch.rand(300), settings[0], settings[1].int(), settings[2]
+    hidden[-2] = torch.nan
+    assert TiledSampler.suits(embedding)
+    for rows in (slice(None), slice(1)):
+        inputs = hidden[rows], embedding, 30.0, sampler.SamplingMetadata(*fields)[rows]
+        (found, conditioning), (expected, wanted) = (
+            each.sample(*inputs) for each in (TiledSampler(), sampler.Sampler())
+        )
+        torch.testing.assert_close(
+            (found[[1, 3]], conditioning), (expected[[1, 3]], wanted), atol=1e-3, rtol=1e-3, equal_nan=True
+        )
+        assert (found[[0, 2]] != expected[[0, 2]])[:, :-2].sum() <= 1  # a number at the very edge of a token
+        assert found[[0, 2]].max() < 3072

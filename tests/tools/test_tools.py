@@ -27,7 +27,7 @@ def test_verify_allows_for_rounding(short_prompts, flag):
 
 
 def test_verify_fails_a_wrong_one(tiny_folder, short_prompts, monkeypatch, capsys):
-    monkeypatch.setattr(attention, "_rotate", lambda heads, rotation: heads)
+    monkeypatch.setattr(attention, "_rotate", lambda heads, weight, rotation: heads * weight)
     assert verify.main([str(tiny_folder), "--device=cpu"]) == 1
     assert "MISMATCH" in capsys.readouterr().out
     assert verify.main(["./absent"]) == 2

@@ -64,13 +64,12 @@ class Attention:
     ) -> Tensor:
         """Write the keys and values to their slots, and return the queries [rows, heads, head_dim]."""
         _, page_size, kv_heads, _ = cache.keys.shape
-        queries = _rotate(rms_norm(qkv[:, :heads], norms[0], eps), rotation)
-        keys = _rotate(rms_norm(qkv[:, heads : heads + kv_heads], norms[1], eps), rotation)
-        values = rms_norm(qkv[:, -kv_heads:], None, eps)
-        pages, offsets = metadata.slots // page_size, metadata.slots % page_size
+        normed = rms_norm(qkv.float(), None, eps)
+        queries = _rotate(normed[:, :heads], norms[0], rotation).to(qkv.dtype)
+        keys = _rotate(normed[:, heads : heads + kv_heads], norms[1], rotation).to(qkv.dtype)
         for rows, *_ in metadata.spans:
-            cache.keys[pages[rows], offsets[rows]] = keys[rows]
-            cache.values[pages[rows], offsets[rows]] = values[rows]
+            slots = metadata.slots[rows] // page_size, metadata.slots[rows] % page_size
+            cache.keys[slots], cache.values[slots] = keys[rows], normed[rows, -kv_heads:].to(qkv.dtype)
         return queries
 
     def attend(self, queries: Tensor, cache: LayerCache, metadata: AttentionMetadata) -> Tensor:
@@ -92,10 +91,14 @@ class Attention:
         return attended
 
 
-def _rotate(heads: Tensor, rotation: Tensor) -> Tensor:
-    cos, sin = rotation[:, None, 0], rotation[:, None, 1]
-    swapped = heads.roll(heads.shape[-1] // 2, dims=-1)
-    return (heads * torch.cat([cos, cos], -1)).addcmul_(swapped, torch.cat([-sin, sin], -1)).to(heads.dtype)
+def _rotate(heads: Tensor, weight: Tensor, rotation: Tensor) -> Tensor:
+    """The norm's weight is multiplied into the cosines and sines, which are far fewer than the heads."""
+    half = heads.shape[-1] // 2
+    cos, sin = (rotation[:, :, None] * weight.view(2, half))[:, None].unbind(2)  # each [rows, 1, 2, half]
+    rotated = heads * cos.flatten(2)
+    rotated[..., :half].addcmul_(heads[..., half:], sin[:, :, 1], value=-1)
+    rotated[..., half:].addcmul_(heads[..., :half], sin[:, :, 0])
+    return rotated
 
 
 def _gather(pages: Tensor, page_ids: Tensor, offset: int, positions: range) -> Tensor:

@@ -14,6 +14,7 @@ from serve_app.engine.kernels.backends import Backends
 from serve_app.engine.kernels.compiled import CompiledNorms, CompiledSampler
 from serve_app.engine.kernels.experts import GroupedMmExperts
 from serve_app.engine.kernels.experts_cpu import BatchedExperts
+from serve_app.engine.kernels.sampler_cpu import TiledSampler
 from serve_app.engine.kernels.self_check import SelfCheck, Workload
 from serve_app.engine.kernels.target import Target
 from serve_app.errors import StartupError, describe
@@ -114,13 +115,15 @@ def _torch_candidates(workload: Workload, compile: bool | None) -> dict[str, lis
     # Each card would be a case of its own, and torch compiles only so many.
     compile = (not on_cpu if compile is None else compile) and len(workload.devices) == 1
     grouped = BatchedExperts if on_cpu else GroupedMmExperts
+    can_tile = on_cpu and TiledSampler.suits(workload.embedding)
+    tiled = [Candidate("tiling by vocabulary", TiledSampler, "the head takes twice as long")] if can_tile else []
     unfused = "each operation is a pass of its own over memory"
     return {
         "attention": [],
         "experts": [Candidate("torch's grouped products", grouped, "the experts take several times as long")],
         "linear": [],
         "norms": [Candidate("torch.compile", CompiledNorms, unfused)] if compile else [],
-        "sampler": [Candidate("torch.compile", CompiledSampler, unfused)] if compile else [],
+        "sampler": [Candidate("torch.compile", CompiledSampler, unfused)] if compile else tiled,
     }
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
@@ -10,8 +11,9 @@ from serve_app.engine.kernels.experts import Experts
 from serve_app.engine.kernels.matrix import Matrix
 from serve_app.engine.kernels.norms import gated_gelu
 
-_WIDENED_BYTES = 2**20  # of one group's weights: what a core's cache holds
+_WIDENED_BYTES = 2**21  # of one group's weights: about what the cores' own caches hold
 _PLAIN_GROUP = 16  # experts, when their weights need no conversion
+_ROW_MULTIPLE = 4  # BLAS takes longer over 23 rows than over 24.
 _FREE_PADDING = 48  # rows that cost less than another product's overhead
 
 Group = tuple[range, int]  # experts, and the rows that each is padded to
@@ -21,13 +23,11 @@ class BatchedExperts(Experts):
     name = "torch (batched products)"
 
     def apply(self, rows: Tensor, topk_ids: Tensor, topk_weights: Tensor, gate_up: Matrix, down: Matrix) -> Tensor:
-        counts = torch.bincount(topk_ids.flatten(), minlength=len(down.values))
-        weights = gate_up.values
+        choices = topk_ids.flatten().numpy()  # numpy takes a fraction of torch's time over so few integers.
+        counts, weights = np.bincount(choices, minlength=len(down.values)), gate_up.values
         size = _PLAIN_GROUP if weights.dtype == rows.dtype else max(1, _WIDENED_BYTES // (4 * weights[0].numel()))
         groups = list(_groups(counts.tolist(), range(len(counts)), size))
-        slots, slot_count = _slots(topk_ids.flatten(), counts, groups)
-        sources = torch.zeros(slot_count, dtype=torch.long)
-        sources[slots] = torch.arange(len(rows)).repeat_interleave(topk_ids.shape[1])
+        slots, sources = map(torch.from_numpy, _slots(choices, counts, groups, top_k=topk_ids.shape[1]))
         inner = gated_gelu(_product(rows.index_select(0, sources), gate_up, groups))
         outputs = _product(inner, down, groups)
         weights = topk_weights.to(rows.dtype)
@@ -41,32 +41,37 @@ def _groups(counts: list[int], members: range, size: int) -> Iterator[Group]:
         yield from _groups(counts, members[: len(members) // 2], size)
         yield from _groups(counts, members[len(members) // 2 :], size)
     elif any(own):
-        yield members, max(own)
+        yield members, max(own) + (-max(own) % _ROW_MULTIPLE if max(own) > _ROW_MULTIPLE else 0)
 
 
-def _slots(topk_ids: Tensor, counts: Tensor, groups: list[Group]) -> tuple[Tensor, int]:
-    """Where each choice sits among the groups' padded rows, and how many such rows there are."""
-    starts, end = [0] * len(counts), 0
+def _slots(choices: np.ndarray, counts: np.ndarray, groups: list[Group], top_k: int) -> tuple[np.ndarray, np.ndarray]:
+    """Where each choice sits among the groups' padded rows, and which input row each of those holds."""
+    heights = np.zeros_like(counts)
     for members, height in groups:
-        for expert in members:
-            starts[expert], end = end, end + height
-    by_expert, order = topk_ids.sort()
-    shift = torch.tensor(starts) - (counts.cumsum(0) - counts)
-    return torch.empty_like(order).scatter_(0, order, torch.arange(len(order)) + shift[by_expert]), end
+        heights[members.start : members.stop] = height
+    order = choices.astype(np.int16).argsort(kind="stable")
+    padding_before = (heights - counts).cumsum() - (heights - counts)
+    slots, sources = np.empty_like(order), np.zeros(heights.sum(), np.int64)
+    slots[order] = np.arange(len(order)) + padding_before[choices[order]]
+    sources[slots] = np.arange(len(order)) // top_k
+    return slots, sources
 
 
 def _product(inputs: Tensor, matrix: Matrix, groups: list[Group]) -> Tensor:
     weights = matrix.values.mT  # [experts, in, out], which is how a CPU's experts lie in memory
     outputs = inputs.new_empty(len(inputs), weights.shape[2])
-    widened: dict[int, Tensor] = {}  # One buffer, reused, stays in the cache between conversion and product.
     sizes = [len(members) * height for members, height in groups]
-    for (members, height), left, out in zip(groups, inputs.split(sizes), outputs.split(sizes), strict=True):
-        count, right = len(members), weights[members.start : members.stop]
-        if right.dtype != inputs.dtype:
-            right = (
-                widened[count].copy_(right) if count in widened else widened.setdefault(count, right.to(inputs.dtype))
-            )
-        out = torch.bmm(left.view(count, height, -1), right, out=out.view(count, height, -1))
+    # Views are made beforehand, since each product pushes the interpreter out of the cache and slows it down.
+    operands = [
+        (left.view(len(members), height, -1), weights[members.start : members.stop], out.view(len(members), height, -1))
+        for (members, height), left, out in zip(groups, inputs.split(sizes), outputs.split(sizes), strict=True)
+    ]
+    # One buffer, reused, stays in the cache between the conversion and the product.
+    counts = {len(members) for members, _ in groups} if weights.dtype != inputs.dtype else set()
+    buffer = inputs.new_empty(max(counts, default=0), *weights.shape[1:])
+    widened = {count: buffer[:count] for count in counts}
+    for (members, _), (left, right, out) in zip(groups, operands, strict=True):
+        torch.bmm(left, widened[len(members)].copy_(right) if widened else right, out=out)
         if matrix.scales is not None:
             out *= matrix.scales[members.start : members.stop].mT
     return outputs

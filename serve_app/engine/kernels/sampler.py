@@ -25,7 +25,7 @@ class SamplingMetadata:
     top_k: Tensor  # 0 is off
     top_p: Tensor
 
-    def __getitem__(self, rows: slice) -> "SamplingMetadata":
+    def __getitem__(self, rows: slice | Tensor) -> "SamplingMetadata":
         return SamplingMetadata(*(values[rows] for values in vars(self).values()))
 
 
@@ -102,8 +102,8 @@ def shape_probs(probs: Tensor, temperature: float, top_k: int, top_p: float) -> 
 def draw(probs: Tensor, uniforms: Tensor) -> Tensor:
     """Invert each row's distribution at a number in [0, 1): first among groups of tokens, then within one."""
     groups = _grouped(probs)
-    group, left = _invert(groups.sum(dim=-1), uniforms)
-    within, _ = _invert(groups[torch.arange(len(probs), device=probs.device), group], left)
+    group, left = invert(groups.sum(dim=-1), uniforms)
+    within, _ = invert(groups[torch.arange(len(probs), device=probs.device), group], left)
     return group * groups.shape[2] + within
 
 
@@ -119,7 +119,7 @@ def accept(entropy: Tensor, bounds: Tensor, canvas_starts: Tensor, canvas_stops:
     return torch.where(surer, theirs, 0).sum(dim=-1) <= bounds
 
 
-def _invert(probs: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
+def invert(probs: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
     """The entry that each number falls in, and how far into it."""
     ends = probs.double().cumsum(dim=-1)
     target = uniforms[:, None].double().clamp(0, 1 - 1e-12) * ends[:, -1:]
