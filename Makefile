@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: serve test lint test-agents soak docs
+.PHONY: serve test lint test-cluster test-kernels test-lowest test-agents soak docs
 
 serve: .venv/installed
 	$(BIN)/easel serve $(MODEL)
@@ -15,6 +15,18 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+
+test-cluster: .venv/installed-dev
+	$(BIN)/pytest tests/cluster
+
+# Compiles every kernel for every supported card. It needs no GPU.
+test-kernels: .venv/installed-dev
+	TRITON_INTERPRET=0 $(BIN)/pytest tests/compile
+
+# The engine on the oldest torch, Triton and transformers that it supports, and without Ray or pydantic.
+test-lowest: .venv-lowest/installed
+	.venv-lowest/bin/pytest tests/engine tests/kernels tests/tools tests/gpu
+	TRITON_INTERPRET=0 .venv-lowest/bin/pytest tests/compile
 
 # Needs npm. The agents run in a network namespace that has only loopback.
 test-agents: .venv/installed-dev
@@ -39,4 +51,9 @@ docs: .venv/installed
 
 .venv/installed-dev: .venv/installed
 	$(INSTALL) --editable '.[dev]'
+	touch $@
+
+.venv-lowest/installed: requirements-lowest.txt
+	$(PYTHON) -m venv .venv-lowest
+	.venv-lowest/bin/pip install --quiet --disable-pip-version-check --requirement requirements-lowest.txt
 	touch $@

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import sys
 import threading
 import time
 from collections.abc import AsyncGenerator, Callable
@@ -23,6 +24,9 @@ from serve_app.mailbox import Mailbox
 
 logger = logging.getLogger(__name__)
 
+# A step gives up the GIL about ten times. By default a thread that is busy in Python keeps it for 5 ms each time.
+_SWITCH_INTERVAL_S = 1e-4
+
 
 class Engine:
     def __init__(
@@ -34,6 +38,7 @@ class Engine:
         self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._listeners: set[Deliver] = set()
         self._step_started: float | None = None
+        sys.setswitchinterval(_SWITCH_INTERVAL_S)
         built: Future[Core] = Future()
         self._thread = threading.Thread(target=self._run, args=(build, built), name="engine", daemon=True)
         self._thread.start()
