@@ -75,6 +75,8 @@ def test_the_same_draws_give_the_same_tokens_and_steps(
 
     draws = SharedDraws(monkeypatch, 5, len(prompt), len(tiny.weights.embedding))
     monkeypatch.setattr(reference.generation_config, "eos_token_id", None)
+    # transformers 5.17 encodes an image placeholder as padding, even one that the model itself wrote.
+    monkeypatch.setattr(reference.config, "image_token_id", -1)
     expected = reference.generate(
         torch.tensor([prompt]),
         max_new_tokens=4 * CANVAS,
