@@ -74,17 +74,14 @@ class Graphs:
         record: Recorder,
     ) -> None:
         self.sizes = sizes
-        self._state = blank
+        self._forward, self._packer, self._state = forward, packer, blank
         empty = {size: packer.pack([], size) for size in sizes}
-        length = max(len(packed.words) for packed in empty.values()) + max_page_ids
-        self._words = blank.kept_tokens.new_zeros(length)
+        self._words = blank.kept_tokens.new_zeros(max(len(each.words) for each in empty.values()) + max_page_ids)
+        self._hidden = blank.conditioning.new_empty(max(size.rows for size in sizes), blank.conditioning.shape[1])
         self._replays: dict[BatchSize, Step] = {}
-        for size in sorted(
-            sizes, key=lambda size: size.rows, reverse=True
-        ):  # The smaller then fit in the memory that the largest took.
+        for size in sorted(sizes, key=lambda size: size.rows, reverse=True):  # The smaller reuse the largest's memory.
             self._upload(empty[size])
-            state = CanvasState(blank.kept_tokens[: size.canvas], blank.conditioning[: size.canvas])
-            self._replays[size] = record(partial(self._run, forward, packer, empty[size], state))
+            self._replays[size] = record(partial(self._run, size, empty[size]))
 
     def size_for(self, spans: Sequence[Span]) -> BatchSize | None:
         needed = BatchSize.of(spans)
@@ -108,7 +105,12 @@ class Graphs:
     def _upload(self, packed: Packed) -> None:
         self._words[: len(packed.words)].copy_(torch.from_numpy(packed.words), non_blocking=True)
 
-    def _run(
-        self, forward: Callable[[ForwardBatch], PassOutput], packer: Packer, empty: Packed, state: CanvasState
-    ) -> PassOutput:
-        return forward(packer.unpack(self._words, empty, state))
+    def _run(self, size: BatchSize, layout: Packed) -> PassOutput:
+        """The large outputs go to buffers that all the graphs share. Each would otherwise keep its own for ever."""
+        state = CanvasState(self._state.kept_tokens[: size.canvas], self._state.conditioning[: size.canvas])
+        output = self._forward(self._packer.unpack(self._words, layout, state))
+        hidden, sampled = self._hidden[: size.rows].copy_(output.hidden), output.sampled
+        if sampled is None:
+            return PassOutput(hidden, None)
+        next_state = CanvasState(sampled.state.kept_tokens, state.conditioning.copy_(sampled.state.conditioning))
+        return PassOutput(hidden, SamplerOutput(sampled.summary, next_state))

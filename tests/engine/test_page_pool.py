@@ -153,4 +153,4 @@ class Machine(RuleBasedStateMachine):
 
 
 TestPagePool = Machine.TestCase
-TestPagePool.settings = settings(max_examples=150, stateful_step_count=30)
+TestPagePool.settings = settings(max_examples=300, stateful_step_count=50)

@@ -31,7 +31,7 @@ class Scheduler:
 
     def schedule(self) -> SchedulerOutput:
         self._admit()
-        active = [self._suspects.pop(0)] if self._suspects else [each for each in self.running if each.ready]
+        active = [each for each in ([self._suspects.pop(0)] if self._suspects else self.running) if each.ready]
         for request in active:
             self._secure_progress(request)
         active = [request for request in active if request in self.running]
