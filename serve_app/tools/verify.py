@@ -36,7 +36,8 @@ _TIMED_CONTEXT, _TIMED_STEPS = 64, 5
 _NOISE_MULTIPLE = 3
 _LEAST_LIMIT = {"float32": 1e-3, "half": 0.03, "fp8": 0.15}  # for the median position
 _GREATEST_LIMIT = 0.5
-_WRONG = {"float32": 0.05, "half": 0.5, "fp8": 0.7}  # for any one position. Unrelated logits are at 1 or more.
+_LEAST_WRONG = {"float32": 0.05, "half": 0.5, "fp8": 0.7}  # for any one position
+_SURELY_WRONG = 0.95  # Logits that have nothing to do with the right ones are at 1 or more.
 _MOST_WRONG = 0.05  # of the positions, however noisy transformers is
 
 
@@ -108,8 +109,10 @@ def _judge(found: Tensor, probe: _Probe, precision: str) -> Row:
     errors = _errors(found, probe.expected)
     error, noise = (each.median(dim=-1).values.max().item() for each in (errors, probe.noise))
     limit = min(max(_NOISE_MULTIPLE * noise, _LEAST_LIMIT[precision]), _GREATEST_LIMIT)
-    wrong, noisy = (int((each > _WRONG[precision]).any(dim=0).sum()) for each in (errors, probe.noise))
-    allowed = min(_NOISE_MULTIPLE * noisy, int(_MOST_WRONG * len(probe.canvas)))
+    wrong_above = min(max(_NOISE_MULTIPLE * probe.noise.max().item(), _LEAST_WRONG[precision]), _SURELY_WRONG)
+    wrong = int((errors > wrong_above).any(dim=0).sum())
+    # Where rounding alone can make a position look wrong, a few such positions show nothing.
+    allowed = int(_MOST_WRONG * len(probe.canvas)) if wrong_above == _SURELY_WRONG else 0
     return {
         "same_best_token": (found.argmax(dim=-1) == probe.expected.argmax(dim=-1)).float().mean().item(),
         "error": error,

@@ -26,6 +26,17 @@ def test_verify_allows_for_rounding(short_prompts, flag):
     assert verify.main(["easel-demo", "--device=cpu", flag]) == 0
 
 
+@pytest.mark.parametrize(("replaced", "agrees"), [(0, True), (3, False)])
+def test_verify_tells_a_noisy_checkpoint_from_wrong_positions(replaced, agrees):
+    generator = torch.Generator().manual_seed(0)
+    expected, noise, unrelated = torch.randn(3, 2, 32, 500, generator=generator)
+    sizes = torch.tensor([0.1] * 28 + [0.4, 0.6, 0.8, 1.1])  # as when bf16 tips a few rows to other experts
+    found = expected + noise * sizes[:, None]
+    found[0, :replaced] = unrelated[0, :replaced]
+    probe = verify._Probe([], [0] * 32, expected, noise=sizes.expand(2, -1) / 2)
+    assert verify._judge(found, probe, "half")["agrees"] == agrees
+
+
 def test_verify_fails_a_wrong_one(tiny_folder, short_prompts, monkeypatch, capsys):
     monkeypatch.setattr(attention, "_rotate", lambda heads, weight, rotation: heads * weight)
     assert verify.main([str(tiny_folder), "--device=cpu"]) == 1

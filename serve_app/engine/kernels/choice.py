@@ -116,7 +116,9 @@ def _torch_candidates(workload: Workload, compile: bool | None) -> dict[str, lis
     compile = (not on_cpu if compile is None else compile) and len(workload.devices) == 1
     grouped = BatchedExperts if on_cpu else GroupedMmExperts
     can_tile = on_cpu and TiledSampler.suits(workload.embedding)
-    tiled = [Candidate("tiling by vocabulary", TiledSampler, "the head takes twice as long")] if can_tile else []
+    tiled = (
+        [Candidate("tiling by vocabulary", TiledSampler, "the head takes about half as long again")] if can_tile else []
+    )
     unfused = "each operation is a pass of its own over memory"
     return {
         "attention": [],

@@ -14,7 +14,7 @@ from serve_app.engine.kernels.norms import gated_gelu
 _WIDENED_BYTES = 2**21  # of one group's weights: about what the cores' own caches hold
 _PLAIN_GROUP = 16  # experts, when their weights need no conversion
 _ROW_MULTIPLE = 4  # BLAS takes longer over 23 rows than over 24.
-_FREE_PADDING = 48  # rows that cost less than another product's overhead
+_FREE_PADDING = 16  # rows that cost less than another product's overhead
 
 Group = tuple[range, int]  # experts, and the rows that each is padded to
 
