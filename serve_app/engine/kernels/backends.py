@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from serve_app.engine.kernels.attention import Attention
 from serve_app.engine.kernels.experts import Experts
 from serve_app.engine.kernels.linear import DenseProducts
+from serve_app.engine.kernels.lora import Lora
 from serve_app.engine.kernels.norms import Norms
 from serve_app.engine.kernels.sampler import Sampler
 
@@ -16,6 +17,7 @@ class Backends:
     attention: Attention = field(default_factory=Attention)
     experts: Experts = field(default_factory=Experts)
     linear: DenseProducts = field(default_factory=DenseProducts)
+    lora: Lora = field(default_factory=Lora)
     norms: Norms = field(default_factory=Norms)
     sampler: Sampler = field(default_factory=Sampler)
 

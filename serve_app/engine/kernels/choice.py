@@ -68,33 +68,22 @@ def _triton_candidates(workload: Workload, target: Target) -> dict[str, list[Can
             label, partial(_build, name, *arguments), loss, True, {"rounds_to_fp8": True} if native else {}
         )
 
-    fp8_experts = any(down.quantized for _, down in workload.experts)
-    fp8_dense = any(matrix.quantized for matrix in workload.dense)
-    half_speed = "the products run on 16-bit tensor cores, at half the rate"
-    experts = [
-        ours(
-            "experts_triton.TritonExperts",
-            f"a layer takes dozens more launches, {_NO_GRAPHS}",
-            target,
-            fp8_experts,
-            False,
-        )
-    ]
-    linear = [
-        ours("linear_triton.TritonProducts", "the weights are widened in memory for every product", target, False)
-    ]
-    if target.native_fp8 and fp8_experts:
-        experts.insert(0, ours("experts_triton.TritonExperts", half_speed, target, True, True, native=True))
-    if target.native_fp8:
-        linear.insert(0, ours("linear_triton.TritonProducts", half_speed, target, True, native=True))
-    if target.native_fp8 and workload.dtype == torch.bfloat16:
-        scaled_mm = partial(_build, "linear_triton.ScaledMmProducts")
-        linear.insert(
-            0,
-            Candidate(
-                "torch's _scaled_mm", scaled_mm, "the tiles are not tuned for this card", False, {"rounds_to_fp8": True}
-            ),
-        )
+    def products(name: str, loss: str, formats: set[str]) -> list[Candidate]:
+        half_speed = "the products run on 16-bit tensor cores, at half the rate"
+        native = [ours(name, half_speed, target, formats, True, native=True)]
+        return native * (target.native_fp8 and "fp8" in formats) + [ours(name, loss, target, formats, False)]
+
+    expert_formats: set[str] = {matrix.format for pair in workload.experts for matrix in pair}
+    experts = products(
+        "experts_triton.TritonExperts", f"a layer takes dozens more launches, {_NO_GRAPHS}", expert_formats
+    )
+    dense_formats: set[str] = {matrix.format for matrix in workload.dense if matrix.format != "plain"}
+    linear = products(
+        "linear_triton.TritonProducts", "the weights are widened in memory for every product", dense_formats
+    )
+    if target.native_fp8 and dense_formats == {"fp8"} and workload.dtype == torch.bfloat16:
+        scaled_mm, loss = partial(_build, "linear_triton.ScaledMmProducts"), "the tiles are not tuned for this card"
+        linear.insert(0, Candidate("torch's _scaled_mm", scaled_mm, loss, False, {"rounds_to_fp8": True}))
     return {
         "attention": [
             ours(
@@ -104,7 +93,8 @@ def _triton_candidates(workload: Workload, target: Target) -> dict[str, list[Can
             )
         ],
         "experts": experts,
-        "linear": linear if fp8_dense else [],
+        "linear": linear if dense_formats else [],
+        "lora": [ours("lora_triton.TritonLora", "every row is multiplied by every adapter")] if workload.lora else [],
         "norms": [ours("norms_triton.TritonNorms", "each norm takes several launches")],
         "sampler": [ours("sampler_triton.TritonSampler", f"the logits are read about ten times, {_NO_GRAPHS}")],
     }
@@ -124,6 +114,7 @@ def _torch_candidates(workload: Workload, compile: bool | None) -> dict[str, lis
         "attention": [],
         "experts": [Candidate("torch's grouped products", grouped, "the experts take several times as long")],
         "linear": [],
+        "lora": [],
         "norms": [Candidate("torch.compile", CompiledNorms, unfused)] if compile else [],
         "sampler": [Candidate("torch.compile", CompiledSampler, unfused)] if compile else tiled,
     }

@@ -7,6 +7,8 @@ from torch.nn.functional import grouped_mm
 from serve_app.engine.kernels.matrix import Matrix
 from serve_app.engine.kernels.norms import gated_gelu
 
+_UNPACKED_AT_ONCE = 16  # experts. A whole layer's would need another 2 GiB, which a 24 GB card does not have.
+
 
 class Experts:
     """One product for each expert: the reference, and 10 to 30 times slower than a grouped product on a GPU."""
@@ -34,7 +36,7 @@ class Experts:
 
 
 class GroupedMmExperts(Experts):
-    """For a GPU where Triton cannot run. FP8 weights are widened for each product."""
+    """For a GPU where Triton cannot run. Quantised weights are widened for each product."""
 
     name = "torch (grouped_mm)"
 
@@ -44,9 +46,18 @@ class GroupedMmExperts(Experts):
         ends = torch.searchsorted(by_expert, experts, right=True, out_int32=True)
 
         def multiply(inputs: Tensor, matrix: Matrix) -> Tensor:
-            outputs = grouped_mm(inputs, matrix.values.to(rows.dtype).mT, offs=ends)
+            outputs = grouped_mm(inputs, _widened(matrix, rows.dtype).mT, offs=ends)
             return outputs if matrix.scales is None else outputs.mul_(matrix.scales[by_expert, :, 0])
 
         outputs = multiply(gated_gelu(multiply(rows[order // topk_ids.shape[1]], gate_up)), down)
         unsorted = outputs.new_empty(outputs.shape).index_copy_(0, order, outputs)
         return unsorted.view(*topk_ids.shape, -1).mul_(topk_weights[..., None])
+
+
+def _widened(matrix: Matrix, dtype: torch.dtype) -> Tensor:
+    if not matrix.packed:
+        return matrix.unscaled(dtype)
+    widened = matrix.values.new_empty(matrix.shape, dtype=dtype)
+    for start in range(0, len(widened), _UNPACKED_AT_ONCE):
+        widened[start : start + _UNPACKED_AT_ONCE] = matrix[start : start + _UNPACKED_AT_ONCE].unscaled(dtype)
+    return widened

@@ -1,6 +1,7 @@
 """The experts' products on a CPU: one batched product for each few experts, with their rows padded to one count."""
 
 from collections.abc import Iterator
+from math import prod
 
 import numpy as np
 import torch
@@ -25,7 +26,7 @@ class BatchedExperts(Experts):
     def apply(self, rows: Tensor, topk_ids: Tensor, topk_weights: Tensor, gate_up: Matrix, down: Matrix) -> Tensor:
         choices = topk_ids.flatten().numpy()  # numpy takes a fraction of torch's time over so few integers.
         counts, weights = np.bincount(choices, minlength=len(down.values)), gate_up.values
-        size = _PLAIN_GROUP if weights.dtype == rows.dtype else max(1, _WIDENED_BYTES // (4 * weights[0].numel()))
+        size = _PLAIN_GROUP if weights.dtype == rows.dtype else max(1, _WIDENED_BYTES // (4 * prod(gate_up.shape[1:])))
         groups = list(_groups(counts.tolist(), range(len(counts)), size))
         slots, sources = map(torch.from_numpy, _slots(choices, counts, groups, top_k=topk_ids.shape[1]))
         inner = gated_gelu(_product(rows.index_select(0, sources), gate_up, groups))
@@ -58,7 +59,7 @@ def _slots(choices: np.ndarray, counts: np.ndarray, groups: list[Group], top_k: 
 
 
 def _product(inputs: Tensor, matrix: Matrix, groups: list[Group]) -> Tensor:
-    weights = matrix.values.mT  # [experts, in, out], which is how a CPU's experts lie in memory
+    weights = matrix.values.mT  # [experts, in, out], which is how a CPU's experts lie in memory unless packed
     outputs = inputs.new_empty(len(inputs), weights.shape[2])
     sizes = [len(members) * height for members, height in groups]
     # Views are made beforehand, since each product pushes the interpreter out of the cache and slows it down.
@@ -67,10 +68,12 @@ def _product(inputs: Tensor, matrix: Matrix, groups: list[Group]) -> Tensor:
         for (members, height), left, out in zip(groups, inputs.split(sizes), outputs.split(sizes), strict=True)
     ]
     # One buffer, reused, stays in the cache between the conversion and the product.
-    counts = {len(members) for members, _ in groups} if weights.dtype != inputs.dtype else set()
+    counts = {len(members) for members, _ in groups} if weights.dtype != inputs.dtype and not matrix.packed else set()
     buffer = inputs.new_empty(max(counts, default=0), *weights.shape[1:])
     widened = {count: buffer[:count] for count in counts}
     for (members, _), (left, right, out) in zip(groups, operands, strict=True):
+        if matrix.packed:
+            right = matrix[members.start : members.stop].unscaled(inputs.dtype).mT
         torch.bmm(left, widened[len(members)].copy_(right) if widened else right, out=out)
         if matrix.scales is not None:
             out *= matrix.scales[members.start : members.stop].mT

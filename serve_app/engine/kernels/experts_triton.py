@@ -10,8 +10,8 @@ from torch import Tensor
 from serve_app.engine.kernels import routing_triton
 from serve_app.engine.kernels.common_triton import find_tile, gelu, launch
 from serve_app.engine.kernels.experts import Experts
-from serve_app.engine.kernels.linear_triton import fp8_method, product_operands, tile_product
 from serve_app.engine.kernels.matrix import Matrix
+from serve_app.engine.kernels.products_triton import backend_name, product_operands, tile_product
 from serve_app.engine.kernels.target import Target
 
 _TILE_COLUMNS = 128
@@ -20,8 +20,8 @@ _TILE_COLUMNS = 128
 class TritonExperts(Experts):
     capturable = True
 
-    def __init__(self, target: Target, quantized: bool, native_fp8: bool) -> None:
-        self.name = f"triton ({fp8_method(native_fp8)})" if quantized else "triton"
+    def __init__(self, target: Target, formats: set[str], native_fp8: bool) -> None:
+        self.name = backend_name(formats, native_fp8)
         self._target, self._native_fp8 = target, native_fp8
 
     def route(self, scores: Tensor, expert_scales: Tensor, top_k: int, positions: Tensor) -> tuple[Tensor, Tensor]:
@@ -46,6 +46,7 @@ class TritonExperts(Experts):
             (triton.cdiv(columns, _TILE_COLUMNS), choices // tile_rows + min(experts, choices)),
             *(*operands, outputs, order, counts, topk_weights),
             EXPERTS=experts,
+            EXPERT_STRIDE=matrix.values.stride(0),
             COLUMNS=columns,
             CHOICES_PER_ROW=choices // len(rows),
             TILE_EXPERTS=triton.next_power_of_2(experts),
@@ -60,14 +61,17 @@ def grouped_kernel(
     input_scales: tl.tensor,
     weights: tl.tensor,  # [EXPERTS, COLUMNS, DEPTH]
     weight_scales: tl.tensor,
+    group_scales: tl.tensor,
     outputs: tl.tensor,  # one row for each choice
     order: tl.tensor,
     counts: tl.tensor,
     topk_weights: tl.tensor,  # None in the first product, whose columns are gates and then ups
     EXPERTS: tl.constexpr,
+    EXPERT_STRIDE: tl.constexpr,
     COLUMNS: tl.constexpr,
     CHOICES_PER_ROW: tl.constexpr,
     DEPTH: tl.constexpr,
+    GROUP: tl.constexpr,
     COLUMN_STRIDE: tl.constexpr,
     DEPTH_STRIDE: tl.constexpr,
     TILE_EXPERTS: tl.constexpr,
@@ -89,15 +93,26 @@ def grouped_kernel(
     read = tl.minimum(columns, COLUMNS - 1)
     if topk_weights is None:  # Read gates and ups in turn, so that a tile has both halves of each pair.
         read = read // 2 + read % 2 * (COLUMNS // 2)
-    weights += expert.to(tl.int64) * (COLUMNS * DEPTH)
+    weights += expert.to(tl.int64) * EXPERT_STRIDE
     if weight_scales is not None:
         weight_scales += expert * COLUMNS
-    rows = choices // CHOICES_PER_ROW
-    total = tl.trans(
-        tile_product(
-            inputs, input_scales, weights, weight_scales, rows, read, DEPTH, COLUMN_STRIDE, DEPTH_STRIDE, TILE_DEPTH
-        )
+    if group_scales is not None:
+        group_scales += expert * (COLUMNS * (DEPTH // GROUP))
+    total = tile_product(
+        inputs,
+        input_scales,
+        weights,
+        weight_scales,
+        group_scales,
+        choices // CHOICES_PER_ROW,
+        read,
+        DEPTH,
+        GROUP,
+        COLUMN_STRIDE,
+        DEPTH_STRIDE,
+        TILE_DEPTH,
     )
+    total = tl.trans(total)
 
     if topk_weights is None:
         gate, up = tl.split(tl.reshape(total, (TILE_ROWS, TILE_COLUMNS // 2, 2)))

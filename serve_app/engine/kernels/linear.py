@@ -7,13 +7,15 @@ from serve_app.engine.kernels.matrix import Matrix
 
 
 class DenseProducts:
-    """Plain weights always go to torch, whose libraries are as fast as any kernel of ours. Backends differ for FP8."""
+    """Plain weights always go to torch, whose libraries are as fast as any kernel of ours."""
 
     name = "torch"
     capturable = True
 
     def multiply(self, rows: Tensor, matrix: Matrix) -> Tensor:
-        return self.multiply_fp8(rows, matrix) if matrix.quantized else linear(rows, matrix.values)
+        if matrix.format == "plain":
+            return linear(rows, matrix.values.to(rows.dtype))
+        return self.multiply_quantized(rows, matrix)
 
-    def multiply_fp8(self, rows: Tensor, matrix: Matrix) -> Tensor:
+    def multiply_quantized(self, rows: Tensor, matrix: Matrix) -> Tensor:
         return linear(rows, matrix.decoded(rows.dtype))

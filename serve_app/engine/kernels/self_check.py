@@ -9,6 +9,7 @@ from torch import Tensor
 from serve_app.engine.kernels.attention import Attention, AttentionMetadata, LayerCache
 from serve_app.engine.kernels.experts import Experts
 from serve_app.engine.kernels.linear import DenseProducts
+from serve_app.engine.kernels.lora import Lora, LowRank
 from serve_app.engine.kernels.matrix import Matrix
 from serve_app.engine.kernels.norms import Norms
 from serve_app.engine.kernels.sampler import Sampler, SamplingMetadata, shape_rows, weigh
@@ -34,6 +35,7 @@ class Workload:
     dense: list[Matrix]
     experts: list[tuple[Matrix, Matrix]]  # gate_up and down
     top_k: int
+    lora: list[LowRank]
 
     @property
     def devices(self) -> list[torch.device]:
@@ -85,7 +87,7 @@ class SelfCheck:
     def experts(self, backend: Experts, rounds_to_fp8: bool = False) -> None:
         reference, top_k = Experts(), self._workload.top_k
         for gate_up, down in self._workload.experts:
-            (count, hidden, _), device = down.values.shape, down.values.device
+            (count, hidden, _), device = down.shape, down.values.device
             for rows in self._row_counts:
                 # Scores without ties, which backends may break in different ways.
                 ranks = torch.rand(rows, count, generator=self._generator).argsort(dim=-1)
@@ -101,9 +103,19 @@ class SelfCheck:
     def linear(self, backend: DenseProducts, rounds_to_fp8: bool = False) -> None:
         for matrix in self._workload.dense:
             for rows in self._row_counts:
-                inputs = self._noise(matrix.values.device, rows, matrix.values.shape[1])
+                inputs = self._noise(matrix.values.device, rows, matrix.shape[1])
                 found, expected = (each.multiply(inputs, matrix) for each in (backend, DenseProducts()))
                 self._compare([found], [expected], rounds_to_fp8)
+
+    def lora(self, backend: Lora) -> None:
+        for update in self._workload.lora:
+            rows, device = self._row_counts[1], update.a.device
+            slots = (torch.arange(rows, device=device) * len(update.bounds) // rows).int()
+            inputs = self._noise(device, rows, update.a.shape[1])
+            found, expected = (
+                each.add(inputs.new_zeros(rows, update.b.shape[1]), inputs, update, slots) for each in (backend, Lora())
+            )
+            self._compare([found], [expected])
 
     def norms(self, backend: Norms) -> None:
         rows, width = self._row_counts[1], self._workload.embedding.shape[1]

@@ -1,0 +1,28 @@
+"""LoRA: add each row's own low-rank update to a product, so that any mix of adapters shares one pass."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class LowRank:
+    """Every adapter's update to one matrix, one after the other along the rank. None is padded to another's rank."""
+
+    a: Tensor  # [ranks, in]
+    b: Tensor  # [ranks, out], already scaled
+    bounds: Tensor  # [slots, 2] in int32: where each slot's ranks start and stop. Slot 0, the base model, has none.
+
+
+class Lora:
+    """Multiplies every row by every adapter, and keeps its own."""
+
+    name = "torch"
+    capturable = True
+
+    def add(self, outputs: Tensor, rows: Tensor, update: LowRank, slots: Tensor) -> Tensor:
+        """In place. `slots` is [rows]."""
+        starts, stops = update.bounds[slots].split(1, dim=1)
+        ranks = torch.arange(len(update.a), device=rows.device)
+        return outputs.addmm_(torch.where((ranks >= starts) & (ranks < stops), rows @ update.a.T, 0), update.b)

@@ -1,0 +1,166 @@
+"""One tile of a product with weights in any format, which the dense kernel and the experts' kernel share.
+
+FP8 weights meet FP8 rows on the tensor cores from sm_89 on. Older cards decode them in registers, and every card does
+so with 4-bit weights: rows of 4 bits would about double the steps that a block needs.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from serve_app.engine.kernels.common_triton import launch, row_tile, row_tiling
+from serve_app.engine.kernels.matrix import FP8, FP8_MAX, SMALLEST_SCALE, Matrix
+from serve_app.engine.kernels.target import Target
+
+_TILE_DEPTH_BYTES = 128
+_MAX_STAGES = 4
+_E2M1_BITS = tl.constexpr(0x81C00000 - 2**32)  # as a signed integer
+
+
+def backend_name(formats: set[str], native_fp8: bool) -> str:
+    fp8 = "FP8 tensor cores" if native_fp8 else "FP8 decoded in the kernel"
+    methods = {"fp8": fp8, "nvfp4": "NVFP4 unpacked in the kernel", "int4": "int4 unpacked in the kernel"}
+    used = ", ".join(method for name, method in methods.items() if name in formats)
+    return f"triton ({used})" if used else "triton"
+
+
+def quantize_rows(rows: Tensor) -> tuple[Tensor, Tensor]:
+    values, scales = torch.empty_like(rows, dtype=FP8), rows.new_empty(len(rows), 1, dtype=torch.float32)
+    programs, tiles = row_tiling(*rows.shape)
+    limits = {"LARGEST": FP8_MAX, "SMALLEST_SCALE": SMALLEST_SCALE}
+    launch(quantize_kernel, (programs,), rows, values, scales, len(rows), **limits, **tiles)
+    return values, scales
+
+
+def product_operands(
+    rows: Tensor, matrix: Matrix, target: Target, native_fp8: bool, tile_rows: int, tile_columns: int
+) -> tuple[tuple[Any, ...], dict[str, int]]:
+    """The first five arguments of a kernel that calls `tile_product`, and the constants that go with them."""
+    native = native_fp8 and matrix.format == "fp8"
+    inputs, input_scales = quantize_rows(rows) if native else (rows, None)
+    # Cards before sm_89 have no FP8 type, so whatever the kernel decodes itself goes as bytes.
+    matrix = matrix if native else matrix.map(lambda each: each.view(torch.uint8) if each.dtype == FP8 else each)
+    weights, group_scales = matrix.values, matrix.group_scales
+    depth, tile_depth = rows.shape[1], _TILE_DEPTH_BYTES // inputs.element_size()
+    if depth % tile_depth and not depth % (tile_depth // 2):  # A depth that the tiles divide needs no mask.
+        tile_depth //= 2
+    stage_bytes = tile_depth * (tile_rows * inputs.element_size() + tile_columns * weights.element_size())
+    return (inputs, input_scales, weights, matrix.scales, group_scales), {
+        "DEPTH": depth,
+        "GROUP": 0 if group_scales is None else depth // group_scales.shape[-1],
+        "COLUMN_STRIDE": weights.stride(-2),
+        "DEPTH_STRIDE": weights.stride(-1),
+        "TILE_ROWS": tile_rows,
+        "TILE_COLUMNS": tile_columns,
+        "TILE_DEPTH": tile_depth,
+        "num_warps": 8 if tile_rows * tile_columns >= 128 * 128 else 4,
+        "num_stages": min(target.shared_memory // stage_bytes, _MAX_STAGES),
+    }
+
+
+@triton.jit
+def tile_product(
+    inputs: tl.tensor,  # [rows, DEPTH]
+    input_scales: tl.tensor,  # one for each row if the inputs are FP8, else None
+    weights: tl.tensor,  # These three are a `Matrix` of [columns, DEPTH].
+    weight_scales: tl.tensor,
+    group_scales: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    DEPTH: tl.constexpr,
+    GROUP: tl.constexpr,
+    COLUMN_STRIDE: tl.constexpr,
+    DEPTH_STRIDE: tl.constexpr,
+    TILE_DEPTH: tl.constexpr,
+) -> tl.tensor:
+    """[columns, rows] in float32. The indices must all exist.
+
+    The weights are the left operand because Hopper's FP8 instruction needs 64 rows there, and an expert has about 24.
+    """
+    weights += columns[:, None] * COLUMN_STRIDE
+    inputs += rows.to(tl.int64)[None, :] * DEPTH
+    total = tl.zeros((columns.shape[0], rows.shape[0]), tl.float32)
+    for tile in range((DEPTH + TILE_DEPTH - 1) // TILE_DEPTH):
+        depth = tile * TILE_DEPTH + tl.arange(0, TILE_DEPTH)
+        row = _load_along(inputs, depth[:, None], 1, DEPTH, DEPTH % TILE_DEPTH)
+        if group_scales is not None:
+            weight = _unpack(
+                weights, group_scales + columns[:, None] * (DEPTH // GROUP), tile, DEPTH, GROUP, TILE_DEPTH
+            )
+        else:
+            weight = _load_along(weights, depth[None, :], DEPTH_STRIDE, DEPTH, DEPTH % TILE_DEPTH)
+        if input_scales is not None:  # FP8 tensor cores sum in less than float32, so each tile is added apart.
+            total = tl.dot(weight, row, total, max_num_imprecise_acc=TILE_DEPTH)
+        elif weight.dtype == tl.uint8:
+            total = tl.dot(_decode_fp8(weight).to(row.dtype), row, total, input_precision="ieee")
+        else:
+            total = tl.dot(weight.to(row.dtype), row, total, input_precision="ieee")
+    if input_scales is not None:
+        total *= tl.load(weight_scales + columns)[:, None] * tl.load(input_scales + rows)[None, :]
+    elif weight_scales is not None:
+        total *= 256 * tl.load(weight_scales + columns)[:, None]  # for `_decode_fp8`
+    return total
+
+
+@triton.jit
+def _load_along(
+    pointers: tl.tensor, offsets: tl.tensor, STRIDE: tl.constexpr, LENGTH: tl.constexpr, MASKED: tl.constexpr
+) -> tl.tensor:
+    pointers += offsets * STRIDE
+    return tl.load(pointers, offsets < LENGTH, other=0.0) if MASKED else tl.load(pointers)
+
+
+@triton.jit
+def _unpack(
+    weights: tl.tensor,  # [columns, 1]: where each column's bytes start
+    group_scales: tl.tensor,  # and its scales
+    tile: tl.tensor,
+    DEPTH: tl.constexpr,
+    GROUP: tl.constexpr,
+    TILE_DEPTH: tl.constexpr,
+) -> tl.tensor:
+    """[columns, TILE_DEPTH] in float32. Each code's bits are moved into a float, since conversions are slower."""
+    COLUMNS: tl.constexpr = weights.shape[0]
+    GROUPS: tl.constexpr = (TILE_DEPTH + GROUP - 1) // GROUP
+    pairs = tile * (TILE_DEPTH // 2) + tl.arange(0, TILE_DEPTH // 2)
+    groups = tile * GROUPS // ((GROUP + TILE_DEPTH - 1) // TILE_DEPTH) + tl.arange(0, GROUPS)
+    packed = _load_along(weights, pairs[None, :], 1, DEPTH // 2, DEPTH % TILE_DEPTH).to(tl.int32)
+    scales = _load_along(group_scales, groups[None, :], 1, DEPTH // GROUP, DEPTH % TILE_DEPTH)
+    if scales.dtype == tl.uint8:
+        # E2M1's sign goes to the top, and its other bits to where the exponent ends: 2^-126 of its value.
+        values = (tl.join(packed << 28, packed << 24) >> 6 & _E2M1_BITS).to(tl.float32, bitcast=True)
+        scales = _decode_fp8(scales).to(tl.float32) * 2.0**126
+    else:
+        # With these bits above it, an integer reads as 2^23 more.
+        values = (tl.join(packed & 15, packed >> 4) | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + 8)
+    scaled = tl.reshape(values, (COLUMNS, GROUPS, TILE_DEPTH // GROUPS)) * scales.to(tl.float32)[:, :, None]
+    return tl.reshape(scaled, (COLUMNS, TILE_DEPTH))
+
+
+@triton.jit
+def _decode_fp8(bits: tl.tensor) -> tl.tensor:
+    """e4m3's bits, moved into a float16, give its value over 256."""
+    wide = bits.to(tl.uint16)
+    return (((wide & 0x80) << 8) | ((wide & 0x7F) << 7)).to(tl.uint16).to(tl.float16, bitcast=True)
+
+
+@triton.jit(do_not_specialize=["row_count"])
+def quantize_kernel(
+    inputs: tl.tensor,
+    values: tl.tensor,
+    scales: tl.tensor,
+    row_count: tl.tensor,
+    LARGEST: tl.constexpr,
+    SMALLEST_SCALE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_WIDTH: tl.constexpr,
+) -> None:
+    rows, columns, mask = row_tile(row_count, WIDTH, TILE_ROWS, TILE_WIDTH)
+    x = tl.load(inputs + rows * WIDTH + columns, mask, other=0.0).to(tl.float32)
+    scale = tl.maximum(tl.max(tl.abs(x), 1) / LARGEST, SMALLEST_SCALE)[:, None]
+    tl.store(values + rows * WIDTH + columns, (x * (1 / scale)).to(values.dtype.element_ty), mask)
+    tl.store(scales + rows, scale, rows < row_count)
