@@ -66,6 +66,7 @@ class Job:
     cache_salt: str = ""
     # The same for all the choices and prompts of one request. Empty for a job that stands alone.
     request_id: str = ""
+    adapter: str | None = None  # the name of a LoRA
     images: tuple[PlacedImage, ...] = ()
     constraint: Constraint | None = None
     first_canvas_length: int | None = None

@@ -1,19 +1,18 @@
 """Find a checkpoint's files, and read the facts about it that need no weights."""
 
-import json
-import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download, snapshot_download
-from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
-
 from serve_app.errors import StartupError
+from serve_app.model_files import adapter, hub, shards, support
+from serve_app.model_files.adapter import Adapter
+from serve_app.model_files.footprint import Footprint, count_parameters
+from serve_app.model_files.repository import Repository
 
 PUBLISHED_MODEL = "google/diffusiongemma-26B-A4B-it"
 DEMO_MODEL = "easel-demo"
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_CONFIG, _GENERATION_CONFIG = "config.json", "generation_config.json"
 _SHIPPED_MAX_NEW_TOKENS = 256
 
 
@@ -23,21 +22,37 @@ class Facts:
     canvas_length: int
     vocabulary_size: int
     stop_tokens: tuple[int, ...]
-    parameters: int  # of the text stack, roughly
+    parameters: int  # roughly
     max_new_tokens: int | None  # only if the checkpoint's owner changed it
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """`model` is a folder, a hub id or the demo's name. It is resolved on use, since nodes differ."""
+    """`model` is a folder, a hub id or the demo's name."""
 
     model: str
     config_dir: str | None = None
+    revision: str | None = None
+    adapters: tuple[Adapter, ...] = ()
+
+    @property
+    def repository(self) -> Repository:
+        demo = Path(__file__).parent / "demo" / DEMO_MODEL
+        return Repository(str(demo) if self.model == DEMO_MODEL else self.model, self.revision)
 
     @property
     def name(self) -> str:
-        folder = self._folder()
-        return folder.absolute().name if folder else self.model
+        return self.repository.name
+
+    def pinned(self) -> "Checkpoint":
+        """With absolute paths and commits, so that a replica gets the same files wherever and whenever it starts."""
+        repository = self.repository.pinned(_CONFIG, shards.INDEX)
+        return Checkpoint(
+            self.model if self.model == DEMO_MODEL else repository.location,
+            self.config_dir and str(Path(self.config_dir).expanduser().absolute()),
+            repository.revision,
+            tuple(each.pinned() for each in self.adapters),
+        )
 
     def find(self, name: str) -> Path | None:
         if self.config_dir:
@@ -46,115 +61,104 @@ class Checkpoint:
                 raise StartupError(f"config_dir: {self.config_dir} is not a folder")
             if (overrides / name).is_file():
                 return overrides / name
-        if folder := self._folder():
-            return folder / name if (folder / name).is_file() else None
-        return self._download(name)
+        repository = self.repository
+        # A cache does not note the files that a download did not list, and must still serve on a closed network.
+        # The generation config is too costly to guess about: it has the token that stops the model at a tool call.
+        uncached = not repository.folder and not repository.at_hand(name)
+        may_guess = uncached and (name != _GENERATION_CONFIG or hub.is_offline()) and shards.is_downloaded(repository)
+        return repository.find(name, presume_missing=may_guess)
 
     def file(self, name: str) -> Path:
         path = self.find(name)
         if path is None:
-            raise StartupError(f"model: {self.model} has no {name}")
+            raise self.repository.error(f"has no {name}. Download it, or put one in config_dir")
         return path
 
     def json(self, name: str, required: bool = True) -> dict[str, Any]:
-        path = self.file(name) if required else self.find(name)
-        try:
-            content = json.loads(path.read_bytes()) if path else {}
-        except ValueError as error:
-            raise StartupError(f"model: {name} is not valid JSON: {error}") from None
-        if not isinstance(content, dict):
-            raise StartupError(f"model: {name} does not hold a JSON object")
-        return content
+        return self.repository.read_json(self.file(name) if required else self.find(name))
+
+    def tensor_files(self) -> dict[str, Path]:
+        """Each tensor's file. Downloads the weights of a hub id, unless they are cached."""
+        self._refuse_an_adapter_beside()
+        return shards.locate_tensors(self.repository)
 
     def weights_folder(self) -> Path:
-        """Downloads the weights of a hub id, unless they are cached."""
-        return self._folder() or Path(snapshot_download(self.model, allow_patterns=["*.safetensors", "*.json"]))
+        return next(iter(self.tensor_files().values())).parent
 
     def check(self) -> None:
-        """Raise now, in one line, what would otherwise fail in a replica."""
+        """Raise now, in one line, what would otherwise fail in a replica. It downloads no weights."""
         self.facts()
         for name in ("tokenizer.json", "tokenizer_config.json"):
             self.file(name)
-        folder = self._folder()
-        if folder and not any(folder.glob("*.safetensors")):
-            raise StartupError(f"model: {self.model} has no .safetensors weights")
+        self._refuse_an_adapter_beside()
+        if self.repository.folder or shards.is_downloaded(self.repository):
+            self.tensor_files()
+        for each in self.adapters:
+            each.check([self.name, self.config().get("_name_or_path") or self.name])
 
     def config(self) -> dict[str, Any]:
-        config = self.json("config.json")
-        if config.get("model_type") != "diffusion_gemma":
-            raise StartupError(f"model: {self.model} is a {config.get('model_type')!r} model, not 'diffusion_gemma'")
-        if unsupported := _unsupported_feature(config):
-            raise StartupError(f"model: {self.model} has {unsupported}, which Easel cannot run")
+        if not self.find(_CONFIG):
+            self._explain_no_config()
+        config = self.json(_CONFIG)
+        if obstacle := support.obstacle(config):
+            raise self.repository.error(obstacle)
         return config
 
     def facts(self) -> Facts:
-        config, generation = self.config(), self.json("generation_config.json", required=False)
+        config, generation = self.config(), self.json(_GENERATION_CONFIG, required=False)
         try:
             text = config["text_config"]
             stops = generation.get("eos_token_id") or config.get("eos_token_id") or text["eos_token_id"]
             limit = generation.get("max_new_tokens")
-            widths = text["num_experts"] * text["moe_intermediate_size"] + text["intermediate_size"]
-            layer = 3 * widths + 3 * text["num_attention_heads"] * text["head_dim"]
             return Facts(
                 context_length=text["max_position_embeddings"],
                 canvas_length=config["canvas_length"],
                 vocabulary_size=text["vocab_size"],
                 stop_tokens=tuple(stops) if isinstance(stops, list) else (stops,),
-                parameters=text["hidden_size"] * (text["vocab_size"] + text["num_hidden_layers"] * layer),
+                parameters=sum(count_parameters(config)),
                 max_new_tokens=None if limit == _SHIPPED_MAX_NEW_TOKENS else limit,
             )
         except (KeyError, TypeError) as error:
             raise StartupError(f"model: config.json has a missing or wrong entry: {error}") from None
 
+    def expert_format(self) -> str:
+        described = self.config().get("quantization_config")
+        beside = {} if described else self.json("hf_quant_config.json", required=False)
+        return support.narrowest_format(described or beside.get("quantization") or {})
+
+    def dtype(self) -> str:
+        """The published int4 has its other tensors in float16, in which this model's activations may overflow."""
+        config = self.config()
+        stored = config.get("dtype") or config.get("torch_dtype") or "bfloat16"
+        return "bfloat16" if stored == "float16" and self.expert_format() in ("nvfp4", "int4") else stored
+
+    def footprint(self) -> Footprint:
+        self.facts()
+        footprint = Footprint(*count_parameters(self.config()), self.dtype(), self.expert_format())
+        quantized = footprint.expert_format != "plain"
+        return replace(footprint, stored_bytes=shards.stored_bytes(self.repository)) if quantized else footprint
+
     def image_settings(self) -> dict[str, Any]:
         nested = self.json("processor_config.json", required=False).get("image_processor")
         return nested or self.json("preprocessor_config.json", required=False)
 
-    def _folder(self) -> Path | None:
-        if self.model == DEMO_MODEL:
-            return Path(__file__).parent / "demo" / DEMO_MODEL
-        folder = Path(self.model).expanduser()
-        if folder.is_dir():
-            return folder
-        if _HUB_ID.fullmatch(self.model):
-            return None
-        raise StartupError(f"model: {self.model} is not a folder, nor a hub id such as {PUBLISHED_MODEL}")
+    def _explain_no_config(self) -> None:
+        if self.find(adapter.CONFIG):
+            raise self._is_an_adapter()
+        if foreign := shards.foreign_weights(self.repository):
+            raise self.repository.error(f"has no {_CONFIG}. {foreign}")
 
-    def _download(self, name: str) -> Path | None:
-        try:
-            return Path(hf_hub_download(self.model, name))
-        except Exception as error:
-            # Offline, a cached checkpoint cannot tell an optional file that it lacks from one never fetched.
-            unreachable = isinstance(error, LocalEntryNotFoundError) and name == "config.json"
-            if isinstance(error, EntryNotFoundError) and not unreachable:
-                return None
-            cause = "the hub cannot be reached" if unreachable else f"the hub refused it ({type(error).__name__})"
-            raise StartupError(f"model: {self.model} is not a folder and is not cached, and {cause}") from None
+    def _refuse_an_adapter_beside(self) -> None:
+        """transformers would apply it, so to serve the weights without it would be a surprise."""
+        path = self.find(adapter.CONFIG)
+        if path is None or any(path.samefile(each.repository.find(adapter.CONFIG) or ".") for each in self.adapters):
+            return
+        if not shards.shard_names(self.repository):
+            raise self._is_an_adapter()
+        raise self.repository.error(
+            f"has a LoRA adapter beside its weights. To serve it, list {self.model} in adapters too. "
+            f"If it is merged already, remove {adapter.CONFIG}"
+        )
 
-
-def _unsupported_feature(config: dict[str, Any]) -> str | None:
-    text = config.get("text_config") or {}
-    ropes = [rope.get("rope_type") for rope in (text.get("rope_parameters") or {}).values() if isinstance(rope, dict)]
-    activation = text.get("hidden_activation", "gelu_pytorch_tanh")
-    features = {
-        "untied embeddings": config.get("tie_word_embeddings") is False,
-        "attention biases": text.get("attention_bias"),
-        "a bidirectional encoder": text.get("use_bidirectional_attention") == "all",
-        "rotary frequencies that change with length": "dynamic" in ropes or "longrope" in ropes,
-        f"the activation {activation}": activation != "gelu_pytorch_tanh",
-    }
-    found = next((name for name, present in features.items() if present), None)
-    return found or _unsupported_quantization(config.get("quantization_config"))
-
-
-def _unsupported_quantization(described: dict[str, Any] | None) -> str | None:
-    if not described:
-        return None
-    if described.get("quant_method") != "compressed-tensors":
-        return f"{described.get('quant_method')} quantization"
-    for group in described.get("config_groups", {}).values():
-        weights = group.get("weights") or {}
-        bits, kind, strategy = weights.get("num_bits"), weights.get("type"), weights.get("strategy")
-        if (bits, kind) != (8, "float") or strategy not in ("channel", "tensor"):
-            return f"compressed-tensors quantization to {bits}-bit {kind} by {strategy}"
-    return None
+    def _is_an_adapter(self) -> StartupError:
+        return self.repository.error("is a LoRA adapter, not a model. Set model to its base, and list it in adapters")

@@ -1,4 +1,6 @@
 import importlib.util
+import shutil
+from functools import cache
 
 import pytest
 
@@ -10,7 +12,7 @@ from serve_app.engine.engine import Engine
 from serve_app.engine.loading.loader import load, load_reference
 from serve_app.engine.options import EngineOptions
 from serve_app.gemma.vocabulary import Vocabulary
-from tests.support import checkpoints
+from tests.support import checkpoints, layouts
 
 if importlib.util.find_spec("hypothesis"):  # tests/gpu runs on machines without it
     from hypothesis import HealthCheck, settings
@@ -32,6 +34,18 @@ def tiny(tiny_folder):
 @pytest.fixture(scope="session")
 def reference(tiny_folder):
     return load_reference(Checkpoint(str(tiny_folder)), EngineOptions())
+
+
+@pytest.fixture(scope="session")
+def quantized_folders(tmp_path_factory):
+    """For a layout, its folder and its decoded twin's."""
+    return cache(lambda layout: layouts.write(layout, tmp_path_factory.mktemp(layout)))
+
+
+@pytest.fixture
+def folder(tiny_folder, tmp_path):
+    """A copy of the tiny checkpoint, to damage."""
+    return shutil.copytree(tiny_folder, tmp_path / "copy")
 
 
 @pytest.fixture(scope="session")

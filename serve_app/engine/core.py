@@ -22,7 +22,7 @@ from serve_app.engine.scheduling.output import SchedulerOutput
 from serve_app.engine.scheduling.request import Request
 from serve_app.engine.scheduling.scheduler import Scheduler
 from serve_app.engine.sequence import Deliver, Sequence
-from serve_app.errors import ContextOverflow, GenerationFailed, RequestError
+from serve_app.errors import ContextOverflow, GenerationFailed, RequestError, Unavailable
 
 if TYPE_CHECKING:
     from serve_app.engine.decoding.grammar import Grammars
@@ -73,6 +73,8 @@ class Core:
 
     def prepare(self, job: Job, deliver: Deliver) -> Sequence:
         """Safe on any thread, and slow for a new grammar."""
+        if job.adapter is not None and job.adapter not in self.model.weights.adapters:
+            raise Unavailable(f"This replica has no adapter {job.adapter!r}. A roll-out may be under way.", "model")
         capacity = self.capacity(max((placed.image.token_count for placed in job.images), default=0))
         if len(job.tokens) >= capacity:
             raise ContextOverflow.of(len(job.tokens), max(capacity - 1, 0))

@@ -16,3 +16,4 @@ class EngineOptions:
     kernels: str = "auto"
     compile: bool | None = None
     cuda_graphs: bool = True
+    image_convention: str = "google"

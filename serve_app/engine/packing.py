@@ -13,12 +13,14 @@ from serve_app.blocks import PlacedImage
 from serve_app.engine.kernels.attention import AttentionMetadata
 from serve_app.engine.kernels.sampler import SamplingMetadata
 from serve_app.engine.model.batch import CanvasBatch, CanvasState, ForwardBatch
+from serve_app.engine.model.linear import adapter_slot
 from serve_app.engine.model.step import CanvasInput
-from serve_app.engine.model.weights import AttentionShape, Weights
+from serve_app.engine.model.weights import Weights
 from serve_app.engine.scheduling.page_table import PageTable
 
 _ALIGNMENT = 4  # words. Triton compiles a kernel anew for a pointer that is not a multiple of 16 bytes.
 _INT32_MAX = 2**31 - 1
+_NO_WINDOW = 2**30
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Span:
     tables: Sequence[PageTable]  # one for each kind of layer
     canvas: CanvasInput | None = None
     images: Sequence[PlacedImage] = ()
+    adapter: str | None = None
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -61,13 +64,17 @@ class Packed:
 
 
 class Packer:
-    def __init__(self, weights: Weights, canvas_length: int) -> None:
-        self._shapes, self._bidirectional_images = list(weights.rotaries), weights.bidirectional_images
-        self._canvas_length = canvas_length
+    def __init__(self, weights: Weights, canvas_length: int, image_convention: str) -> None:
+        self._shapes, self._adapters, self._canvas_length = list(weights.rotaries), weights.adapters, canvas_length
+        self._images_see_ahead = [
+            weights.bidirectional_images and (image_convention == "transformers" or shape.window is not None)
+            for shape in self._shapes
+        ]
+        self._images_pass_the_window = image_convention == "transformers"
 
     def pack(self, spans: Sequence[Span], size: BatchSize) -> Packed:
         placed = list(zip(spans, _rows_of(spans, size), strict=True))
-        arrays = self._row_fields(placed, size) | _canvas_fields(placed, size)
+        arrays = self._row_fields(placed, size) | self._adapter_fields(placed, size) | _canvas_fields(placed, size)
         arrays |= self._attention_fields(placed, size, arrays["positions"])
         starts = list(accumulate((-(-len(each) // _ALIGNMENT) * _ALIGNMENT for each in arrays.values()), initial=0))
         words, fields = np.zeros(starts[-1], np.int32), {}
@@ -88,7 +95,7 @@ class Packer:
         page_ids = words[packed.fields["page_ids"][0].start :]
         attention = {
             shape: AttentionMetadata(
-                *(fields[f"slots.{index}"], fields[f"key_starts.{index}"], fields["key_stops"]),
+                *(fields[f"slots.{index}"], fields[f"key_starts.{index}"], fields[f"key_stops.{index}"]),
                 *(fields["span_starts"], fields["span_lengths"], fields[f"table_offsets.{index}"], page_ids),
             )
             for index, shape in enumerate(self._shapes)
@@ -96,7 +103,8 @@ class Packer:
         sampling = SamplingMetadata(**{name: fields[name] for name in SamplingMetadata.__dataclass_fields__})
         bounds = fields["entropy_bounds"], fields["canvas_starts"], fields["canvas_stops"]
         canvases = CanvasBatch(state, sampling, *bounds, self._canvas_length)
-        return ForwardBatch(fields["token_ids"], fields["positions"], fields["is_canvas"], attention, canvases, images)
+        rows = fields["token_ids"], fields["positions"], fields["is_canvas"]
+        return ForwardBatch(*rows, attention, canvases, images, fields.get("adapter_slots"))
 
     def _row_fields(self, placed: list[tuple[Span, slice]], size: BatchSize) -> dict[str, np.ndarray]:
         token_ids, positions = np.zeros(size.rows, np.int32), np.full(size.rows, -1, np.int32)
@@ -112,21 +120,39 @@ class Packer:
             "span_lengths": span_lengths,
         }
 
+    def _adapter_fields(self, placed: list[tuple[Span, slice]], size: BatchSize) -> dict[str, np.ndarray]:
+        if not self._adapters:
+            return {}
+        slots = np.zeros(size.rows, np.int32)
+        for span, rows in placed:
+            if span.adapter is not None:
+                slots[rows] = adapter_slot(self._adapters.index(span.adapter), span.canvas is not None)
+        return {"adapter_slots": slots}
+
+    def _key_ranges(
+        self, index: int, placed: list[tuple[Span, slice]], positions: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """A causal row sees up to itself. A canvas's rows, and in some layers an image's, also see each other."""
+        window = self._shapes[index].window or _NO_WINDOW
+        starts, stops = positions - window + 1, positions + 1
+        for span, rows in placed:
+            if span.canvas:  # All its rows have the window of its first.
+                starts[rows], stops[rows] = span.start - window + 1, span.start + len(span)
+            for image in span.images if self._images_see_ahead[index] else ():
+                within = slice(rows.start + image.start - span.start, rows.start + image.end - span.start)
+                if self._images_pass_the_window:
+                    starts[within], stops[within] = starts[within].clip(max=image.start), image.end
+                else:
+                    stops[within] = (positions[within] + window).clip(max=image.end)
+        return starts.clip(min=0), stops
+
     def _attention_fields(
         self, placed: list[tuple[Span, slice]], size: BatchSize, positions: np.ndarray
     ) -> dict[str, np.ndarray]:
-        """A causal row sees up to itself. A canvas's rows, and an image's, also see each other."""
-        key_stops, window_ends, latest_starts = positions + 1, positions.copy(), positions.clip(min=0)
-        for span, rows in placed:
-            if span.canvas:  # All its rows have the window of its first.
-                key_stops[rows], window_ends[rows] = span.start + len(span), span.start
-            for image in span.images if self._bidirectional_images else ():
-                within = slice(rows.start + image.start - span.start, rows.start + image.end - span.start)
-                key_stops[within], latest_starts[within] = image.end, image.start
-        fields = {"key_stops": key_stops}
+        fields: dict[str, np.ndarray] = {}
         page_ids: list[np.ndarray] = []
-        for index, shape in enumerate(self._shapes):
-            fields[f"key_starts.{index}"] = _key_starts(shape, window_ends, latest_starts)
+        for index in range(len(self._shapes)):
+            fields[f"key_starts.{index}"], fields[f"key_stops.{index}"] = self._key_ranges(index, placed, positions)
             slots, offsets = np.full_like(positions, -1), np.zeros(size.spans, np.int32)
             for number, (span, rows) in enumerate(placed):
                 table, page_size = span.tables[index], span.tables[index].group.page_size
@@ -146,12 +172,6 @@ def _rows_of(spans: Sequence[Span], size: BatchSize) -> list[slice]:
         next_row[bool(span.canvas)] += len(span)
         rows.append(slice(start, start + len(span)))
     return rows
-
-
-def _key_starts(shape: AttentionShape, window_ends: np.ndarray, latest_starts: np.ndarray) -> np.ndarray:
-    if shape.window is None:
-        return np.zeros_like(window_ends)
-    return np.minimum((window_ends - shape.window + 1).clip(min=0), latest_starts)
 
 
 def _canvas_fields(placed: list[tuple[Span, slice]], size: BatchSize) -> dict[str, np.ndarray]:

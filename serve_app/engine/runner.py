@@ -17,6 +17,7 @@ from serve_app.engine.model.kv_cache import KVCache
 from serve_app.engine.model.step import CanvasInput, CanvasOutput, StepOutput
 from serve_app.engine.model.vision import Vision
 from serve_app.engine.model.weights import Weights
+from serve_app.engine.options import EngineOptions
 from serve_app.engine.packing import BatchSize, Packed, Packer, Span
 from serve_app.engine.scheduling.output import ScheduledRequest, SchedulerOutput
 from serve_app.engine.scheduling.page_table import CacheGroup, PageTable
@@ -31,14 +32,14 @@ class ModelRunner:
         backends: Backends,
         cache: KVCache,
         canvas_length: int,
-        max_batch_size: int,
+        options: EngineOptions,
     ) -> None:
         self.backends, self.cache = backends, cache
         self.groups = [CacheGroup(size, shape.window) for shape, size in cache.layout.page_sizes.items()]
         self.graphs: Graphs | None = None
         self._weights, self._vision = weights, vision
-        self._canvas_length, self._max_batch_size = canvas_length, max_batch_size
-        self._packer = Packer(weights, canvas_length)
+        self._canvas_length, self._max_batch_size = canvas_length, options.max_batch_size
+        self._packer = Packer(weights, canvas_length, options.image_convention)
         self._first_states: dict[int, CanvasState] = {}  # by width
 
     def run(
@@ -139,18 +140,19 @@ class ModelRunner:
             for group in self.groups
         ]
         canvas = CanvasInput(noise, random.random(width), None, 0.8, 0.1, Sampling())
-        return [Span(len(prompt), noise, tables, canvas), Span(0, prompt, tables)]
+        adapter = next(iter(self._weights.adapters), None)
+        return [Span(len(prompt), noise, tables, canvas, adapter=adapter), Span(0, prompt, tables, adapter=adapter)]
 
 
 def _canvas_span(request: Request, canvas: CanvasInput) -> Span:
-    return Span(len(request.tokens), canvas.noise, request.tables, canvas)
+    return Span(len(request.tokens), canvas.noise, request.tables, canvas, adapter=request.adapter)
 
 
 def _causal_span(item: ScheduledRequest) -> Span:
     request = item.request
     start, end = request.encoded, request.encoded + item.encode
     images = [image for image in request.images if start <= image.start < end]
-    return Span(start, np.asarray(request.tokens[start:end]), request.tables, images=images)
+    return Span(start, np.asarray(request.tokens[start:end]), request.tables, images=images, adapter=request.adapter)
 
 
 def _canvas_outputs(output: PassOutput, rows: list[slice]) -> list[StepOutput]:

@@ -13,8 +13,9 @@ from serve_app.engine.graphs import Recorder, cuda_graph_recorder
 from serve_app.engine.kernels.backends import Backends
 from serve_app.engine.kernels.choice import choose_backends
 from serve_app.engine.loading.loader import LoadedModel
-from serve_app.engine.loading.placement import GIB, cache_pages, keep_freed_memory
+from serve_app.engine.loading.placement import cache_pages, keep_freed_memory, working_bytes
 from serve_app.engine.model.kv_cache import KVCache, PageLayout
+from serve_app.engine.model.weights import tensors_in
 from serve_app.engine.model.workload import workload_of
 from serve_app.engine.options import EngineOptions
 from serve_app.engine.runner import ModelRunner
@@ -22,6 +23,7 @@ from serve_app.engine.scheduling.kv_manager import KVManager
 from serve_app.engine.scheduling.limits import Limits
 from serve_app.engine.scheduling.scheduler import Scheduler
 from serve_app.errors import RequestError, StartupError, describe
+from serve_app.model_files.footprint import GIB
 from serve_app.versions import versions_of
 
 logger = logging.getLogger(__name__)
@@ -34,8 +36,8 @@ def build_core(model: LoadedModel, options: EngineOptions, backends: Backends | 
         keep_freed_memory()
     backends = backends or choose_backends(workload_of(weights, width), options.kernels, options.compile)
     layout = PageLayout.of(weights)
-    cache = KVCache(weights, layout, cache_pages(layout, options.kv_cache_gb))
-    runner = ModelRunner(weights, model.vision, backends, cache, width, options.max_batch_size)
+    cache = KVCache(weights, layout, cache_pages(layout, options.kv_cache_gb, working_bytes(options, width)))
+    runner = ModelRunner(weights, model.vision, backends, cache, width, options)
     for_prefixes = cache.pages if options.prefix_cache_gb is None else options.prefix_cache_gb * GIB / layout.page_bytes
     kv = KVManager(runner.groups, cache.pages, int(for_prefixes))
     return Core(model, Scheduler(Limits(options.max_batch_size, options.prefill_chunk), kv), runner)
@@ -46,7 +48,7 @@ def warm_up(core: Core, options: EngineOptions, recorder: Callable[[], Recorder]
     """Do now all that a first request would wait for, and raise if that request would fail."""
     width, device = core.model.denoising.canvas_length, core.model.weights.device
     if core.capacity() <= width:
-        raise StartupError("no memory is left for the KV cache: raise kv_cache_gb, or set quantization to fp8")
+        raise StartupError("no memory is left for the KV cache: raise kv_cache_gb, or set quantization")
     if device.type != "cpu":
         try:
             core.runner.compile_kernels(options.prefill_chunk)
@@ -86,6 +88,10 @@ def describe_engine(core: Core) -> dict[str, Any]:
         | versions_of(["triton", "transformers"]),
         "device": weights.device.type,
         "gpus": names,
+        "weights": {
+            "bytes": sum(each.nbytes for each in tensors_in(weights)),
+            "experts": weights.layers[0].moe.down.format,
+        },
         "activations": str(weights.dtype).removeprefix("torch."),
         "cache": {"bytes": core.load.budget_bytes, "pages": runner.cache.pages, "max_tokens": core.capacity()},
         "backends": runner.backends.names | {"graphs": len(runner.graphs.sizes) if runner.graphs else 0},

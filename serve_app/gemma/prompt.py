@@ -38,7 +38,12 @@ class Prompt:
     opening_length: int | None = None  # up to the first user turn's end: the same in every turn of a conversation
 
 
-def render(conversation: Conversation, vocabulary: Vocabulary, images: Mapping[Image, DecodedImage] = {}) -> Prompt:
+def render(
+    conversation: Conversation,
+    vocabulary: Vocabulary,
+    images: Mapping[Image, DecodedImage] = {},
+    image_margins: bool = True,
+) -> Prompt:
     turns = arrange(conversation.messages, keep_thoughts=conversation.thinking)
     system = turns.pop(0).parts if turns and turns[0].role == "system" else []
     last = turns[-1] if turns and turns[-1].role == "model" and turns[-1].parts else None
@@ -50,10 +55,12 @@ def render(conversation: Conversation, vocabulary: Vocabulary, images: Mapping[I
     sections += [list(_turn(turn, leave_open=continued and turn is last)) for turn in turns]
     sections.append(OPEN_THOUGHT if opens_thought else [] if continued else [Control.TURN, "model\n"])
 
+    # Google's code inserts a blank line as a token, so it never merges with a line break beside it.
+    margin = vocabulary.encode(["\n\n"]) if images and image_margins else []
     tokens: list[int] = []
     ends = []
     for section in sections:
-        tokens += vocabulary.encode(_with_placeholders(section, images))
+        tokens += vocabulary.encode(_with_placeholders(section, images, margin))
         ends.append(len(tokens))
     # The system turn's end, the latest turns' ends, and the start of the generation prompt.
     points = {ends[0], *ends[-1 - _RECENT_BOUNDARIES : -1]} - {1}
@@ -63,10 +70,14 @@ def render(conversation: Conversation, vocabulary: Vocabulary, images: Mapping[I
     return Prompt(tokens, tuple(sorted(points)), opens_thought, tuple(map(PlacedImage, starts, shown)), ends[1])
 
 
-def _with_placeholders(section: Sequence[Piece | Image], images: Mapping[Image, DecodedImage]) -> Iterator[Piece]:
+def _with_placeholders(
+    section: Sequence[Piece | Image], images: Mapping[Image, DecodedImage], margin: list[int]
+) -> Iterator[Piece | int]:
     for piece in section:
         if isinstance(piece, Image):
+            yield from margin
             yield from (Control.IMAGE, *[Control.IMAGE_PLACE] * images[piece].token_count, Control.END_IMAGE)
+            yield from margin
         else:
             yield piece
 

@@ -1,60 +1,49 @@
+import gc
 import json
-import re
-import shutil
-from contextlib import nullcontext
+from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
-from accelerate import init_empty_weights
 from accelerate.utils import check_device_map
 from safetensors.torch import load_file, save_file
-from transformers import DiffusionGemmaConfig, DiffusionGemmaForBlockDiffusion
+from transformers import DiffusionGemmaConfig
 
 from serve_app.checkpoint import Checkpoint
 from serve_app.engine.decoding.config import DenoisingConfig
-from serve_app.engine.kernels.backends import Backends
-from serve_app.engine.kernels.matrix import FP8, quantize_fp8
-from serve_app.engine.loading.assembly import assemble
-from serve_app.engine.loading.loader import denoising_config, load
+from serve_app.engine.loading.assembly import Recipe
+from serve_app.engine.loading.loader import denoising_config, empty_model, load, read_weights, shapes_of
 from serve_app.engine.loading.placement import device_map, spread
-from serve_app.engine.loading.source import Source
 from serve_app.engine.model.kv_cache import PageLayout
 from serve_app.engine.model.weights import tensors_in
 from serve_app.engine.options import EngineOptions
 from serve_app.errors import StartupError
-from serve_app.gemma.images import decode
 from serve_app.gemma.vocabulary import Vocabulary
-from serve_app.tools.logits import our_logits
-from serve_app.tools.shapes import config_of
-from tests.support.checkpoints import CANVAS, edit_json
-from tests.support.driving import core_of, prompt_of
-from tests.support.images import encoded, noise
+from serve_app.model_files.footprint import PUBLISHED
+from serve_app.tools.layouts import stored_tensors
+from serve_app.tools.shapes import model_without_storage
+from tests.support import layouts
+from tests.support.driving import core_of, logits_of, relative_error
 
-FP8_CHANNELS = {"num_bits": 8, "type": "float", "strategy": "channel"}
-
-
-@pytest.fixture
-def folder(tiny_folder, tmp_path):
-    return shutil.copytree(tiny_folder, tmp_path / "copy")
+LAYER, ENCODER_LAYER = "model.decoder.layers.1", "model.encoder.language_model.layers.1"
 
 
-def logits_of(model, fast=True):
-    return our_logits(core_of(model, None if fast else Backends()), prompt_of(30), prompt_of(CANVAS, 1))
+def weights_of(config):
+    model, meta = empty_model(config, torch.bfloat16), [torch.device("meta")]
+    return read_weights(model, stored_tensors(model, "bf16"), meta, Recipe(torch.bfloat16, torch.bfloat16), {})
 
 
-def relative_error(found, expected):
-    return (found - expected).norm() / expected.norm()
+def rewrite(folder, changes):
+    """A value of None removes its tensor."""
+    tensors = load_file(folder / "model.safetensors") | changes
+    save_file(
+        {name: each.clone() for name, each in tensors.items() if each is not None}, folder / "new", {"format": "pt"}
+    )
+    (folder / "new").replace(folder / "model.safetensors")
 
 
-def compressed(weights):
-    return {"quant_method": "compressed-tensors", "config_groups": {"group_0": {"weights": weights}}}
-
-
-def empty_weights(config):
-    with init_empty_weights(include_buffers=False):
-        model = DiffusionGemmaForBlockDiffusion._from_config(config, dtype=torch.bfloat16)
-    meta = torch.device("meta")
-    return assemble(model, Source(model.state_dict(), torch.bfloat16, torch.bfloat16, meta), [meta])
+def loaded(folder, **options):
+    return load(Checkpoint(str(folder)), EngineOptions(**options))
 
 
 def test_the_published_config_and_tokenizer_load(published_folder):
@@ -64,10 +53,11 @@ def test_the_published_config_and_tokenizer_load(published_folder):
     assert 24e9 < facts.parameters < 26e9
     assert Vocabulary.of(checkpoint).spell(list(facts.stop_tokens)) == "<eos><turn|><|tool_response>"
     assert denoising_config(checkpoint) == DenoisingConfig(256, facts.stop_tokens)
-    published, benchmarked = map(
-        empty_weights, (DiffusionGemmaConfig.from_dict(checkpoint.config()), config_of("full"))
-    )
-    assert [each.shape for each in tensors_in(published)] == [each.shape for each in tensors_in(benchmarked)]
+    published, vision = weights_of(DiffusionGemmaConfig.from_dict(checkpoint.config()))
+    benchmarked = model_without_storage("full", "bf16")
+    assert [each.shape for each in tensors_in(published)] == [each.shape for each in tensors_in(benchmarked.weights)]
+    assert shapes_of(vision._tower) == shapes_of(benchmarked.vision._tower)
+    assert checkpoint.footprint() == PUBLISHED
     layout = PageLayout.of(published)
     assert (list(layout.page_sizes.values()), layout.page_bytes) == ([16, 160], 3200 * 1024)
 
@@ -85,55 +75,83 @@ def test_config_dir_overrides_the_checkpoint_and_may_be_saved_on_windows(tiny_fo
 
 
 @pytest.mark.parametrize(
-    ("changes", "message"),
+    ("name", "tensor", "message"),
     [
-        ({"model_type": "llama"}, "is a 'llama' model"),
-        ({"tie_word_embeddings": False}, "untied embeddings"),
-        ({"quantization_config": {"quant_method": "awq"}}, "awq quantization"),
-        ({"quantization_config": compressed(FP8_CHANNELS | {"num_bits": 4})}, "4-bit float"),
-        ({"text_config": {}}, "missing or wrong entry"),
+        (f"{LAYER}.mlp.up_proj.weight", None, r"no tensor .*layers.1.mlp.up_proj"),
+        ("model.encoder.embed_vision.embedding_projection.weight", None, "no tensor model.encoder.embed_vision"),
+        (f"{LAYER}.mlp.up_proj.weight", torch.ones(25, 32), r"shape \[25, 32\] where config.json gives \[24, 32\]"),
+        (f"{LAYER}.experts.down_proj", torch.ones(7, 32, 16), r"experts.down_proj has the shape \[7, 32, 16\]"),
+        ("model.decoder.layers.3.layer_scalar", torch.ones(1), "layers.3.layer_scalar that config.json does not"),
+        (f"{LAYER}.mlp.up_proj.bias", torch.ones(24), "up_proj.bias that config.json does not describe"),
+        (f"{LAYER}.mlp.up_proj.lora_A.weight", torch.ones(2, 32), "part of a LoRA"),
+        (f"{ENCODER_LAYER}.mlp.up_proj.weight", torch.ones(24, 32), "not tied: model.encoder.*up_proj.weight differs"),
+        ("lm_head.weight", torch.ones(384, 32), "not tied: lm_head.weight differs"),
     ],
 )
-def test_another_architecture_or_format_is_refused_by_name(folder, changes, message):
-    edit_json(folder / "config.json", **changes)
-    with pytest.raises(StartupError, match=message):
-        Checkpoint(str(folder)).check()
+def test_a_tensor_that_is_missing_misshapen_unknown_or_untied_is_named(folder, name, tensor, message):
+    rewrite(folder, {name: tensor})
+    for quantization in (None, "fp8"):
+        with pytest.raises(StartupError, match=message) as raised:
+            loaded(folder, quantization=quantization)
+        assert "\n" not in str(raised.value)
 
 
-@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "model.safetensors"])
-def test_a_missing_file_is_named(folder, name):
-    (folder / name).unlink()
-    with pytest.raises(StartupError, match=name.removeprefix("model")):
-        Checkpoint(str(folder)).check()
-
-
-@pytest.mark.parametrize("quantization", [None, "fp8"])
-def test_a_missing_tensor_is_not_filled_with_noise(folder, quantization):
-    tensors = load_file(folder / "model.safetensors")
-    del tensors["model.decoder.layers.1.mlp.up_proj.weight"]
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    with pytest.raises(StartupError, match=r"no tensor .*layers.1.mlp.up_proj"):
-        load(Checkpoint(str(folder)), EngineOptions(quantization=quantization))
+def test_tied_tensors_may_be_stored_twice_or_under_the_encoders_name(tiny, folder):
+    stored = load_file(folder / "model.safetensors")
+    twice = {"lm_head.weight": stored["model.decoder.embed_tokens.weight"]}
+    twice |= {
+        f"{ENCODER_LAYER}.mlp.{name}_proj.weight": stored[f"{LAYER}.mlp.{name}_proj.weight"] for name in ("up", "down")
+    }
+    rewrite(folder, twice | {f"{LAYER}.mlp.down_proj.weight": None})
+    assert logits_of(loaded(folder)).equal(logits_of(tiny))
 
 
 @pytest.mark.parametrize(
     "name", ["model.decoder.layers.2.experts.down_proj", "model.encoder.embed_vision.embedding_projection.weight"]
 )
 def test_one_nan_is_named_even_where_a_warm_up_would_not_reach_it(folder, name):
-    tensors = load_file(folder / "model.safetensors")
-    tensors[name] = tensors[name].clone()
-    tensors[name].view(-1)[-1] = torch.nan
-    save_file(tensors, folder / "broken.safetensors", {"format": "pt"})
-    (folder / "broken.safetensors").replace(folder / "model.safetensors")
+    tensor = load_file(folder / "model.safetensors")[name].clone()
+    tensor.view(-1)[-1] = torch.nan
+    rewrite(folder, {name: tensor})
     with pytest.raises(StartupError, match=f"{name} holds NaN"):
-        load(Checkpoint(str(folder)), EngineOptions())
+        loaded(folder)
 
 
-@pytest.mark.parametrize(("bits", "is_nan"), [(0x7E, False), (0xFE, False), (0x7F, True), (0xFF, True)])
-def test_so_is_a_nan_in_fp8(bits, is_nan):
-    tensors = {"w.weight": torch.tensor([[1, bits]], dtype=torch.uint8).view(FP8), "w.weight_scale": torch.ones(())}
-    with pytest.raises(StartupError, match="NaN") if is_nan else nullcontext():
-        assert Source(tensors, torch.float32, torch.float32, torch.device("cpu")).matrix("w").quantized
+@pytest.mark.parametrize("quantization", [None, "fp8"])
+def test_only_the_shards_and_tensors_that_the_index_lists_count(tiny_folder, folder, quantization):
+    tensors = load_file(tiny_folder / "model.safetensors")
+    layouts.save_shards(tensors, folder)
+    stale = {name: torch.ones_like(each) for name, each in tensors.items()}
+    for name in ("a-stale.safetensors", "z-stale.safetensors"):
+        save_file(stale, folder / name)
+    own = {name: each.clone() for name, each in load_file(folder / "model-1.safetensors").items()}
+    save_file(stale | own, folder / "model-1.safetensors")
+    assert logits_of(loaded(folder, quantization=quantization)).equal(
+        logits_of(loaded(tiny_folder, quantization=quantization))
+    )
+
+
+def test_loading_leaves_nothing_but_the_weights(folder):
+    def live_bytes():
+        gc.collect()
+        tensors = (each for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter))
+        storages = (each.untyped_storage() for each in tensors if each.is_cpu)
+        return sum({each.data_ptr(): each.nbytes() for each in storages}.values())
+
+    before, stored = live_bytes(), (folder / "model.safetensors").stat().st_size
+    model = loaded(folder)
+    assert live_bytes() - before < 1.02 * stored
+    assert not [each for each in psutil.Process().memory_maps() if str(folder) in each.path]
+    assert model.vision
+
+
+def test_weights_that_cannot_fit_are_refused_before_they_are_read(folder, monkeypatch):
+    fitting = Checkpoint(str(folder)).footprint().weight_bytes("fp8")
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=fitting))
+    assert loaded(folder, quantization="fp8")
+    (folder / "model.safetensors").unlink()
+    with pytest.raises(StartupError, match=r"does not fit: .* Set quantization to fp8"):
+        loaded(folder)
 
 
 @pytest.mark.parametrize("native", [False, True])
@@ -144,51 +162,6 @@ def test_bfloat16_stays_close_with_or_without_native_products(tiny, tiny_folder,
     assert narrow.weights.dtype == (torch.bfloat16 if native else torch.float32)
     assert core_of(narrow).runner.backends.experts.name == "torch (batched products)"
     assert relative_error(logits_of(narrow)[0], logits_of(tiny)[0]) < 0.15
-
-
-def test_fp8_quantises_the_experts_while_loading(tiny, tiny_folder):
-    quantized = load(Checkpoint(str(tiny_folder)), EngineOptions(quantization="fp8"))
-    assert all(layer.moe.gate_up.values.dtype == FP8 for layer in quantized.weights.layers)
-    torch.testing.assert_close(logits_of(quantized), logits_of(quantized, fast=False), atol=1e-3, rtol=1e-3)
-    assert 0 < relative_error(logits_of(quantized)[0], logits_of(tiny)[0]) < 0.15
-    image = decode(encoded(noise(1)), {"max_soft_tokens": 70})
-    torch.testing.assert_close(quantized.vision.embed(image), tiny.vision.embed(image))
-
-
-def test_the_compressed_tensors_layout_equals_its_dequantised_weights(folder, tmp_path):
-    stored, plain = {}, load_file(folder / "model.safetensors")
-
-    def compress(name, matrix):
-        values, scales = vars(quantize_fp8(matrix)).values()
-        stored[name], stored[f"{name}_scale"] = values, scales.bfloat16()
-        matrix.copy_(values.float() * scales.bfloat16())
-
-    for name, tensor in plain.items():
-        if ".experts." in name:
-            prefix, _, kind = name.rpartition(".")
-            for expert, matrices in enumerate(tensor):
-                parts = (
-                    {"down": matrices}
-                    if kind == "down_proj"
-                    else dict(zip(("gate", "up"), matrices.chunk(2), strict=True))
-                )
-                for part, matrix in parts.items():
-                    compress(f"{prefix}.{expert}.{part}_proj.weight", matrix)
-        elif re.search(r"decoder.layers.*(self_attn|mlp)\.\w+_proj", name):
-            compress(name, tensor)
-        else:
-            stored[name] = tensor
-    twin = shutil.copytree(folder, tmp_path / "twin")
-    save_file(plain, twin / "plain.safetensors", {"format": "pt"})
-    (twin / "plain.safetensors").replace(twin / "model.safetensors")
-    save_file(stored, folder / "stored.safetensors")
-    (folder / "model.safetensors").unlink()
-    edit_json(folder / "config.json", quantization_config=compressed(FP8_CHANNELS))
-
-    found, expected = (load(Checkpoint(str(each)), EngineOptions()) for each in (folder, twin))
-    layer = found.weights.layers[0]
-    assert {each.values.dtype for each in (layer.moe.down, layer.qkv.matrix, layer.dense.gate_up.matrix)} == {FP8}
-    torch.testing.assert_close(logits_of(found), logits_of(expected), atol=1e-3, rtol=1e-3)
 
 
 def test_the_device_map_covers_the_model_and_keeps_tied_layers_together(reference):

@@ -6,11 +6,13 @@ from dataclasses import replace
 import torch
 
 from serve_app.blocks import Block, Job, Sampling
-from serve_app.engine.loading.placement import GIB
 from serve_app.engine.model.kv_cache import PageLayout
 from serve_app.engine.options import EngineOptions
 from serve_app.engine.startup import build_core
 from serve_app.errors import RequestError
+from serve_app.model_files.footprint import GIB
+from serve_app.tools.logits import our_logits
+from tests.support.checkpoints import CANVAS
 
 
 def prompt_of(length, seed=0):
@@ -34,6 +36,14 @@ def core_of(model, backends=None, stops=False, pages=800, **options):
         for memory in core.runner.cache.memory.values():
             memory.fill_(torch.nan)
     return core
+
+
+def logits_of(model, backends=None, **job_fields):
+    return our_logits(core_of(model, backends), prompt_of(30), prompt_of(CANVAS, 1), **job_fields)
+
+
+def relative_error(found, expected):
+    return ((found - expected).norm() / expected.norm()).item()
 
 
 class Run:

@@ -1,4 +1,4 @@
-"""Load a checkpoint through transformers and accelerate."""
+"""Load a checkpoint. transformers gives the architecture and the vision tower; the tensors are read one at a time."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,15 +7,16 @@ from typing import Any
 
 import torch
 from accelerate import init_empty_weights
-from safetensors import SafetensorError
 from torch import Tensor
 from transformers import DiffusionGemmaConfig, DiffusionGemmaForBlockDiffusion
 
 from serve_app.checkpoint import Checkpoint
 from serve_app.engine.decoding.config import DenoisingConfig
-from serve_app.engine.loading.assembly import assemble
-from serve_app.engine.loading.placement import activation_dtype, device_map, devices_for
-from serve_app.engine.loading.source import Source
+from serve_app.engine.loading.adapters import Adapters
+from serve_app.engine.loading.assembly import Recipe, assemble
+from serve_app.engine.loading.inventory import Inventory
+from serve_app.engine.loading.placement import activation_dtype, device_map, devices_for, room_on
+from serve_app.engine.loading.source import Shape, Source
 from serve_app.engine.loading.tensor_files import TensorFiles
 from serve_app.engine.model.vision import Vision
 from serve_app.engine.model.weights import Weights
@@ -32,34 +33,39 @@ class LoadedModel:
 
 
 def load(checkpoint: Checkpoint, options: EngineOptions) -> LoadedModel:
+    devices, dtype = devices_for(options), weight_dtype(checkpoint, options)
+    if shortage := room_on(devices).shortage(checkpoint.footprint(), options.quantization, options.dtype):
+        raise checkpoint.repository.error(shortage)
+    model = empty_model(_config(checkpoint), dtype)
+    adapters = Adapters(checkpoint.adapters, shapes_of(model))
+    activations = activation_dtype(dtype, devices[0], options.kernels)
+    # A CPU that computes in float32 widens its dense weights once, unless 4 bits show that memory is short.
+    is_packed = options.quantization == "nvfp4" or checkpoint.expert_format() in ("nvfp4", "int4")
+    recipe = Recipe(activations, dtype if is_packed else activations, options.quantization, adapters)
     try:
-        return _load(checkpoint, options)
+        tensors = TensorFiles(checkpoint.tensor_files())
+        weights, vision = read_weights(model, tensors, devices, recipe, checkpoint.image_settings())
     except torch.OutOfMemoryError:
         raise StartupError(
-            "the weights do not fit the GPU: set quantization to fp8, or raise gpus_per_replica"
+            "the GPU ran out of memory while loading. Stop other work, set quantization, or raise gpus_per_replica"
         ) from None
-    except (OSError, SafetensorError) as error:
-        raise StartupError(f"model: the weights cannot be read: {str(error).partition(chr(10))[0]}") from None
-
-
-def _load(checkpoint: Checkpoint, options: EngineOptions) -> LoadedModel:
-    quantize = options.quantization == "fp8"
-    devices, dtype = devices_for(options), weight_dtype(checkpoint, options)
-    if quantize or checkpoint.config().get("quantization_config"):
-        with init_empty_weights(include_buffers=False):
-            model = DiffusionGemmaForBlockDiffusion._from_config(_config(checkpoint), dtype=dtype)
-        tensors: Mapping[str, Tensor] = TensorFiles(checkpoint.weights_folder())
-    else:
-        model = load_reference(checkpoint, options)
-        tensors = model.state_dict()
-    source = Source(tensors, dtype, activation_dtype(dtype, devices[0], options.kernels), devices[0])
-    weights = assemble(model, source, devices, quantize)
-    names = ("vision_tower", "embed_vision")
-    tower, projection = (
-        _filled(getattr(model.model.encoder, name), source.under(f"model.encoder.{name}")) for name in names
-    )
-    vision = Vision(tower, projection, source.device, checkpoint.image_settings())
     return LoadedModel(weights, denoising_config(checkpoint), vision, checkpoint.find("tokenizer.json"))
+
+
+def read_weights(
+    model: Any,
+    stored: Mapping[str, Tensor],
+    devices: list[torch.device],
+    recipe: Recipe,
+    image_settings: dict[str, Any],
+) -> tuple[Weights, Vision]:
+    shapes = shapes_of(model)
+    source = Source(Inventory(stored, shapes), shapes, model.dtype, devices[0])
+    tower, projection = (
+        _filled(getattr(model.model.encoder, name), source.under(f"model.encoder.{name}"))
+        for name in ("vision_tower", "embed_vision")
+    )
+    return assemble(model, source, devices, recipe), Vision(tower, projection, source.device, image_settings)
 
 
 def load_reference(checkpoint: Checkpoint, options: EngineOptions, offload: bool = False) -> Any:
@@ -78,10 +84,20 @@ def load_reference(checkpoint: Checkpoint, options: EngineOptions, offload: bool
 
 
 def share_weights(model: Any, kernels: str = "auto") -> Weights:
-    """Our weights over a transformers model's own tensors, so that both fit on one card."""
+    """Our weights over a transformers model's own experts, so that both fit on one card."""
     devices = list(dict.fromkeys(layer.layer_scalar.device for layer in model.model.decoder.layers))
-    working_dtype = activation_dtype(model.dtype, devices[0], kernels)
-    return assemble(model, Source(model.state_dict(), model.dtype, working_dtype, devices[0]), devices)
+    activations = activation_dtype(model.dtype, devices[0], kernels)
+    source = Source(model.state_dict(), shapes_of(model), model.dtype, devices[0])
+    return assemble(model, source, devices, Recipe(activations, activations))
+
+
+def empty_model(config: Any, dtype: torch.dtype) -> Any:
+    with init_empty_weights(include_buffers=False):
+        return DiffusionGemmaForBlockDiffusion._from_config(config, dtype=dtype)
+
+
+def shapes_of(model: Any) -> dict[str, Shape]:
+    return {name: tensor.shape for name, tensor in model.state_dict().items()}
 
 
 def denoising_config(checkpoint: Checkpoint) -> DenoisingConfig:
@@ -92,9 +108,7 @@ def denoising_config(checkpoint: Checkpoint) -> DenoisingConfig:
 
 
 def weight_dtype(checkpoint: Checkpoint, options: EngineOptions) -> torch.dtype:
-    config = checkpoint.config()
-    stored = config.get("dtype") or config.get("torch_dtype") or "bfloat16"
-    return getattr(torch, stored if options.dtype == "auto" else options.dtype)
+    return getattr(torch, checkpoint.dtype() if options.dtype == "auto" else options.dtype)
 
 
 def _filled(module: torch.nn.Module, source: Source) -> torch.nn.Module:

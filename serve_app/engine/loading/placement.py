@@ -11,11 +11,11 @@ import torch
 from serve_app.engine.model.kv_cache import PageLayout
 from serve_app.engine.options import EngineOptions
 from serve_app.errors import StartupError
+from serve_app.model_files.footprint import CUDA_BYTES, GIB, WORKING_BYTES, Room
 
 logger = logging.getLogger(__name__)
 
-GIB = 2**30
-_STEP_HEADROOM = 3 * GIB  # for the graphs, and for the working memory of a prefill chunk and of the vision tower
+_ROW_BYTES = 2**17  # of working memory, for each row of a pass at the published widths
 _DECODER_LAYERS, _ENCODER_LAYERS = "model.decoder.layers", "model.encoder.language_model.layers"
 _UNLAYERED = [
     *(f"model.decoder.{name}" for name in ("embed_tokens", "norm", "rotary_emb", "self_conditioning")),
@@ -31,6 +31,14 @@ def devices_for(options: EngineOptions) -> list[torch.device]:
     if found < options.gpus_per_replica:
         raise StartupError(f"device: torch {torch.__version__} sees {found} GPUs, but needs {options.gpus_per_replica}")
     return [torch.device("cuda", index) for index in range(options.gpus_per_replica)]
+
+
+def room_on(devices: list[torch.device]) -> Room:
+    if devices[0].type == "cpu":
+        return Room(psutil.virtual_memory().total)
+    torch.cuda.empty_cache()
+    free = min(torch.cuda.mem_get_info(device)[0] for device in devices)
+    return Room(len(devices) * (free + CUDA_BYTES), len(devices))  # The driver has taken its share already.
 
 
 def spread(layer_count: int, devices: list[torch.device]) -> list[torch.device]:
@@ -66,9 +74,18 @@ def keep_freed_memory() -> None:
             ctypes.CDLL(None).mallopt(option, size)
 
 
-def cache_pages(layout: PageLayout, kv_cache_gb: float | None) -> int:
+def working_bytes(options: EngineOptions, canvas_length: int) -> int:
+    """What the KV cache must leave free on a card."""
+
+    def rows(each: EngineOptions) -> int:  # of the largest graph, and of the largest pass without one
+        return 3 * each.max_batch_size * canvas_length + each.prefill_chunk
+
+    return WORKING_BYTES + max(rows(options) - rows(EngineOptions()), 0) * _ROW_BYTES
+
+
+def cache_pages(layout: PageLayout, kv_cache_gb: float | None, reserved_bytes: int) -> int:
     """As many as were asked for, or by default as many as the fullest device can spare."""
-    spare = {device: _spare_bytes(device) for device in layout.device_bytes}
+    spare = {device: _spare_bytes(device, reserved_bytes) for device in layout.device_bytes}
     most = max(min(spare[device] // size for device, size in layout.device_bytes.items()), 0)
     if kv_cache_gb is None:
         return most // 4 if torch.device("cpu") in spare else most * 19 // 20
@@ -80,10 +97,10 @@ def cache_pages(layout: PageLayout, kv_cache_gb: float | None) -> int:
     return min(asked, most)
 
 
-def _spare_bytes(device: torch.device) -> int:
+def _spare_bytes(device: torch.device, reserved_bytes: int) -> int:
     if device.type == "cpu":
         return psutil.virtual_memory().available
     if device.type == "meta":  # A dry run's tensors have no storage.
         return sys.maxsize
     torch.cuda.empty_cache()
-    return torch.cuda.mem_get_info(device)[0] - _STEP_HEADROOM
+    return torch.cuda.mem_get_info(device)[0] - reserved_bytes

@@ -40,9 +40,10 @@ class ForwardBatch:
     attention: dict[AttentionShape, AttentionMetadata]
     canvases: CanvasBatch
     images: Sequence[tuple[int, Tensor]] = ()  # a first row, and the embeddings that replace its tokens'
+    adapter_slots: Tensor | None = None  # [rows], if the model has adapters
 
     def for_layers_on(self, device: torch.device) -> "ForwardBatch":
         attention = {shape: metadata.to(device) for shape, metadata in self.attention.items()}
-        return replace(
-            self, positions=self.positions.to(device), is_canvas=self.is_canvas.to(device), attention=attention
-        )
+        slots = None if self.adapter_slots is None else self.adapter_slots.to(device)
+        positions, is_canvas = self.positions.to(device), self.is_canvas.to(device)
+        return replace(self, positions=positions, is_canvas=is_canvas, attention=attention, adapter_slots=slots)

@@ -25,9 +25,10 @@ def attention(
     backends: Backends,
 ) -> Tensor:
     shape, metadata = layer.shape, batch.attention[layer.shape]
-    qkv = layer.qkv(normed, backends).unflatten(1, (-1, shape.head_dim))
+    qkv = layer.qkv(normed, batch.adapter_slots, backends).unflatten(1, (-1, shape.head_dim))
     queries = backends.attention.rotate_and_cache(qkv, layer.qk_norms, rotation, cache, metadata, shape.heads, eps)
-    return layer.attention_output(backends.attention.attend(queries, cache, metadata).flatten(1), backends)
+    attended = backends.attention.attend(queries, cache, metadata)
+    return layer.attention_output(attended.flatten(1), batch.adapter_slots, backends)
 
 
 def feedforward(
@@ -43,8 +44,8 @@ def feedforward(
     norms = backends.norms
     hidden, normed = norms.after_attention(hidden, attended, layer.post_attention_norm, layer.feedforward_norms, eps)
     dense_input, router_input, expert_input = normed
-    dense = layer.dense(dense_input, backends)
-    routed = layer.moe(router_input, expert_input, batch.positions, backends)
+    dense = layer.dense(dense_input, batch.adapter_slots, backends)
+    routed = layer.moe(router_input, expert_input, batch.positions, batch.adapter_slots, backends)
     return norms.after_feedforward(
         hidden, dense, routed, layer.post_feedforward_norms, layer.scalars, batch.is_canvas, next_norm, eps
     )

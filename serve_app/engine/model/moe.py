@@ -17,8 +17,10 @@ class Moe:
     gate_up: Matrix  # [experts, 2 * inner, hidden]
     down: Matrix  # [experts, hidden, inner]
 
-    def __call__(self, router_input: Tensor, expert_input: Tensor, positions: Tensor, backends: Backends) -> Tensor:
+    def __call__(
+        self, router_input: Tensor, expert_input: Tensor, positions: Tensor, slots: Tensor | None, backends: Backends
+    ) -> Tensor:
         """[rows, parts, hidden]. The parts are summed by the kernel that reads them next."""
-        scores = self.router(router_input, backends)
+        scores = self.router(router_input, slots, backends)
         topk_ids, topk_weights = backends.experts.route(scores, self.expert_scales, self.top_k, positions)
         return backends.experts.apply(expert_input, topk_ids, topk_weights, self.gate_up, self.down)

@@ -35,7 +35,8 @@ def _embed(batch: ForwardBatch, weights: Weights, backends: Backends) -> Tensor:
     rows = weights.embedding.index_select(0, token_ids).mul_(weights.embedding_scale)
     if count:
         conditioning = backends.norms.rms_norm(state.conditioning, weights.conditioning_norm, weights.eps)
-        conditioned = weights.conditioning(conditioning, backends).add_(rows[:count])
+        slots = None if batch.adapter_slots is None else batch.adapter_slots[:count]
+        conditioned = weights.conditioning(conditioning, slots, backends).add_(rows[:count])
         rows[:count] = backends.norms.rms_norm(conditioned, None, weights.eps)
     for start, embeddings in batch.images:
         rows[start : start + len(embeddings)] = embeddings

@@ -52,7 +52,7 @@ class Rotary:
 
 @dataclass(frozen=True)
 class Weights:
-    dtype: torch.dtype  # of activations, the KV cache and plain dense weights. The experts' may be narrower.
+    dtype: torch.dtype  # of activations, the KV cache and the embedding. On a CPU other weights may be narrower.
     eps: float
     embedding: Tensor  # also the head
     embedding_scale: float
@@ -64,6 +64,7 @@ class Weights:
     softcap: float
     context_length: int
     bidirectional_images: bool
+    adapters: tuple[str, ...] = ()  # their names, in the order of their slots
 
     @property
     def device(self) -> torch.device:

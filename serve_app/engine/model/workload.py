@@ -13,6 +13,7 @@ def workload_of(weights: Weights, canvas_length: int) -> Workload:
     linears += [linear for layer in layers for linear in layer.linears]
     dense = {_kind(linear.matrix): linear.matrix for linear in linears}
     experts = {(_kind(each.moe.gate_up), _kind(each.moe.down)): (each.moe.gate_up, each.moe.down) for each in layers}
+    lora = {_kind(linear.matrix): linear.lora for linear in linears if linear.lora}
     return Workload(
         dtype=weights.dtype,
         canvas_length=canvas_length,
@@ -22,8 +23,9 @@ def workload_of(weights: Weights, canvas_length: int) -> Workload:
         dense=list(dense.values()),
         experts=list(experts.values()),
         top_k=layers[0].moe.top_k,
+        lora=list(lora.values()),
     )
 
 
 def _kind(matrix: Matrix) -> tuple[object, ...]:
-    return matrix.values.device, matrix.values.dtype, matrix.values.shape
+    return tuple((each.device, each.dtype, each.shape) for each in matrix.tensors)

@@ -17,7 +17,7 @@ class Request:
         self.arrival = next(_arrivals)
         self.owner = job.cache_salt
         self.group = job.request_id or self.arrival
-        self.images = job.images
+        self.images, self.adapter = job.images, job.adapter
         # Its decoder sets these three.
         self.tokens = array("i", job.tokens)  # the prompt, and the reply as far as it is final
         self.lookahead = 0  # positions after the tokens that its next step uses as scratch: a canvas's width
@@ -43,7 +43,8 @@ class Request:
 
     def prefix_keys(self, lengths: Iterable[int]) -> Iterator[PrefixKey]:
         """In rising order, for the lengths that its tokens reach, in one pass over them."""
-        digest, done = hashlib.sha256(hashlib.sha256(self.owner.encode()).digest()), 0
+        # An adapter changes the keys and values, so its prefixes are its own.
+        digest, done = hashlib.sha256(hashlib.sha256(repr((self.owner, self.adapter)).encode()).digest()), 0
         for length in sorted({length for length in lengths if 0 < length <= len(self.tokens)}):
             digest.update(self.tokens[done:length])
             done = length

@@ -1,0 +1,96 @@
+"""Join stored matrices into the larger ones that the kernels take.
+
+Each piece goes straight to its place in the result, so loading needs little memory beyond the weights themselves.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from serve_app.engine.kernels.matrix import BITS, NVFP4_GROUP, QUANTIZERS, Matrix
+from serve_app.engine.loading.source import Shape, Source
+from serve_app.errors import StartupError
+
+_ELEMENTS_AT_ONCE = 2**24  # of experts that are stored as one tensor. Quantising takes about 25 bytes for each.
+
+Piece = tuple[slice | tuple[int, slice], Matrix]  # where it goes, and what
+
+
+def dense_matrix(source: Source, modules: Sequence[str], plain_dtype: torch.dtype) -> Matrix:
+    """The modules' weights, one above the other."""
+    shapes = [source.shape(f"{module}.weight") for module in modules]
+    edges = list(accumulate((shape[0] for shape in shapes), initial=0))
+    parts = (_as(plain_dtype, part) for part in _in_one_format(source, modules, shapes))
+    return _joined(zip(map(slice, edges, edges[1:]), parts, strict=True), edges[-1:])
+
+
+def expert_matrix(source: Source, fused: str, modules: Sequence[str], quantization: str | None) -> Matrix:
+    """`fused` is the name of all the experts' matrix, and `modules` are its parts where they are stored apart."""
+    shape = source.shape(fused)
+    if source.has(fused) and not quantization and source.device.type != "cpu":
+        return Matrix(source.tensor(fused))
+    pieces = _slices(source, fused, shape) if source.has(fused) else _single_experts(source, modules, shape)
+    return _joined(((place, _narrowed(part, quantization)) for place, part in pieces), shape[:2])
+
+
+def quantized_experts(values: Tensor, quantization: str | None) -> Matrix:
+    """For experts that are in memory already, as a benchmark's are."""
+    source = Source({"experts": values}, {"experts": values.shape}, values.dtype, values.device)
+    return expert_matrix(source, "experts", (), quantization)
+
+
+def _slices(source: Source, name: str, shape: Shape) -> Iterator[Piece]:
+    count = max(_ELEMENTS_AT_ONCE // (shape[1] * shape[2]), 1)
+    for experts in (slice(start, start + count) for start in range(0, shape[0], count)):
+        yield experts, Matrix(source.tensor(name, experts))
+
+
+def _single_experts(source: Source, modules: Sequence[str], shape: Shape) -> Iterator[Piece]:
+    rows = shape[1] // len(modules)
+    names = [f"{expert}.{module}" for expert in range(shape[0]) for module in modules]
+    for index, part in enumerate(_in_one_format(source, names, [(rows, shape[2])] * len(names))):
+        expert, half = divmod(index, len(modules))
+        yield (expert, slice(half * rows, (half + 1) * rows)), part
+
+
+def _in_one_format(source: Source, modules: Sequence[str], shapes: Sequence[Shape]) -> Iterator[Matrix]:
+    """As they are stored, or decoded if their formats differ."""
+    alike = len(set(map(source.format, modules))) == 1
+    for module, shape in zip(modules, shapes, strict=True):
+        part = source.matrix(module, shape)
+        yield part if alike else Matrix(part.decoded(source.dtype))
+
+
+def _as(plain_dtype: torch.dtype, matrix: Matrix) -> Matrix:
+    return Matrix(matrix.values.to(plain_dtype)) if matrix.format == "plain" else matrix
+
+
+def _narrowed(matrix: Matrix, quantization: str | None) -> Matrix:
+    """What is stored as narrow already stays as it is."""
+    if quantization is None or BITS[matrix.format] <= BITS[quantization]:
+        return matrix
+    if quantization == "nvfp4" and matrix.shape[-1] % NVFP4_GROUP:
+        raise StartupError(f"quantization: nvfp4 needs widths that 16 divides, not {matrix.shape[-1]}. Use fp8")
+    return QUANTIZERS[quantization](matrix.values if matrix.format == "plain" else matrix.decoded(torch.float32))
+
+
+def _joined(pieces: Iterable[Piece], outer: Shape) -> Matrix:
+    whole = None
+    for place, part in pieces:
+        whole = whole or _empty_like(part, outer)
+        for target, tensor in zip(whole.tensors, part.tensors, strict=True):
+            if target.shape[-1] != tensor.shape[-1]:
+                raise StartupError("model: matrices that Easel fuses have unequal groups. Name another checkpoint")
+            target[place] = tensor
+    assert whole
+    return whole
+
+
+def _empty_like(part: Matrix, outer: Shape) -> Matrix:
+    whole = part.map(lambda each: each.new_empty(*outer, each.shape[-1]))
+    if part.values.device.type != "cpu" or part.packed:
+        return whole
+    # A CPU multiplies a few rows by a matrix faster if the matrix is stored by columns.
+    return Matrix(whole.values.view(whole.values.mT.shape).mT, whole.scales)

@@ -1,0 +1,83 @@
+"""Account for every stored tensor before any is loaded. One that went unread would change the model in silence."""
+
+import re
+from collections.abc import Collection, Iterator, Mapping
+
+import torch
+from torch import Tensor
+
+from serve_app.errors import StartupError
+
+_DECODER, _ENCODER = "model.decoder.", "model.encoder.language_model."
+_QUANTIZED_PART = re.compile(r"\.weight_(packed|scale|scale_2|global_scale)$")
+_SINGLE_EXPERT = re.compile(r"experts\.\d+\.(gate|up|down)_proj\.weight$")
+# For quantising activations or the cache, which Easel does not do by stored scales; or known from the config.
+_NOT_NEEDED = re.compile(r"[._]((input|output)_(global_scale|scale|zero_point)|[qkv]_scale|weight_shape|inv_freq)$")
+
+
+class Inventory(Mapping[str, Tensor]):
+    """The stored tensors, with each tied one under the decoder's name."""
+
+    def __init__(self, stored: Mapping[str, Tensor], expected: Collection[str]) -> None:
+        self._stored = stored
+        prefix = "" if any(name.startswith("model.") for name in stored) else "model."  # saved without its head
+        self._names = {prefix + name: name for name in stored if not _is_unneeded(name, stored)}
+        own_modules = {name.rpartition(".")[0] for name in self._names}
+        for name in [name for name in self._names if _twin_of(name) != name]:
+            self._merge(name, _twin_of(name), own_modules)
+        if unknown := [name for name in self._names if _described_as(name) not in expected]:
+            raise StartupError(f"model: the weights have a tensor {min(unknown)}{_explain(min(unknown))}")
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._stored[self._names[name]]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def _merge(self, name: str, twin: str, own_modules: Collection[str]) -> None:
+        if twin.rpartition(".")[0] not in own_modules:
+            self._names[twin] = self._names[name]
+        elif twin not in self or not _are_equal(self[name], self[twin]):
+            raise StartupError(
+                f"model: the weights are not tied: {name} differs from {twin}, and Easel keeps one set for both. "
+                "If a LoRA was merged into them, serve its base and list the LoRA in adapters"
+            )
+        del self._names[name]
+
+
+def _is_unneeded(name: str, stored: Collection[str]) -> bool:
+    module, _, part = name.rpartition(".")
+    # Only integers can be asymmetric, but some tools store zeros for FP8 too.
+    return bool(_NOT_NEEDED.search(name)) or (part == "weight_zero_point" and f"{module}.weight_packed" not in stored)
+
+
+def _twin_of(name: str) -> str:
+    if name.startswith(_ENCODER) and not name.endswith(".layer_scalar"):
+        return _DECODER + name.removeprefix(_ENCODER)
+    return f"{_DECODER}embed_tokens.weight" if name == "lm_head.weight" else name
+
+
+def _described_as(name: str) -> str:
+    """Its name in transformers' unquantised model."""
+    plain = _QUANTIZED_PART.sub(".weight", name)
+    return _SINGLE_EXPERT.sub(lambda match: f"experts.{'down' if match[1] == 'down' else 'gate_up'}_proj", plain)
+
+
+def _explain(name: str) -> str:
+    if re.search(r"lora_|\.base_layer\.", name):
+        return ", which is part of a LoRA. Serve its base, save the LoRA with peft, and list it in adapters"
+    if name.endswith(("_zero_point", "_g_idx")):
+        return ": asymmetric or reordered int4, which Easel cannot read. Name a symmetric int4 or an NVFP4 checkpoint"
+    return " that config.json does not describe. Download both from one revision, and check any config_dir"
+
+
+def _are_equal(one: Tensor, other: Tensor) -> bool:
+    if one.dtype == other.dtype:  # As bytes, since torch cannot compare FP8.
+        return one.shape == other.shape and torch.equal(*(each.reshape(-1).view(torch.uint8) for each in (one, other)))
+    return torch.equal(one.float(), other.float())

@@ -1,0 +1,144 @@
+"""What start-up says of a folder before it loads anything."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from serve_app.checkpoint import Checkpoint
+from serve_app.errors import StartupError
+from serve_app.gemma.template import stop_token_warning
+from serve_app.model_files.adapter import Adapter
+from tests.support import adapters
+from tests.support.checkpoints import edit_json
+from tests.support.layouts import FP8_CHANNELS, INT4_GROUPS, compressed, save_shards
+
+INDEX = "model.safetensors.index.json"
+
+
+def refusal(model, **fields):
+    with pytest.raises(StartupError) as raised:
+        Checkpoint(str(model), **fields).pinned().check()
+    assert "\n" not in str(raised.value)
+    return str(raised.value)
+
+
+@pytest.fixture
+def sharded(folder):
+    save_shards(load_file(folder / "model.safetensors"), folder)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "llama"}, "is a 'llama' model"),
+        ({"tie_word_embeddings": False}, "untied embeddings"),
+        ({"text_config": {}}, "missing or wrong entry"),
+        ({"quantization": {"group_size": 64, "bits": 4}}, "is quantised for MLX. Name the checkpoint that it was made"),
+        ({"quantization_config": {"quant_method": "awq"}}, "awq quantization. Easel reads bf16, FP8, NVFP4"),
+        ({"quantization_config": {"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}}, "modelopt's W4A8_AWQ"),
+        ({"quantization_config": compressed(FP8_CHANNELS | {"strategy": "block"})}, "8-bit float by block"),
+        ({"quantization_config": compressed(INT4_GROUPS | {"symmetric": False})}, "asymmetric 4-bit int"),
+        ({"quantization_config": compressed(INT4_GROUPS | {"type": "float"})}, "4-bit float by group of 32"),
+        ({"quantization_config": compressed(INT4_GROUPS) | {"transform_config": {"R1": {}}}}, "rotated"),
+    ],
+)
+def test_another_architecture_or_format_is_refused_by_name(folder, changes, message):
+    edit_json(folder / "config.json", **changes)
+    assert message in refusal(folder)
+
+
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "model.safetensors"])
+def test_a_missing_file_is_named(folder, name):
+    (folder / name).unlink()
+    assert f"has no {name.removeprefix('model')}" in refusal(folder)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda path: path.write_bytes(path.read_bytes()[:-1]), "has a model-1.safetensors that is cut off"),
+        (lambda path: path.write_bytes(b""), "has a model-1.safetensors that is cut off"),
+        (lambda path: path.write_text("version https://git-lfs.github.com/spec/v1\n"), "Run git lfs pull"),
+        (lambda path: path.unlink(), "has no model-1.safetensors, which its index lists"),
+        (lambda path: save_file({"other": torch.ones(1)}, path), "in model-1.safetensors, where its index puts it"),
+        (lambda path: save_file({"other": torch.ones(1)}, path, {"format": "mlx"}), "has MLX weights"),
+        (lambda path: path.with_name(INDEX).write_text('{"weight_map": []}'), "without a weight_map"),
+        (lambda path: path.with_name(INDEX).write_text('{"weight_map": {'), f"{INDEX} is not valid JSON"),
+    ],
+)
+def test_a_damaged_shard_or_index_is_named(sharded, damage, message):
+    damage(sharded / "model-1.safetensors")
+    assert message in refusal(sharded)
+
+
+def test_without_an_index_shards_may_not_disagree(sharded):
+    expected = Checkpoint(str(sharded)).tensor_files()
+    (sharded / INDEX).unlink()
+    assert Checkpoint(str(sharded)).tensor_files() == expected
+    shutil.copy(sharded / "model-0.safetensors", sharded / "old.safetensors")
+    assert "in model-0.safetensors and in old.safetensors. Remove the older file" in refusal(sharded)
+
+
+def test_an_index_may_be_saved_on_windows_or_outlive_all_its_shards(sharded, tiny_folder):
+    text = json.dumps(json.loads((sharded / INDEX).read_text()), indent=1)
+    (sharded / INDEX).write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
+    assert len(set(Checkpoint(str(sharded)).tensor_files().values())) == 2
+    for shard in sharded.glob("model-*"):
+        shard.unlink()
+    shutil.copy(tiny_folder / "model.safetensors", sharded)
+    assert set(Checkpoint(str(sharded)).tensor_files().values()) == {sharded / "model.safetensors"}
+
+
+def test_gguf_is_named_as_a_file_a_folder_or_beside_a_config(folder, tmp_path):
+    (folder / "model.safetensors").rename(folder / "Q4_K_M.GGUF")
+    assert "is a GGUF file" in refusal(folder / "Q4_K_M.GGUF")
+    assert "Its weights are GGUF" in refusal(folder)
+    (folder / "config.json").unlink()
+    assert "Its weights are GGUF" in refusal(folder)
+    assert "is a file. Name the folder" in refusal(folder / "tokenizer.json")
+
+
+def test_an_adapter_is_not_a_model_and_is_not_passed_over_beside_one(folder, tmp_path):
+    adapter = adapters.write(tmp_path / "sql")
+    assert "is a LoRA adapter, not a model. Set model to its base" in refusal(adapter)
+    shutil.copytree(adapter, folder, dirs_exist_ok=True)
+    assert "has a LoRA adapter beside its weights" in refusal(folder)
+    assert "beside its weights" in refusal(folder, adapters=(Adapter.of("other", str(adapter)),))
+    listed = Checkpoint(str(folder), adapters=(Adapter.of("sql", str(folder)),))
+    listed.check()
+    assert set(listed.tensor_files().values()) == {folder / "model.safetensors"}
+    (folder / "model.safetensors").unlink()
+    assert "is a LoRA adapter, not a model" in refusal(folder)
+
+
+def test_a_folder_of_the_hubs_cache_serves_its_main_or_the_revision_named(tiny_folder, tmp_path):
+    cache, old, new = tmp_path / "models--ann--tiny", "a" * 40, "b" * 40
+    shutil.copytree(tiny_folder, cache / "snapshots" / old)
+    assert Checkpoint(str(cache)).pinned().revision == old
+    shutil.copytree(tiny_folder, cache / "snapshots" / new)
+    assert f"has no revision main. Set revision to one that it holds: {old}, {new}" in refusal(cache)
+    (cache / "refs").mkdir()
+    (cache / "refs/main").write_text(new)
+    pinned = Checkpoint(str(cache)).pinned()
+    (cache / "refs/main").write_text(f"{old}\r\n")
+    assert (pinned.name, pinned.weights_folder().name) == ("ann/tiny", new)
+    assert Checkpoint(str(cache)).weights_folder().name == old
+    assert Checkpoint(str(cache), revision=new).weights_folder().name == new
+    assert "is a folder, which has no revisions" in refusal(tiny_folder, revision="main")
+
+
+def test_a_relative_folder_is_the_same_from_any_other(folder, monkeypatch):
+    monkeypatch.chdir(folder.parent)
+    pinned = Checkpoint(folder.name).pinned()
+    monkeypatch.chdir(folder)
+    assert pinned.weights_folder() == folder
+
+
+def test_a_lost_stop_token_is_warned_of(folder, vocabulary):
+    assert stop_token_warning(Checkpoint(str(folder)), vocabulary) is None
+    (folder / "generation_config.json").unlink()
+    assert "<|tool_response> is not a stop token" in stop_token_warning(Checkpoint(str(folder)), vocabulary)
