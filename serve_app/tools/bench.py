@@ -13,6 +13,7 @@ from serve_app.tools.load_test import Traffic, load_test
 from serve_app.tools.report import Report, Row
 
 _SCENARIOS = ("step", "prefill", "clients", "prefix", "long", "memory", "http")
+_LAYOUTS = ("bf16", "fp8", "nvfp4", "int4")
 _CONTEXTS = {"cpu": [1000, 4000], "cuda": [1000, 4000, 32_000, 128_000]}
 
 
@@ -33,7 +34,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="easel bench", description=__doc__)
     parser.add_argument("--json", type=Path, help="also write the rows to this file")
     engine = parser.add_argument_group("the engine, on random weights")
-    engine.add_argument("--dry-run", action="store_true", help="count a step's launches on an H100; needs no GPU")
+    engine.add_argument("--dry-run", action="store_true", help="count a step's launches and memory; needs no GPU")
     engine.add_argument("--shape", choices=["eighth", "full"], help="default: eighth, or full in a dry run")
     engine.add_argument(
         "--scenarios", nargs="+", choices=[*_SCENARIOS, "all"], default=["step", "prefill"], help="http needs Ray"
@@ -41,8 +42,13 @@ def _parser() -> argparse.ArgumentParser:
     engine.add_argument("--contexts", nargs="+", type=_context, help="default: 1000 4000, and on a GPU 32000 128000")
     engine.add_argument("--device", choices=["cuda", "cpu"], help="default: cuda if there is one")
     engine.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
-    engine.add_argument("--quantization", choices=["fp8"])
-    engine.add_argument("--fp8-dense", action="store_true", help="attention and the dense MLP in FP8 too")
+    engine.add_argument("--quantization", choices=["fp8", "nvfp4"], help="of the experts, as the setting does")
+    engine.add_argument(
+        "--layout", choices=_LAYOUTS, help="a published checkpoint's; default: bf16, or fp8 in a dry run"
+    )
+    engine.add_argument(
+        "--fp8-dense", action="store_const", dest="layout", const="fp8", help="the same as --layout fp8"
+    )
     engine.add_argument("--kernels", choices=["auto", "triton", "torch"], default="auto")
     engine.add_argument("--compile", action=argparse.BooleanOptionalAction, help="default: on a GPU only")
     engine.add_argument("--cuda-graphs", action=argparse.BooleanOptionalAction, default=True)
@@ -80,17 +86,21 @@ def _load_test(args: argparse.Namespace) -> Iterator[Row]:
 
 
 def _dry_run(args: argparse.Namespace) -> Iterator[Row]:
-    """In the published FP8 layout, unless a flag names another."""
+    """With an H100's kernels, or for 4 bits an RTX 4090's."""
     from serve_app.engine.options import EngineOptions
-    from serve_app.tools.dry_run import DryRun
-    from serve_app.tools.shapes import weights_without_storage
+    from serve_app.tools.dry_run import H100, RTX_4090
+    from serve_app.tools.memory import MemoryCount
 
     if not find_spec("triton"):
         raise StartupError("--dry-run follows Triton's kernels, so it needs the package: pip install triton")
     if args.kernels == "torch":
         raise StartupError("--dry-run cannot follow --kernels torch, whose launches depend on the tensors' values")
-    weights = weights_without_storage(args.shape or "full", True, fp8_dense=args.fp8_dense or not args.quantization)
-    yield from DryRun(weights, EngineOptions(kernels=args.kernels, cuda_graphs=args.cuda_graphs)).rows()
+    layout = args.layout or ("bf16" if args.quantization else "fp8")
+    options = EngineOptions(quantization=args.quantization, kernels=args.kernels, cuda_graphs=args.cuda_graphs)
+    target = RTX_4090 if {layout, args.quantization} & {"nvfp4", "int4"} else H100
+    count = MemoryCount(args.shape or "full", layout, options, target)
+    yield from count.run.rows()
+    yield count.row()
 
 
 def _benchmark(args: argparse.Namespace) -> Iterator[Row]:
@@ -111,11 +121,16 @@ def _benchmark(args: argparse.Namespace) -> Iterator[Row]:
         print("Leaving out the http scenario, which needs Ray.", file=sys.stderr)
         scenarios.remove("http")
     paths = {"kernels": args.kernels, "compile": args.compile, "cuda_graphs": args.cuda_graphs}
-    options = EngineOptions(device, args.dtype, "fp8" if args.fp8_dense else args.quantization, **paths)
+    layout = args.layout or "bf16"
+    if args.quantization and layout not in ("bf16", args.quantization):
+        raise StartupError(f"--layout {layout} is quantised already, so leave out --quantization")
+    if "http" in scenarios and layout == "int4":
+        raise StartupError("the http scenario quantises while loading, which cannot make int4")
+    options = EngineOptions(device, args.dtype, args.quantization if layout == "bf16" else layout, **paths)
     versions = {"torch": torch.__version__, "transformers": transformers.__version__}
     yield {"scenario": "setup", "shape": shape, "dtype": args.dtype, "on": describe(torch.device(device))} | versions
     contexts = args.contexts or _CONTEXTS[device]
-    yield from Benchmark(Setup(shape, options, args.fp8_dense, scenarios, contexts, args.steps, args.repeats)).rows()
+    yield from Benchmark(Setup(shape, options, layout, scenarios, contexts, args.steps, args.repeats)).rows()
 
 
 if __name__ == "__main__":

@@ -5,12 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from serve_app.engine.core import Core
-from serve_app.engine.decoding.config import DenoisingConfig
 from serve_app.engine.kernels.backends import Backends
 from serve_app.engine.kernels.choice import candidates
 from serve_app.engine.kernels.target import Target
 from serve_app.engine.loading.loader import LoadedModel
-from serve_app.engine.model.weights import Weights
 from serve_app.engine.model.workload import workload_of
 from serve_app.engine.options import EngineOptions
 from serve_app.engine.startup import build_core, warm_up
@@ -19,19 +17,19 @@ from serve_app.tools.contestants import Easel, random_job
 from serve_app.tools.report import Row
 from serve_app.tools.tracing import Trace, Tracer
 
-H100 = Target.card(90, multiprocessors=132)
+H100, RTX_4090 = Target.card(90, multiprocessors=132), Target.card(89, multiprocessors=128)
 _CONTEXT = 4000
 _SETTINGS: list[dict[str, Any]] = [{}, {"temperature": 0}, {"top_p": 0.9}, {"top_k": 40, "temperature": 0.7}]
 
 
 class DryRun:
-    def __init__(self, weights: Weights, options: EngineOptions, target: Target = H100) -> None:
+    def __init__(self, model: LoadedModel, options: EngineOptions, target: Target = H100) -> None:
         self.tracer = Tracer()
         options = replace(options, kv_cache_gb=options.kv_cache_gb or 40)
         # Without values there is nothing for a self-check to compare, so each operation gets its first candidate.
-        found = candidates(workload_of(weights, shapes.CANVAS), target, options.kernels, compile=False)
+        found = candidates(workload_of(model.weights, shapes.CANVAS), target, options.kernels, compile=False)
         backends = Backends(**{operation: each[0].build() for operation, each in found.items() if each})
-        self.core: Core = build_core(LoadedModel(weights, DenoisingConfig(shapes.CANVAS, ())), options, backends)
+        self.core: Core = build_core(model, options, backends)
         with self.tracer.tracing() as self.warm_up:
             warm_up(self.core, options, lambda: self.tracer.record)
 

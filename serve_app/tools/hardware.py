@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from math import prod
 from pathlib import Path
 
 import psutil
@@ -44,13 +45,15 @@ def floor_ms(weights: Weights, limits: Limits, batch: int, width: int, context: 
     size = 2.0 * weights.embedding.nbytes  # for the head, and for the expected embedding
     products = 2 * weights.embedding.numel()
     for layer in weights.layers:
-        shape, experts = layer.shape, [layer.moe.gate_up.values, layer.moe.down.values]
+        shape, experts = layer.shape, [layer.moe.gate_up[0], layer.moe.down[0]]
         keys = min(context, shape.window or context) + width
         size += sum(each.nbytes for each in tensors_in(layer.linears))
-        size += experts_reached * sum(each[0].nbytes for each in experts)
+        size += experts_reached * sum(each.nbytes for each in tensors_in(experts))
         size += batch * keys * 2 * shape.kv_heads * shape.head_dim * weights.dtype.itemsize
-        products += sum(linear.matrix.values.numel() for linear in layer.linears)
-        products += layer.moe.top_k * sum(each[0].numel() for each in experts) + 2 * shape.heads * shape.head_dim * keys
+        products += sum(prod(linear.matrix.shape) for linear in layer.linears)
+        products += (
+            layer.moe.top_k * sum(prod(each.shape) for each in experts) + 2 * shape.heads * shape.head_dim * keys
+        )
     return 1000 * max(size / limits.bytes_per_second, 2 * batch * width * products / limits.flops)
 
 

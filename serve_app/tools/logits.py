@@ -1,13 +1,15 @@
 """The logits of two steps on one canvas, from transformers and from our engine. The second step is conditioned."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import LogitsProcessorList
 
-from serve_app.blocks import Block, Job, Sampling
+from serve_app.blocks import Block, Job, PlacedImage, Sampling
 from serve_app.engine.core import Core
 from serve_app.engine.decoding.decoder import Progress
 from serve_app.engine.model.head import Head
@@ -30,12 +32,41 @@ def reference_logits(model: Any, prompt: list[int], canvas: list[int]) -> Tensor
 
 
 @torch.inference_mode()
-def our_logits(core: Core, prompt: list[int], canvas: list[int]) -> Tensor:
+def reference_logits_with_images(
+    model: Any, prompt: list[int], canvas: list[int], images: Iterable[PlacedImage], image_settings: dict[str, Any]
+) -> Tensor:
+    """[1, canvas, vocabulary]. Through `generate`, since in transformers 5.17 a forward pass drops the images' mask."""
+    from PIL import Image
+    from transformers import Gemma4ImageProcessorPil
+
+    pixels = [Image.frombytes("RGB", (each.image.width, each.image.height), each.image.rgb) for each in images]
+    inputs = Gemma4ImageProcessorPil(**image_settings)(pixels, do_resize=False, return_tensors="pt").to(model.device)
+    tokens, seen = torch.tensor([prompt], device=model.device), []
+
+    def keep(tokens: Tensor, logits: Tensor) -> Tensor:
+        seen.append(logits.clone())
+        return logits
+
+    model.generate(
+        tokens,
+        decoder_input_ids=torch.tensor([canvas], device=model.device),
+        pixel_values=inputs["pixel_values"],
+        image_position_ids=inputs["image_position_ids"],
+        mm_token_type_ids=(tokens == model.config.image_token_id).long(),
+        logits_processor=LogitsProcessorList([keep]),
+        max_new_tokens=len(canvas),
+        max_denoising_steps=1,
+    )
+    return seen[0]
+
+
+@torch.inference_mode()
+def our_logits(core: Core, prompt: list[int], canvas: list[int], **job_fields: Any) -> Tensor:
     """[2, canvas, vocabulary], by the path that a request takes: the scheduler, the pages and any graphs."""
     if len(prompt) >= core.capacity():
         raise ContextOverflow.of(len(prompt), core.capacity() - 1)
     decoder, easel = _SameCanvasTwice(prompt, canvas), Easel(core)
-    core.add(Sequence(Job(prompt, 1), decoder, easel.updates.append))
+    core.add(Sequence(Job(prompt, 1, **job_fields), decoder, easel.updates.append))
     easel.run()
     return torch.stack([Head(core.model.weights).logits(hidden) for hidden in decoder.hidden])
 

@@ -31,8 +31,8 @@ class Benchmark:
         self._bench = Workbench(setup, longest_prompt=max(_LONG_PROMPTS))
 
     def rows(self) -> Iterator[Row]:
-        if self._bench.fp8_error is not None:
-            yield {"scenario": "fp8", "error_of_a_layers_experts": self._bench.fp8_error}
+        if self._bench.error is not None:
+            yield {"scenario": self._setup.options.quantization, "error_of_a_layers_experts": self._bench.error}
         described = describe_engine(self._bench.easel.core)
         yield {"scenario": "engine", "activations": described["activations"], **described["backends"]}
         measures = {"step": self._steps, "prefill": self._prefill, "clients": self._clients, "prefix": self._prefix}

@@ -1,19 +1,23 @@
 """Random weights in the published model's layout: at full size, or with every width divided by eight."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
 import torch
-from accelerate import init_empty_weights
 from torch import Tensor
-from transformers import DiffusionGemmaForBlockDiffusion
+from torch.utils._python_dispatch import _disable_current_modes
 
-from serve_app.engine.kernels.matrix import quantize_fp8
-from serve_app.engine.loading.assembly import assemble, expert_matrix
-from serve_app.engine.loading.source import Source
+from serve_app.engine.decoding.config import DenoisingConfig
+from serve_app.engine.kernels.matrix import QUANTIZERS
+from serve_app.engine.loading import loader
+from serve_app.engine.loading.assembly import Recipe
+from serve_app.engine.loading.fusing import quantized_experts
+from serve_app.engine.loading.loader import LoadedModel
 from serve_app.engine.model.linear import Linear, Mlp
-from serve_app.engine.model.weights import Layer, Weights
+from serve_app.engine.model.weights import Layer
 from serve_app.gemma import blank
+from serve_app.tools.layouts import stored_tensors
 
 CANVAS = 256
 PUBLISHED_VOCABULARY = 262_144
@@ -32,6 +36,16 @@ _LAYOUT = {
     "top_k_experts": 8,
     "max_position_embeddings": 262_144,
 }
+_VISION_TOWER = {
+    "hidden_size": 1152,
+    "intermediate_size": 4304,
+    "num_hidden_layers": 27,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 16,
+    "head_dim": 72,
+    "position_embedding_size": 10_240,
+    "standardize": True,
+}
 
 
 def config_of(shape: str, **changes: Any) -> Any:
@@ -41,15 +55,11 @@ def config_of(shape: str, **changes: Any) -> Any:
     )
 
 
-def empty_model(shape: str, dtype: torch.dtype, **changes: Any) -> Any:
-    with init_empty_weights(include_buffers=False):
-        return DiffusionGemmaForBlockDiffusion._from_config(config_of(shape, **changes), dtype=dtype)
-
-
 def random_model(shape: str, device: str, dtype: torch.dtype, **changes: Any) -> Any:
     """It never converges and never stops, so a request costs exactly the steps that it asks for."""
     torch.manual_seed(0)
-    model = empty_model(shape, dtype, **changes)  # transformers would hold the layers twice before tying them.
+    # Not transformers' own initialisation, which would hold the layers twice before tying them.
+    model = loader.empty_model(config_of(shape, **changes), dtype)
     made: dict[str, Tensor] = {}
     for name, empty in model.named_parameters(remove_duplicate=False):
         twin = name.replace("encoder.language_model", "decoder").replace("lm_head", "model.decoder.embed_tokens")
@@ -67,18 +77,30 @@ def random_model(shape: str, device: str, dtype: torch.dtype, **changes: Any) ->
     return model
 
 
-def weights_without_storage(shape: str, fp8_experts: bool, fp8_dense: bool = False, **changes: Any) -> Weights:
-    model, meta = empty_model(shape, torch.bfloat16, **changes), torch.device("meta")
-    weights = assemble(model, Source(model.state_dict(), torch.bfloat16, torch.bfloat16, meta), [meta])
-    return replace(weights, layers=[in_fp8(layer, fp8_dense) for layer in weights.layers]) if fp8_experts else weights
+def model_without_storage(shape: str, layout: str, quantization: str | None = None, **changes: Any) -> LoadedModel:
+    """What the loader makes of a checkpoint in one of the published layouts, with the published vision tower."""
+    config = config_of(shape, **changes)
+    config.vision_config = type(config.vision_config)(**_VISION_TOWER)
+    with _disable_current_modes():  # An empty model's tensors stand for none on the device.
+        model = loader.empty_model(config, torch.bfloat16)
+        stored = stored_tensors(model, layout)
+    recipe = Recipe(torch.bfloat16, torch.bfloat16, quantization)
+    weights, vision = loader.read_weights(model, stored, [torch.device("meta")], recipe, {})
+    return LoadedModel(weights, DenoisingConfig(CANVAS, ()), vision)
 
 
-def in_fp8(layer: Layer, dense: bool) -> Layer:
-    """The experts, as `quantization: fp8` has them. With `dense`, all that the published FP8 checkpoint has."""
-    gate_up, down = (expert_matrix(matrix.values, quantize=True) for matrix in (layer.moe.gate_up, layer.moe.down))
-    layer = replace(layer, moe=replace(layer.moe, gate_up=gate_up, down=down))
-    if not dense:
-        return layer
-    plain = layer.qkv, layer.attention_output, layer.dense.gate_up, layer.dense.down
-    qkv, output, *mlp = (Linear(quantize_fp8(linear.matrix.values.contiguous())) for linear in plain)
-    return replace(layer, qkv=qkv, attention_output=output, dense=Mlp(*mlp))
+def quantized(layer: Layer, format: str, parts: Collection[str] = ("experts",)) -> Layer:
+    """The parts are those of `LAYOUTS`, and the experts are always among them."""
+    quantize = QUANTIZERS[format]
+
+    def dense(part: str, linear: Linear) -> Linear:
+        return replace(linear, matrix=quantize(linear.matrix.values.contiguous())) if part in parts else linear
+
+    gate_up, down = (quantized_experts(matrix.values, format) for matrix in (layer.moe.gate_up, layer.moe.down))
+    return replace(
+        layer,
+        qkv=dense("self_attn", layer.qkv),
+        attention_output=dense("self_attn", layer.attention_output),
+        dense=Mlp(dense("mlp", layer.dense.gate_up), dense("mlp", layer.dense.down)),
+        moe=replace(layer.moe, gate_up=gate_up, down=down),
+    )

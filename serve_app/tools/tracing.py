@@ -1,19 +1,22 @@
 """Watch the engine run on tensors without storage, and note what a GPU would have been asked to do."""
 
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from serve_app.engine.graphs import PassOutput, Step
 
 aten = torch.ops.aten
+_BLOCK_BYTES = 512  # torch rounds each allocation on a GPU up to this.
 _ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten._unsafe_view}
 
 
@@ -38,12 +41,46 @@ class Trace:
         return len(self.torch_launches) + len(self.triton_launches)
 
 
+def _for_the_compiler(argument: Any) -> Any:
+    """Of a tensor it needs only the type and the alignment. To keep the tensor itself would keep its memory."""
+    return _pointer(argument.dtype, argument.storage_offset() % 16) if isinstance(argument, Tensor) else argument
+
+
+@cache
+def _pointer(dtype: torch.dtype, offset: int) -> Tensor:
+    with _disable_current_modes():
+        return torch.empty(offset + 1, dtype=dtype, device="meta")[offset:]
+
+
+class Ledger:
+    """The bytes that tensors on the device hold."""
+
+    def __init__(self) -> None:
+        self.live = self.peak = 0
+        self._storages: set[int] = set()
+
+    def note(self, tensor: Tensor) -> None:
+        storage = tensor.untyped_storage()
+        if id(storage) not in self._storages:
+            size = -(-storage.nbytes() // _BLOCK_BYTES) * _BLOCK_BYTES
+            self._storages.add(id(storage))
+            self.live += size
+            self.peak = max(self.peak, self.live)
+            weakref.finalize(storage, self._free, id(storage), size)
+
+    def _free(self, storage: int, size: int) -> None:
+        self._storages.remove(storage)
+        self.live -= size
+
+
 class Tracer(TorchDispatchMode):
     """The meta device stands for the GPU. Whatever the host reads from it is zero."""
 
     def __init__(self) -> None:
         super().__init__()
         self.graphs: list[Trace] = []
+        self.memory = Ledger()
+        self.graph_pool_bytes = 0  # The graphs share the working memory of the largest, and keep it for good.
         self._trace = Trace()
 
     @contextmanager
@@ -51,15 +88,19 @@ class Tracer(TorchDispatchMode):
         from triton.runtime.jit import KernelInterface
 
         def launcher(kernel: Any, grid: tuple[int, ...]) -> Any:
-            return lambda *arguments, **constants: self._note_triton(TritonLaunch(kernel, grid, arguments, constants))
+            return lambda *arguments, **constants: self._note_triton(
+                TritonLaunch(kernel, grid, tuple(map(_for_the_compiler, arguments)), constants)
+            )
 
         with self._own_trace() as trace, patch.object(KernelInterface, "__getitem__", launcher), self:
             yield trace
 
     def record(self, step: Step) -> Step:
         """Takes the place of recording a CUDA graph: a replay is one op, and launches all that the recording did."""
+        self.memory.peak = self.memory.live
         with self._own_trace() as graph:
             output = step()
+        self.graph_pool_bytes = max(self.graph_pool_bytes, self.memory.peak - self.memory.live)
         if graph.host_syncs:
             raise RuntimeError("a step that waits for the device cannot be recorded")
         self.graphs.append(graph)
@@ -84,6 +125,7 @@ class Tracer(TorchDispatchMode):
         if result is None:
             result = op(*args, **kwargs)
         tensors = [each for each in tree_leaves((args, result)) if isinstance(each, Tensor)]
+        self._note_allocations(tree_leaves(result), tree_leaves((args, kwargs)))
         on_device = any(each.is_meta and each.numel() for each in tensors)
         if on_device and not op.is_view and op.overloadpacket not in _ALLOCATIONS:
             self._trace.torch_launches.append(str(op))
@@ -99,6 +141,12 @@ class Tracer(TorchDispatchMode):
         if op is aten._to_copy.default and args[0].is_meta and kwargs.get("device") == torch.device("cpu"):
             return torch.zeros(args[0].shape, dtype=kwargs.get("dtype") or args[0].dtype)
         return None
+
+    def _note_allocations(self, results: list[Any], operands: list[Any]) -> None:
+        given = {id(each.untyped_storage()) for each in operands if isinstance(each, Tensor)}
+        for each in results:
+            if isinstance(each, Tensor) and each.is_meta and id(each.untyped_storage()) not in given:
+                self.memory.note(each)
 
     def _note_triton(self, launch: TritonLaunch) -> None:
         self._trace.ops.append(launch.kernel.__name__)

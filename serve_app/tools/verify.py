@@ -4,46 +4,51 @@ import argparse
 import random
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from serve_app.blocks import DecodedImage
 from serve_app.checkpoint import Checkpoint
-from serve_app.conversation import Conversation, Message, Text, Tool
+from serve_app.conversation import Conversation, Image, Message, Text, Tool
+from serve_app.engine.kernels.matrix import BITS
 from serve_app.engine.loading.loader import load, load_reference
 from serve_app.engine.options import EngineOptions
 from serve_app.engine.startup import build_core, describe_engine, warm_up
 from serve_app.errors import RequestError, StartupError
-from serve_app.gemma.prompt import render
+from serve_app.gemma.prompt import Prompt, render
 from serve_app.gemma.vocabulary import Vocabulary
 from serve_app.tools.contestants import Easel, Transformers
 from serve_app.tools.hardware import free_memory
-from serve_app.tools.logits import our_logits, reference_logits
+from serve_app.tools.logits import our_logits, reference_logits, reference_logits_with_images
 from serve_app.tools.report import Report, Row
 
 _WEATHER = Tool("get_weather", "Get the weather for a city.", {"properties": {"city": {"type": "string"}}})
 _LOG = " ".join(f"On day {day} the ferry left at {6 + day % 5} with {day * 7 % 90} aboard." for day in range(80))
+_IMAGES = {Image("noise"): DecodedImage(random.Random(0).randbytes(3 * 288 * 192), 288, 192, 24, digest=b"noise")}
 _CONVERSATIONS = {
     "question": Conversation([Message("user", [Text("Why is the sea salty?")])]),
     "tool": Conversation([Message("user", [Text("What is the weather in Cork?")])], [_WEATHER], thinking=True),
     "past the window": Conversation([Message("user", [Text(f"{_LOG} Sum up this log.")])]),
+    "image": Conversation([Message("user", [*_IMAGES, Text("What is this?")])]),
 }
 _TIMED_CONTEXT, _TIMED_STEPS = 64, 5
 # Two right implementations differ by rounding, and by more where it tips a row to another expert. So the limits are
 # multiples of how far transformers is from itself with another attention kernel, within these bounds.
 _NOISE_MULTIPLE = 3
-_LEAST_LIMIT = {"float32": 1e-3, "half": 0.03, "fp8": 0.15}  # for the median position
+_LEAST_LIMIT = {"float32": 1e-3, "half": 0.03, "fp8": 0.15, "4 bits": 0.35}  # for the median position
 _GREATEST_LIMIT = 0.5
-_LEAST_WRONG = {"float32": 0.05, "half": 0.5, "fp8": 0.7}  # for any one position
+_LEAST_WRONG = {"float32": 0.05, "half": 0.5, "fp8": 0.7, "4 bits": 0.95}  # for any one position
 _SURELY_WRONG = 0.95  # Logits that have nothing to do with the right ones are at 1 or more.
 _MOST_WRONG = 0.05  # of the positions, however noisy transformers is
 
 
 @dataclass(frozen=True)
 class _Probe:
-    prompt: list[int]
+    prompt: Prompt
     canvas: list[int]
     expected: Tensor
     noise: Tensor
@@ -52,16 +57,18 @@ class _Probe:
 def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="easel verify", description=__doc__)
     parser.add_argument("model", help="a folder, a hub id or easel-demo")
+    parser.add_argument("--revision", help="a branch, tag or commit of the hub's MODEL")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--dtype", choices=["auto", "bfloat16", "float16", "float32"], default="auto")
-    parser.add_argument("--quantization", choices=["fp8"], help="compare ours in FP8 with theirs unquantised")
+    parser.add_argument("--quantization", choices=["fp8", "nvfp4"], help="compare ours so with theirs unquantised")
     parser.add_argument("--gpus-per-replica", type=int, default=1)
     parser.add_argument("--reference", help="the checkpoint for transformers, if MODEL is quantised")
     parser.add_argument("--kernels", choices=["auto", "triton", "torch"], default="auto")
     args, report = parser.parse_args(arguments), Report()
     options = EngineOptions(args.device, args.dtype, args.quantization, args.gpus_per_replica, kernels=args.kernels)
     try:
-        for row in compare(Checkpoint(args.model), Checkpoint(args.reference or args.model), options):
+        checkpoint = Checkpoint(args.model, revision=args.revision).pinned()
+        for row in compare(checkpoint, Checkpoint(args.reference).pinned() if args.reference else checkpoint, options):
             report.add(row)
     except (StartupError, RequestError) as error:
         print(f"Cannot verify: {error}", file=sys.stderr)
@@ -74,14 +81,19 @@ def main(arguments: list[str] | None = None) -> int:
 def compare(checkpoint: Checkpoint, reference: Checkpoint, options: EngineOptions) -> Iterator[Row]:
     """One model is in memory at a time."""
     checkpoint.check()
-    if reference.config().get("quantization_config"):
+    if reference.expert_format() != "plain":
         raise StartupError("the checkpoint is quantised: name its unquantised original with --reference")
-    quantized = bool(options.quantization or checkpoint.config().get("quantization_config"))
-    model = load_reference(reference, options, offload=quantized and options.device == "cuda")
-    precision = "fp8" if quantized else "float32" if model.dtype == torch.float32 else "half"
+    options = replace(options, image_convention="transformers")
+    bits = min(BITS[checkpoint.expert_format()], BITS[options.quantization or "plain"])
+    model = load_reference(reference, options, offload=bits < 16 and options.device == "cuda")
+    precision = {4: "4 bits", 8: "fp8"}.get(bits, "float32" if model.dtype == torch.float32 else "half")
     vocabulary = Vocabulary.of(checkpoint)
     theirs = Transformers(model).step_ms(_TIMED_CONTEXT, _TIMED_STEPS)
-    probes = {name: _probe(model, render(each, vocabulary).tokens) for name, each in _CONVERSATIONS.items()}
+    probes = {
+        name: _probe(model, render(each, vocabulary, _IMAGES, image_margins=False), checkpoint.image_settings())
+        for name, each in _CONVERSATIONS.items()
+        if find_spec("PIL") or not each.images
+    }
     del model
     free_memory()
 
@@ -89,18 +101,23 @@ def compare(checkpoint: Checkpoint, reference: Checkpoint, options: EngineOption
     warm_up(core, options)
     yield {"scenario": "backends", **describe_engine(core)["backends"]}
     for name, probe in probes.items():
-        found = our_logits(core, probe.prompt, probe.canvas).cpu()
-        yield {"scenario": "logits", "prompt": name, "tokens": len(probe.prompt), **_judge(found, probe, precision)}
+        tokens = probe.prompt.tokens
+        found = our_logits(core, tokens, probe.canvas, images=probe.prompt.images)[: len(probe.expected)].cpu()
+        yield {"scenario": "logits", "prompt": name, "tokens": len(tokens), **_judge(found, probe, precision)}
     ours = Easel(core).step_ms(_TIMED_CONTEXT, _TIMED_STEPS)
     yield {"scenario": "step", "ms": ours, "transformers_ms": theirs, "speedup": theirs / ours}
 
 
-def _probe(model: Any, prompt: list[int]) -> _Probe:
+def _probe(model: Any, prompt: Prompt, image_settings: dict[str, Any]) -> _Probe:
     canvas = random.Random(0).choices(range(model.config.text_config.vocab_size), k=model.config.canvas_length)
     logits = []
     for kernel in ("eager", "sdpa"):
         model.set_attn_implementation(kernel)
-        logits.append(reference_logits(model, prompt, canvas).cpu())
+        if prompt.images:
+            found = reference_logits_with_images(model, prompt.tokens, canvas, prompt.images, image_settings)
+        else:
+            found = reference_logits(model, prompt.tokens, canvas)
+        logits.append(found.cpu())
     return _Probe(prompt, canvas, logits[1], _errors(*logits))
 
 
@@ -126,7 +143,7 @@ def _judge(found: Tensor, probe: _Probe, precision: str) -> Row:
 
 
 def _errors(found: Tensor, expected: Tensor) -> Tensor:
-    """[2, canvas]: each position's distance, as a share of its logits' spread. A NaN is infinitely far."""
+    """[steps, canvas]: each position's distance, as a share of its logits' spread. A NaN is infinitely far."""
     spread = (expected - expected.mean(dim=-1, keepdim=True)).norm(dim=-1)
     return ((found - expected).norm(dim=-1) / spread).nan_to_num(nan=torch.inf, posinf=torch.inf)
 

@@ -12,7 +12,6 @@ from torch import Tensor
 from serve_app.engine.decoding.config import DenoisingConfig
 from serve_app.engine.kernels.experts import Experts
 from serve_app.engine.loading.loader import LoadedModel, share_weights
-from serve_app.engine.loading.placement import GIB
 from serve_app.engine.model.kv_cache import PageLayout
 from serve_app.engine.model.moe import Moe
 from serve_app.engine.model.weights import Weights
@@ -20,8 +19,10 @@ from serve_app.engine.options import EngineOptions
 from serve_app.engine.scheduling.kv_manager import pages_for
 from serve_app.engine.scheduling.page_table import CacheGroup
 from serve_app.engine.startup import build_core, warm_up
+from serve_app.model_files.footprint import GIB
 from serve_app.tools import hardware, shapes
 from serve_app.tools.contestants import Easel, Transformers, random_job
+from serve_app.tools.layouts import LAYOUTS
 
 BATCH = 8
 
@@ -30,7 +31,7 @@ BATCH = 8
 class Setup:
     shape: str
     options: EngineOptions
-    fp8_dense: bool
+    layout: str
     scenarios: list[str]
     contexts: list[int]
     steps: int
@@ -42,7 +43,7 @@ class Workbench:
         self._setup, options = setup, setup.options
         self.model = shapes.random_model(setup.shape, options.device, getattr(torch, options.dtype))
         self.weights = share_weights(self.model, options.kernels)
-        self.fp8_error = self._quantize() if options.quantization else None
+        self.error = self._quantize(options.quantization) if options.quantization else None
         self.easel = self.new_engine(self.weights, max(setup.contexts), longest_prompt)
 
     def new_engine(self, weights: Weights, context: int, longest_prompt: int = 0, **changes: Any) -> Easel:
@@ -98,12 +99,14 @@ class Workbench:
             runner.backends, runner.graphs = backends, graphs
         return statistics.mean(counts[-len(self.weights.layers) :])
 
-    def _quantize(self) -> float:
+    def _quantize(self, format: str) -> float:
         """Layer by layer. Returns how far that moves the output of a layer's experts."""
         errors, theirs = [], [layer.experts for layer in self.model.model.decoder.layers]
         for index, experts in enumerate(theirs):
             plain = self.weights.layers[index].moe
-            self.weights.layers[index] = shapes.in_fp8(self.weights.layers[index], self._setup.fp8_dense)
+            self.weights.layers[index] = shapes.quantized(
+                self.weights.layers[index], format, LAYOUTS[self._setup.layout]
+            )
             errors.append(self._error(self.weights.layers[index].moe, plain))
             if self.model.device.type == "cuda" and self._setup.shape == "full":
                 # A card cannot hold both forms. One layer's experts are far larger than its cache, so reading the
