@@ -11,7 +11,7 @@ from ray import serve
 from ray.serve.config import RequestRouterConfig
 from ray.serve.exceptions import RayServeException
 
-from deployments.choice import choose_checkpoint, gpus_for_replica
+from deployments.choice import choose, gpus_for_replica
 from deployments.ingress import MODEL, Ingress, retention_of
 from deployments.logs import FAILURE_MARK, RAY_LOGGING, use_serve_log
 from deployments.model import Model
@@ -20,7 +20,7 @@ from deployments.store import Store
 from serve_app.checkpoint import Checkpoint
 from serve_app.configuration import Configuration, configure
 from serve_app.errors import StartupError
-from serve_app.gemma.template import template_warning
+from serve_app.gemma.template import stop_token_warning, template_warning
 from serve_app.gemma.vocabulary import Vocabulary
 from serve_app.settings import Settings
 
@@ -36,21 +36,23 @@ def build(args: Mapping[str, Any]) -> Any:
     use_serve_log()
     try:
         configuration = configure(args, os.environ)
-        return graph(configuration.settings, announce(configuration))
+        return graph(*announce(configuration))
     except StartupError as error:
         raise RayServeException(f"{FAILURE_MARK}{error}") from None  # Serve shows this kind without a traceback.
 
 
-def announce(configuration: Configuration) -> Checkpoint:
+def announce(configuration: Configuration) -> tuple[Settings, Checkpoint]:
     """Log what is about to be served. Values are left out, since they may be keys or paths."""
     settings = configuration.settings
     for name, source in configuration.sources.items():
         logger.info("Setting %s comes from %s.", name, source)
     logger.info("API keys are %s.", f"on: {len(settings.api_keys)}" if settings.api_keys else "off")
-    checkpoint = choose_checkpoint(settings)
-    for warning in filter(None, [*configuration.warnings, template_warning(checkpoint, Vocabulary.of(checkpoint))]):
+    checkpoint, settings = choose(settings)
+    vocabulary = Vocabulary.of(checkpoint)
+    doubts = template_warning(checkpoint, vocabulary), stop_token_warning(checkpoint, vocabulary)
+    for warning in filter(None, [*configuration.warnings, *doubts]):
         logger.warning("%s", warning)
-    return checkpoint
+    return settings, checkpoint
 
 
 def graph(settings: Settings, checkpoint: Checkpoint) -> Any:

@@ -1,59 +1,86 @@
-"""Decide which model to serve, and on what, from what the cluster has."""
+"""Decide which model to serve, in what form and on what, from what the cluster has."""
 
 import logging
-import subprocess
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Sequence
 
-import ray
-from huggingface_hub import get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
-
+from deployments.nodes import Node, inspect_nodes
 from serve_app.checkpoint import DEMO_MODEL, PUBLISHED_MODEL, Checkpoint
+from serve_app.errors import StartupError
+from serve_app.model_files import footprint
+from serve_app.model_files.adapter import Adapter
+from serve_app.model_files.footprint import Room
 from serve_app.settings import Settings
 
 logger = logging.getLogger(__name__)
 
 _SMALL_MODEL = 2_000_000_000  # parameters
-_NEEDED_GIB = {None: 56, "fp8": 34}  # the published weights, and room to work
-_WEIGHTS_INDEX = "model.safetensors.index.json"
 
 
-@dataclass(frozen=True)
-class GpuNode:
-    card_gib: list[float]
-    has_weights: bool
-
-
-def choose_checkpoint(settings: Settings) -> Checkpoint:
-    config_dir = settings.config_dir and str(Path(settings.config_dir).expanduser().absolute())
-    if settings.model:  # A named model never falls back.
-        folder = Path(settings.model).expanduser()
-        # Replicas may have another working directory.
-        model = str(folder.absolute()) if folder.is_dir() and settings.model != DEMO_MODEL else settings.model
-        checkpoint, reason = Checkpoint(model, config_dir), "it was named"
-    elif obstacle := obstacle_to_published(settings, _gpu_nodes() if settings.device != "cpu" else []):
-        checkpoint, reason = Checkpoint(DEMO_MODEL, config_dir), f"no model was named and {obstacle}. It is only a toy"
-    else:
-        checkpoint, reason = Checkpoint(PUBLISHED_MODEL, config_dir), "no model was named, and a GPU can hold this one"
+def named_checkpoint(settings: Settings, model: str) -> Checkpoint:
+    adapters = tuple(Adapter.of(name, location) for name, location in settings.adapters.items())
+    checkpoint = Checkpoint(model, settings.config_dir, settings.revision, adapters).pinned()
     checkpoint.check()
-    logger.info("Serving %s, because %s.", checkpoint.name, reason)
     return checkpoint
 
 
-def obstacle_to_published(settings: Settings, nodes: list[GpuNode]) -> str | None:
-    def memory(node: GpuNode) -> float:
-        return min(node.card_gib) * settings.gpus_per_replica if len(node.card_gib) >= settings.gpus_per_replica else 0
+def choose(settings: Settings) -> tuple[Checkpoint, Settings]:
+    """The settings come back with the quantization that was chosen, if no model was named."""
+    on_cpu = settings.device == "cpu"
+    if settings.model:  # A named model never falls back.
+        checkpoint, reason = named_checkpoint(settings, settings.model), "it was named"
+        if not on_cpu or checkpoint.facts().parameters >= _SMALL_MODEL:
+            require_room(settings, checkpoint, inspect_nodes(with_gpus=not on_cpu))
+    else:
+        nodes = (
+            []
+            if on_cpu
+            else inspect_nodes(with_gpus=True, looking_for=Checkpoint(PUBLISHED_MODEL, None, settings.revision))
+        )
+        settings, model, reason = default_model(settings, nodes)
+        checkpoint = named_checkpoint(settings, model)
+    at = f" at commit {checkpoint.revision}" if checkpoint.revision else ""
+    quantized = f" with quantization: {settings.quantization}" if settings.quantization else ""
+    logger.info("Serving %s%s%s, because %s.", checkpoint.name, at, quantized, reason)
+    return checkpoint, settings
 
-    needed, most = _NEEDED_GIB[settings.quantization], max(map(memory, nodes), default=0)
-    if not most:
-        return f"there is no GPU for {PUBLISHED_MODEL}"
-    if most < needed:
-        hint = " (with quantization: fp8 it would fit)" if most >= _NEEDED_GIB["fp8"] else ""
-        return f"{PUBLISHED_MODEL} needs {needed} GiB of GPU memory where a replica has {most:.0f}{hint}"
-    if not any(node.has_weights for node in nodes if memory(node) >= needed):
-        return f"the weights of {PUBLISHED_MODEL} are neither cached nor reachable"
-    return None
+
+def default_model(settings: Settings, nodes: Sequence[Node]) -> tuple[Settings, str, str]:
+    """Google's checkpoint or the demo, and the reason. Another publisher's weights are never chosen unasked."""
+    rooms = {node: room.with_a_cache for node in nodes if (room := _room_on(node, settings))}
+    allowed = [settings.quantization] if settings.quantization else footprint.QUANTIZATIONS
+    fits = {
+        node: fitting
+        for node, room in rooms.items()
+        if (fitting := [each for each in room.fitting(footprint.PUBLISHED, settings.dtype) if each in allowed])
+    }
+    if any(node.has_weights for node in fits):
+        # Ray may place a replica on any of them, so the smallest decides.
+        quantization = min(fits.values(), key=len)[0]
+        how = "as it is" if quantization is None else "so" if settings.quantization else "with no lighter quantization"
+        reason = f"no model was named, and a GPU can hold this one {how}"
+        return settings.model_copy(update={"quantization": quantization}), PUBLISHED_MODEL, reason
+    if fits:
+        obstacle = f"the weights of {PUBLISHED_MODEL} are neither cached nor reachable"
+    elif rooms:
+        largest = max(rooms.values(), key=lambda room: room.total_bytes)
+        obstacle = f"{PUBLISHED_MODEL} {largest.shortage(footprint.PUBLISHED, allowed[-1], settings.dtype)}"
+    else:
+        obstacle = f"there is no GPU for {PUBLISHED_MODEL}"
+    if settings.adapters:
+        raise StartupError(f"adapters need a model, but none was named and {obstacle}")
+    return (
+        settings.model_copy(update={"revision": None}),
+        DEMO_MODEL,
+        f"no model was named and {obstacle}. The demo is only a toy",
+    )
+
+
+def require_room(settings: Settings, checkpoint: Checkpoint, nodes: Sequence[Node]) -> None:
+    """Before any weights are downloaded. With no node to judge by, the replica will check for itself."""
+    rooms = [room for node in nodes if (room := _room_on(node, settings))]
+    largest = max(rooms, key=lambda room: room.total_bytes, default=None)
+    if largest and (shortage := largest.shortage(checkpoint.footprint(), settings.quantization, settings.dtype)):
+        raise checkpoint.repository.error(shortage)
 
 
 def gpus_for_replica(settings: Settings, checkpoint: Checkpoint, cluster_gpus: float) -> int:
@@ -73,32 +100,8 @@ def may_use_cpu(settings: Settings, checkpoint: Checkpoint) -> bool:
     return settings.device == "auto" and checkpoint.facts().parameters < _SMALL_MODEL
 
 
-def _gpu_nodes() -> list[GpuNode]:
-    nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("GPU")]
-    inspect = ray.remote(num_cpus=0)(_inspect_node)
-    placements = [NodeAffinitySchedulingStrategy(node, soft=False) for node in nodes]
-    return ray.get([inspect.options(scheduling_strategy=placement).remote() for placement in placements])
-
-
-def _inspect_node() -> GpuNode:
-    """Ray counts GPUs but does not know their memory."""
-    query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
-    try:
-        lines = subprocess.run(query, capture_output=True, text=True, timeout=30, check=True).stdout.split()
-    except (OSError, subprocess.SubprocessError):
-        lines = []
-    cards = [int(line) / 1024 for line in lines if line.isdecimal()]
-    return GpuNode(cards, bool(cards) and _has_published_weights())
-
-
-def _has_published_weights() -> bool:
-    index = try_to_load_from_cache(PUBLISHED_MODEL, _WEIGHTS_INDEX)
-    try:
-        if isinstance(index, str):
-            shards = set(Checkpoint(str(Path(index).parent)).json(_WEIGHTS_INDEX)["weight_map"].values())
-            if all((Path(index).parent / shard).is_file() for shard in shards):
-                return True
-        get_hf_file_metadata(hf_hub_url(PUBLISHED_MODEL, _WEIGHTS_INDEX), timeout=5)
-    except Exception:  # offline, gated or blocked: each library on the way has errors of its own
-        return False
-    return True
+def _room_on(node: Node, settings: Settings) -> Room | None:
+    if settings.device == "cpu":
+        return Room(node.host_bytes)
+    cards = settings.gpus_per_replica
+    return Room(cards * min(node.card_bytes), cards) if len(node.card_bytes) >= cards else None

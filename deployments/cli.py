@@ -22,7 +22,7 @@ def serve(
     port: Annotated[int, typer.Option(envvar="EASEL_PORT", min=1, max=65535)] = 9999,
     api_key: Annotated[list[str] | None, typer.Option(help="Require this key. May be repeated.")] = None,
     device: Annotated[str | None, typer.Option(help="auto, cuda or cpu.")] = None,
-    quantization: Annotated[str | None, typer.Option(help="fp8, for a 40 or 48 GB card.")] = None,
+    quantization: Annotated[str | None, typer.Option(help="fp8 for a 40 or 48 GB card, nvfp4 for 24 GB.")] = None,
     set_: Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any other setting.")] = None,
 ) -> None:
     """Serve a model until Ctrl-C. Flags win over EASEL_* variables, and both reach a running cluster."""

@@ -16,6 +16,7 @@ from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from deployments.app import announce, graph
+from deployments.choice import named_checkpoint
 from deployments.logs import FAILURE_MARK, RAY_LOGGING, use_serve_log
 from serve_app.api.service import served_name
 from serve_app.checkpoint import DEMO_MODEL, Checkpoint
@@ -34,14 +35,14 @@ def launch(configuration: Configuration, host: str, port: int, console: Console)
             f"Warning: anyone who can reach {host}:{port} can use this server. Set --api-key.", style="yellow"
         )
     if settings.model:  # before Ray starts, so that a mistake costs no wait
-        Checkpoint(settings.model, settings.config_dir).check()
+        named_checkpoint(settings, settings.model)
     deployed = False
     try:
         own_cluster = _connect()
-        checkpoint = announce(configuration)
+        settings, checkpoint = announce(configuration)
         if own_cluster:
             _require_free(host, port)
-            checkpoint.weights_folder()  # Here the hub can draw its progress bars.
+            checkpoint.tensor_files()  # Here the hub can draw its progress bars.
         else:
             _require_not_deployed()
         application, deployed = graph(settings, checkpoint), True

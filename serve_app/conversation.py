@@ -176,6 +176,7 @@ class Options:
     drafts: bool = False
     truncate: bool = False  # drop the oldest turns of a conversation that does not fit
     web_search: WebSearch | None = None
+    model: str = ""  # as the client named it
 
 
 @dataclass(frozen=True)

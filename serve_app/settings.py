@@ -13,8 +13,25 @@ def _listed(value: Any) -> Any:
     return json.loads(value) if value.startswith("[") else [item for item in value.split(",") if item.strip()]
 
 
+def _mapped(value: Any) -> Any:
+    """A variable holds a mapping as JSON, or as name=value with commas between."""
+    if not isinstance(value, str):
+        return value
+    if value.startswith("{"):
+        return json.loads(value)
+    pairs = [item.partition("=") for item in _listed(value)]
+    if not all(equals for _, equals, _ in pairs) or len({name.strip() for name, _, _ in pairs}) < len(pairs):
+        raise ValueError("write each as name=folder, with its own name, and put commas between them")
+    return {name: location for name, _, location in pairs}
+
+
+def _lower_case(value: Any) -> Any:
+    return value.lower() if isinstance(value, str) else value
+
+
 Word = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 Words = Annotated[list[Word], BeforeValidator(_listed)]
+NamedWords = Annotated[dict[Word, Word], BeforeValidator(_mapped)]
 
 
 class Settings(BaseModel):
@@ -28,8 +45,14 @@ class Settings(BaseModel):
     )
 
     model: Word | None = None
-    """A folder, a hub id or `easel-demo`. Unset: the published model if a GPU can hold it and it can be had, else
-    the demo."""
+    """A folder, a hub id or `easel-demo`. Unset: Google's checkpoint, with the lightest `quantization` that fits the
+    GPU. If none fits, or the weights cannot be had, the demo."""
+    revision: Word | None = None
+    """A branch, tag or commit of the hub's `model`. It is resolved once, so that all replicas load the same commit.
+    Unset: `main`."""
+    adapters: NamedWords = {}
+    """LoRA adapters: each name, with a PEFT folder or a hub id, which may end in `@revision`. A request chooses one
+    by its `model`."""
     config_dir: Word | None = None
     """A folder of config and tokenizer files that take the place of the checkpoint's."""
     served_model_name: Word | None = None
@@ -49,9 +72,14 @@ class Settings(BaseModel):
     device: Literal["auto", "cuda", "cpu"] = "auto"
     """`auto` takes the CPU only for a checkpoint under 2 billion parameters on a cluster with no GPU."""
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
-    """The weights' precision. `auto` is the checkpoint's."""
-    quantization: Literal["fp8"] | None = None
-    """`fp8` quantises the experts while loading, so that the model fits a 40 GB card."""
+    """The precision of the weights that are not quantised. `auto` is the checkpoint's, but bfloat16 for a 4-bit
+    checkpoint in float16."""
+    quantization: Annotated[Literal["fp8", "nvfp4"] | None, BeforeValidator(_lower_case)] = None
+    """Quantises the experts while loading: `fp8` fits a 40 GB card, and `nvfp4` a 24 GB one. A checkpoint that is
+    quantised already needs no setting."""
+    image_convention: Literal["google", "transformers"] = "google"
+    """`google` shows images as Google's own code does: between blank lines, with their tokens seeing each other in
+    sliding layers only. `transformers` has no blank lines, and lets them see each other in every layer."""
     gpus_per_replica: int = Field(1, ge=1)
     """Spread each replica's layers over this many cards of one node."""
     max_batch_size: int = Field(8, ge=1)
@@ -125,6 +153,11 @@ class Settings(BaseModel):
             raise ValueError("min_replicas is above max_replicas")
         if self.store and "://" in self.store and not self.stores_in_redis:
             raise ValueError("store must be a file's path, or a redis:// or rediss:// URL")
+        taken = {name.casefold() for name in (self.served_model_name or "gemma", *self.model_aliases)}
+        for name in self.adapters:
+            if name.casefold() in taken:
+                raise ValueError(f"adapters: {name} is also the name of the model or of another adapter")
+            taken.add(name.casefold())
         return self
 
     @property

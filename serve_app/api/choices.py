@@ -22,7 +22,11 @@ class Choices:
     def __init__(self, exchange: Exchange, prompts: Sequence[Plan], count: int, prefix: str) -> None:
         self._exchange, self._count = exchange, count
         self.plans = [plan.as_choice(index) if count > 1 else plan for plan in prompts for index in range(count)]
-        self.heading = {"id": new_id(prefix), "created": int(time.time()), "model": exchange.service.model_name}
+        self.heading = {
+            "id": new_id(prefix),
+            "created": int(time.time()),
+            "model": exchange.service.name_for(prompts[0].options.model),
+        }
 
     async def start(self) -> IndexedEvents:
         """Waits until every choice is admitted, so that a refusal still gets its own status."""

@@ -45,7 +45,10 @@ async def get_model(exchange: CurrentExchange, name: str) -> JsonObject:
 
 
 def _names(service: Service) -> list[str]:
-    return list(dict.fromkeys([service.model_name, service.checkpoint.name, *service.settings.model_aliases]))
+    settings = service.settings
+    return list(
+        dict.fromkeys([service.model_name, service.checkpoint.name, *settings.model_aliases, *settings.adapters])
+    )
 
 
 def _card(service: Service, name: str) -> JsonObject:
@@ -57,6 +60,7 @@ def _card(service: Service, name: str) -> JsonObject:
         "object": "model",
         "type": "model",
         "display_name": name,
+        "parent": service.model_name if name in settings.adapters else None,
         "lifecycle": "active",
         "owned_by": settings.model_owner,
         "created": created,

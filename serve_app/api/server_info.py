@@ -13,7 +13,7 @@ from serve_app.versions import versions_of
 
 router = APIRouter()
 _PACKAGES = ("easel-serve", "ray", "torch", "triton", "transformers")
-_FROM_A_REPLICA = ("device", "gpus", "activations", "cache", "backends")
+_FROM_A_REPLICA = ("device", "gpus", "weights", "activations", "cache", "backends")
 
 
 @router.get("/server_info")
@@ -23,6 +23,7 @@ async def server_info(exchange: CurrentExchange) -> JsonObject:
     versions = {"python": platform.python_version(), **versions_of(_PACKAGES), **engines.latest.get("versions", {})}
     return {
         "model": service.model_name,
+        "commit": service.checkpoint.revision,
         "versions": versions,
         **{name: engines.latest.get(name) for name in _FROM_A_REPLICA},
         "settings": _public_settings(service),
@@ -36,4 +37,5 @@ def _public_settings(service: Service) -> JsonObject:
     for name in (name for name, field in Settings.model_fields.items() if not field.repr):
         settings[name] = "(hidden)" if settings[name] else None
     folders = {"model": service.checkpoint.name, "config_dir": PurePath(settings["config_dir"] or "").name}
+    settings["adapters"] = {each.name: each.repository.name for each in service.checkpoint.adapters}
     return settings | {name: shown for name, shown in folders.items() if settings[name]}

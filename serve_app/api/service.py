@@ -40,6 +40,10 @@ class Service:
     def model_name(self) -> str:
         return served_name(self.settings, self.checkpoint)
 
+    def name_for(self, model: str) -> str:
+        """The name in the reply to a request for `model`, which shows whether an adapter wrote it."""
+        return self.generator.planner.adapter_for(model) or self.model_name
+
 
 def served_name(settings: Settings, checkpoint: Checkpoint) -> str:
     """A toy's replies must not pass for the real model's."""

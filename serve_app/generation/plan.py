@@ -51,7 +51,13 @@ class Planner:
         self.vocabulary = Vocabulary.of(checkpoint)
         self.context_length = min(settings.max_context_length or self.facts.context_length, self.facts.context_length)
         self._default_limit = settings.default_max_completion_tokens or self.facts.max_new_tokens or _DEFAULT_MAX_TOKENS
+        self._adapters = {name.casefold(): name for name in settings.adapters}
+        self._image_margins = settings.image_convention == "google"
         self._images = ImageLoader(settings.image_hosts, checkpoint.image_settings())
+
+    def adapter_for(self, model: str) -> str | None:
+        """Any other name gets the base model, since agents send names of their own."""
+        return self._adapters.get(model.strip().casefold())
 
     async def prompt(self, conversation: Conversation, options: Options) -> Prompt:
         _check(conversation)
@@ -100,14 +106,14 @@ class Planner:
 
     def _render(self, conversation: Conversation, options: Options, images: Mapping[Image, DecodedImage]) -> Prompt:
         check_size([conversation.answer_schema or {}, *(tool.parameters for tool in conversation.declared_tools)])
-        prompt = render(conversation, self.vocabulary, images)
+        prompt = render(conversation, self.vocabulary, images, self._image_margins)
         room = self.context_length - min(options.max_tokens or self._default_limit, self.context_length // 8)
         if not options.truncate or len(prompt.tokens) <= room:
             return prompt
 
         def starting_at(start: int) -> Prompt:
             kept = [each for index, each in enumerate(conversation.messages) if index >= start or each.role == "system"]
-            return render(replace(conversation, messages=kept), self.vocabulary, images)
+            return render(replace(conversation, messages=kept), self.vocabulary, images, self._image_margins)
 
         starts = [index for index, each in enumerate(conversation.messages) if each.role in ("user", "assistant")] or [
             0
@@ -136,6 +142,7 @@ class Planner:
             branch_points=prompt.branch_points,
             cache_salt=caller.owner,
             request_id=caller.request_id,
+            adapter=self.adapter_for(options.model),
             images=prompt.images,
             constraint=constraint,
             top_logprobs=options.top_logprobs,

@@ -41,7 +41,8 @@ _SETTINGS_PAGE = """\
 Each setting can be given in four ways. The first that is set wins, and the start-up log says which that was.
 
 1. A flag of `easel serve`: `--set max_batch_size=16`.
-2. A variable `EASEL_<KEY>`: `EASEL_MAX_BATCH_SIZE=16`. A list is comma-separated or JSON.
+2. A variable `EASEL_<KEY>`: `EASEL_MAX_BATCH_SIZE=16`. A list is comma-separated or JSON, and so is a mapping:
+   `EASEL_ADAPTERS=sql=/loras/sql,legal=/loras/legal`.
 3. The plain variable in the table, where there is one.
 4. A key under `args` in `serve_config.yaml`. `easel config` prints that file.
 
@@ -66,7 +67,7 @@ def config_file() -> str:
 def settings_page() -> str:
     plain = {name: f" Also `{variable}`." for variable, name in PLAIN_VARIABLES.items()}
     rows = [
-        f"| `{name}` | {'' if field.default in (None, []) else f'`{json.dumps(field.default)}`'} "
+        f"| `{name}` | {'' if field.default in (None, [], {}) else f'`{json.dumps(field.default)}`'} "
         f"| {_meaning(field)}{plain.get(name, '')} |\n"
         for name, field in Settings.model_fields.items()
     ]

@@ -43,6 +43,7 @@ def options_of(request: schema.ChatRequest) -> Options:
         sampling=request.sampling,
         top_logprobs=request.top_logprobs if request.logprobs or request.top_logprobs else None,
         drafts=request.stream and request.stream_options.include_drafts,
+        model=request.model,
     )
 
 

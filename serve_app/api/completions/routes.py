@@ -26,7 +26,9 @@ async def completions(exchange: CurrentExchange) -> Response:
         raise InvalidRequest("echo cannot be combined with logprobs: a prompt's tokens are not scored.", "echo")
     if len(request.prompt) * request.n > MAX_CHOICES:
         raise InvalidRequest(f"Prompts times n may be at most {MAX_CHOICES}.", "prompt")
-    options = Options(request.max_tokens, request.stop, request.sampling, top_logprobs=request.logprobs)
+    options = Options(
+        request.max_tokens, request.stop, request.sampling, top_logprobs=request.logprobs, model=request.model
+    )
     plans = [
         await planner.plan_raw(each, request.add_special_tokens, options, exchange.caller()) for each in request.prompt
     ]

@@ -52,6 +52,7 @@ def options_of(request: schema.MessagesRequest, toolbox: Toolbox) -> Options:
         request.sampling,
         thinking_budget=request.thinking.budget_tokens,
         web_search=toolbox.web_search,
+        model=request.model,
     )
 
 

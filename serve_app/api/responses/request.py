@@ -61,6 +61,7 @@ def options_of(request: schema.ResponsesRequest, toolbox: Toolbox) -> Options:
         top_logprobs=request.top_logprobs if with_logprobs else None,
         truncate=request.truncation == "auto",
         web_search=toolbox.web_search,
+        model=request.model,
     )
 
 
