@@ -22,9 +22,17 @@ applications:
         # Ray would log `args`, keys included, before it imports Easel. Easel turns logging on again.
         __RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR: logging.disable
     args:
-      # A folder, a hub id or easel-demo. Unset: the published model if a GPU can hold it and it can be had, else
-      # the demo.
+      # A folder, a hub id or easel-demo. Unset: Google's checkpoint, with the lightest quantization that fits the
+      # GPU. If none fits, or the weights cannot be had, the demo.
       model: null
+
+      # A branch, tag or commit of the hub's model. It is resolved once, so that all replicas load the same commit.
+      # Unset: main.
+      revision: null
+
+      # LoRA adapters: each name, with a PEFT folder or a hub id, which may end in @revision. A request chooses one
+      # by its model.
+      adapters: {}
 
       # A folder of config and tokenizer files that take the place of the checkpoint's.
       config_dir: null
@@ -51,11 +59,17 @@ applications:
       # auto takes the CPU only for a checkpoint under 2 billion parameters on a cluster with no GPU.
       device: "auto"
 
-      # The weights' precision. auto is the checkpoint's.
+      # The precision of the weights that are not quantised. auto is the checkpoint's, but bfloat16 for a 4-bit
+      # checkpoint in float16.
       dtype: "auto"
 
-      # fp8 quantises the experts while loading, so that the model fits a 40 GB card.
+      # Quantises the experts while loading: fp8 fits a 40 GB card, and nvfp4 a 24 GB one. A checkpoint that is
+      # quantised already needs no setting.
       quantization: null
+
+      # google shows images as Google's own code does: between blank lines, with their tokens seeing each other in
+      # sliding layers only. transformers has no blank lines, and lets them see each other in every layer.
+      image_convention: "google"
 
       # Spread each replica's layers over this many cards of one node.
       gpus_per_replica: 1

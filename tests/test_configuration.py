@@ -34,6 +34,12 @@ def test_values_as_people_write_them():
     assert found.sources.keys() == expected.keys()
 
 
+@pytest.mark.parametrize("written", ["sql=./a, Poems = ann/b@v1,\r", '{"sql": "./a", "Poems": "ann/b@v1"}'])
+def test_adapters_and_quantization_in_variables(written):
+    settings = configure({}, {"EASEL_ADAPTERS": written, "EASEL_QUANTIZATION": "NVFP4"}).settings
+    assert (settings.adapters, settings.quantization) == ({"sql": "./a", "Poems": "ann/b@v1"}, "nvfp4")
+
+
 @pytest.mark.parametrize(
     ("args", "variables", "message"),
     [
@@ -43,6 +49,10 @@ def test_values_as_people_write_them():
         ({}, {"EASEL_API_KEYS": '["sesame"'}, "api_keys (from EASEL_API_KEYS)"),
         ({}, {"EASEL_DEVICE": "tpu"}, "device (from EASEL_DEVICE): Input should be 'auto', 'cuda' or 'cpu'"),
         ({"min_replicas": 3, "max_replicas": 2}, {}, "min_replicas is above max_replicas"),
+        ({}, {"EASEL_ADAPTERS": "./sql"}, "write each as name=folder"),
+        ({}, {"EASEL_ADAPTERS": "a=./x,a=./y"}, "with its own name"),
+        ({"adapters": {"sql": "./x", "SQL": "./y"}}, {}, "SQL is also the name of the model or of another adapter"),
+        ({"adapters": {"Gemma": "./x"}}, {}, "Gemma is also the name of the model"),
         ({"store": "mysql://me:sesame@db"}, {}, "redis://"),
     ],
 )

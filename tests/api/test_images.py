@@ -1,3 +1,4 @@
+import re
 import struct
 import zlib
 
@@ -52,6 +53,14 @@ def test_images_in_messages_and_results_in_every_protocol(server, vocabulary):
     for placed in job.images:
         expected = [Control.IMAGE, *[Control.IMAGE_PLACE] * placed.image.token_count, Control.END_IMAGE]
         assert job.tokens[placed.start - 1 : placed.end + 1] == vocabulary.encode(expected)
+
+
+def test_googles_convention_sets_an_image_off_with_blank_lines(start):
+    content = [{"type": "text", "text": "A"}, {"type": "image_url", "image_url": {"url": data_url(PNG)}}]
+    for settings, margin in (({}, "\n\n"), ({"image_convention": "transformers"}, "")):
+        server = start(**settings)
+        server.chat(messages=[{"role": "user", "content": [*content, content[0]]}])
+        assert re.search(f"user\nA{margin}<\\|image>.*<image\\|>{margin}A<turn", server.model.prompt)
 
 
 def red(mode="RGB"):

@@ -1,10 +1,13 @@
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 
+import PIL.Image
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from transformers import Gemma4ImageProcessorPil, LogitsProcessorList
+from transformers import Gemma4ImageProcessorPil
 from transformers.models.gemma4.image_processing_pil_gemma4 import get_aspect_ratio_preserving_size
 
 from serve_app.blocks import Job, Sampling
@@ -12,7 +15,8 @@ from serve_app.conversation import Conversation, Image, Message, Text
 from serve_app.engine.decoding.canvas import Noise
 from serve_app.gemma.images import decode, token_grid
 from serve_app.gemma.prompt import render
-from tests.support.checkpoints import CANVAS
+from serve_app.tools.logits import reference_logits_with_images
+from tests.support.checkpoints import CANVAS, TINY, WINDOW
 from tests.support.driving import core_of, run_alone
 from tests.support.images import encoded, noise
 
@@ -29,34 +33,52 @@ def job_showing(images, vocabulary):
     return Job(prompt.tokens, CANVAS, Sampling(seed=1, max_steps=1), **fields)
 
 
+@contextmanager
+def with_googles_masks(model, job):
+    """Causal, but in sliding layers an image's tokens also see each other, as far as the window reaches."""
+    positions, image_of = torch.arange(len(job.tokens)), torch.zeros(len(job.tokens))
+    for number, placed in enumerate(job.images, 1):
+        image_of[placed.start : placed.end] = number
+    distances, same_image = positions[:, None] - positions, (image_of[:, None] == image_of) & (image_of > 0)
+    masks = {
+        "full_attention": distances >= 0,
+        "sliding_attention": ((distances >= 0) | same_image) & (distances.abs() < WINDOW),
+    }
+    with ExitStack() as hooks:
+        for layer, kind in zip(model.model.encoder.language_model.layers, TINY["layer_types"], strict=True):
+            mask = {"attention_mask": torch.where(masks[kind], 0, -1e30)[None, None]}
+            hook = partial(lambda mask, module, args, kwargs: (args, kwargs | mask), mask)
+            hooks.enter_context(layer.self_attn.register_forward_pre_hook(hook, with_kwargs=True))
+        yield
+
+
 def logprobs_of(run):
     return torch.tensor([[logprob for _, logprob in sorted(score.top)] for score in run.blocks[0].scores])
 
 
 @pytest.mark.parametrize("chunk", [16, 100, 2048])
-def test_logits_match_transformers_when_chunked_and_when_cached(tiny, reference, vocabulary, chunk):
+@pytest.mark.parametrize("convention", ["google", "transformers"])
+def test_logits_follow_the_convention_when_chunked_and_when_cached(tiny, reference, vocabulary, convention, chunk):
     job = job_showing(IMAGES, vocabulary)
-    tokens, inputs = torch.tensor([job.tokens]), Gemma4ImageProcessorPil(**SETTINGS)(IMAGES, return_tensors="pt")
-    # Through `generate`, since in transformers 5.17 a plain forward pass leaves out the images' mask.
-    seen = []
-    reference.generate(
-        tokens,
-        decoder_input_ids=torch.tensor(Noise(1, len(job.tokens), CANVAS, 384).tokens()).long()[None],
-        pixel_values=inputs["pixel_values"],
-        image_position_ids=inputs["image_position_ids"],
-        mm_token_type_ids=(tokens == reference.config.image_token_id).long(),
-        logits_processor=LogitsProcessorList([lambda tokens, logits: seen.append(logits[0].clone()) or logits]),
-        max_new_tokens=CANVAS,
-        max_denoising_steps=1,
-    )
-    (expected,) = seen
-    core = core_of(tiny, prefill_chunk=chunk)
+    canvas = Noise(1, len(job.tokens), CANVAS, 384).tokens().astype(int).tolist()
+    logits = {"transformers": reference_logits_with_images(reference, job.tokens, canvas, job.images, SETTINGS)}
+    with with_googles_masks(reference, job):
+        logits["google"] = reference_logits_with_images(reference, job.tokens, canvas, job.images, SETTINGS)
+    assert not torch.allclose(*logits.values(), atol=0.05)
+    core, other = (core_of(tiny, prefill_chunk=chunk, image_convention=convention) for _ in range(2))
     first_only = replace(job, tokens=job.tokens[: job.branch_points[0] + 1], images=job.images[:1])
-    cold = run_alone(core_of(tiny, prefill_chunk=chunk), job)
+    cold = run_alone(other, job)
     _, half, cached = (run_alone(core, each) for each in (first_only, job, job))
     assert [run.cached for run in (cold, half, cached)] == [0, *job.branch_points]
     for run in (cold, half, cached):
-        torch.testing.assert_close(logprobs_of(run), expected.log_softmax(dim=-1), atol=2e-3, rtol=1e-3)
+        torch.testing.assert_close(logprobs_of(run), logits[convention][0].log_softmax(dim=-1), atol=2e-3, rtol=1e-3)
+
+
+def test_pixels_are_resized_as_transformers_resizes_them():
+    ours = [decode(encoded(image), SETTINGS) for image in IMAGES]
+    resized = [PIL.Image.frombytes("RGB", (each.width, each.height), each.rgb) for each in ours]
+    processor = partial(Gemma4ImageProcessorPil(**SETTINGS), return_tensors="pt")
+    torch.testing.assert_close(processor(resized, do_resize=False)["pixel_values"], processor(IMAGES)["pixel_values"])
 
 
 @given(st.integers(1, 9000), st.integers(1, 9000), st.sampled_from([70, 280]))

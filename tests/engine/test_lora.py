@@ -83,10 +83,7 @@ def test_nemos_one_set_serves_both_modes(tiny_folder, tmp_path):
 def test_each_request_of_a_mixed_batch_gets_what_its_adapter_gives_alone(tiny, tiny_folder, adapted):
     model, folders = adapted
     jobs = [job_of(21, top_logprobs=0, adapter=name) for name in (None, *folders)]
-    core, alone = (
-        core_of(model, prefill_chunk=30),
-        [tiny, *(load_with(tiny_folder, **{n: f}) for n, f in folders.items())],
-    )
+    core, alone = core_of(model), [tiny, *(load_with(tiny_folder, **{name: each}) for name, each in folders.items())]
     runs = run_together(core, jobs)
     assert core.load.batch_size == len(jobs)
     assert_same_replies(runs, [run_alone(core_of(each), job) for each, job in zip(alone, jobs, strict=True)])

@@ -19,7 +19,9 @@ from serve_app.engine.model.workload import workload_of
 from serve_app.engine.options import EngineOptions
 from serve_app.engine.startup import describe_engine, warm_up
 from serve_app.tools import shapes, verify
+from serve_app.tools.layouts import LAYOUTS
 from serve_app.tools.logits import our_logits, reference_logits
+from tests.support import adapters, layouts
 from tests.support.checkpoints import CANVAS
 from tests.support.driving import Run, assert_same_replies, core_of, job_of, prompt_of, run_alone, run_together
 
@@ -33,7 +35,7 @@ def on_gpu(tiny_folder):
     return load(Checkpoint(str(tiny_folder)), ON_GPU)
 
 
-@pytest.fixture(scope="module", params=["bf16", "fp8"])
+@pytest.fixture(scope="module", params=LAYOUTS)
 def published(request):
     """The published widths, in one layer of each kind."""
     layers = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
@@ -41,8 +43,8 @@ def published(request):
     for layer in model.model.decoder.layers:  # Sharper attention would magnify rounding.
         layer.self_attn.q_norm.weight.fill_(0.1)
     weights = share_weights(model)
-    if request.param == "fp8":
-        weights = replace(weights, layers=[shapes.in_fp8(layer, dense=True) for layer in weights.layers])
+    if parts := LAYOUTS[request.param]:
+        weights = replace(weights, layers=[shapes.quantized(layer, request.param, parts) for layer in weights.layers])
     return LoadedModel(weights, DenoisingConfig(shapes.CANVAS, ()))
 
 
@@ -63,6 +65,15 @@ def test_each_path_matches_transformers_and_the_cpu(tiny, on_gpu, tiny_folder, k
     torch.testing.assert_close(our_logits(core, prompt, canvas), expected, atol=5e-3, rtol=5e-3)
     for _ in range(2):  # the second time from the prefix cache
         assert_same_replies(run_together(core, JOBS), run_together(core_of(tiny), JOBS), 5e-3)
+
+
+@pytest.mark.parametrize("layout", ["nvfp4", "nvfp4-compressed", "int4"])
+def test_a_4_bit_checkpoint_with_adapters_matches_its_twin_on_the_cpu(quantized_folders, tmp_path, layout):
+    (folder, twin), adapter = quantized_folders(layout), adapters.write(tmp_path, adapters.factors(**layouts.WIDTHS))
+    jobs = [replace(job, adapter=name) for job, name in zip(JOBS, ("a", None, "a"), strict=True)]
+    core = warm(adapters.load_with(folder, ON_GPU, a=adapter), kernels="triton")
+    expected = run_together(core_of(adapters.load_with(twin, a=adapter)), jobs)
+    assert_same_replies(run_together(core, jobs), expected, 0.01)
 
 
 def test_preemption_under_graphs(tiny, on_gpu):
@@ -113,7 +124,7 @@ def test_images(tiny, on_gpu):
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="there is only one GPU")
-@pytest.mark.parametrize("quantization", [None, "fp8"])
+@pytest.mark.parametrize("quantization", [None, "fp8", "nvfp4"])
 def test_layers_spread_over_two_cards(tiny_folder, quantization):
     options = [replace(ON_GPU, gpus_per_replica=count, quantization=quantization) for count in (1, 2)]
     one, two = (load(Checkpoint(str(tiny_folder)), each) for each in options)

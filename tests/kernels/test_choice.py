@@ -5,17 +5,19 @@ from dataclasses import replace
 import pytest
 import torch
 
+from serve_app.checkpoint import Checkpoint
 from serve_app.engine.kernels import choice
 from serve_app.engine.kernels.backends import Backends
 from serve_app.engine.kernels.choice import candidates, choose_backends
 from serve_app.engine.kernels.experts_cpu import BatchedExperts
 from serve_app.engine.kernels.self_check import Disagreement, SelfCheck
 from serve_app.engine.kernels.target import Target
+from serve_app.engine.loading.loader import load
 from serve_app.engine.model.workload import workload_of
 from serve_app.engine.options import EngineOptions
 from serve_app.engine.startup import warm_up
 from serve_app.errors import StartupError
-from serve_app.tools.shapes import in_fp8
+from tests.support import adapters
 from tests.support.checkpoints import CANVAS
 from tests.support.driving import assert_same_replies, core_of, job_of, run_together
 
@@ -28,9 +30,8 @@ def workload(tiny):
 
 
 @pytest.fixture(scope="module")
-def fp8_workload(tiny):
-    weights = replace(tiny.weights, layers=[in_fp8(layer, dense=True) for layer in tiny.weights.layers])
-    return replace(workload_of(weights, CANVAS), dtype=torch.bfloat16)
+def adapted_workload(tiny_folder, tmp_path_factory):
+    return workload_of(adapters.load_with(tiny_folder, a=adapters.write(tmp_path_factory.mktemp("a"))).weights, CANVAS)
 
 
 def with_a_wrong_row(backend, method):
@@ -51,12 +52,13 @@ def with_a_wrong_row(backend, method):
         *(("attention", method) for method in ("rotate_and_cache", "attend")),
         *(("experts", method) for method in ("route", "apply")),
         ("linear", "multiply"),
+        ("lora", "add"),
         *(("norms", method) for method in ("rms_norm", "gated_gelu", "after_attention", "after_feedforward")),
         ("sampler", "sample"),
     ],
 )
-def test_a_self_check_passes_the_reference_and_finds_one_wrong_row(workload, operation, method):
-    check = getattr(SelfCheck(workload), operation)
+def test_a_self_check_passes_the_reference_and_finds_one_wrong_row(adapted_workload, operation, method):
+    check = getattr(SelfCheck(adapted_workload), operation)
     check(getattr(Backends(), operation))
     with pytest.raises(Disagreement):
         check(with_a_wrong_row(getattr(Backends(), operation), method))
@@ -74,16 +76,20 @@ def test_the_samplers_check_finds_a_setting_that_is_ignored(workload, ignored):
 
 
 @pytest.mark.parametrize(
-    ("capability", "kernels", "experts", "linear"),
+    ("layout", "capability", "kernels", "experts", "linear"),
     [
-        (90, "auto", "triton (FP8 tensor cores)", "torch (_scaled_mm on FP8 tensor cores)"),
-        (89, "triton", "triton (FP8 tensor cores)", "triton (FP8 tensor cores)"),
-        (86, "auto", "triton (FP8 decoded in the kernel)", "triton (FP8 decoded in the kernel)"),
+        ("fp8", 90, "auto", "triton (FP8 tensor cores)", "torch (_scaled_mm on FP8 tensor cores)"),
+        ("fp8", 89, "triton", "triton (FP8 tensor cores)", "triton (FP8 tensor cores)"),
+        ("fp8", 86, "auto", "triton (FP8 decoded in the kernel)", "triton (FP8 decoded in the kernel)"),
+        ("nvfp4", 120, "auto", "triton (NVFP4 unpacked in the kernel)", None),
+        ("int4", 89, "auto", "triton (int4 unpacked in the kernel)", "triton (int4 unpacked in the kernel)"),
     ],
 )
-def test_the_first_choice_for_fp8(fp8_workload, capability, kernels, experts, linear):
-    found = candidates(fp8_workload, Target.card(capability, 100), kernels, compile=False)
-    assert [found[each][0].build().name for each in ("experts", "linear")] == [experts, linear]
+def test_the_first_choice_for_each_layout(quantized_folders, layout, capability, kernels, experts, linear):
+    weights = load(Checkpoint(str(quantized_folders(layout)[0])), EngineOptions()).weights
+    workload = replace(workload_of(weights, CANVAS), dtype=torch.bfloat16)
+    found = candidates(workload, Target.card(capability, 100), kernels, compile=False)
+    assert [found[each][0].build().name if found[each] else None for each in ("experts", "linear")] == [experts, linear]
 
 
 def test_a_cpu_takes_torch_unless_told_otherwise(workload, monkeypatch):

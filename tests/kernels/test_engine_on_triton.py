@@ -7,11 +7,12 @@ import torch
 
 from serve_app.blocks import DecodedImage, Job, PlacedImage, Sampling
 from serve_app.checkpoint import Checkpoint
-from serve_app.engine.graphs import cuda_graph_recorder
+from serve_app.engine import runner
+from serve_app.engine.graphs import cuda_graph_recorder, graph_sizes
 from serve_app.engine.loading.loader import load
 from serve_app.engine.options import EngineOptions
 from serve_app.engine.startup import describe_engine, record_graphs
-from tests.support import replay
+from tests.support import adapters, layouts, replay
 from tests.support.checkpoints import CANVAS
 from tests.support.driving import Run, assert_same_replies, core_of, finish, job_of, prompt_of, run_together
 from tests.support.interpreter import DEVICE
@@ -64,3 +65,22 @@ def test_one_replay_a_step_whatever_the_context_or_the_settings(tiny, model, bac
     finish(core)
     assert_same_replies(runs, run_together(core_of(tiny), jobs))
     assert describe_engine(core)["backends"]["graphs"] == 8
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("layout", ["nvfp4", "int4"])
+def test_adapters_over_4_bit_weights_share_one_replay(quantized_folders, tmp_path, monkeypatch, layout):
+    (folder, twin), stacks = quantized_folders(layout), {"trl": adapters.TRL, "nemo": adapters.NEMO}
+    made = {
+        name: adapters.write(tmp_path / name, adapters.factors(each, seed=len(name), **layouts.WIDTHS))
+        for name, each in stacks.items()
+    }
+    model = adapters.load_with(folder, EngineOptions(DEVICE.type, kernels="triton"), **made)
+    core = core_of(model, kernels="triton", max_batch_size=3)
+    monkeypatch.setattr(runner, "graph_sizes", lambda *inputs: graph_sizes(*inputs)[-1:])  # The interpreter is slow.
+    with torch.inference_mode():
+        record_graphs(core.runner, cuda_graph_recorder() if DEVICE.type == "cuda" else replay.record, "triton")
+    monkeypatch.setattr(core.runner, "_launch", None)
+    jobs = [job_of(2, max_tokens=CANVAS, steps=2, top_logprobs=0, adapter=name) for name in (None, *made)]
+    assert_same_replies(run_together(core, jobs), run_together(core_of(adapters.load_with(twin, **made)), jobs), 5e-3)
+    assert describe_engine(core)["backends"]["lora"] == "triton"

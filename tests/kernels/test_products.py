@@ -1,4 +1,4 @@
-"""Routing, the experts and dense FP8, each against its reference."""
+"""Routing, the experts and dense products in every format, each against its reference."""
 
 import pytest
 import torch
@@ -10,16 +10,17 @@ from serve_app.engine.kernels.experts import Experts, GroupedMmExperts
 from serve_app.engine.kernels.experts_cpu import BatchedExperts
 from serve_app.engine.kernels.experts_triton import TritonExperts
 from serve_app.engine.kernels.linear import DenseProducts
-from serve_app.engine.kernels.linear_triton import ScaledMmProducts, TritonProducts, quantize_rows
-from serve_app.engine.kernels.matrix import FP8, Matrix, quantize_fp8
+from serve_app.engine.kernels.linear_triton import ScaledMmProducts, TritonProducts
+from serve_app.engine.kernels.matrix import FP8, QUANTIZERS, Matrix, quantize_fp8, quantize_int4
+from serve_app.engine.kernels.products_triton import quantize_rows
 from serve_app.engine.kernels.self_check import require_agreement, worst_row_error
 from serve_app.engine.kernels.target import Target
 from tests.support.interpreter import DEVICE
-from tests.support.routing import ROUTINGS, routed
+from tests.support.routing import FORMATS, ROUTINGS, routed
 
 TARGET = Target.of([DEVICE])
 needs_fp8 = pytest.mark.skipif(DEVICE.type == "cuda" and not TARGET.native_fp8, reason="this card has no FP8")
-NATIVE = pytest.param("native", marks=needs_fp8)
+NATIVE = pytest.param("fp8", True, marks=needs_fp8)
 
 
 @pytest.fixture(autouse=True)
@@ -40,19 +41,19 @@ def summed(backend, inputs):
 
 
 @pytest.mark.parametrize("routing", ROUTINGS)
-@pytest.mark.parametrize("quantized", [False, True])
-def test_torchs_grouped_products(routing, quantized):
-    inputs = routed(routing, quantized)
+@pytest.mark.parametrize("format", FORMATS)
+def test_torchs_grouped_products(routing, format):
+    inputs = routed(routing, format)
     for backend in (BatchedExperts(), GroupedMmExperts()):
         require_agreement(summed(backend, inputs), summed(Experts(), inputs), 1e-4)
 
 
 @pytest.mark.parametrize("routing", ROUTINGS)
-@pytest.mark.parametrize("form", ["plain", "decoded", NATIVE])
-def test_tritons_experts(routing, form, dtype, tolerance):
-    inputs = routed(routing, form != "plain", DEVICE, dtype, rows=70, experts=6)
-    error = worst_row_error(summed(TritonExperts(TARGET, True, form == "native"), inputs), summed(Experts(), inputs))
-    assert 0.01 < error < 0.15 if form == "native" else error < tolerance
+@pytest.mark.parametrize(("format", "native"), [*((each, False) for each in FORMATS), NATIVE])
+def test_tritons_experts(routing, format, native, dtype, tolerance):
+    inputs = routed(routing, format, DEVICE, dtype, rows=70, experts=6)
+    error = worst_row_error(summed(TritonExperts(TARGET, {format}, native), inputs), summed(Experts(), inputs))
+    assert 0.01 < error < 0.15 if native else error < tolerance
 
 
 def test_routing_and_padding(dtype):
@@ -78,21 +79,39 @@ def test_sorting_is_stable_across_tiles_and_leaves_padding_out():
 
 
 @pytest.mark.parametrize("rows", [1, 70, 260])
-@pytest.mark.parametrize("form", ["decoded", NATIVE])
-def test_dense_fp8(rows, form, dtype, tolerance):
-    inputs, matrix = torch.randn(rows, 208).to(DEVICE, dtype), quantize_fp8(torch.randn(144, 208, device=DEVICE))
-    found = TritonProducts(TARGET, form == "native").multiply(inputs, matrix)
+@pytest.mark.parametrize(("format", "native"), [*((each, False) for each in QUANTIZERS), NATIVE])
+def test_dense_products(rows, format, native, dtype, tolerance):
+    inputs, matrix = torch.randn(rows, 224).to(DEVICE, dtype), QUANTIZERS[format](torch.randn(144, 224, device=DEVICE))
+    found = TritonProducts(TARGET, {format}, native).multiply(inputs, matrix)
     # With the rows rounded to FP8 beforehand, even the native product must be nearly exact.
-    rounded = Matrix(*quantize_rows(inputs)).decoded(dtype) if form == "native" else inputs
-    require_agreement(found, DenseProducts().multiply(rounded, matrix), max(tolerance, 2e-3 * (form == "native")))
+    rounded = Matrix(*quantize_rows(inputs)).decoded(dtype) if native else inputs
+    require_agreement(found, DenseProducts().multiply(rounded, matrix), max(tolerance, 2e-3 * native))
     require_agreement(rounded, inputs, 0.08)
+
+
+@pytest.mark.parametrize(("group", "depth"), [(16, 48), (16, 128), (64, 192), (128, 384)])
+def test_int4_groups_smaller_and_larger_than_a_tile(group, depth, dtype, tolerance):
+    values = torch.randn(40, depth, device=DEVICE) * torch.rand(depth // group, device=DEVICE).repeat_interleave(group)
+    inputs, matrix = torch.randn(5, depth).to(DEVICE, dtype), quantize_int4(values, group)
+    found = TritonProducts(TARGET, {"int4"}, False).multiply(inputs, matrix)
+    require_agreement(found, DenseProducts().multiply(inputs, matrix), tolerance)
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "int4"])
+def test_every_pair_of_codes_is_unpacked_exactly_with_any_scale(format):
+    codes = torch.arange(256, dtype=torch.uint8, device=DEVICE).view(16, 16).repeat(4, 1)
+    scales = torch.arange(128, dtype=torch.uint8, device=DEVICE).clamp(max=126).view(FP8).view(64, 2)
+    outer = torch.ones(64, 1, device=DEVICE)
+    matrix = Matrix(codes, outer, scales) if format == "nvfp4" else Matrix(codes, None, scales.half())
+    found = TritonProducts(TARGET, {format}, False).multiply(torch.eye(32, device=DEVICE), matrix)
+    assert found.T.equal(matrix.decoded(torch.float32))
 
 
 def test_every_fp8_value_is_decoded():
     values = torch.arange(256, dtype=torch.uint8).view(FP8)
     values = values.float().nan_to_num().to(DEVICE, FP8).view(16, 16)
     matrix = Matrix(values, torch.ones(16, 1, device=DEVICE))
-    assert TritonProducts(TARGET, False).multiply(torch.eye(16, device=DEVICE), matrix).T.equal(values.float())
+    assert TritonProducts(TARGET, {"fp8"}, False).multiply(torch.eye(16, device=DEVICE), matrix).T.equal(values.float())
 
 
 @needs_fp8

@@ -2,6 +2,7 @@
 
 from unittest.mock import patch
 
+import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from triton.runtime.jit import KernelInterface
@@ -9,17 +10,20 @@ from triton.runtime.jit import KernelInterface
 from serve_app.engine.kernels.backends import Backends
 from serve_app.engine.kernels.choice import candidates
 from serve_app.engine.kernels.target import Target
-from serve_app.engine.loading.assembly import assemble
+from serve_app.engine.loading.assembly import Recipe, assemble
+from serve_app.engine.loading.loader import empty_model, shapes_of
 from serve_app.engine.loading.source import Source
 from serve_app.engine.model.kv_cache import KVCache, PageLayout
 from serve_app.engine.model.workload import workload_of
+from serve_app.engine.options import EngineOptions
 from serve_app.engine.runner import ModelRunner
-from serve_app.tools.shapes import empty_model
+from serve_app.tools.shapes import config_of
 
 CARDS = [torch.device("meta", 0), torch.device("meta", 1)]
 
 
-def test_every_kernel_gets_tensors_of_one_card():
+@pytest.mark.parametrize("quantization", [None, "nvfp4"])
+def test_every_kernel_gets_tensors_of_one_card(quantization):
     launched = []
 
     def note(kernel, grid):
@@ -27,18 +31,18 @@ def test_every_kernel_gets_tensors_of_one_card():
             {each.device for each in arguments if torch.is_tensor(each)}
         )
 
-    model = empty_model(
-        "eighth", torch.bfloat16, num_hidden_layers=4, layer_types=["sliding_attention", "full_attention"] * 2
-    )
+    layers = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+    model = empty_model(config_of("full", num_experts=8, **layers), torch.bfloat16)
+    shapes, recipe = shapes_of(model), Recipe(torch.bfloat16, torch.bfloat16, quantization)
     with FakeTensorMode(allow_non_fake_inputs=True), patch.object(KernelInterface, "__getitem__", note):
         tensors = {
             name: torch.empty(each.shape, dtype=each.dtype, device=CARDS[0])
             for name, each in model.state_dict().items()
         }
-        weights = assemble(model, Source(tensors, torch.bfloat16, torch.bfloat16, CARDS[0]), CARDS)
+        weights = assemble(model, Source(tensors, shapes, torch.bfloat16, CARDS[0]), CARDS, recipe)
         found = candidates(workload_of(weights, 8), Target.card(90, 132), "triton", compile=False)
         backends = Backends(**{operation: each[0].build() for operation, each in found.items() if each})
         cache = KVCache(weights, PageLayout.of(weights), 9)
-        ModelRunner(weights, None, backends, cache, 8, 1).compile_kernels(prefill_chunk=16)
+        ModelRunner(weights, None, backends, cache, 8, EngineOptions()).compile_kernels(prefill_chunk=16)
     assert list(cache.memory) == CARDS
     assert {frozenset(devices) for devices in launched} == {frozenset([card]) for card in CARDS}

@@ -6,6 +6,8 @@ import subprocess
 import sys
 
 import pytest
+import torch
+from safetensors.torch import save_file
 
 from serve_app.demo import lessons
 from serve_app.tools.local_server import free_port, isolated_environment, running
@@ -89,7 +91,8 @@ def test_on_a_running_cluster_it_carries_the_shells_settings_and_leaves_the_clus
         eventually(lambda: not cluster.application())
 
         broken = shutil.copytree(tiny_folder, tmp_path / "broken")
-        (broken / "model.safetensors").write_bytes(b"cut short")
+        save_file({"model.decoder.norm.weight": torch.ones(3)}, broken / "model.safetensors")  # A replica finds this.
         with easel(installed, shell, str(broken)) as child:
             assert child.process.wait(180) == 1
-            assert child.log.splitlines()[-1].startswith("Easel cannot start: model: the weights cannot be read")
+            assert child.log.splitlines()[-1].startswith("Easel cannot start: model: ")
+            assert "Traceback" not in child.log.splitlines()[-1]

@@ -16,11 +16,11 @@ import uvicorn
 
 from serve_app.api.app import create_app
 from serve_app.api.service import Engines, Service
-from serve_app.checkpoint import Checkpoint
 from serve_app.generation.generator import Generator
 from serve_app.settings import Settings
 from serve_app.store.entries import Retention
 from serve_app.store.sqlite import SqliteStore
+from tests.support.adapters import checkpoint_with
 
 _STRICT = {"api_key": "unused", "max_retries": 0, "timeout": 120, "_strict_response_validation": True}
 
@@ -87,7 +87,8 @@ def listening(app):
 
 @contextmanager
 def serving(model, backend, folder, store=None, **given):
-    settings, checkpoint = Settings(**given), Checkpoint(str(model))
+    settings = Settings(**given)
+    checkpoint = checkpoint_with(model, **settings.adapters)
     store = store or SqliteStore(str(folder / "responses.db"), Retention(3600, 2**26))
 
     async def health():

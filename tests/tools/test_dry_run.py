@@ -1,26 +1,42 @@
-"""The budget of a full-size FP8 step on an H100, counted while the real engine runs on tensors without storage."""
+"""A full-size replica's launches and memory, counted while the real engine runs on tensors without storage."""
 
 import json
+from functools import partial
+from unittest.mock import patch
 
 import pytest
 import torch
 
 from serve_app.engine.kernels.norms_triton import TritonNorms
+from serve_app.engine.loading.adapters import Adapters
+from serve_app.engine.loading.assembly import Recipe
+from serve_app.engine.loading.loader import empty_model, shapes_of
 from serve_app.engine.options import EngineOptions
-from serve_app.tools import bench
+from serve_app.model_files.adapter import Adapter
+from serve_app.model_files.footprint import CUDA_BYTES, GIB, PUBLISHED, QUANTIZATIONS, WORKING_BYTES, Room
+from serve_app.tools import bench, shapes
 from serve_app.tools.contestants import Easel, random_job
 from serve_app.tools.dry_run import DryRun
-from serve_app.tools.shapes import weights_without_storage
+from serve_app.tools.shapes import config_of, model_without_storage
 from serve_app.tools.tracing import Tracer
+from tests.support import adapters
 
 pytest.importorskip("triton")
+L4_BYTES = 23_034 * 2**20  # the least that any "24 GB" card reports
+PUBLISHED_BYTES = {"fp8": 27.2e9, "nvfp4": 18.8e9, "int4": 17.2e9}
 TWO_LAYERS = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
 
 
-def test_a_step_keeps_its_budget(tmp_path):
-    assert bench.main(["--dry-run", f"--json={tmp_path / 'out.json'}"]) == 0
-    backends, *steps, prefill = json.loads((tmp_path / "out.json").read_text())
-    assert backends["experts"] == "triton (FP8 tensor cores)"
+@pytest.fixture(scope="module", params=["fp8", "nvfp4", "int4"])
+def counted(request, tmp_path_factory):
+    path = tmp_path_factory.mktemp("dry-run") / "out.json"
+    assert bench.main(["--dry-run", f"--layout={request.param}", f"--json={path}"]) == 0
+    return request.param, json.loads(path.read_text())
+
+
+def test_a_step_keeps_its_budget(counted):
+    layout, (backends, *steps, prefill, _) = counted
+    assert backends["experts"].lower().startswith(f"triton ({layout}")
     assert [(row["pass"], row["batch"]) for row in steps] == [
         (kind, n) for n in (1, 8) for kind in ("denoise", "commit")
     ]
@@ -32,8 +48,41 @@ def test_a_step_keeps_its_budget(tmp_path):
     assert (prefill["graph_replays"], prefill["host_syncs"], prefill["launches"] <= 750) == (0, 1, True)
 
 
-def two_layer_step(context=1000, **options):
-    run = DryRun(weights_without_storage("full", True, **TWO_LAYERS), EngineOptions(max_batch_size=1, **options))
+def test_4_bits_fit_a_24_gb_card_and_start_up_allows_for_all_that_is_counted(counted):
+    layout, (*_, gib) = counted
+    weights = gib["text_weights"] + gib["vision_tower"]
+    assert weights * GIB == pytest.approx(PUBLISHED_BYTES[layout], rel=0.01)
+    assert weights <= gib["loader_peak"] < weights + 0.25
+    assert 0.5 < gib["graphs"] + gib["largest_pass"] < WORKING_BYTES / GIB - 1  # The rest is for fragmentation.
+    assert (gib["total"] * GIB + CUDA_BYTES < L4_BYTES) == (layout != "fp8")
+    cache_left = Room(L4_BYTES, cards=1).for_weights / GIB - weights
+    assert (0.95 * cache_left > gib["cache"]) == (layout != "fp8")
+
+
+@pytest.mark.parametrize("quantization", QUANTIZATIONS)
+def test_the_estimate_made_before_a_download_is_what_loading_takes(quantization):
+    loading = Tracer()
+    with loading.tracing():
+        model = model_without_storage("full", "bf16", quantization)
+    assert model.vision
+    assert loading.memory.live == pytest.approx(PUBLISHED.weight_bytes(quantization), rel=0.003)
+    assert loading.memory.peak < loading.memory.live + GIB / 2
+
+
+def test_adapters_cost_four_launches_a_layer_in_the_same_one_graph(tmp_path):
+    config = config_of("full", **TWO_LAYERS)
+    folder = adapters.write(tmp_path, adapters.factors(config=config))
+    loaded = Adapters([Adapter.of(name, str(folder)) for name in "ab"], shapes_of(empty_model(config, torch.bfloat16)))
+    plain, adapted = two_layer_step(), two_layer_step(adapters=loaded)
+    assert (adapted.launches, adapted.graph_replays, adapted.host_syncs) == (plain.launches + 2 * 4, 1, 1)
+    assert len(adapted.ops) == len(plain.ops)
+    assert "lora_kernel" not in {launch.kernel.__name__ for launch in plain.triton_launches}
+
+
+def two_layer_step(context=1000, adapters=None, **options):
+    with patch.object(shapes, "Recipe", partial(Recipe, adapters=adapters or Adapters())):
+        model = model_without_storage("full", "nvfp4", **TWO_LAYERS)
+    run = DryRun(model, EngineOptions(max_batch_size=1, **options))
     Easel(run.core).add_cached(random_job(context, steps=3))
     run.step()
     return run.step()

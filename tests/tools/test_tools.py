@@ -18,10 +18,19 @@ def short_prompts(monkeypatch):
 
 def test_verify_passes_a_right_engine(capsys):
     assert verify.main(["easel-demo", "--device=cpu"]) == 0
-    assert "Easel agrees with transformers." in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert ("image" in printed, "Easel agrees with transformers." in printed) == (True, True)
 
 
-@pytest.mark.parametrize("flag", ["--dtype=bfloat16", "--quantization=fp8"])
+def test_verify_compares_a_quantised_checkpoint_with_its_original(quantized_folders, short_prompts, capsys):
+    folder, twin = map(str, quantized_folders("int4"))
+    assert verify.main([folder, "--device=cpu"]) == 2
+    assert "name its unquantised original with --reference" in capsys.readouterr().err
+    assert verify.main([folder, "--device=cpu", f"--reference={twin}"]) == 0
+    assert verify.main([folder, "--device=cpu", f"--reference={quantized_folders('fp8')[1]}"]) == 1
+
+
+@pytest.mark.parametrize("flag", ["--dtype=bfloat16", "--quantization=fp8", "--quantization=nvfp4"])
 def test_verify_allows_for_rounding(short_prompts, flag):
     assert verify.main(["easel-demo", "--device=cpu", flag]) == 0
 
@@ -33,7 +42,7 @@ def test_verify_tells_a_noisy_checkpoint_from_wrong_positions(replaced, agrees):
     sizes = torch.tensor([0.1] * 28 + [0.4, 0.6, 0.8, 1.1])  # as when bf16 tips a few rows to other experts
     found = expected + noise * sizes[:, None]
     found[0, :replaced] = unrelated[0, :replaced]
-    probe = verify._Probe([], [0] * 32, expected, noise=sizes.expand(2, -1) / 2)
+    probe = verify._Probe(None, [0] * 32, expected, noise=sizes.expand(2, -1) / 2)
     assert verify._judge(found, probe, "half")["agrees"] == agrees
 
 
@@ -50,6 +59,7 @@ def test_verify_fails_a_wrong_one(tiny_folder, short_prompts, monkeypatch, capsy
         ("--dtype=float32", 14, 1),
         ("--dtype=bfloat16", 1, 1),
         ("--quantization=fp8", 2, 1),
+        ("--quantization=nvfp4", 2, 1),
         ("--dtype=float32", 1, torch.nan),
     ],
 )
@@ -96,6 +106,14 @@ def test_the_benchmark_reports_every_figure_and_does_without_ray(small_benchmark
     assert 0.01 < last["fp8"]["error_of_a_layers_experts"] < 0.08
     printed = capsys.readouterr()
     assert ("floor_ms" in printed.out, "needs Ray" in printed.err) == (True, True)
+
+
+@pytest.mark.parametrize(("flag", "format"), [("--quantization=nvfp4", "nvfp4"), ("--layout=int4", "int4")])
+def test_the_benchmark_reports_the_error_of_4_bits(small_benchmark, flag, format):
+    rows = {
+        row["scenario"]: row for row in small_benchmark(flag, "--repeats=1", "--contexts=20", "--scenarios=prefill")
+    }
+    assert 0.1 < rows[format]["error_of_a_layers_experts"] < 0.25
 
 
 def test_rounds_alternate_with_transformers_at_its_fastest_and_rows_come_as_they_end(

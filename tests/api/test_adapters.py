@@ -1,0 +1,41 @@
+"""A request's `model` chooses an adapter, in every protocol."""
+
+import pytest
+
+from tests.support.serving import frames
+
+MESSAGES = [{"role": "user", "content": "Hi"}]
+BODIES = {
+    "/v1/chat/completions": {"messages": MESSAGES, "n": 2},
+    "/v1/completions": {"prompt": "Hi"},
+    "/v1/messages": {"messages": MESSAGES, "max_tokens": 9},
+    "/v1/responses": {"input": "Hi"},
+}
+
+
+@pytest.fixture
+def server(start):
+    return start(adapters={"SQL": "ann/sql-lora@v2", "team/poems": "ann/poems"})
+
+
+@pytest.mark.parametrize("path", BODIES)
+def test_the_job_gets_the_adapter_and_the_reply_names_it(server, path):
+    for model, adapter in [("SQL", "SQL"), ("sql", "SQL"), ("team/poems", "team/poems"), ("gpt-5", None), (None, None)]:
+        server.model.jobs.clear()
+        body = BODIES[path] | {"model": model}
+        whole, first = server.post(path, body).json(), frames(server.post(path, body | {"stream": True}))[0]
+        assert {job.adapter for job in server.model.jobs} == {adapter}
+        assert whole["model"] == first.get("message", first.get("response", first))["model"] == (adapter or "gemma")
+
+
+def test_they_are_listed_with_their_parent(server):
+    parents = {model.id: model.parent for model in server.openai.models.list()}
+    assert (parents["gemma"], parents["SQL"], parents["team/poems"]) == (None, "gemma", "gemma")
+    assert [model.id for model in server.anthropic.models.list()] == list(parents)
+    assert server.openai.models.retrieve("team/poems").parent == "gemma"
+
+
+def test_server_info_shows_no_adapters_path(start, tmp_path):
+    (folder := tmp_path / "secret" / "run-7").mkdir(parents=True)
+    info = start(adapters={"sql": str(folder)}).http.get("/server_info")
+    assert (info.json()["settings"]["adapters"], "secret" in info.text) == ({"sql": "run-7"}, False)
