@@ -17,7 +17,17 @@ from serve_app.tools.logits import reference_logits
 from tests.support import adapters, layouts
 from tests.support.adapters import NEMO, TRL, factors, load_with
 from tests.support.checkpoints import CANVAS
-from tests.support.driving import assert_same_replies, core_of, job_of, logits_of, prompt_of, run_alone, run_together
+from tests.support.driving import (
+    Run,
+    assert_same_replies,
+    core_of,
+    finish,
+    job_of,
+    logits_of,
+    prompt_of,
+    run_alone,
+    run_together,
+)
 
 BOTH = r".*(decoder|language_model)\.layers\.\d+\.(self_attn|mlp)\.\w+_proj"
 Q_PROJ = "base_model.model.model.decoder.layers.0.self_attn.q_proj"
@@ -84,8 +94,10 @@ def test_each_request_of_a_mixed_batch_gets_what_its_adapter_gives_alone(tiny, t
     model, folders = adapted
     jobs = [job_of(21, top_logprobs=0, adapter=name) for name in (None, *folders)]
     core, alone = core_of(model), [tiny, *(load_with(tiny_folder, **{name: each}) for name, each in folders.items())]
-    runs = run_together(core, jobs)
+    runs = [Run(core, job) for job in jobs]
+    core.step()
     assert core.load.batch_size == len(jobs)
+    finish(core)
     assert_same_replies(runs, [run_alone(core_of(each), job) for each, job in zip(alone, jobs, strict=True)])
     assert all(one.logprobs != other.logprobs for one, other in itertools.combinations(runs, 2))
 

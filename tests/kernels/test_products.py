@@ -89,6 +89,13 @@ def test_dense_products(rows, format, native, dtype, tolerance):
     require_agreement(rounded, inputs, 0.08)
 
 
+def test_nvfp4_of_a_width_that_16_does_not_divide(dtype, tolerance):
+    inputs, values = torch.randn(5, 88).to(DEVICE, dtype), torch.randn(40, 88, device=DEVICE)
+    found = TritonProducts(TARGET, {"nvfp4"}, False).multiply(inputs, matrix := QUANTIZERS["nvfp4"](values))
+    require_agreement(found, DenseProducts().multiply(inputs, matrix), tolerance)
+    require_agreement(matrix.decoded(torch.float32), values, 0.13)
+
+
 @pytest.mark.parametrize(("group", "depth"), [(16, 48), (16, 128), (64, 192), (128, 384)])
 def test_int4_groups_smaller_and_larger_than_a_tile(group, depth, dtype, tolerance):
     values = torch.randn(40, depth, device=DEVICE) * torch.rand(depth // group, device=DEVICE).repeat_interleave(group)

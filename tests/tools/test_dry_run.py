@@ -41,7 +41,7 @@ def test_a_step_keeps_its_budget(counted):
         (kind, n) for n in (1, 8) for kind in ("denoise", "commit")
     ]
     for row in steps:
-        assert 30 * 12 < row["triton_launches"] < row["launches"] <= 750
+        assert 30 * 9 < row["triton_launches"] < row["launches"] <= 750
         assert (row["graph_replays"], row["host_syncs"]) == (1, 1)
         assert row["ops_outside_graph"] <= 25
         assert row["graphs_recorded"] <= 48

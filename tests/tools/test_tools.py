@@ -66,8 +66,8 @@ def test_verify_fails_a_wrong_one(tiny_folder, short_prompts, monkeypatch, capsy
 def test_verify_fails_a_few_wrong_positions(short_prompts, monkeypatch, flag, count, scale):
     right = verify.our_logits
 
-    def with_noise(*inputs):
-        logits = right(*inputs).clone()
+    def with_noise(*inputs, **fields):
+        logits = right(*inputs, **fields).clone()
         logits[1, :count] = torch.randn_like(logits[1, :count]) * logits.std() * scale + logits.mean()
         return logits
 

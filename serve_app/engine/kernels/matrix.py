@@ -12,6 +12,7 @@ Codes of 4 bits are packed two to a byte, low nibble first, as the published che
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
+from math import gcd
 from typing import Literal
 
 import torch
@@ -89,17 +90,17 @@ def quantize_fp8(values: Tensor) -> Matrix:
 def quantize_nvfp4(values: Tensor) -> Matrix:
     """Round to nearest. NVIDIA's checkpoints have one outer scale for a whole matrix; one for each row is no worse."""
     scales = _scales_of(values, FP8_MAX * _E2M1[-1])
-    groups = (values / scales).unflatten(-1, (-1, NVFP4_GROUP))
+    groups = _grouped(values / scales, NVFP4_GROUP)
     group_scales = _scales_of(groups, _E2M1[-1]).clamp(max=FP8_MAX).to(FP8)
-    wanted = (groups / group_scales.float().clamp(min=SMALLEST_SCALE)).flatten(-2)
-    levels = wanted.new_tensor(_E2M1)
+    wanted = (groups / group_scales.float().clamp(min=SMALLEST_SCALE)).flatten(-2).contiguous()
+    levels = torch.tensor(_E2M1).to(wanted)
     codes = torch.bucketize(wanted.abs(), (levels[:-1] + levels[1:]) / 2, out_int32=True).add_(wanted < 0, alpha=8)
     return Matrix(_packed(codes), scales, group_scales.squeeze(-1))
 
 
 def quantize_int4(values: Tensor, group: int = INT4_GROUP) -> Matrix:
     """For the benchmark. The published int4 was calibrated on data, which rounding to nearest cannot match."""
-    groups = values.unflatten(-1, (-1, group))
+    groups = _grouped(values, group)
     group_scales = _scales_of(groups, 7).clamp(min=torch.finfo(torch.float16).tiny).half()
     codes = (groups / group_scales.float()).round_().clamp_(-8, 7).add_(8).flatten(-2).int()
     return Matrix(_packed(codes), None, group_scales.squeeze(-1))
@@ -110,6 +111,11 @@ QUANTIZERS: dict[str, Callable[[Tensor], Matrix]] = {
     "nvfp4": quantize_nvfp4,
     "int4": quantize_int4,
 }
+
+
+def _grouped(values: Tensor, group: int) -> Tensor:
+    """Smaller groups for a width that the usual one does not divide. The published widths need none."""
+    return values.unflatten(-1, (-1, gcd(values.shape[-1], group)))
 
 
 def _packed(codes: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from serve_app.engine.kernels.matrix import BITS, NVFP4_GROUP, QUANTIZERS, Matrix
+from serve_app.engine.kernels.matrix import BITS, QUANTIZERS, Matrix
 from serve_app.engine.loading.source import Shape, Source
 from serve_app.errors import StartupError
 
@@ -71,8 +71,8 @@ def _narrowed(matrix: Matrix, quantization: str | None) -> Matrix:
     """What is stored as narrow already stays as it is."""
     if quantization is None or BITS[matrix.format] <= BITS[quantization]:
         return matrix
-    if quantization == "nvfp4" and matrix.shape[-1] % NVFP4_GROUP:
-        raise StartupError(f"quantization: nvfp4 needs widths that 16 divides, not {matrix.shape[-1]}. Use fp8")
+    if quantization == "nvfp4" and matrix.shape[-1] % 2:
+        raise StartupError(f"quantization: nvfp4 packs pairs, so it needs even widths, not {matrix.shape[-1]}. Use fp8")
     return QUANTIZERS[quantization](matrix.values if matrix.format == "plain" else matrix.decoded(torch.float32))
 
 
