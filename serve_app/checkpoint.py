@@ -22,6 +22,7 @@ class Facts:
     canvas_length: int
     vocabulary_size: int
     stop_tokens: tuple[int, ...]
+    pad_token: int
     parameters: int  # roughly
     max_new_tokens: int | None  # only if the checkpoint's owner changed it
 
@@ -115,6 +116,7 @@ class Checkpoint:
                 canvas_length=config["canvas_length"],
                 vocabulary_size=text["vocab_size"],
                 stop_tokens=tuple(stops) if isinstance(stops, list) else (stops,),
+                pad_token=generation.get("pad_token_id") or 0,
                 parameters=sum(count_parameters(config)),
                 max_new_tokens=None if limit == _SHIPPED_MAX_NEW_TOKENS else limit,
             )
@@ -129,7 +131,10 @@ class Checkpoint:
     def dtype(self) -> str:
         """The published int4 has its other tensors in float16, in which this model's activations may overflow."""
         config = self.config()
-        stored = config.get("dtype") or config.get("torch_dtype") or "bfloat16"
+        stored = str(config.get("dtype") or config.get("torch_dtype") or "auto").removeprefix("torch.")
+        stored = "bfloat16" if stored == "auto" else stored
+        if stored not in ("bfloat16", "float16", "float32"):
+            raise self.repository.error(f"has the dtype {stored} in {_CONFIG}. Make it bfloat16, float16 or float32")
         return "bfloat16" if stored == "float16" and self.expert_format() in ("nvfp4", "int4") else stored
 
     def footprint(self) -> Footprint:
@@ -137,6 +142,10 @@ class Checkpoint:
         footprint = Footprint(*count_parameters(self.config()), self.dtype(), self.expert_format())
         quantized = footprint.expert_format != "plain"
         return replace(footprint, stored_bytes=shards.stored_bytes(self.repository)) if quantized else footprint
+
+    def tokenizer_info(self) -> dict[str, Any]:
+        config, template = self.json("tokenizer_config.json"), self.find("chat_template.jinja")
+        return config | ({"chat_template": template.read_text(encoding="utf-8-sig")} if template else {})
 
     def image_settings(self) -> dict[str, Any]:
         nested = self.json("processor_config.json", required=False).get("image_processor")
@@ -150,7 +159,7 @@ class Checkpoint:
 
     def _refuse_an_adapter_beside(self) -> None:
         """transformers would apply it, so to serve the weights without it would be a surprise."""
-        path = self.find(adapter.CONFIG)
+        path = replace(self, config_dir=None).find(adapter.CONFIG)  # A fine-tune's folder may lend its tokenizer.
         if path is None or any(path.samefile(each.repository.find(adapter.CONFIG) or ".") for each in self.adapters):
             return
         if not shards.shard_names(self.repository):

@@ -1,5 +1,6 @@
 """A LoRA adapter as PEFT saves it: which matrices it updates, in which of the model's two modes, and how strongly."""
 
+import math
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, replace
@@ -34,6 +35,8 @@ _REFUSED_TENSORS = {
     "lora_magnitude": "magnitudes, as DoRA does",
 }
 _PLAIN_INITIALISATIONS = ("true", "false", "gaussian", "eva", "orthogonal")  # The others change the base weights too.
+# A relative path has the form of a hub id. These are its usual beginnings.
+_LOCAL_FOLDERS = ("base", "checkpoints", "data", "model", "models", "output", "outputs", "pretrained", "weights")
 _WAY_OUT = "Easel applies plain LoRA to attention and the dense MLP"
 
 
@@ -59,11 +62,11 @@ class Adapter:
 
     @classmethod
     def of(cls, name: str, location: str) -> "Adapter":
-        """A hub id may end in `@revision`."""
-        repo, _, revision = location.partition("@")
-        on_hub = HUB_ID.fullmatch(repo) and not Path(location).expanduser().exists()
-        setting = f"adapters: {name}"
-        return cls(name, Repository(repo, revision or None, setting) if on_hub else Repository(location, None, setting))
+        """A hub id, or a folder of the hub's cache, may end in `@revision`."""
+        place, at, revision = location.rpartition("@")
+        if not at or Path(location).expanduser().exists():
+            place, revision = location, ""
+        return cls(name, Repository(place, revision or None, f"adapters: {name}"))
 
     def pinned(self) -> "Adapter":
         return replace(self, repository=self.repository.pinned(CONFIG))
@@ -120,11 +123,12 @@ class Adapter:
         try:
             patterns = (config.get("alpha_pattern") or {}).items()
             matching = (alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?({pattern})", path))
-            return float(next(matching, config["lora_alpha"]))
+            alpha = float(next(matching, config["lora_alpha"]))
         except (KeyError, TypeError, ValueError, AttributeError, re.error):
-            raise self.repository.error(
-                f"needs a number as lora_alpha, and in any alpha_pattern, in {CONFIG}"
-            ) from None
+            alpha = math.nan
+        if not math.isfinite(alpha):
+            raise self.repository.error(f"needs a number as lora_alpha, and in any alpha_pattern, in {CONFIG}")
+        return alpha
 
     def _unknown_tensor(self, name: str) -> StartupError:
         part = next((label for word, label in _REFUSED_TENSORS.items() if word in name), None)
@@ -133,8 +137,12 @@ class Adapter:
 
 
 def _is_another_base(named: str, base_names: Collection[str]) -> bool:
-    """Gemma 4 has the same shapes, so only the name can tell. A folder of the machine that trained it tells nothing."""
+    """Gemma 4 has the same shapes, so only the name can tell. A folder of the machine that trained it tells nothing.
+
+    Any DiffusionGemma passes, since an adapter suits the mirrors and the quantised copies of its base.
+    """
     spelt, known = re.sub("[^a-z]", "", named.lower()), {Path(name).name.lower() for name in base_names}
     if "diffusiongemma" in spelt or Path(named).name.lower() in known:
         return False
-    return bool(HUB_ID.fullmatch(named) or re.search(r"gemma-?\d", Path(named).name.lower()))
+    is_on_hub = HUB_ID.fullmatch(named) and Path(named).parts[0].lower() not in _LOCAL_FOLDERS
+    return bool(is_on_hub or re.search(r"gemma-?\d", Path(named).name.lower()))

@@ -96,7 +96,7 @@ def _explained(error: Exception, name: str, revision: str | None) -> HubError:
     if isinstance(cause, GatedRepoError):
         return HubError(f"is gated. Accept its terms on its hub page, and {_TOKEN}")
     if isinstance(cause, RevisionNotFoundError):
-        return HubError(f"has no revision {revision}. Name one of its branches, tags or commits")
+        return HubError(f"has no revision {revision or 'main'}. Name one of its branches, tags or commits")
     if isinstance(cause, RepositoryNotFoundError):
         return HubError(
             f"is not a folder, and the hub has no such repository. Check the name, or if it is private, {_TOKEN}"

@@ -96,8 +96,6 @@ def _weight_map(repository: Repository) -> dict[str, str]:
     weight_map = index.get("weight_map") if index else {}
     if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
         raise repository.error(f"has a {INDEX} without a weight_map of file names. Download it again")
-    # Saving one file over a sharded checkpoint removes the shards, but leaves their index.
-    outlived = (
-        repository.folder and repository.find(SINGLE_FILE) and not any(map(repository.find, set(weight_map.values())))
-    )
+    # One file that was saved over a sharded checkpoint leaves the old index behind. transformers takes the file too.
+    outlived = repository.folder and repository.find(SINGLE_FILE) and SINGLE_FILE not in weight_map.values()
     return {} if outlived else weight_map

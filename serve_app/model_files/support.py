@@ -23,7 +23,7 @@ def obstacle(config: dict[str, Any]) -> str | None:
 
 def narrowest_format(described: dict[str, Any]) -> str:
     """Of a `quantization_config`, or of the `quantization` in modelopt's own file. That is the experts' format."""
-    named = {_format_of(weights) for weights in _group_weights(described)} | {str(described.get("quant_algo")).lower()}
+    named = {_format_of(weights) for weights in _group_weights(described)} | {_algorithm(described).lower()}
     return next((name for name in ("nvfp4", "int4", "fp8") if name in named), "plain")
 
 
@@ -42,7 +42,7 @@ def _unsupported_feature(config: dict[str, Any]) -> str | None:
 
 
 def _unsupported_quantization(described: dict[str, Any]) -> str | None:
-    method, algorithm = described.get("quant_method"), str(described.get("quant_algo", "")).upper()
+    method, algorithm = described.get("quant_method"), _algorithm(described)
     if algorithm:
         return None if algorithm in ("NVFP4", "FP8") else f"modelopt's {algorithm} quantization"
     if described and method != "compressed-tensors":
@@ -56,6 +56,12 @@ def _unsupported_quantization(described: dict[str, Any]) -> str | None:
             symmetry = "" if weights.get("symmetric", True) else "asymmetric "
             return f"compressed-tensors quantization to {symmetry}{kind}{size}"
     return None
+
+
+def _algorithm(described: dict[str, Any]) -> str:
+    """modelopt's, which may be nested. Easel never quantises activations to 4 bits, so W4A16 is the same to it."""
+    named = (described.get("quantization") or described).get("quant_algo") or ""
+    return str(named).upper().removeprefix("W4A16_")
 
 
 def _group_weights(described: dict[str, Any]) -> list[dict[str, Any]]:

@@ -23,6 +23,7 @@ from serve_app.model_files.footprint import PUBLISHED
 from serve_app.tools.layouts import stored_tensors
 from serve_app.tools.shapes import model_without_storage
 from tests.support import layouts
+from tests.support.checkpoints import edit_json
 from tests.support.driving import core_of, logits_of, relative_error
 
 LAYER, ENCODER_LAYER = "model.decoder.layers.1", "model.encoder.language_model.layers.1"
@@ -85,6 +86,8 @@ def test_config_dir_overrides_the_checkpoint_and_may_be_saved_on_windows(tiny_fo
         (f"{LAYER}.mlp.up_proj.bias", torch.ones(24), "up_proj.bias that config.json does not describe"),
         (f"{LAYER}.mlp.up_proj.lora_A.weight", torch.ones(2, 32), "part of a LoRA"),
         (f"{ENCODER_LAYER}.mlp.up_proj.weight", torch.ones(24, 32), "not tied: model.encoder.*up_proj.weight differs"),
+        (f"{LAYER}.mlp.up_proj.weight", torch.full((24, 32), -torch.inf), "up_proj.weight holds NaN or infinity"),
+        (f"{LAYER}.experts.0.down_proj.weight", torch.ones(32, 16), "both .*experts.down_proj and .*experts.0.down"),
         ("lm_head.weight", torch.ones(384, 32), "not tied: lm_head.weight differs"),
     ],
 )
@@ -171,3 +174,21 @@ def test_the_device_map_covers_the_model_and_keeps_tied_layers_together(referenc
     check_device_map(reference, mapped)
     for stack in ("decoder", "encoder.language_model"):
         assert [mapped[f"model.{stack}.layers.{index}"].index for index in range(3)] == [0, 1, 1]
+
+
+def test_an_expert_beyond_the_configs_count_is_named(folder):
+    rewrite(folder, {f"{LAYER}.experts.down_proj": None, f"{LAYER}.experts.6.down_proj.weight": torch.ones(32, 16)})
+    with pytest.raises(StartupError, match=r"experts.6.down_proj.weight that config.json does not describe"):
+        loaded(folder)
+
+
+def test_a_config_may_leave_its_dtype_open_but_not_contradict_itself(folder):
+    edit_json(folder / "config.json", dtype="auto")
+    assert loaded(folder).weights.embedding.is_floating_point()
+    text = json.loads((folder / "config.json").read_text())["text_config"]
+    edit_json(folder / "config.json", text_config=text | {"num_hidden_layers": 5})
+    with pytest.raises(StartupError, match=r"config.json that transformers refuses.*num_hidden_layers"):
+        loaded(folder)
+    edit_json(folder / "config.json", dtype="int8")
+    with pytest.raises(StartupError, match="has the dtype int8"):
+        loaded(folder)

@@ -136,6 +136,7 @@ def test_without_adapters_no_low_rank_product_runs(tiny, monkeypatch):
         ({"peft_type": "IA3"}, {}, "IA3 and not LoRA"),
         ({"bias": "all"}, {}, "trained biases"),
         ({"init_lora_weights": "pissa"}, {}, "pissa, which changes the base weights"),
+        ({"lora_alpha": torch.nan}, {}, "needs a number as lora_alpha"),
         ({"lora_alpha": None}, {}, "needs a number as lora_alpha"),
         ({"base_model_name_or_path": "google/gemma-4-26B-A4B-it"}, {}, "another base, google/gemma-4-26B-A4B-it"),
         ({"base_model_name_or_path": "/data/models/gemma-4-26B-A4B-it"}, {}, "another base"),
@@ -157,7 +158,7 @@ def test_an_adapter_that_cannot_be_applied_is_refused_by_name(tiny_folder, tmp_p
         load_with(tiny_folder, sql=tmp_path)
 
 
-@pytest.mark.parametrize("base", ["unsloth/diffusiongemma-26B-A4B-it", "/scratch/base", "ann/copy", None])
+@pytest.mark.parametrize("base", ["unsloth/diffusiongemma-26B-A4B-it", "/scratch/base", "models/dg", "ann/copy", None])
 def test_the_base_may_have_had_another_name_and_the_config_may_be_saved_on_windows(folder, tmp_path, base):
     config = adapters.write(tmp_path / "a", base_model_name_or_path=base) / "adapter_config.json"
     config.write_bytes(f"{config.read_text()}\r\n".encode("utf-8-sig"))

@@ -83,12 +83,10 @@ def test_without_an_index_shards_may_not_disagree(sharded):
     assert "in model-0.safetensors and in old.safetensors. Remove the older file" in refusal(sharded)
 
 
-def test_an_index_may_be_saved_on_windows_or_outlive_all_its_shards(sharded, tiny_folder):
+def test_an_index_may_be_saved_on_windows_and_yields_to_one_file_as_in_transformers(sharded, tiny_folder):
     text = json.dumps(json.loads((sharded / INDEX).read_text()), indent=1)
     (sharded / INDEX).write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
     assert len(set(Checkpoint(str(sharded)).tensor_files().values())) == 2
-    for shard in sharded.glob("model-*"):
-        shard.unlink()
     shutil.copy(tiny_folder / "model.safetensors", sharded)
     assert set(Checkpoint(str(sharded)).tensor_files().values()) == {sharded / "model.safetensors"}
 
@@ -128,6 +126,7 @@ def test_a_folder_of_the_hubs_cache_serves_its_main_or_the_revision_named(tiny_f
     assert (pinned.name, pinned.weights_folder().name) == ("ann/tiny", new)
     assert Checkpoint(str(cache)).weights_folder().name == old
     assert Checkpoint(str(cache), revision=new).weights_folder().name == new
+    assert Adapter.of("a", f"{cache}@{new}").repository.folder.name == new
     assert "is a folder, which has no revisions" in refusal(tiny_folder, revision="main")
 
 
@@ -142,3 +141,14 @@ def test_a_lost_stop_token_is_warned_of(folder, vocabulary):
     assert stop_token_warning(Checkpoint(str(folder)), vocabulary) is None
     (folder / "generation_config.json").unlink()
     assert "<|tool_response> is not a stop token" in stop_token_warning(Checkpoint(str(folder)), vocabulary)
+
+
+def test_a_fine_tunes_folder_may_be_the_config_dir(tiny_folder, tmp_path):
+    checkpoint = Checkpoint(str(tiny_folder), str(adapters.write(tmp_path / "sql")))
+    assert set(checkpoint.tensor_files().values()) == {tiny_folder / "model.safetensors"}
+
+
+@pytest.mark.parametrize("described", [{"quant_algo": "W4A16_NVFP4"}, {"quantization": {"quant_algo": "NVFP4"}}])
+def test_modelopts_other_spellings_of_nvfp4_are_known(folder, described):
+    edit_json(folder / "config.json", quantization_config={"quant_method": "modelopt"} | described)
+    assert Checkpoint(str(folder)).expert_format() == "nvfp4"

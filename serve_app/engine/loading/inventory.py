@@ -1,7 +1,7 @@
 """Account for every stored tensor before any is loaded. One that went unread would change the model in silence."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from serve_app.errors import StartupError
 
 _DECODER, _ENCODER = "model.decoder.", "model.encoder.language_model."
 _QUANTIZED_PART = re.compile(r"\.weight_(packed|scale|scale_2|global_scale)$")
-_SINGLE_EXPERT = re.compile(r"experts\.\d+\.(gate|up|down)_proj\.weight$")
+_SINGLE_EXPERT = re.compile(r"experts\.(?P<number>\d+)\.(?P<part>gate|up|down)_proj\.weight$")
 # For quantising activations or the cache, which Easel does not do by stored scales; or known from the config.
 _NOT_NEEDED = re.compile(r"[._]((input|output)_(global_scale|scale|zero_point)|[qkv]_scale|weight_shape|inv_freq)$")
 
@@ -18,7 +18,7 @@ _NOT_NEEDED = re.compile(r"[._]((input|output)_(global_scale|scale|zero_point)|[
 class Inventory(Mapping[str, Tensor]):
     """The stored tensors, with each tied one under the decoder's name."""
 
-    def __init__(self, stored: Mapping[str, Tensor], expected: Collection[str]) -> None:
+    def __init__(self, stored: Mapping[str, Tensor], expected: Mapping[str, Sequence[int]]) -> None:
         self._stored = stored
         prefix = "" if any(name.startswith("model.") for name in stored) else "model."  # saved without its head
         self._names = {prefix + name: name for name in stored if not _is_unneeded(name, stored)}
@@ -27,6 +27,12 @@ class Inventory(Mapping[str, Tensor]):
             self._merge(name, _twin_of(name), own_modules)
         if unknown := [name for name in self._names if _described_as(name) not in expected]:
             raise StartupError(f"model: the weights have a tensor {min(unknown)}{_explain(min(unknown))}")
+        for name in self._names:
+            if match := _SINGLE_EXPERT.search(_QUANTIZED_PART.sub(".weight", name)):
+                if (fused := _described_as(name)) in self._names:
+                    raise StartupError(f"model: the weights have both {fused} and {name}. Remove the older file")
+                if int(match["number"]) >= expected[fused][0]:
+                    raise StartupError(f"model: the weights have a tensor {name}{_explain(name)}")
 
     def __getitem__(self, name: str) -> Tensor:
         return self._stored[self._names[name]]
@@ -66,7 +72,7 @@ def _twin_of(name: str) -> str:
 def _described_as(name: str) -> str:
     """Its name in transformers' unquantised model."""
     plain = _QUANTIZED_PART.sub(".weight", name)
-    return _SINGLE_EXPERT.sub(lambda match: f"experts.{'down' if match[1] == 'down' else 'gate_up'}_proj", plain)
+    return _SINGLE_EXPERT.sub(lambda match: f"experts.{'down' if match['part'] == 'down' else 'gate_up'}_proj", plain)
 
 
 def _explain(name: str) -> str:

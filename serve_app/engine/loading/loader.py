@@ -119,4 +119,8 @@ def _filled(module: torch.nn.Module, source: Source) -> torch.nn.Module:
 def _config(checkpoint: Checkpoint) -> Any:
     described = checkpoint.config()
     described.pop("quantization_config", None)  # We read such tensors ourselves.
-    return DiffusionGemmaConfig.from_dict(described)
+    try:
+        return DiffusionGemmaConfig.from_dict(described | {"dtype": checkpoint.dtype(), "torch_dtype": None})
+    except Exception as error:  # Its validators' errors have no narrower kind in common.
+        cause = " ".join(str(error).split())[:300]
+        raise checkpoint.repository.error(f"has a config.json that transformers refuses: {cause}") from None

@@ -96,17 +96,19 @@ class Source:
             raise self._error(name, f"is {stored.dtype} where its format has {dtype}. Name another checkpoint")
         # A CPU copies too, since a view would keep the whole file mapped, and change if the file did.
         values = (stored if part is None else stored[part]).to(self.device, copy=self.device.type == "cpu")
-        if has_nan(values):  # A warm-up reaches only some of the experts, so it would not find every such fault.
-            raise self._error(name, "holds NaN. Download or convert the weights again")
+        if has_nan_or_infinity(
+            values
+        ):  # A warm-up reaches only some of the experts, so it would not find every such fault.
+            raise self._error(name, "holds NaN or infinity. Download or convert the weights again")
         return values
 
     def _error(self, name: str, predicate: str) -> StartupError:
         return StartupError(f"model: the tensor {self.prefix}{name} {predicate}")
 
 
-def has_nan(values: Tensor) -> bool:
+def has_nan_or_infinity(values: Tensor) -> bool:
     if values.is_meta or not values.is_floating_point() or not values.numel():
         return False
     if values.dtype == FP8:  # Its two NaNs are the largest signed byte and the largest unsigned one.
         return bool((values.view(torch.int8).max() == 127) | (values.view(torch.uint8).max() == 255))
-    return bool(values.max().isnan())
+    return not bool(torch.stack(values.aminmax()).isfinite().all())
