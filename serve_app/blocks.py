@@ -1,7 +1,11 @@
 """The plain data that travels between the ingress and the engine: token ids in, blocks of token ids out."""
 
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass, field, replace
+from typing import Literal, get_args
+
+Decoding = Literal["diffusion", "causal"]
+DraftSource = Literal["prediction", "context", "canvas"]
+DRAFT_SOURCES: tuple[DraftSource, ...] = get_args(DraftSource)
 
 
 @dataclass(frozen=True)
@@ -16,6 +20,13 @@ class Sampling:
     canvas_length: int | None = None
     entropy_bound: float | None = None
     confidence_threshold: float | None = None
+    late_confidence_threshold: float | None = None
+    step_cap: int | None = None  # Unlike `max_steps`, it leaves the temperature's schedule as it is.
+    # Only causal decoding has these.
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    frequency_penalty: float = 0
+    presence_penalty: float = 0
+    repetition_penalty: float = 1
 
 
 @dataclass(frozen=True)
@@ -52,6 +63,24 @@ class Constraint:
 
 
 @dataclass(frozen=True)
+class SeedCanvas:
+    """What a reply's first canvas starts as, in place of noise."""
+
+    tokens: tuple[int, ...]
+    pinned: tuple[int, ...] = ()  # positions that keep their token at every step
+
+
+@dataclass(frozen=True)
+class Branch:
+    """One of several endings to a job's prompt. Its canvas is denoised once, and the first position is read."""
+
+    tokens: list[int]
+    canvas: SeedCanvas
+    labels: tuple[int, ...]  # the tokens whose scores are wanted
+    images: tuple[PlacedImage, ...] = ()  # placed within the whole prompt
+
+
+@dataclass(frozen=True)
 class Job:
     """Continue `tokens` with at most `max_tokens` more."""
 
@@ -71,7 +100,15 @@ class Job:
     constraint: Constraint | None = None
     first_canvas_length: int | None = None
     top_logprobs: int | None = None  # None for no scores at all
-    drafts: bool = False
+    logprob_tokens: tuple[int, ...] = ()  # listed in each score in place of the likeliest
+    prompt_logprobs: int | None = None  # as `top_logprobs`, for the prompt's own tokens
+    drafts: bool = False  # whether the client wants to see them
+    decoding: Decoding = "diffusion"
+    draft_sources: tuple[DraftSource, ...] = DRAFT_SOURCES
+    prediction: tuple[int, ...] = ()
+    seed_canvas: SeedCanvas | None = None
+    read_only: bool = False  # The reply is one canvas, stop tokens and all.
+    branches: tuple[Branch, ...] = ()  # With any, the reply is one block with a token and a score for each.
 
 
 @dataclass(frozen=True)
@@ -90,6 +127,16 @@ class Draft:
 
 
 @dataclass(frozen=True)
+class Check:
+    """One causal pass: the draft that it checked, how much of it was kept, and the model's own token after that."""
+
+    source: DraftSource | None
+    draft: list[int]
+    kept: int
+    written: int
+
+
+@dataclass(frozen=True)
 class Prefill:
     """How the prompt was prefilled."""
 
@@ -102,6 +149,17 @@ class Prefill:
 class Score:
     logprob: float
     top: list[tuple[int, float]] = field(default_factory=list)
+    rank: int = 1
+
+
+@dataclass(frozen=True)
+class DraftCounts:
+    drafted: int = 0
+    accepted: int = 0
+    predicted: int = 0  # tokens of the client's prediction that have appeared in the reply
+
+    def __add__(self, other: "DraftCounts") -> "DraftCounts":
+        return DraftCounts(*(own + vars(other)[name] for name, own in vars(self).items()))
 
 
 @dataclass(frozen=True)
@@ -116,6 +174,15 @@ class Block:
     prefill: Prefill | None = None  # on a job's first block
     repairs: int = 0
     scores: list[Score] | None = None  # one for each token
+    prompt_scores: list[Score] | None = None  # on a job's first block, for each token of the prompt but the first
+    # A causal block is whatever has been written since the last, so neighbours can be joined.
+    causal: bool = False
+    draft_counts: DraftCounts = DraftCounts()
+    checks: tuple[Check, ...] = ()  # if the client wants to see drafts
+
+    def joined(self, later: "Block") -> "Block":
+        sums = ("tokens", "steps", "elapsed_ms", "draft_counts", "checks", *["scores"] * (self.scores is not None))
+        return replace(self, finish=later.finish, **{name: getattr(self, name) + getattr(later, name) for name in sums})
 
 
 Update = Accepted | Draft | Block

@@ -42,6 +42,11 @@ class GenerationFailed(RequestError):
     code = "generation_failed"
 
 
+class NanLogits(GenerationFailed):
+    def __init__(self, *rebuilt: object) -> None:
+        super().__init__("The model's logits were NaN. If dtype is float16, use bfloat16; else check the weights.")
+
+
 class Unavailable(RequestError):
     status = 503
     code = "unavailable"

@@ -3,13 +3,16 @@
 import asyncio
 from collections import deque
 
-from serve_app.blocks import Draft, Update
+from serve_app.blocks import Block, Draft, Update
 
 _KEPT_DRAFTS = 4
 
 
 class Mailbox:
-    """Blocks all wait their turn, and a job has only so many. Of drafts, only the latest few do."""
+    """Blocks all wait their turn, and a job has only so many. Of drafts, only the latest few do.
+
+    Causal blocks that wait together are joined.
+    """
 
     def __init__(self) -> None:
         self._items: deque[Update | Exception] = deque()
@@ -17,6 +20,10 @@ class Mailbox:
         self._filled = asyncio.Event()
 
     def put(self, item: Update | Exception) -> None:
+        last = self._items[-1] if self._items else None
+        if isinstance(item, Block) and item.causal and isinstance(last, Block):
+            self._items[-1] = last.joined(item)
+            return
         self._items.append(item)
         if isinstance(item, Draft):
             self._drafts.append(item)

@@ -1,6 +1,7 @@
 """The engine without its thread: add jobs, and call `step` until they are done. A step is schedule, run, update."""
 
 import logging
+import secrets
 import threading
 import time
 from collections.abc import Callable
@@ -10,10 +11,14 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
+from torch import Tensor
 
 from serve_app.blocks import Job, Load
-from serve_app.engine.decoding.decoder import Progress
+from serve_app.engine.decoding.causal import CausalDecoder
+from serve_app.engine.decoding.costs import Costs
+from serve_app.engine.decoding.decoder import Decoder, Progress
 from serve_app.engine.decoding.diffusion import DiffusionDecoder
+from serve_app.engine.decoding.scoring import PromptScorer
 from serve_app.engine.decoding.writer import Writer
 from serve_app.engine.loading.loader import LoadedModel
 from serve_app.engine.model.head import Head
@@ -36,6 +41,7 @@ _DEFERRED_WAIT_S = 0.002
 class Core:
     def __init__(self, model: LoadedModel, scheduler: Scheduler, runner: ModelRunner) -> None:
         self.model, self.scheduler, self.runner = model, scheduler, runner
+        self.costs = Costs()
         self._sequences: dict[Request, Sequence] = {}
         self._workers = ThreadPoolExecutor(scheduler.limits.batch_size, thread_name_prefix="decoder")
         self._deferred: dict[Future[Progress], Sequence] = {}
@@ -78,12 +84,21 @@ class Core:
         capacity = self.capacity(max((placed.image.token_count for placed in job.images), default=0))
         if len(job.tokens) >= capacity:
             raise ContextOverflow.of(len(job.tokens), max(capacity - 1, 0))
-        job = replace(job, max_tokens=min(job.max_tokens, capacity - len(job.tokens)))
-        weights, config = self.model.weights, self.model.denoising.for_request(job.sampling)
+        seed = secrets.randbits(63) if job.sampling.seed is None else job.sampling.seed
+        max_tokens = min(job.max_tokens, capacity - len(job.tokens))
+        job = replace(job, max_tokens=max_tokens, sampling=replace(job.sampling, seed=seed))
+        head = Head(self.model.weights)
+        scorer = None if job.prompt_logprobs is None else PromptScorer(job, head)
+        return Sequence(job, self._decoder_for(job, head), deliver, scorer)
+
+    def _decoder_for(self, job: Job, head: Head) -> Decoder:
+        config, vocabulary_size = self.model.denoising.for_job(job), len(self.model.weights.embedding)
         reply_so_far = job.tokens[len(job.tokens) - job.produced :]
         matcher = self.grammars().matcher(job.constraint, reply_so_far) if job.constraint else None
-        writer = Writer(job, config, Head(weights), matcher)
-        return Sequence(job, DiffusionDecoder(job, config, writer, len(weights.embedding)), deliver)
+        writer = Writer(job, config, head, matcher)
+        if job.decoding == "causal":
+            return CausalDecoder(job, config, writer, vocabulary_size, self.costs)
+        return DiffusionDecoder(job, config, writer, vocabulary_size)
 
     def add(self, sequence: Sequence) -> None:
         self._sequences[sequence.request] = sequence
@@ -106,21 +121,30 @@ class Core:
         for item in scheduled.requests:
             self._sequences[item.request].mark_scheduled(started)
         predicting = [item for item in scheduled.requests if item.predict]
-        canvases = {item.request: self._sequences[item.request].decoder.canvas for item in predicting}
+        inputs = {item.request: self._sequences[item.request].decoder.next_input for item in predicting}
         try:
-            outputs = self.runner.run(scheduled, canvases)
+            outputs, prompt_rows = self.runner.run(scheduled, inputs)
         except Exception as error:
             self._recover(scheduled, error)
             return
         self.scheduler.advance(scheduled)
+        for request, hidden in prompt_rows.items():
+            self._score(self._sequences[request], hidden)
         elapsed, earlier = time.monotonic() - started, set(self._deferred)
-        for item in predicting:
+        for item in (item for item in predicting if item.request in self._sequences):
             sequence = self._sequences[item.request]
             # A prompt's last chunk shares its pass with the first step.
-            sequence.mark_prefilled(started + elapsed * item.encode / (item.encode + item.request.lookahead))
+            step_rows = item.request.lookahead or item.draft + 1
+            sequence.mark_prefilled(started + elapsed * item.encode / (item.encode + step_rows))
             self._apply(sequence, partial(sequence.decoder.update, outputs[item.request]))
         wait(self._deferred.keys() - earlier, _DEFERRED_WAIT_S)
         self._collect_deferred()
+
+    def _score(self, sequence: Sequence, hidden: Tensor) -> None:
+        try:
+            sequence.score(hidden)
+        except Exception as error:
+            self._fail(sequence, error)
 
     def _apply(self, sequence: Sequence, make_progress: Callable[[], Progress]) -> None:
         try:
@@ -133,6 +157,8 @@ class Core:
             self._deferred[self._workers.submit(torch.inference_mode()(progress.deferred))] = sequence
         elif progress.block and progress.block.finish:
             self.remove(sequence)
+        else:
+            self.scheduler.keep_draft(sequence.request, progress.kept)
 
     def _collect_deferred(self) -> None:
         for future in [future for future in self._deferred if future.done()]:

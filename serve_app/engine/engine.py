@@ -14,10 +14,12 @@ from queue import SimpleQueue
 
 from serve_app.blocks import Accepted, Block, Job, Load, Update
 from serve_app.checkpoint import Checkpoint
+from serve_app.engine.branches import split
+from serve_app.engine.calibration import measure_costs
 from serve_app.engine.core import Core
 from serve_app.engine.loading.loader import load
 from serve_app.engine.options import EngineOptions
-from serve_app.engine.sequence import Deliver
+from serve_app.engine.sequence import Deliver, Sequence
 from serve_app.engine.startup import build_core, describe_engine, warm_up
 from serve_app.errors import ReplicaClosed, ReplicaLost, RequestError, StartupError, describe
 from serve_app.mailbox import Mailbox
@@ -26,6 +28,8 @@ logger = logging.getLogger(__name__)
 
 # A step gives up the GIL about ten times. By default a thread that is busy in Python keeps it for 5 ms each time.
 _SWITCH_INTERVAL_S = 1e-4
+# Every message through a Ray handle costs CPU time on both sides. Causal tokens that come sooner wait for each other.
+STREAM_INTERVAL_S = 0.02
 
 
 class Engine:
@@ -55,6 +59,7 @@ class Engine:
             logger.info("Checking the kernels and warming up.")
             core = build_core(model, options)
             warm_up(core, options)
+            core.costs = measure_costs(core)
             return core
 
         engine = cls(build, stall_timeout_s, observe)
@@ -83,20 +88,22 @@ class Engine:
             with suppress(RuntimeError):  # The loop has closed.
                 loop.call_soon_threadsafe(mailbox.put, update)
 
-        sequence = await asyncio.to_thread(self.core.prepare, job, deliver)
+        sequences = await asyncio.to_thread(lambda: [self.core.prepare(*each) for each in split(job, deliver)])
         self._listeners.add(deliver)
-        self._commands.put(partial(self.core.add, sequence))
+        self._commands.put(partial(_each, self.core.add, sequences))
         try:
             if self.stopped:
                 raise ReplicaClosed(self.stopped)
             update: Update = Accepted()
             yield update
             while not (isinstance(update, Block) and update.finish):
+                if isinstance(update, Block) and update.causal:
+                    await asyncio.sleep(STREAM_INTERVAL_S)
                 update = await mailbox.get()
                 yield update
         finally:
             self._listeners.discard(deliver)
-            self._commands.put(partial(self.core.remove, sequence))
+            self._commands.put(partial(_each, self.core.remove, sequences))
 
     def check_health(self) -> None:
         started = self._step_started
@@ -140,3 +147,8 @@ class Engine:
             self._commands.get()()
             if not core.busy:
                 self._observe(replace(core.load, batch_size=0))
+
+
+def _each(command: Callable[[Sequence], None], sequences: list[Sequence]) -> None:
+    for sequence in sequences:
+        command(sequence)

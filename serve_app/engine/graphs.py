@@ -11,7 +11,7 @@ from serve_app.engine.model.batch import CanvasState, ForwardBatch
 from serve_app.engine.model.head import SamplerOutput
 from serve_app.engine.packing import BatchSize, Packed, Packer, Span
 
-_FEW_TOKENS = 16  # for requests that a grammar has sent left to right
+_FEW_TOKENS = (1, 4, 16, 64)  # for causal decoding: a token for each request, and their drafts
 _EXACT_CANVASES = 8  # Up to here a canvas of padding would be a large part of a step.
 
 
@@ -52,7 +52,7 @@ def graph_sizes(canvas_length: int, max_batch_size: int) -> list[BatchSize]:
     canvases = [0, *_ladder(max_batch_size, lambda count: count + max(1, count // _EXACT_CANVASES * 2))]
     blocks = [0, *_ladder(max_batch_size, lambda count: 2 * count)]
     rows = {(each * canvas_length, other * canvas_length) for each in canvases for other in blocks}
-    rows = rows - {(0, 0)} | {(0, min(_FEW_TOKENS, canvas_length))}
+    rows = rows - {(0, 0)} | {(0, min(count, canvas_length)) for count in _FEW_TOKENS}
     return [BatchSize(canvas, causal, spans=2 * max_batch_size) for canvas, causal in sorted(rows)]
 
 

@@ -13,8 +13,9 @@ from serve_app.engine.kernels.backends import Backends
 from serve_app.engine.kernels.self_check import require_agreement
 from serve_app.engine.model import head, network
 from serve_app.engine.model.batch import CanvasState, ForwardBatch
+from serve_app.engine.model.drawing import draw_tokens
 from serve_app.engine.model.kv_cache import KVCache
-from serve_app.engine.model.step import CanvasInput, CanvasOutput, StepOutput
+from serve_app.engine.model.step import CanvasInput, CanvasOutput, StepInput, StepOutput, TokenInput
 from serve_app.engine.model.vision import Vision
 from serve_app.engine.model.weights import Weights
 from serve_app.engine.options import EngineOptions
@@ -43,30 +44,30 @@ class ModelRunner:
         self._first_states: dict[int, CanvasState] = {}  # by width
 
     def run(
-        self, scheduled: SchedulerOutput, canvases: Mapping[Request, CanvasInput | None]
-    ) -> dict[Request, StepOutput]:
-        """The output of each request that predicts. It advances nothing, so it can fail and be tried again."""
+        self, scheduled: SchedulerOutput, inputs: Mapping[Request, StepInput]
+    ) -> tuple[dict[Request, StepOutput], dict[Request, Tensor]]:
+        """The output of each request that predicts, and the encoded rows of each whose prompt is being scored.
+
+        It advances nothing, so it can fail and be tried again.
+        """
         self.cache.copy_pages(scheduled.page_copies)
-        on_canvas = {request: _canvas_span(request, canvas) for request, canvas in canvases.items() if canvas}
-        causal = {item.request: _causal_span(item) for item in scheduled.requests if item.encode}
-        spans = [*on_canvas.values(), *causal.values()]
-        size = self._graph_size(spans)
-        packed = self._packer.pack(spans, size or BatchSize.of(spans))
-        if self.graphs and size:
-            output = self.graphs.replay(size, packed, self._states(spans))
-        else:
-            output = self._launch(spans, packed, BatchSize.of(spans))
-        outputs = dict(zip(on_canvas, _canvas_outputs(output, packed.rows[: len(on_canvas)]), strict=True))
-        for request, rows in zip(causal, packed.rows[len(on_canvas) :], strict=True):
-            if request in canvases and request not in outputs:
-                outputs[request] = StepOutput(output.hidden[rows.stop - 1 : rows.stop])
-        return outputs
+        on_canvas = {
+            request: _canvas_span(request, each) for request, each in inputs.items() if isinstance(each, CanvasInput)
+        }
+        causal = [item for item in scheduled.requests if item.encode]
+        output, rows = self._pass([*on_canvas.values(), *(_causal_span(item, inputs) for item in causal)])
+        predicting, scored = {}, {}
+        for item, own in zip(causal, rows[len(on_canvas) :], strict=True):
+            if item.predict and item.request not in on_canvas:
+                predicting[item.request] = output.hidden[own.start + item.encode - 1 : own.stop]
+            if item.request.wanted_row is not None:
+                scored[item.request] = output.hidden[own.start : own.start + item.encode]
+        outputs = self._token_outputs(predicting, inputs)
+        return outputs | dict(zip(on_canvas, _canvas_outputs(output, rows[: len(on_canvas)]), strict=True)), scored
 
     def compile_kernels(self, prefill_chunk: int) -> None:
         """Kernels choose their tiles by the number of rows. Meet every choice now, so that no request waits for one."""
-        sizes = [BatchSize(0, 4**power, 1) for power in range(1, 6)] + [
-            BatchSize(self._canvas_length, prefill_chunk, 1)
-        ]
+        sizes = [BatchSize(0, 4**power, 1) for power in range(6)] + [BatchSize(self._canvas_length, prefill_chunk, 1)]
         for size in sizes:
             self._launch([], self._packer.pack([], size), size)
 
@@ -87,6 +88,21 @@ class ModelRunner:
         rows = packed.rows[0]
         require_agreement(replayed.sampled.state.conditioning[rows], launched.sampled.state.conditioning[rows], 0.02)
         self.graphs = graphs
+
+    def _pass(self, spans: Sequence[Span]) -> tuple[PassOutput, list[slice]]:
+        size = self._graph_size(spans)
+        packed = self._packer.pack(spans, size or BatchSize.of(spans))
+        if self.graphs and size:
+            return self.graphs.replay(size, packed, self._states(spans)), packed.rows
+        return self._launch(spans, packed, BatchSize.of(spans)), packed.rows
+
+    def _token_outputs(
+        self, hidden: Mapping[Request, Tensor], inputs: Mapping[Request, StepInput]
+    ) -> dict[Request, StepOutput]:
+        drawing = {request: (hidden[request], each) for request, each in inputs.items() if isinstance(each, TokenInput)}
+        tokens = draw_tokens(head.Head(self._weights), list(drawing.values())) if drawing else []
+        drawn = dict(zip(drawing, tokens, strict=True))
+        return {request: StepOutput(rows, drawn=drawn.get(request, ())) for request, rows in hidden.items()}
 
     def _graph_size(self, spans: Sequence[Span]) -> BatchSize | None:
         """A chunk of a prompt keeps the device busy for longer than its launches take, and so needs no graph."""
@@ -148,11 +164,13 @@ def _canvas_span(request: Request, canvas: CanvasInput) -> Span:
     return Span(len(request.tokens), canvas.noise, request.tables, canvas, adapter=request.adapter)
 
 
-def _causal_span(item: ScheduledRequest) -> Span:
-    request = item.request
+def _causal_span(item: ScheduledRequest, inputs: Mapping[Request, StepInput]) -> Span:
+    request, step = item.request, inputs.get(item.request)
     start, end = request.encoded, request.encoded + item.encode
     images = [image for image in request.images if start <= image.start < end]
-    return Span(start, np.asarray(request.tokens[start:end]), request.tables, images=images, adapter=request.adapter)
+    tokens = request.tokens[start:end]
+    tokens.extend(step.draft[: item.draft] if isinstance(step, TokenInput) else ())
+    return Span(start, np.asarray(tokens), request.tables, images=images, adapter=request.adapter)
 
 
 def _canvas_outputs(output: PassOutput, rows: list[slice]) -> list[StepOutput]:

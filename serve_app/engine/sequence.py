@@ -4,8 +4,12 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
+from torch import Tensor
+
 from serve_app.blocks import Job, Prefill, Update
 from serve_app.engine.decoding.decoder import Decoder, Progress
+from serve_app.engine.decoding.scoring import PromptScorer
+from serve_app.engine.model.step import CanvasInput, TokenInput
 from serve_app.engine.scheduling.request import Request
 from serve_app.errors import RequestError
 
@@ -13,8 +17,9 @@ Deliver = Callable[[Update | RequestError], None]
 
 
 class Sequence:
-    def __init__(self, job: Job, decoder: Decoder, deliver: Deliver) -> None:
+    def __init__(self, job: Job, decoder: Decoder, deliver: Deliver, scorer: PromptScorer | None = None) -> None:
         self.request, self.decoder, self.deliver = Request(job), decoder, deliver
+        self._scorer, self.request.wanted_row = scorer, scorer.next_row if scorer else None
         self._arrived = self._started = self._block_started = time.monotonic()
         self._cached_tokens: int | None = None
         self._prefill: Prefill | None = None
@@ -30,16 +35,28 @@ class Sequence:
             self._prefill = Prefill(self._cached_tokens or 0, 1000 * queued, 1000 * prefilling)
             self._block_started = at
 
+    def score(self, hidden: Tensor) -> None:
+        """The rows that the last pass has encoded."""
+        assert self._scorer
+        self._scorer.take(hidden, self.request.encoded)
+        self.request.wanted_row = self._scorer.next_row
+
     def apply(self, progress: Progress) -> None:
         request = self.request
         request.ready = progress.deferred is None
         if request.ready:
             request.tokens.extend(self.decoder.tokens[len(request.tokens) :])
-            request.lookahead = len(self.decoder.canvas or ())
+            step = self.decoder.next_input
+            request.lookahead = len(step) if isinstance(step, CanvasInput) else 0
+            request.draft_length = len(step.draft) if isinstance(step, TokenInput) else 0
         if progress.draft:
             self.deliver(progress.draft)
         if progress.block:
             started, self._block_started = self._block_started, time.monotonic()
-            elapsed_ms, prefill = 1000 * (self._block_started - started), None if self._blocks else self._prefill
+            block = replace(progress.block, elapsed_ms=1000 * (self._block_started - started))
+            if not self._blocks:
+                block = replace(
+                    block, prefill=self._prefill, prompt_scores=self._scorer.scores if self._scorer else None
+                )
             self._blocks += 1
-            self.deliver(replace(progress.block, elapsed_ms=elapsed_ms, prefill=prefill))
+            self.deliver(block)

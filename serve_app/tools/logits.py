@@ -74,7 +74,7 @@ def our_logits(core: Core, prompt: list[int], canvas: list[int], **job_fields: A
 class _SameCanvasTwice:
     def __init__(self, prompt: list[int], canvas: list[int]) -> None:
         self.tokens = prompt
-        self.canvas = CanvasInput(np.array(canvas), np.zeros(len(canvas)), None, _TEMPERATURE, 0, Sampling())
+        self.next_input = CanvasInput(np.array(canvas), np.zeros(len(canvas)), None, _TEMPERATURE, 0, Sampling())
         self.hidden: list[Tensor] = []
 
     def start(self) -> Progress:
@@ -84,5 +84,7 @@ class _SameCanvasTwice:
         assert output.canvas
         self.hidden.append(output.hidden)
         state = output.canvas.state
-        self.canvas = replace(self.canvas, state=replace(state, kept_tokens=torch.full_like(state.kept_tokens, -1)))
+        self.next_input = replace(
+            self.next_input, state=replace(state, kept_tokens=torch.full_like(state.kept_tokens, -1))
+        )
         return Progress(block=Block([], 2, converged=True, finish="length") if len(self.hidden) == 2 else None)

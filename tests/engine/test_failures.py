@@ -9,7 +9,7 @@ from serve_app.engine.kernels.attention import Attention
 from serve_app.engine.kernels.backends import Backends
 from serve_app.engine.model.head import Head
 from tests.support.checkpoints import CANVAS
-from tests.support.driving import Run, core_of, finish, job_of, run_alone, run_together
+from tests.support.driving import Run, causal_job, core_of, finish, job_of, run_alone, run_together
 
 JOBS = [job_of(30, seed=seed, branch_points=(20,)) for seed in range(4)]
 
@@ -122,7 +122,13 @@ def test_nan_logits_fail_that_request_alone(tiny, undisturbed):
     runs = [Run(core, job) for job in JOBS]
     core.step()
     with torch.inference_mode():
-        runs[1].sequence.decoder.canvas.state.conditioning.fill_(torch.nan)
+        runs[1].sequence.decoder.next_input.state.conditioning.fill_(torch.nan)
     finish(core)
     assert "NaN" in runs[1].error.message
     assert [run.tokens for run in runs] == [undisturbed[0], [], *undisturbed[2:]]
+
+
+def test_nan_logits_fail_a_causal_request_or_a_scored_one(tiny):
+    weights = replace(tiny.weights, embedding=tiny.weights.embedding.index_fill(0, torch.tensor([7]), torch.nan))
+    jobs = [causal_job(5), causal_job(5, temperature=0), replace(causal_job(5, 0), prompt_logprobs=0)]
+    assert all("NaN" in str(run.error) for run in run_together(core_of(replace(tiny, weights=weights)), jobs))

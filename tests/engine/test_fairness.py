@@ -91,7 +91,7 @@ def test_keys_share_the_batch_before_their_requests_do(tiny):
     core = core_of(tiny)
     started(core, [job_of(5, max_tokens=80, seed=seed, cache_salt="a") for seed in range(12)])
     started(core, [*choices(5, "x", cache_salt="b"), *choices(5, "y", cache_salt="b")])
-    places = sorted(each.owner + (each.group if each.owner == "b" else "") for each in core.scheduler.running)
+    places = sorted(each.owner + (each.group[1] if each.owner == "b" else "") for each in core.scheduler.running)
     assert places == ["a"] * 4 + ["bx"] * 2 + ["by"] * 2
 
 
@@ -124,3 +124,41 @@ def test_the_batch_goes_on_while_one_request_is_finished_on_another_thread(tiny,
     finish(core)
     assert_same_replies([held], [expected])
     assert (len(held.tokens), leaving.updates) == (4, [])
+
+
+def test_a_request_that_lacks_pages_is_overtaken_but_not_for_ever(tiny):
+    core = core_of(tiny, pages=pages_for(core_of(tiny).runner.groups, 400, CANVAS))
+    started(core, [job_of(250, max_tokens=40, steps=2)])
+    large = Run(core, job_of(380, max_tokens=1, seed=1, steps=1))
+    assert steps_until_done(core, Run(core, SMALL)) == 2
+    assert not large.blocks
+    for seed in range(60):
+        Run(core, job_of(30, max_tokens=24, seed=seed, steps=2))
+        core.step()
+    assert large.blocks
+
+
+def test_nobody_gives_way_to_a_request_that_could_not_start_even_then(tiny):
+    core = core_of(tiny, pages=pages_for(core_of(tiny).runner.groups, 600, CANVAS))
+    started(core, [job_of(250, max_tokens=80, steps=2), *choices(3)])
+    assert core.load.running == 4
+    started(core, [job_of(580, max_tokens=1, seed=1)], steps=1)
+    assert (core.load.running, core.load.waiting) == (4, 1)
+
+
+@pytest.mark.parametrize("leaves", [False, True])
+def test_what_a_preempted_request_cached_goes_when_it_is_of_no_more_use(tiny, leaves):
+    core = core_of(tiny, max_batch_size=2)
+    _, second = started(core, choices(2), steps=9)
+    started(core, [SMALL], steps=1)
+    assert len(list(core.scheduler.kv.prefixes)) == 2
+    if leaves:
+        core.remove(second.sequence)
+    finish(core)
+    assert [prefix.length for prefix in core.scheduler.kv.prefixes] == [20]
+
+
+def test_keys_may_use_the_same_request_id(tiny):
+    core = core_of(tiny, max_batch_size=4)
+    started(core, [*choices(3, "same", cache_salt="a"), *choices(1, "same", cache_salt="b")])
+    assert len({each.group for each in core.scheduler.running}) == 2

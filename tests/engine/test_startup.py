@@ -37,19 +37,19 @@ def test_a_cache_too_small_for_a_request_stops_start_up(tiny):
 
 
 def test_a_cache_larger_than_the_free_memory_is_cut_with_a_warning(tiny, monkeypatch, caplog):
-    monkeypatch.setattr(placement, "_spare_bytes", lambda device: 2**22)
+    monkeypatch.setattr(placement, "_spare_bytes", lambda device, reserved: 2**22)
     sizes = [build_core(tiny, EngineOptions(kv_cache_gb=gb)).load.budget_bytes for gb in (None, 2**-9, 80)]
     assert sizes == [2**20, 2**21, 2**22]
     assert caplog.text.count("kv_cache_gb is") == 1
 
 
 def test_every_mix_of_canvases_and_blocks_has_a_graph():
-    assert len(graph_sizes(256, 8)) == 45
+    assert len(graph_sizes(256, 8)) == 48
     for batch in (1, 3, 8, 32):
         sizes = graph_sizes(256, batch)
         assert sizes[-1] == (256 * batch, 256 * batch, 2 * batch)
         assert {256 * count for count in range(min(batch, 8) + 1)} <= {size.canvas for size in sizes}
-    assert len(sizes) <= 120
+    assert len(sizes) <= 125
 
 
 def test_padding_changes_no_reply_and_only_a_prompts_chunk_goes_without_a_graph(tiny, monkeypatch):

@@ -23,7 +23,16 @@ from serve_app.tools.layouts import LAYOUTS
 from serve_app.tools.logits import our_logits, reference_logits
 from tests.support import adapters, layouts
 from tests.support.checkpoints import CANVAS
-from tests.support.driving import Run, assert_same_replies, core_of, job_of, prompt_of, run_alone, run_together
+from tests.support.driving import (
+    Run,
+    assert_same_replies,
+    causal_job,
+    core_of,
+    job_of,
+    prompt_of,
+    run_alone,
+    run_together,
+)
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 ON_GPU = EngineOptions(device="cuda")
@@ -81,10 +90,23 @@ def test_preemption_under_graphs(tiny, on_gpu):
     assert_same_replies(run_together(warm(on_gpu, pages=15), jobs), run_together(core_of(tiny), jobs))
 
 
-def test_a_step_waits_for_the_device_once(on_gpu):
+def test_causal_decoding_drafts_and_scoring_match_the_cpu(tiny, on_gpu):
+    settings = [{"temperature": 0}, {"top_k": 5, "frequency_penalty": 1}, {"top_p": 0.8, "repetition_penalty": 2}]
+    jobs = [replace(causal_job(40, 30, **each), top_logprobs=0, prompt_logprobs=0) for each in settings]
+    expected, core = run_together(core_of(tiny), jobs), warm(on_gpu)
+    drafted = [replace(job, prediction=tuple(run.tokens[2:])) for job, run in zip(jobs, expected, strict=True)]
+    for each in (jobs, drafted):
+        runs = run_together(core, each)
+        assert_same_replies(runs, expected, 5e-3)
+        found, wanted = ([score.logprob for score in run[0].blocks[0].prompt_scores] for run in (runs, expected))
+        assert found == pytest.approx(wanted, abs=5e-3)
+
+
+@pytest.mark.parametrize("decoding", ["diffusion", "causal"])
+def test_a_step_waits_for_the_device_once(on_gpu, decoding):
     core = warm(on_gpu)
     for seed in range(3):
-        Run(core, job_of(20, seed=seed, steps=2))
+        Run(core, replace(job_of(20, seed=seed, steps=2), decoding=decoding, draft_sources=()))
     for _ in range(4):  # a prefill, a block's end, a commit and a plain step
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
@@ -108,7 +130,7 @@ def test_a_full_batch_at_the_published_widths_falls_back_nowhere_and_agrees_with
     with caplog.at_level(logging.WARNING):
         core = warm(published, pages=6000, max_batch_size=8, prefill_chunk=2048)
     assert not caplog.records
-    assert describe_engine(core)["backends"]["graphs"] == 45
+    assert describe_engine(core)["backends"]["graphs"] == 48
     prompt, canvas = prompt_of(5000), prompt_of(shapes.CANVAS, 1)
     plain = core_of(published, pages=6000, kernels="torch", compile=False)
     require_agreement(our_logits(core, prompt, canvas)[0], our_logits(plain, prompt, canvas)[0], 0.5)

@@ -14,7 +14,7 @@ from serve_app.engine.options import EngineOptions
 from serve_app.engine.startup import describe_engine, record_graphs
 from tests.support import adapters, layouts, replay
 from tests.support.checkpoints import CANVAS
-from tests.support.driving import Run, assert_same_replies, core_of, finish, job_of, prompt_of, run_together
+from tests.support.driving import Run, assert_same_replies, causal_job, core_of, finish, job_of, prompt_of, run_together
 from tests.support.interpreter import DEVICE
 
 IMAGE = PlacedImage(5, DecodedImage(bytes(range(256)) * 162, 144, 96, token_count=6, digest=b"a"))
@@ -64,7 +64,9 @@ def test_one_replay_a_step_whatever_the_context_or_the_settings(tiny, model, bac
     monkeypatch.setattr(core.runner, "_launch", None)
     finish(core)
     assert_same_replies(runs, run_together(core_of(tiny), jobs))
-    assert describe_engine(core)["backends"]["graphs"] == 8
+    drafted = replace(causal_job(2, 4), prediction=(40, 41), draft_sources=("prediction",), top_logprobs=0)
+    assert_same_replies(run_together(core, [drafted]), run_together(core_of(tiny), [drafted]))
+    assert describe_engine(core)["backends"]["graphs"] == 10
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

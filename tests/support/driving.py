@@ -23,6 +23,18 @@ def job_of(length, max_tokens=20, seed=0, steps=3, **fields):
     return Job(prompt_of(length, seed), max_tokens, Sampling(seed=seed, max_steps=steps), **fields)
 
 
+def causal_job(length, max_tokens=20, seed=0, **sampling):
+    return Job(prompt_of(length, seed), max_tokens, Sampling(seed=seed, **sampling), decoding="causal")
+
+
+@torch.no_grad()
+def causal_logits(reference, tokens):
+    """transformers' encoder, through the same head and soft-cap."""
+    hidden = reference.model.encoder.language_model(torch.tensor([tokens], device=reference.device)).last_hidden_state
+    softcap = reference.config.text_config.final_logit_softcapping
+    return (reference.lm_head(hidden[0]).float() / softcap).tanh() * softcap
+
+
 def gb_of(model, pages):
     return (pages + 0.5) * PageLayout.of(model.weights).page_bytes / GIB
 
@@ -63,6 +75,10 @@ class Run:
     @property
     def logprobs(self):
         return [score.logprob for block in self.blocks for score in block.scores]
+
+    @property
+    def steps(self):
+        return sum(block.steps for block in self.blocks)
 
     @property
     def cached(self):

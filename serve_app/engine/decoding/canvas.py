@@ -3,12 +3,16 @@
 import hashlib
 
 import numpy as np
+import torch
 
-from serve_app.blocks import Draft, Sampling
+from serve_app.blocks import Draft, Sampling, SeedCanvas
 from serve_app.engine.decoding.config import DenoisingConfig
 from serve_app.engine.model.batch import CanvasState
 from serve_app.engine.model.step import CanvasInput, CanvasOutput
-from serve_app.errors import GenerationFailed
+from serve_app.errors import NanLogits
+
+LATE_STEP = 12  # From here on the looser threshold holds.
+SURE = 0.9  # a token's probability
 
 
 class Noise:
@@ -32,9 +36,14 @@ class Noise:
 class Canvas:
     """Only `advance` changes it, so a forward pass that failed can be run again."""
 
-    def __init__(self, config: DenoisingConfig, sampling: Sampling, noise: Noise) -> None:
+    def __init__(
+        self, config: DenoisingConfig, sampling: Sampling, noise: Noise, seed: SeedCanvas | None = None
+    ) -> None:
         self._config, self._sampling, self._noise = config, sampling, noise
+        self._seed = np.array(seed.tokens if seed else (), np.int32)  # It may be narrower than the canvas.
+        self._pinned = np.array(seed.pinned if seed else (), np.int64)
         self.best: list[int] = []
+        self.confidence = np.zeros(0)
         self.steps = 0
         self.converged = False
         self._repeats = 0
@@ -42,28 +51,55 @@ class Canvas:
 
     @property
     def done(self) -> bool:
-        return self.converged or self.steps >= self._config.max_steps
+        return self.converged or self.steps in (self._config.max_steps, self._config.step_cap)
 
     def advance(self, output: CanvasOutput) -> None:
         require_finite(output.entropy)
         self.steps += 1
-        self.next_input = self._input(output.state)
-        previous, self.best = self.best, output.best.astype(np.int64).tolist()
+        self.next_input = self._input(self._without_pins(output.state))
+        previous, self.best = self.best, self._with_pins(output.best.astype(np.int64)).tolist()
+        self.confidence = output.confidence.copy()
+        self.confidence[self._pinned] = 1
         self._repeats = self._repeats + 1 if self.best == previous else 0
-        stable = self._repeats >= self._config.stability_threshold
-        self.converged = stable and max(float(output.entropy.mean()), 0) < self._config.confidence_threshold
+        config = self._config
+        threshold = max(config.confidence_threshold, config.late_confidence_threshold * (self.steps >= LATE_STEP))
+        stable = self._repeats >= config.stability_threshold
+        self.converged = stable and max(float(output.entropy.mean()), 0) < threshold
+
+    def proposal(self) -> list[int]:
+        """An unconverged block can start a loop of one token, which later blocks would copy. It is cut there."""
+        best = np.array(self.best)
+        if self.converged or not self._config.cuts_repeats or (best == self._config.pad_token).all():
+            return self.best
+        same = best[1:] == best[:-1]
+        doubtful = (np.append(same, False) | np.append(False, same)) & (self.confidence < SURE)
+        return self.best[: max(int(doubtful.argmax()), 1)] if doubtful.any() else self.best
 
     def draft(self, output: CanvasOutput) -> Draft:
-        return Draft(self.steps, self.best, output.confidence.tolist(), output.accepted.astype(bool).tolist())
+        accepted = output.accepted.astype(bool)
+        accepted[self._pinned] = True
+        return Draft(self.steps, self.best, self.confidence.tolist(), accepted.tolist())
 
     def _input(self, state: CanvasState | None) -> CanvasInput:
         config, noise = self._config, self._noise
         temperature = config.t_min + (config.t_max - config.t_min) * (config.max_steps - self.steps) / config.max_steps
-        return CanvasInput(noise.tokens(), noise.uniforms(), state, temperature, config.entropy_bound, self._sampling)
+        tokens = self._with_pins(noise.tokens())
+        if state is None:
+            tokens[: len(self._seed)] = self._seed
+        return CanvasInput(tokens, noise.uniforms(), state, temperature, config.entropy_bound, self._sampling)
+
+    def _with_pins(self, tokens: np.ndarray) -> np.ndarray:
+        tokens[self._pinned] = self._seed[self._pinned]
+        return tokens
+
+    def _without_pins(self, state: CanvasState) -> CanvasState:
+        """A pinned position keeps no draw, so it gets its token with the noise. It is conditioned on zeros."""
+        if not len(self._pinned):
+            return state
+        pinned = torch.from_numpy(self._pinned).to(state.kept_tokens.device, non_blocking=True)
+        return CanvasState(state.kept_tokens.index_fill(0, pinned, -1), state.conditioning.index_fill(0, pinned, 0))
 
 
 def require_finite(values: np.ndarray) -> None:
     if not np.isfinite(values).all():
-        raise GenerationFailed(
-            "The model's logits were NaN. If dtype is float16, use bfloat16; else check the weights."
-        )
+        raise NanLogits

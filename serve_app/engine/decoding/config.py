@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from serve_app.blocks import Sampling
+from serve_app.blocks import Job
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,10 @@ class DenoisingConfig:
     entropy_bound: float = 0.1
     stability_threshold: int = 1
     confidence_threshold: float = 0.005
+    # The rest are Easel's own.
+    late_confidence_threshold: float = 0
+    step_cap: int | None = None
+    cuts_repeats: bool = True
 
     @classmethod
     def of(
@@ -32,8 +36,13 @@ class DenoisingConfig:
             **{name: generation_config.get(name) for name in names},
         )
 
-    def for_request(self, sampling: Sampling) -> "DenoisingConfig":
+    def for_job(self, job: Job) -> "DenoisingConfig":
+        sampling = job.sampling
         return self._with(
+            stop_tokens=() if job.read_only else None,
+            late_confidence_threshold=sampling.late_confidence_threshold,
+            step_cap=sampling.step_cap,
+            cuts_repeats=not (sampling.max_steps or sampling.step_cap or job.seed_canvas or job.read_only),
             canvas_length=min(sampling.canvas_length or self.canvas_length, self.canvas_length),
             max_steps=sampling.max_steps,
             entropy_bound=sampling.entropy_bound,

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from serve_app.blocks import Block, Draft
-from serve_app.engine.model.step import CanvasInput, StepOutput
+from serve_app.engine.model.step import StepInput, StepOutput
 
 
 @dataclass(frozen=True)
 class Progress:
     draft: Draft | None = None
     block: Block | None = None
+    kept: int = 0  # tokens of the step's draft that became final, and so are in the cache already
     # Work that would hold up the batch. The engine calls it on another thread, and the request sits out until then.
     deferred: Callable[[], "Progress"] | None = None
 
@@ -22,8 +23,8 @@ class Decoder(Protocol):
         """The prompt and the final tokens. The engine encodes whichever are new before the next step."""
 
     @property
-    def canvas(self) -> CanvasInput | None:
-        """What the next step reads after the tokens. With None it predicts from the last of them."""
+    def next_input(self) -> StepInput:
+        """What the next step reads after the tokens. Without a canvas, the last of them must be new."""
 
     def start(self) -> Progress:
         """What can be said before any step."""

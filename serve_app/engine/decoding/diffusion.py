@@ -1,6 +1,5 @@
 """Block diffusion: denoise a canvas until it converges, write it as a block, and open the next."""
 
-import secrets
 from collections.abc import Callable
 from functools import partial
 
@@ -15,7 +14,6 @@ from serve_app.engine.model.step import CanvasInput, StepOutput
 class DiffusionDecoder:
     def __init__(self, job: Job, config: DenoisingConfig, writer: Writer, vocabulary_size: int) -> None:
         self._job, self._config, self._writer, self._vocabulary_size = job, config, writer, vocabulary_size
-        self._seed = secrets.randbits(63) if job.sampling.seed is None else job.sampling.seed
         self._width = min(job.first_canvas_length or config.canvas_length, config.canvas_length)
         self._canvas = self._open_canvas()
 
@@ -24,7 +22,7 @@ class DiffusionDecoder:
         return self._writer.tokens
 
     @property
-    def canvas(self) -> CanvasInput | None:
+    def next_input(self) -> CanvasInput | None:
         return self._canvas.next_input if self._canvas else None
 
     def start(self) -> Progress:
@@ -42,7 +40,7 @@ class DiffusionDecoder:
         if not canvas.done:
             return Progress(draft)
         writer.block.converged &= canvas.converged
-        return self._write(partial(writer.write, canvas.best, output.hidden), draft)
+        return self._write(partial(writer.write, canvas.proposal(), output.hidden), draft)
 
     def _write(self, write: Callable[[], bool], draft: Draft | None) -> Progress:
         if self._writer.is_slow:
@@ -59,5 +57,6 @@ class DiffusionDecoder:
     def _open_canvas(self) -> Canvas | None:
         if self._writer.left_to_right or self._writer.finish:
             return None
-        noise = Noise(self._seed, len(self.tokens), self._width, self._vocabulary_size)
-        return Canvas(self._config, self._job.sampling, noise)
+        noise = Noise(self._job.sampling.seed or 0, len(self.tokens), self._width, self._vocabulary_size)
+        is_first = len(self.tokens) == len(self._job.tokens) - self._job.produced
+        return Canvas(self._config, self._job.sampling, noise, self._job.seed_canvas if is_first else None)

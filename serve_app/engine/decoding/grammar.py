@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
 
+import numpy as np
 import torch
 from llguidance import LLMatcher, LLTokenizer
 from torch import Tensor
@@ -27,13 +28,13 @@ class GrammarMatcher:
         stops = bool(tokens) and tokens[-1] in self._grammars.stop_tokens
         body = tokens[:-1] if stops else tokens
         count = self._matcher.try_consume_tokens(body)
-        self._check()
+        _check(self._matcher)
         return count + (stops and count == len(body) and self._matcher.is_accepting())
 
     def best_allowed(self, logits: Tensor, previous: int | None) -> list[int]:
         """Take the likeliest token that fits, and any that the grammar then forces."""
         allowed = torch.frombuffer(bytearray(self._matcher.compute_logit_bias()), dtype=torch.uint8)[: len(logits)]
-        self._check()
+        _check(self._matcher)
         allowed[list(self._grammars.stop_tokens)] = self._matcher.is_accepting()
         # Whitespace fits nearly everywhere and settles nothing, so repairs would pile it up.
         blank = self._grammars.blank
@@ -46,6 +47,27 @@ class GrammarMatcher:
         forced = [token for token in self._matcher.compute_ff_tokens() if token not in self._grammars.stop_tokens]
         return [token, *forced[: self.accept(forced)]]
 
+    def masks_along(self, draft: list[int]) -> np.ndarray:
+        """What may come next, and after each token of the draft for as far as that fits: a bit for each token."""
+        matcher, masks = self._matcher.deep_copy() if draft else self._matcher, []
+        for token in [*draft, None]:
+            masks.append(self._mask(matcher))
+            if token is None or not masks[-1][token // 8] >> token % 8 & 1:
+                break
+            matcher.consume_token(token)
+        return np.stack(masks)
+
+    def _mask(self, matcher: LLMatcher) -> np.ndarray:
+        mask = np.frombuffer(bytearray(matcher.compute_bitmask()), np.uint8)
+        _check(matcher)
+        overrides = dict.fromkeys(self._grammars.stop_tokens, matcher.is_accepting())
+        overrides |= {} if self._constraint.signpost is None else {self._constraint.signpost: False}
+        for token, allowed in overrides.items():
+            mask[token // 8] = int(mask[token // 8]) & ~(1 << token % 8) | allowed << token % 8
+        if not mask.any():
+            raise GenerationFailed("The grammar could not be followed: no token fits it.")
+        return mask
+
     def wind_up(self, stop_token: int) -> list[int]:
         """The model wants to stop too soon. Close its thought, so that it can answer, or else close its answer."""
         end_thought = self._constraint.end_thought
@@ -54,10 +76,10 @@ class GrammarMatcher:
         ending = [*self._grammars.endings.find(self._matcher, self._constraint), stop_token]
         return ending[: self.accept(ending)]
 
-    def _check(self) -> None:
-        if self._matcher.is_error():
-            cause = self._matcher.get_error().splitlines()[0]
-            raise GenerationFailed(f"The grammar could not be followed: {cause}")
+
+def _check(matcher: LLMatcher) -> None:
+    if matcher.is_error():
+        raise GenerationFailed(f"The grammar could not be followed: {matcher.get_error().splitlines()[0]}")
 
 
 class Grammars:

@@ -9,6 +9,7 @@ from serve_app.blocks import Block, Job, Score
 from serve_app.engine.decoding.canvas import require_finite
 from serve_app.engine.decoding.config import DenoisingConfig
 from serve_app.engine.model.head import Head
+from serve_app.errors import GenerationFailed
 
 if TYPE_CHECKING:
     from serve_app.engine.decoding.grammar import GrammarMatcher
@@ -34,11 +35,15 @@ class Writer:
         self.block = OpenBlock()
         self.finish: Literal["stop", "length"] | None = None
         self._limit = len(job.tokens) + job.max_tokens
-        self._top_logprobs = job.top_logprobs
-        self._denoising, self._head, self._matcher = denoising, head, matcher
+        self._top_logprobs, self._logprob_tokens = job.top_logprobs, job.logprob_tokens
+        self._denoising, self._head, self.matcher = denoising, head, matcher
         if matcher and job.constraint and not job.produced:
             opening = list(job.constraint.opening)
             self._append(opening[: matcher.accept(opening)])
+
+    @property
+    def room(self) -> int:
+        return self._limit - len(self.tokens)
 
     @property
     def left_to_right(self) -> bool:
@@ -47,7 +52,7 @@ class Writer:
     @property
     def is_slow(self) -> bool:
         """Whether writing may walk a grammar or run the head again."""
-        return self._matcher is not None or self._top_logprobs is not None
+        return self.matcher is not None or self._top_logprobs is not None
 
     def take_block(self) -> Block:
         whole, self.block = self.block, OpenBlock()
@@ -60,12 +65,11 @@ class Writer:
         """`hidden` has the row that each token was read from. Returns whether the block is whole."""
         from_canvas = not self.left_to_right
         if len(proposal) > 1 and set(proposal) == {self._denoising.pad_token} and self._denoising.stop_tokens:
-            proposal = [
-                self._denoising.stop_tokens[0]
-            ]  # It has finished without saying so, and would pad to the limit.
+            # It has finished without saying so, and would pad to the limit.
+            proposal = [self._denoising.stop_tokens[0]]
         stops = (index + 1 for index, token in enumerate(proposal) if token in self._denoising.stop_tokens)
-        proposal = proposal[: min(next(stops, len(proposal)), self._limit - len(self.tokens))]
-        valid = self._matcher.accept(proposal) if self._matcher else len(proposal)
+        proposal = proposal[: min(next(stops, len(proposal)), self.room)]
+        valid = self.matcher.accept(proposal) if self.matcher else len(proposal)
         self._append(proposal[:valid], hidden)
         if valid < len(proposal):
             self._repair(proposal[valid], hidden[valid : valid + 1])
@@ -78,24 +82,30 @@ class Writer:
         require_finite(logits.numpy())
         return self.write([int(logits.argmax())], hidden)
 
+    def write_drawn(self, tokens: list[int], hidden: Tensor) -> None:
+        """Tokens that were drawn under the grammar's mask, and so need no repair."""
+        if self.matcher and self.matcher.accept(tokens) < len(tokens):
+            raise GenerationFailed("The grammar refused a token that its mask allowed.")
+        self._append(tokens, hidden)
+
     def _repair(self, refused: int, hidden: Tensor) -> None:
-        assert self._matcher
+        assert self.matcher
         self.block.repairs += 1
-        if refused in self._denoising.stop_tokens and (ending := self._matcher.wind_up(refused)):
+        if refused in self._denoising.stop_tokens and (ending := self.matcher.wind_up(refused)):
             self._append(ending)
         else:
             previous = self.tokens[-1] if self.tokens else None
-            self._append(self._matcher.best_allowed(self._head.logits(hidden)[0].cpu(), previous), hidden)
+            self._append(self.matcher.best_allowed(self._head.logits(hidden)[0].cpu(), previous), hidden)
 
     def _append(self, tokens: list[int], hidden: Tensor | None = None) -> None:
-        tokens = tokens[: self._limit - len(self.tokens)]
+        tokens = tokens[: self.room]
         self.tokens += tokens
         self.block.tokens += tokens
         if self._top_logprobs is not None:
-            scored = [] if hidden is None else tokens[: len(hidden)]
-            scores = [] if hidden is None else self._head.scores(hidden[: len(scored)], scored, self._top_logprobs)
+            wanted = self._top_logprobs, self._logprob_tokens
+            scores = [] if hidden is None else self._head.scores(hidden[: len(tokens)], tokens[: len(hidden)], *wanted)
             self.block.scores += scores + [Score(0.0)] * (len(tokens) - len(scores))  # A forced token is certain.
         if tokens and tokens[-1] in self._denoising.stop_tokens:
             self.finish = "stop"
-        elif len(self.tokens) == self._limit:
+        elif not self.room:
             self.finish = "length"

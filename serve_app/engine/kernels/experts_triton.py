@@ -14,8 +14,6 @@ from serve_app.engine.kernels.matrix import Matrix
 from serve_app.engine.kernels.products_triton import backend_name, product_operands, tile_product
 from serve_app.engine.kernels.target import Target
 
-_TILE_COLUMNS = 128
-
 
 class TritonExperts(Experts):
     capturable = True
@@ -40,10 +38,12 @@ class TritonExperts(Experts):
         outputs = rows.new_empty(choices, columns // 2 if gated else columns)
         # Each tile reads its expert's weights again, so it should hold all the rows of a typical expert.
         tile_rows = 16 if choices <= 4 * experts else 32 if choices <= 16 * experts else 64
-        operands, constants = product_operands(rows, matrix, self._target, self._native_fp8, tile_rows, _TILE_COLUMNS)
+        # One token reaches only a few experts, and wide tiles would make too few programs to occupy a card.
+        tile_columns = 64 if 8 * choices <= experts else 128
+        operands, constants = product_operands(rows, matrix, self._target, self._native_fp8, tile_rows, tile_columns)
         launch(
             grouped_kernel,
-            (triton.cdiv(columns, _TILE_COLUMNS), choices // tile_rows + min(experts, choices)),
+            (triton.cdiv(columns, tile_columns), choices // tile_rows + min(experts, choices)),
             *(*operands, outputs, order, counts, topk_weights),
             EXPERTS=experts,
             EXPERT_STRIDE=matrix.values.stride(0),

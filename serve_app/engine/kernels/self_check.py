@@ -64,7 +64,7 @@ class SelfCheck:
         self._generator = torch.Generator().manual_seed(0)
         # Kernels choose their tiles by the number of rows. On a CPU none does, and a large check would be slow.
         width, on_cpu = workload.canvas_length, workload.embedding.device.type == "cpu"
-        self._row_counts = [3, min(width, 24)] if on_cpu else [3, width, 4 * width + 1]
+        self._row_counts = [3, min(width, 24)] if on_cpu else [3, width, 4 * width + 1, 1]
 
     def attention(self, backend: Attention) -> None:
         for device, heads, kv_heads, head_dim, page_size in self._workload.attention:

@@ -1,5 +1,6 @@
 """From hidden states to tokens: a step's sampler output, and the logits of single rows."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -11,7 +12,7 @@ from serve_app.engine.kernels.sampler import accept
 from serve_app.engine.model.batch import CanvasBatch, CanvasState
 from serve_app.engine.model.weights import Weights
 
-_SCORED_ROWS = 64  # at a time: 64 MiB of float32 logits at the published vocabulary
+TILE_ROWS = 64  # 64 MiB of float32 logits at the published vocabulary
 
 
 @dataclass(frozen=True)
@@ -41,14 +42,22 @@ class Head:
         softcap = self.weights.softcap
         return (hidden @ self.weights.embedding.T).float().div_(softcap).tanh_().mul_(softcap)
 
-    def scores(self, hidden: Tensor, tokens: list[int], top_count: int) -> list[Score]:
-        token_ids = torch.tensor(tokens, dtype=torch.long, device=hidden.device)
-        own, top = [], []
-        for rows, ids in zip(hidden.split(_SCORED_ROWS), token_ids.split(_SCORED_ROWS), strict=True):
+    def scores(self, hidden: Tensor, tokens: list[int], top_count: int, listed: Sequence[int] = ()) -> list[Score]:
+        """Each row's token, beside its `top_count` likeliest or else the tokens that are `listed`."""
+        if not tokens:
+            return []
+        token_ids, listed_ids = (
+            torch.tensor(each, dtype=torch.long, device=hidden.device) for each in (tokens, listed)
+        )
+        tiles = []
+        for rows, ids in zip(hidden.split(TILE_ROWS), token_ids.split(TILE_ROWS), strict=True):
             logprobs = self.logits(rows).log_softmax(dim=-1)
-            own.append(logprobs.gather(1, ids[:, None])[:, 0])
-            top.append(logprobs.topk(top_count, dim=-1))
+            own = logprobs.gather(1, ids[:, None])
+            others = listed_ids.expand(len(rows), -1) if listed else logprobs.topk(top_count, dim=-1).indices
+            tiles.append((own[:, 0], (logprobs > own).sum(dim=-1) + 1, others, logprobs.gather(1, others)))
         # Read only now, since each read waits for whatever step the device is running.
-        top_values, top_ids = (torch.cat(parts).tolist() for parts in zip(*top, strict=True))
-        pairs = (list(zip(ids, values, strict=True)) for ids, values in zip(top_ids, top_values, strict=True))
-        return [Score(logprob, each) for logprob, each in zip(torch.cat(own).tolist(), pairs, strict=True)]
+        columns = (torch.cat(parts).tolist() for parts in zip(*tiles, strict=True))
+        return [
+            Score(logprob, list(zip(others, values, strict=True)), rank)
+            for logprob, rank, others, values in zip(*columns, strict=True)
+        ]

@@ -1,5 +1,6 @@
 """One request's part in a step: what its decoder gives the model, and what it gets back."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -23,6 +24,30 @@ class CanvasInput:
 
 
 @dataclass(frozen=True)
+class Adjustments:
+    """Changes to the logits of a few tokens, in the order in which they are made."""
+
+    tokens: np.ndarray  # [count]
+    biases: np.ndarray  # [count]: added
+    divisors: np.ndarray  # [rows, count]: a positive logit is divided by it, and a negative one multiplied
+    penalties: np.ndarray  # [rows, count]: subtracted
+
+
+@dataclass(frozen=True)
+class TokenInput:
+    """Draw the next token, and the one that would follow each token of the draft. That makes 1 + len(draft) rows."""
+
+    draft: list[int]
+    uniforms: np.ndarray  # [rows]
+    sampling: Sampling
+    adjustments: Adjustments | None = None
+    allowed: np.ndarray | None = None  # [rows, vocabulary / 8]: a bit for each token, lowest first
+
+
+StepInput = CanvasInput | TokenInput | None  # With None a decoder gets its last token's row, and nothing is drawn.
+
+
+@dataclass(frozen=True)
 class CanvasOutput:
     """The arrays are [width], on the host."""
 
@@ -35,5 +60,6 @@ class CanvasOutput:
 
 @dataclass(frozen=True)
 class StepOutput:
-    hidden: Tensor  # the canvas's rows, or without a canvas the last token's row
+    hidden: Tensor  # the canvas's rows, or without a canvas those of the last token and the draft
     canvas: CanvasOutput | None = None
+    drawn: Sequence[int] = ()  # for a `TokenInput`. It is short if pages were, and has -1 where the logits were NaN.

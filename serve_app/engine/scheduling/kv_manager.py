@@ -29,7 +29,8 @@ class KVManager:
     def attach(self, request: Request) -> None:
         """Start it from the longest prefix in the cache."""
         # Without a canvas it predicts from its last token's row, so the pass must include that token.
-        prefix = self.prefixes.longest(request, len(request.tokens) - (not request.lookahead))
+        usable = len(request.tokens) - (not request.lookahead) if request.wanted_row is None else request.wanted_row
+        prefix = self.prefixes.longest(request, usable)
         request.prefill_end = len(request.tokens)
         if prefix is None:
             request.tables = [PageTable(group) for group in self.groups]
@@ -77,14 +78,28 @@ class KVManager:
                 self.prefixes.add(key, request)
         left = [page for table in request.tables for page in table.slide_to(request.encoded)]
         self._release(request, left)
+        self.forget_progress(request)
 
     def detach(self, request: Request, keep_progress: bool = False) -> None:
         """With `keep_progress` its pages stay in the prefix cache, where it may find them when it runs again."""
         if keep_progress and not request.borrowed:
-            for key in request.prefix_keys([request.encoded]):
+            for key in (key for key in request.prefix_keys([request.encoded]) if key not in self.prefixes):
+                self.forget_progress(request)
                 self.prefixes.add(key, request)
+                request.progress_key = None if key in request.branch_keys else key
         self._release(request, [page for table in request.tables for page in table.pages])
-        request.tables, request.encoded = [], 0
+        request.tables, request.encoded, request.checked = [], 0, 0
+
+    def forget_progress(self, request: Request) -> None:
+        """It is of no use to anyone else, and would push out prefixes that are."""
+        if request.progress_key:
+            self.prefixes.discard(request.progress_key)
+        request.progress_key = None
+
+    def available_without(self, requests: Sequence[Request]) -> int:
+        pages = [page for request in requests for table in request.tables for page in table.pages]
+        borrowed = [page for request in requests for page in request.borrowed.values()]
+        return self.pool.available + self.pool.freed_by(pages + borrowed)
 
     def _release(self, request: Request, pages: list[int]) -> None:
         self.pool.release([*pages, *request.borrowed.values()])

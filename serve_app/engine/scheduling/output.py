@@ -10,6 +10,7 @@ class ScheduledRequest:
     request: Request  # whose page tables cover all that this pass writes
     encode: int  # tokens to add to its cache: a chunk of its prompt, or the block that it has just finished
     predict: bool  # whether it also takes a step
+    draft: int = 0  # tokens of its draft that the step checks
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,10 @@ class PagePool:
     def is_in_use(self, page: int) -> bool:
         return page in self._in_requests
 
+    def freed_by(self, pages: Iterable[int]) -> int:
+        """How many more would be available if these were released."""
+        return sum(count == self._in_requests[page] for page, count in Counter(pages).items())
+
     def allocate(self) -> int:
         """A page for one request. No other will ever write to it, until it has been free again."""
         assert self.free > 0

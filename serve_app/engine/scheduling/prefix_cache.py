@@ -53,8 +53,11 @@ class PrefixCache:
     def shrink_to(self, pages: int) -> None:
         """A prefix whose pages are all in use is spared, since evicting it would free nothing."""
         while self._pool.cached_only > pages:
-            key = next(key for key, each in self._prefixes.items() if not all(map(self._pool.is_in_use, each.pages)))
-            prefix = self._prefixes.pop(key)
+            in_use = self._pool.is_in_use
+            self.discard(next(key for key, each in self._prefixes.items() if not all(map(in_use, each.pages))))
+
+    def discard(self, key: PrefixKey) -> None:
+        if prefix := self._prefixes.pop(key, None):
             self._pool.uncache(prefix.pages)
             self._lengths[prefix.length] -= 1
             if not self._lengths[prefix.length]:

@@ -16,15 +16,20 @@ class Request:
     def __init__(self, job: Job) -> None:
         self.arrival = next(_arrivals)
         self.owner = job.cache_salt
-        self.group = job.request_id or self.arrival
+        self.group = (self.owner, job.request_id or self.arrival)
         self.images, self.adapter = job.images, job.adapter
-        # Its decoder sets these three.
+        # Its decoder sets these four.
         self.tokens = array("i", job.tokens)  # the prompt, and the reply as far as it is final
         self.lookahead = 0  # positions after the tokens that its next step uses as scratch: a canvas's width
+        self.draft_length = 0  # tokens that it would like its next pass to check, if there are pages for them
         self.ready = True  # False while its decoder works on another thread
 
+        # While its prompt is being scored, the first row that is still wanted. No cached prefix may pass it.
+        self.wanted_row: int | None = None
         self.branch_keys = list(self.prefix_keys(job.branch_points))
+        self.progress_key: PrefixKey | None = None  # of what it left in the prefix cache when it was preempted
         self.encoded = 0  # how many of its tokens are in the cache
+        self.checked = 0  # how many after those its last pass has cached as a draft
         self.prefill_end = 0  # how many it had when it was last admitted
         self.tables: list[PageTable] = []
         self.borrowed: dict[int, int] = {}  # by table, a page of its cached prefix that it has still to copy

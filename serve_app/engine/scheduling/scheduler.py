@@ -15,6 +15,7 @@ class Scheduler:
         self.waiting: FairQueue[Request] = FairQueue()
         self.running: list[Request] = []  # oldest first
         self._out_of_pages: set[Request] = set()  # Until somebody finishes, these would only be preempted again.
+        self._waiting_for: dict[Request, set[Request]] = {}  # who was running when a request first lacked pages
         self._suspects: list[Request] = []
 
     def add(self, request: Request) -> None:
@@ -23,6 +24,8 @@ class Scheduler:
     def remove(self, request: Request) -> None:
         self.waiting.discard(request)
         self._out_of_pages.discard(request)
+        self._waiting_for.pop(request, None)
+        self.kv.forget_progress(request)
         if request in self.running:
             self._stop(request)
             self._out_of_pages.clear()
@@ -42,11 +45,18 @@ class Scheduler:
         """The pass has run. Until then nothing is advanced, so a pass that fails can be scheduled again."""
         for item in output.requests:
             self.kv.advance(item.request, item.encode)
+            item.request.checked = item.draft
         self.limits.succeeded()
+
+    def keep_draft(self, request: Request, count: int) -> None:
+        """These need not be encoded again, unless it has been preempted since. The next pass overwrites the rest."""
+        if count := min(count, request.checked):
+            self.kv.advance(request, count)
+        request.checked = 0
 
     def relieve(self, failed: SchedulerOutput) -> bool:
         """Make the next pass need less working memory, if there is still a way."""
-        rows = sum(item.encode + item.predict * item.request.lookahead for item in failed.requests)
+        rows = sum(item.encode + item.draft + item.predict * item.request.lookahead for item in failed.requests)
         prefill_rows = sum(item.encode for item in failed.requests if self._is_chunked(item.request))
         shrunk = self.limits.shrink(len(failed.requests), prefill_rows, rows - prefill_rows)
         while len(self.running) > self.limits.batch_size:
@@ -58,15 +68,24 @@ class Scheduler:
         self._suspects = [item.request for item in failed.requests]
 
     def _admit(self) -> None:
-        while candidates := self.waiting.next_of_each_owner(self.running, self._is_worth_starting):
-            if len(self.running) < self.limits.batch_size:
-                if self._start(candidates[0]):
-                    continue
-                candidates = candidates[:1]  # It lacks pages. Nobody overtakes, or a large request might wait for ever.
-            donor = next(filter(None, (who_gives_way(each, self.running) for each in candidates)), None)
-            if donor is None:
+        passed_over: set[Request] = set()
+
+        def is_eligible(request: Request) -> bool:
+            return request not in passed_over and self._is_worth_starting(request)
+
+        while candidates := self.waiting.next_of_each_owner(self.running, is_eligible):
+            has_place = len(self.running) < self.limits.batch_size
+            request = next((each for each in candidates if has_place or who_gives_way(each, self.running)), None)
+            if request is None:
                 return
-            self._preempt(donor)
+            if not self._start(request):
+                if not self._may_be_overtaken(request):
+                    return
+                passed_over.add(request)
+
+    def _may_be_overtaken(self, request: Request) -> bool:
+        """Only until those that it first found running have gone, or a large request might wait for ever."""
+        return not self._waiting_for.setdefault(request, set(self.running)).isdisjoint(self.running)
 
     def _is_worth_starting(self, request: Request) -> bool:
         """Not while another request is encoding a prefix of this one, and will leave it in the cache."""
@@ -77,17 +96,28 @@ class Scheduler:
         return not (wanted and self.kv.prefixes.max_pages and any(key in wanted for key in coming))
 
     def _start(self, request: Request) -> bool:
-        """Only if every running request can then still get to its next step. Its limit is not reserved."""
-        if self.running and request in self._out_of_pages:
-            return False
+        """Others give way to it only if that lets it start."""
         self.kv.attach(request)
-        if self.running and sum(map(self.kv.pages_to_predict, [*self.running, request])) > self.kv.pool.available:
-            self.kv.detach(request)
-            return False
+        staying, donors = list(self.running), list[Request]()
+        while staying and not self._fits(request, staying, donors):
+            if (donor := who_gives_way(request, staying)) is None:
+                self.kv.detach(request)
+                return False
+            staying.remove(donor)
+            donors.append(donor)
+        for donor in donors:
+            self._preempt(donor)
         self._out_of_pages.discard(request)
+        self._waiting_for.pop(request, None)
         self.waiting.serve(request)
         insort(self.running, request, key=lambda each: each.arrival)
         return True
+
+    def _fits(self, request: Request, staying: list[Request], donors: list[Request]) -> bool:
+        """Whether each could get to its next step. A request's limit is not reserved."""
+        if len(staying) >= self.limits.batch_size or (request in self._out_of_pages and not donors):
+            return False
+        return sum(map(self.kv.pages_to_predict, [*staying, request])) <= self.kv.available_without(donors)
 
     def _secure_progress(self, request: Request) -> None:
         """Get pages for the least that it can do in a pass: one token, one image or one canvas."""
@@ -116,6 +146,10 @@ class Scheduler:
             end = self.kv.reach(request, end)
             end = image.start if (image := request.image_around(end)) else end
             self.kv.grow(request, end)
+        elif request.draft_length:
+            with_draft = self.kv.reach(request, length + request.draft_length)
+            self.kv.grow(request, with_draft)
+            return ScheduledRequest(request, end - request.encoded, predict, with_draft - length)
         return ScheduledRequest(request, end - request.encoded, predict)
 
     def _is_chunked(self, request: Request) -> bool:

@@ -1,0 +1,60 @@
+"""Time a few passes at start-up, so that drafts are chosen by what they cost on this device."""
+
+import random
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+from serve_app.blocks import Block, Job, Sampling
+from serve_app.engine.core import Core
+from serve_app.engine.decoding.costs import MAX_DRAFT, Costs
+from serve_app.engine.decoding.decoder import Progress
+from serve_app.engine.model.step import CanvasInput, StepInput, StepOutput, TokenInput
+from serve_app.engine.sequence import Sequence
+
+_REPEATS = 4
+_PATIENCE_S = 0.5  # After a slower pass, nothing is repeated and larger passes are worked out from smaller ones.
+
+
+def measure_costs(core: Core) -> Costs:
+    width, rng = core.model.denoising.canvas_length, random.Random(0)
+
+    def tokens(count: int) -> list[int]:  # Unlike tokens reach unlike experts, as real ones do.
+        return rng.choices(range(len(core.model.weights.embedding)), k=count)
+
+    def checking(rows: int) -> float:
+        return _least_time(core, lambda: TokenInput(tokens(rows - 1), np.zeros(rows), Sampling()))
+
+    one, few = checking(1), checking(16)
+    if few > _PATIENCE_S or core.capacity() <= MAX_DRAFT + 2:
+        many, canvas = (max(few, one) * max(rows / 32, 1) for rows in (MAX_DRAFT + 1, 2 * width))
+    else:
+        many = checking(MAX_DRAFT + 1)
+        canvas = _least_time(
+            core, lambda: CanvasInput(np.array(tokens(width)), np.zeros(width), None, 1, 0, Sampling())
+        )
+    passes = np.maximum.accumulate([one, few, many]) / one
+    return Costs((1, 16, MAX_DRAFT + 1), tuple(passes.tolist()), max(canvas / one, 1))
+
+
+def _least_time(core: Core, make_input: Callable[[], StepInput]) -> float:
+    times: list[float] = []
+    while len(times) < _REPEATS and sum(times) < _PATIENCE_S:
+        core.add(Sequence(Job([0], 1), _OnePass(make_input()), lambda update: None))
+        started = time.perf_counter()
+        while core.busy:
+            core.step()
+        times.append(time.perf_counter() - started)
+    return min(times)
+
+
+class _OnePass:
+    def __init__(self, next_input: StepInput) -> None:
+        self.tokens, self.next_input = [0], next_input
+
+    def start(self) -> Progress:
+        return Progress()
+
+    def update(self, output: StepOutput) -> Progress:
+        return Progress(block=Block([], 1, converged=True, finish="length"))

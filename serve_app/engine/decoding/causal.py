@@ -1,0 +1,114 @@
+"""Causal decoding: the encoder's own next token, and as much of a draft as the model would have written anyway.
+
+Each position is drawn with its own random number, and a draft is kept only as far as it equals the draws. So a draft
+changes how many passes a reply takes, and never the reply.
+"""
+
+import hashlib
+from dataclasses import replace
+from functools import partial
+from itertools import takewhile
+
+import numpy as np
+
+from serve_app.blocks import Check, DraftCounts, DraftSource, Job, Sampling, SeedCanvas
+from serve_app.engine.decoding.canvas import SURE, Canvas, Noise
+from serve_app.engine.decoding.config import DenoisingConfig
+from serve_app.engine.decoding.costs import Costs
+from serve_app.engine.decoding.decoder import Progress
+from serve_app.engine.decoding.drafter import Drafter
+from serve_app.engine.decoding.penalties import Penalties
+from serve_app.engine.decoding.writer import Writer
+from serve_app.engine.model.step import CanvasOutput, StepInput, StepOutput, TokenInput
+from serve_app.errors import NanLogits
+
+_CANVAS_STEPS = 4  # Structured text is reported to converge in about so many, and prose makes a poor draft.
+_WORTH_DRAFTING = 0.5  # a canvas token's probability
+
+
+class CausalDecoder:
+    def __init__(self, job: Job, config: DenoisingConfig, writer: Writer, vocabulary_size: int, costs: Costs) -> None:
+        self._job, self._config, self._writer, self._vocabulary_size = job, config, writer, vocabulary_size
+        self._drafter, self._penalties = Drafter(job, writer.tokens, costs), Penalties.of(job, vocabulary_size)
+        self._canvas: Canvas | None = None
+        self._source: DraftSource | None = None
+        self._step = self._next_step()
+
+    @property
+    def tokens(self) -> list[int]:
+        """A canvas holds the last token itself, so that the pass that checks the draft still has it to encode."""
+        return self._writer.tokens[:-1] if self._canvas else self._writer.tokens
+
+    @property
+    def next_input(self) -> StepInput:
+        return self._canvas.next_input if self._canvas else self._step
+
+    def start(self) -> Progress:
+        """A grammar's opening tokens may already have reached the limit."""
+        return Progress(block=replace(self._writer.take_block(), causal=True) if self._writer.finish else None)
+
+    def update(self, output: StepOutput) -> Progress:
+        if not self._writer.room:  # The job was only to encode its prompt.
+            self._writer.finish = "length"
+            return self.start()
+        self._writer.block.steps += 1
+        work = partial(self._denoise, output.canvas) if output.canvas else partial(self._write, output)
+        return Progress(deferred=work) if self._writer.is_slow else work()
+
+    def _write(self, output: StepOutput) -> Progress:
+        assert self._step
+        drawn, source = list(output.drawn), self._source
+        draft = self._step.draft[: len(drawn) - 1]
+        kept = next((index for index, token in enumerate(draft) if token != drawn[index]), len(draft))
+        written = drawn[: kept + 1]
+        if written[-1] < 0:
+            raise NanLogits
+        self._writer.write_drawn(written, output.hidden)
+        counts = DraftCounts(len(draft), kept, self._drafter.follow(written, source, len(draft)))
+        checks = (Check(source if draft else None, draft, kept, written[-1]),) if self._job.drafts else ()
+        if not self._writer.finish and self._drafter.wants_canvas(self._writer.room):
+            self._canvas = self._open_canvas()
+        else:
+            self._step = self._next_step()
+        block = replace(self._writer.take_block(), causal=True, draft_counts=counts, checks=checks)
+        return Progress(block=block, kept=kept)
+
+    def _next_step(self) -> TokenInput | None:
+        writer, best = self._writer, self._drafter.best
+        if writer.finish or not writer.room:
+            return None
+        self._source = best.source if best else None
+        draft = self._before_stop(best.tokens[: min(best.length, writer.room - 1)].tolist()) if best else []
+        allowed = writer.matcher.masks_along(draft) if writer.matcher else None
+        draft = draft if allowed is None else draft[: len(allowed) - 1]
+        uniforms = _uniforms(self._job.sampling.seed or 0, len(writer.tokens), len(draft) + 1)
+        adjustments = self._penalties.along(writer.tokens, draft) if self._penalties else None
+        return TokenInput(draft, uniforms, self._job.sampling, adjustments, allowed)
+
+    def _open_canvas(self) -> Canvas:
+        tokens, config = self._writer.tokens, replace(self._config, step_cap=_CANVAS_STEPS)
+        noise = Noise(self._job.sampling.seed or 0, len(tokens), config.canvas_length, self._vocabulary_size)
+        return Canvas(config, Sampling(), noise, SeedCanvas((tokens[-1],), pinned=(0,)))
+
+    def _denoise(self, output: CanvasOutput) -> Progress:
+        canvas = self._canvas
+        assert canvas
+        canvas.advance(output)
+        guess = self._before_stop(canvas.best[1:])
+        confidence = canvas.confidence[1 : len(guess) + 1]
+        if canvas.done or (confidence >= SURE).all():
+            likely = int(np.cumprod(confidence >= _WORTH_DRAFTING).sum())
+            self._drafter.take_canvas(guess[:likely], canvas.steps)
+            self._canvas, self._step = None, self._next_step()
+        return Progress()
+
+    def _before_stop(self, tokens: list[int]) -> list[int]:
+        return list(takewhile(lambda token: token not in self._config.stop_tokens, tokens))
+
+
+def _uniforms(seed: int, start: int, count: int) -> np.ndarray:
+    """One for each position. They depend on nothing else, so any replica draws the same."""
+    digests = (
+        hashlib.sha256(f"causal {seed} {position}".encode()).digest() for position in range(start, start + count)
+    )
+    return np.array([int.from_bytes(digest[:6]) / 2**48 for digest in digests])

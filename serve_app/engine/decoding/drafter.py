@@ -1,0 +1,121 @@
+"""Choose each causal pass's draft: from the client's prediction, from the context, or from a canvas.
+
+Every source is judged by what the model then writes, whether or not its draft was the one checked. So a source that
+loses is dropped, and taken up again when it would win, at no cost. Only canvases cost passes, and they have a budget.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from serve_app.blocks import DraftSource, Job
+from serve_app.engine.decoding.costs import MAX_DRAFT, Costs
+from serve_app.engine.decoding.matching import ALIGNED, Guess, longest_matches
+
+_MEMORY = 0.8  # the share of a record that outlasts a miss
+# In passes of one token: what canvases may lose at first, and for each token written.
+_FIRST_CREDIT, _CREDIT_PER_TOKEN = 6.0, 0.02
+_MOST_CREDIT = 12  # canvas steps, so that a good stretch does not pay for a long bad one
+_GOOD_SPEEDUP = 2  # Copying that is this fast needs no canvas.
+
+
+@dataclass
+class Record:
+    """How often a kind of draft has had the next token right."""
+
+    hits: float
+    misses: float = 1
+
+    @property
+    def acceptance(self) -> float:
+        return self.hits / (self.hits + self.misses)
+
+    def note(self, proposed: np.ndarray, written: list[int]) -> None:
+        compared = min(len(proposed), len(written))
+        wrong = np.flatnonzero(proposed[:compared] != written[:compared])
+        self.hits += wrong[0] if len(wrong) else compared
+        if len(wrong):
+            self.hits, self.misses = _MEMORY * self.hits, _MEMORY * self.misses + 1
+
+
+# What is presumed before anything is measured, by source and by whether it is aligned with the reply.
+_FIRST_HITS: dict[tuple[DraftSource, bool], float] = {
+    **{("prediction", True): 40, ("canvas", True): 40, ("context", True): 3},
+    **{("prediction", False): 0.5, ("canvas", False): 0.5, ("context", False): 0.3},
+}
+
+
+@dataclass(frozen=True)
+class Proposal:
+    source: DraftSource
+    aligned: bool
+    tokens: np.ndarray
+    length: int = 0  # that is worth checking
+    speedup: float = 1
+
+
+class Drafter:
+    def __init__(self, job: Job, tokens: list[int], costs: Costs) -> None:
+        """`tokens` are the job's, and any that open its reply."""
+        self._sources, self._costs = job.draft_sources, costs
+        self._records = {kind: Record(hits) for kind, hits in _FIRST_HITS.items()}
+        self._context, self._length = np.empty(len(job.tokens) + job.max_tokens, np.int32), len(tokens)
+        self._context[: len(tokens)] = tokens
+        self._prediction, self._canvas = Guess(job.prediction), Guess(())
+        self._prediction.follow(job.tokens[len(job.tokens) - job.produced :])
+        self._predicted = self._prediction.follow(tokens[len(job.tokens) :])
+        self._credit = _FIRST_CREDIT
+        self._weigh()
+
+    @property
+    def best(self) -> Proposal | None:
+        worthwhile = [each for each in self._proposals if each.length]
+        return max(worthwhile, key=lambda each: (_is_aligned_prediction(each), each.speedup), default=None)
+
+    def wants_canvas(self, room: int) -> bool:
+        best, cost = self.best, self._costs.canvas_step
+        if best and (best.speedup >= _GOOD_SPEEDUP or (best.aligned and best.source != "context")):
+            return False
+        return "canvas" in self._sources and self._credit >= cost and room > 4 * cost
+
+    def take_canvas(self, tokens: list[int], steps: int) -> None:
+        self._credit -= steps * self._costs.canvas_step
+        self._canvas = Guess(tokens)
+        self._weigh()
+
+    def follow(self, written: list[int], source: DraftSource | None, drafted: int) -> int:
+        """Returns how many more tokens of the prediction have appeared."""
+        for each in self._proposals:
+            self._records[each.source, each.aligned].note(each.tokens, written)
+        saved = len(written) - float(self._costs.of_checking(drafted)) if source == "canvas" else 0
+        most = max(_MOST_CREDIT * self._costs.canvas_step, _FIRST_CREDIT)
+        self._credit = min(self._credit + saved + _CREDIT_PER_TOKEN * len(written), most)
+        self._context[self._length : self._length + len(written)] = written
+        self._length += len(written)
+        self._canvas.follow(written)
+        predicted, self._predicted = self._predicted + self._prediction.follow(written), 0
+        self._weigh()
+        return predicted
+
+    def _weigh(self) -> None:
+        self._proposals = []
+        for each in self._candidates():
+            acceptance = self._records[each.source, each.aligned].acceptance
+            length, speedup = self._costs.best_length(len(each.tokens), acceptance)
+            self._proposals.append(replace(each, length=length, speedup=speedup))
+
+    def _candidates(self) -> Iterator[Proposal]:
+        guesses: dict[DraftSource, Guess] = {"prediction": self._prediction, "canvas": self._canvas}
+        for source, guess in guesses.items():
+            if source in self._sources and len(guess.rest):
+                yield Proposal(source, guess.is_aligned, guess.rest)
+        if "context" in self._sources:
+            context = self._context[: self._length]
+            ends, matched = longest_matches(context[:-1], context)
+            if matched:  # The latest. If that is near the end, the text is repeating itself and may go on so.
+                yield Proposal("context", matched >= ALIGNED, np.resize(context[ends[-1] :][:MAX_DRAFT], MAX_DRAFT))
+
+
+def _is_aligned_prediction(proposal: Proposal) -> bool:
+    return proposal.aligned and proposal.source == "prediction"
