@@ -56,6 +56,16 @@ applications:
       # 256, else 32,768.
       default_max_completion_tokens: null
 
+      # How a request is decoded unless it chooses. Unset: diffusion, but causal for a request that has a prediction
+      # or scores its prompt.
+      decoding: null
+
+      # Where causal decoding may take drafts from. They change its speed, never its reply. [] turns them off.
+      draft_sources: ["prediction", "context", "canvas"]
+
+      # A looser confidence_threshold for a canvas's 12th step and later ones, such as 0.05. Unset: none.
+      late_confidence_threshold: null
+
       # auto takes the CPU only for a checkpoint under 2 billion parameters on a cluster with no GPU.
       device: "auto"
 

@@ -18,6 +18,8 @@ class RequestMetrics:
         self._queue = Histogram("easel_queue_seconds", "Time until a replica started on the prompt.", _SECONDS)
         self._first_block = Histogram("easel_first_block_seconds", "Time until the first block.", _SECONDS)
         self._steps = Histogram("easel_block_steps", "Steps that a block took.", _STEPS)
+        self._passes = Counter("easel_steps", "Passes that predicted for a request, in either way of decoding.")
+        self._drafts = Counter("easel_draft_tokens", "Tokens. The accepted are among the drafted.", ("kind",))
         self._mends = {
             "repairs": Counter("easel_repairs", "Tokens replaced to fit a grammar."),
             "retries": Counter("easel_retries", "Empty answers that were generated again."),
@@ -33,6 +35,9 @@ class RequestMetrics:
                 continue
             for kind in ("prompt", "cached", "completion"):
                 _add(self._tokens, getattr(tally, f"{kind}_tokens"), kind=kind)
+            _add(self._passes, tally.steps)
+            for kind in ("drafted", "accepted"):
+                _add(self._drafts, getattr(tally, f"{kind}_tokens"), kind=kind)
             self._prompts.inc(tags={"cache": "hit" if tally.cached_tokens else "miss"})
             self._queue.observe(tally.queue_ms / 1000)
             self._first_block.observe(tally.first_block_at - exchange.started)

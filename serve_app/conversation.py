@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from serve_app.blocks import Sampling
+from serve_app.blocks import Decoding, DraftSource, Sampling, SeedCanvas
 
 JsonObject = dict[str, Any]
 Role = Literal["system", "user", "assistant", "tool"]
@@ -177,6 +177,14 @@ class Options:
     truncate: bool = False  # drop the oldest turns of a conversation that does not fit
     web_search: WebSearch | None = None
     model: str = ""  # as the client named it
+    decoding: Decoding | None = None
+    draft_sources: Sequence[DraftSource] | None = None
+    prediction: str = ""
+    prompt_logprobs: int | None = None
+    logprob_tokens: Sequence[int] = ()  # listed in place of the likeliest
+    scores_every_token: bool = False  # and not only those of the answer's text
+    seed_canvas: SeedCanvas | None = None
+    read_only: bool = False
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,11 @@
 """What a reply is made of, in no protocol's terms. Parts never overlap: each is closed before another opens."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from serve_app.blocks import Block, DraftSource
 from serve_app.conversation import ToolCall
 
 PartKind = Literal["thought", "text"]
@@ -19,13 +21,27 @@ class Started:
 
 @dataclass(frozen=True)
 class Logprob:
+    token: int
     piece: bytes
-    logprob: float
+    logprob: float | None  # None for a prompt's first token, which nothing predicts
     top: list["Logprob"] = field(default_factory=list)
+    rank: int = 1
 
     @property
     def text(self) -> str:
         return self.piece.decode(errors="replace")
+
+
+@dataclass(frozen=True)
+class PromptScored:
+    logprobs: list[Logprob]
+
+
+@dataclass(frozen=True)
+class Scored:
+    """Every token of a block, control and stop tokens too, for a client that counts positions."""
+
+    logprobs: list[Logprob]
 
 
 @dataclass(frozen=True)
@@ -81,8 +97,29 @@ class Drafted:
 
 
 @dataclass(frozen=True)
+class CausalPass:
+    """The draft that it checked, how much of that was kept, and the model's own token after it."""
+
+    source: DraftSource | None
+    pieces: list[str]
+    kept: int
+    written: str
+
+
+@dataclass(frozen=True)
+class Checked:
+    passes: list[CausalPass]
+
+
+@dataclass(frozen=True)
 class Waiting:
     """Nothing has happened for a while, and the client may need to hear that it is still being served."""
+
+
+_SUMMED = (
+    *("completion_tokens", "reasoning_tokens", "steps", "unconverged_blocks", "repairs", "retries", "resumes"),
+    *("drafted_tokens", "accepted_tokens", "prediction_tokens", "accepted_prediction_tokens"),
+)
 
 
 @dataclass
@@ -96,19 +133,37 @@ class Tally:
     queue_ms: float = 0
     prompt_ms: float = 0
     predicted_ms: float = 0
+    steps: int = 0  # passes that predicted
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    prediction_tokens: int = 0
+    accepted_prediction_tokens: int = 0
     unconverged_blocks: int = 0
     repairs: int = 0
     retries: int = 0
     resumes: int = 0
     searches: int = 0
     first_block_at: float | None = None  # on the monotonic clock
-    block_steps: list[int] = field(default_factory=list)
+    block_steps: list[int] = field(default_factory=list)  # of the blocks that diffusion wrote
+
+    def count(self, block: Block) -> None:
+        if block.prefill:
+            self.queue_ms += block.prefill.queue_ms
+            self.prompt_ms += block.prefill.prompt_ms
+        self.first_block_at = self.first_block_at or time.monotonic()
+        self.steps += block.steps
+        self.predicted_ms += block.elapsed_ms
+        self.unconverged_blocks += not block.converged
+        self.repairs += block.repairs
+        self.drafted_tokens += block.draft_counts.drafted
+        self.accepted_tokens += block.draft_counts.accepted
+        self.accepted_prediction_tokens += block.draft_counts.predicted
 
     @classmethod
     def of_choices(cls, tallies: Sequence["Tally"], per_prompt: int | None = None) -> "Tally":
         """Choices run side by side, and each prompt counts once."""
         total = cls()
-        for name in ("completion_tokens", "reasoning_tokens", "unconverged_blocks", "repairs", "retries", "resumes"):
+        for name in _SUMMED:
             setattr(total, name, sum(getattr(tally, name) for tally in tallies))
         for name in ("queue_ms", "prompt_ms", "predicted_ms"):
             setattr(total, name, max(getattr(tally, name) for tally in tallies))
@@ -121,7 +176,7 @@ class Tally:
 
     @property
     def timings(self) -> dict[str, float]:
-        """The first six are llama.cpp's."""
+        """The first eight are llama.cpp's."""
         speed = 1000 * self.completion_tokens / self.predicted_ms if self.predicted_ms else 0.0
         return {
             "prompt_n": self.prompt_tokens - self.cached_tokens,
@@ -130,9 +185,11 @@ class Tally:
             "predicted_n": self.completion_tokens,
             "predicted_ms": round(self.predicted_ms, 3),
             "predicted_per_second": round(speed, 3),
+            "draft_n": self.drafted_tokens,
+            "draft_n_accepted": self.accepted_tokens,
             "queue_ms": round(self.queue_ms, 3),
             "blocks": len(self.block_steps),
-            "steps": sum(self.block_steps),
+            "steps": self.steps,
             "unconverged_blocks": self.unconverged_blocks,
             "repairs": self.repairs,
             "retries": self.retries,
@@ -153,4 +210,5 @@ class Finished:
         return self.reason in ("length", "context")
 
 
-Event = Started | Opened | Delta | Closed | Called | Searching | Searched | Drafted | Waiting | Finished
+PartEvent = Opened | Delta | Closed | Called | Searching | Searched
+Event = Started | PromptScored | Scored | PartEvent | Drafted | Checked | Waiting | Finished

@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints, model_validator
 
+from serve_app.blocks import DRAFT_SOURCES, Decoding, DraftSource
+
 
 def _listed(value: Any) -> Any:
     """A variable holds a list as JSON or with commas."""
@@ -26,11 +28,12 @@ def _mapped(value: Any) -> Any:
 
 
 def _lower_case(value: Any) -> Any:
-    return value.lower() if isinstance(value, str) else value
+    return value.strip().lower() if isinstance(value, str) else value
 
 
 Word = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 Words = Annotated[list[Word], BeforeValidator(_listed)]
+DraftName = Annotated[DraftSource, BeforeValidator(_lower_case)]
 NamedWords = Annotated[dict[Word, Word], BeforeValidator(_mapped)]
 
 
@@ -68,6 +71,13 @@ class Settings(BaseModel):
     default_max_completion_tokens: int | None = Field(None, ge=1)
     """The limit of a request that names none. Unset: the checkpoint's `max_new_tokens` unless that is the shipped
     256, else 32,768."""
+    decoding: Annotated[Decoding | None, BeforeValidator(_lower_case)] = None
+    """How a request is decoded unless it chooses. Unset: `diffusion`, but `causal` for a request that has a
+    `prediction` or scores its prompt."""
+    draft_sources: Annotated[list[DraftName], BeforeValidator(_listed)] = list(DRAFT_SOURCES)
+    """Where causal decoding may take drafts from. They change its speed, never its reply. `[]` turns them off."""
+    late_confidence_threshold: float | None = Field(None, ge=0, le=100)
+    """A looser `confidence_threshold` for a canvas's 12th step and later ones, such as 0.05. Unset: none."""
 
     device: Literal["auto", "cuda", "cpu"] = "auto"
     """`auto` takes the CPU only for a checkpoint under 2 billion parameters on a cluster with no GPU."""

@@ -11,14 +11,16 @@ from starlette.responses import Response
 from serve_app.api import info, playground, server_info
 from serve_app.api.chat import routes as chat
 from serve_app.api.completions import routes as completions
+from serve_app.api.decisions import routes as decisions
 from serve_app.api.gate import Gate, Observer
+from serve_app.api.infill import routes as infill
 from serve_app.api.messages import routes as messages
 from serve_app.api.responses import routes as responses
 from serve_app.api.service import Service
 from serve_app.conversation import JsonObject
 from serve_app.errors import InvalidRequest, NotFound, WrongMethod
 
-_PROTOCOLS = (chat, completions, messages, responses)
+_PROTOCOLS = (chat, completions, decisions, infill, messages, responses)
 
 
 class _App(FastAPI):

@@ -3,18 +3,26 @@
 import asyncio
 import json
 import math
+import sys
 import zlib
+from collections.abc import AsyncGenerator, Collection
 from email.message import Message
 from typing import Any, NoReturn, TypeVar
 
 from fastapi import Request
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
+from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect
 
 from serve_app.conversation import JsonObject
 from serve_app.errors import BodyTooLarge, InvalidRequest
 from serve_app.unicode import well_formed
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 MAX_BODY_BYTES = 32 * 2**20
 MAX_JSON_DEPTH = 128
@@ -23,20 +31,42 @@ _TOO_LARGE = f"The body may have at most {MAX_BODY_BYTES // 2**20} MiB."
 _TOO_DEEP = f"The body's JSON may be nested at most {MAX_JSON_DEPTH} deep."
 
 
+class InvalidFields(InvalidRequest):
+    """The message names one problem. A protocol that lists them all finds them here."""
+
+    problems: Collection[ErrorDetails] = ()
+
+
 async def read_body(request: Request, schema: type[Schema]) -> Schema:
-    charset = _charset(request)
-    received = await _receive(request)
-    encoding = request.headers.get("content-encoding", "identity").strip().lower()
-    return await asyncio.to_thread(lambda: validate(schema, _parse(_decompress(received, encoding), charset)))
+    charset, body = _charset(request), await _read_bytes(request)
+    return await asyncio.to_thread(lambda: validate(schema, _parse(body, charset)))
+
+
+async def read_body_with_parts(
+    request: Request, schema: type[Schema], allowed_origins: Collection[str]
+) -> tuple[Schema, dict[str, bytes]]:
+    """JSON, or a multipart form with the JSON in its part `request`."""
+    if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
+        return await read_body(request, schema), {}
+    origin = request.headers.get("origin")  # A browser lets any page post a form, without asking first.
+    if origin and not {origin, "*"} & {each.rstrip("/") for each in allowed_origins}:
+        raise InvalidRequest("A web page may send a multipart body only from one of cors_allow_origins.")
+    parts = await _read_parts(request)
+    if "request" not in parts:
+        raise InvalidRequest("A multipart body needs its JSON in a part named `request`.")
+    return await asyncio.to_thread(lambda: validate(schema, _parse(parts["request"], None))), parts
 
 
 def validate(schema: type[Schema], value: Any) -> Schema:
     try:
         return schema.model_validate(value)
     except ValidationError as error:
-        problem = max(error.errors(include_input=False), key=lambda problem: len(problem["loc"]))
-        place = _place(problem, value)
-        raise InvalidRequest(f"{place}: {_explain(problem)}" if place else _explain(problem), place or None) from None
+        problems = error.errors(include_input=False)
+    problem = max(problems, key=lambda problem: len(problem["loc"]))
+    place = _place(problem, value)
+    invalid = InvalidFields(f"{place}: {_explain(problem)}" if place else _explain(problem), place or None)
+    invalid.problems = problems
+    raise invalid
 
 
 def documented(schema: type[BaseModel]) -> JsonObject:
@@ -52,6 +82,24 @@ def _charset(request: Request) -> str | None:
     if kind != "application/json" and not kind.endswith("+json"):  # Any web page may post other types to localhost.
         raise InvalidRequest(f"Send the header `Content-Type: application/json`, not {kind[:60]}.")
     return header.get_content_charset()
+
+
+async def _read_parts(request: Request) -> dict[str, bytes]:
+    async def whole() -> AsyncGenerator[bytes, None]:
+        yield await _read_bytes(request)
+
+    try:
+        form = await MultiPartParser(request.headers, whole(), max_part_size=MAX_BODY_BYTES).parse()
+    except (MultiPartException, ValueError) as error:
+        raise InvalidRequest(f"The multipart body cannot be read: {error}") from None
+    parts = {name: part.encode() if isinstance(part, str) else await part.read() for name, part in form.items()}
+    await form.close()
+    return parts
+
+
+async def _read_bytes(request: Request) -> bytes:
+    received, encoding = await _receive(request), request.headers.get("content-encoding", "").strip().lower()
+    return received if encoding in ("identity", "") else await asyncio.to_thread(_decompress, received, encoding)
 
 
 async def _receive(request: Request) -> bytes:
@@ -70,13 +118,12 @@ async def _receive(request: Request) -> bytes:
 
 
 def _decompress(body: bytes, encoding: str) -> bytes:
-    if encoding in ("identity", ""):
-        return body
-    if encoding not in ("gzip", "x-gzip", "deflate"):
-        raise InvalidRequest(f"The content encoding {encoding[:20]!r} is not supported. Use gzip, or none.")
+    if encoding not in ("gzip", "x-gzip", "deflate", "zstd"):
+        raise InvalidRequest(f"The content encoding {encoding[:20]!r} is not supported. Use gzip, zstd or none.")
+    decompressor = zstd.ZstdDecompressor() if encoding == "zstd" else zlib.decompressobj(zlib.MAX_WBITS | 32)
     try:
-        body = zlib.decompressobj(zlib.MAX_WBITS | 32).decompress(body, MAX_BODY_BYTES + 1)
-    except zlib.error:
+        body = decompressor.decompress(body, MAX_BODY_BYTES + 1)
+    except (zlib.error, zstd.ZstdError):
         raise InvalidRequest(f"The body is not valid {encoding}.") from None
     if len(body) > MAX_BODY_BYTES:
         raise BodyTooLarge(_TOO_LARGE)

@@ -10,7 +10,7 @@ from serve_app.api.exchange import Exchange
 from serve_app.api.failures import openai_envelope
 from serve_app.api.sse import DONE, data_frame, event_stream
 from serve_app.conversation import JsonObject, new_id
-from serve_app.events import Event, Finished, Logprob, Tally, Waiting
+from serve_app.events import Event, Finished, Tally, Waiting
 from serve_app.generation.plan import Plan
 
 IndexedEvents = AsyncIterator[tuple[int, Event]]
@@ -25,7 +25,7 @@ class Choices:
         self.heading = {
             "id": new_id(prefix),
             "created": int(time.time()),
-            "model": exchange.service.name_for(prompts[0].options.model),
+            "model": exchange.service.name_for(prompts[0].options.model, prompts[0].options.decoding),
         }
 
     async def start(self) -> IndexedEvents:
@@ -69,20 +69,18 @@ def finish_reason(finished: Finished) -> str:
     return "length" if finished.cut else "tool_calls" if finished.reason == "calls" else "stop"
 
 
-def logprob_entry(logprob: Logprob) -> JsonObject:
-    def entry(each: Logprob) -> JsonObject:
-        return {"token": each.text, "logprob": each.logprob, "bytes": list(each.piece)}
-
-    return entry(logprob) | {"top_logprobs": [entry(each) for each in logprob.top]}
-
-
 def _usage(tally: Tally) -> JsonObject:
+    details = {"reasoning_tokens": tally.reasoning_tokens}
+    if tally.prediction_tokens:
+        accepted = min(tally.accepted_prediction_tokens, tally.completion_tokens)
+        details |= {"accepted_prediction_tokens": accepted}
+        details |= {"rejected_prediction_tokens": tally.prediction_tokens - accepted}
     return {
         "prompt_tokens": tally.prompt_tokens,
         "completion_tokens": tally.completion_tokens,
         "total_tokens": tally.prompt_tokens + tally.completion_tokens,
         "prompt_tokens_details": {"cached_tokens": tally.cached_tokens},
-        "completion_tokens_details": {"reasoning_tokens": tally.reasoning_tokens},
+        "completion_tokens_details": details,
     }
 
 

@@ -1,15 +1,18 @@
 """Errors in each protocol's own envelope."""
 
 import logging
+from itertools import islice
 
 from starlette.responses import JSONResponse
 
+from serve_app.api.body import InvalidFields
 from serve_app.conversation import JsonObject
 from serve_app.errors import Overloaded, RequestError, Unauthorized, Unavailable
 
 logger = logging.getLogger(__name__)
 
 _RETRY_AFTER_S = "2"
+_MOST_PROBLEMS = 20
 _OPENAI_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
@@ -37,10 +40,22 @@ def anthropic_envelope(error: RequestError, request_id: str) -> JsonObject:
     return {"type": "error", "error": {"type": kind, "message": error.message}, "request_id": request_id}
 
 
-def error_response(error: RequestError, anthropic: bool, request_id: str) -> JSONResponse:
+def fastapi_envelope(error: RequestError) -> JsonObject:
+    if error.status != 400:
+        return {"detail": error.message}
+    if isinstance(error, InvalidFields):
+        problems = [(each["loc"], each["msg"], each["type"]) for each in islice(error.problems, _MOST_PROBLEMS)]
+    else:
+        problems = [((error.param,) if error.param else (), error.message, error.code or "value_error")]
+    return {"detail": [{"loc": ["body", *place], "msg": text, "type": kind} for place, text, kind in problems]}
+
+
+def error_response(error: RequestError, protocol: str, request_id: str) -> JSONResponse:
     headers = {"retry-after": _RETRY_AFTER_S} if isinstance(error, Overloaded | Unavailable) else {}
     headers |= {"www-authenticate": "Bearer"} if isinstance(error, Unauthorized) else {}
-    if not anthropic:
+    if protocol == "decisions":
+        return JSONResponse(fastapi_envelope(error), 422 if error.status == 400 else error.status, headers)
+    if protocol != "messages":
         return JSONResponse(openai_envelope(error), error.status, headers)
     status = 529 if isinstance(error, Overloaded) else error.status
     return JSONResponse(anthropic_envelope(error, request_id), status, headers)

@@ -21,7 +21,8 @@ logger = logging.getLogger(__name__)
 
 Observer = Callable[[Exchange], None]
 _PROBES = ("/health", "/v1/health")
-_PROTOCOLS = {"chat": "chat", "messages": "messages", "responses": "responses", "completions": "completions"}
+_PROTOCOLS = {"chat": "chat", "messages": "messages", "responses": "responses", "systemone": "decisions"}
+_PROTOCOLS |= dict.fromkeys(("completions", "fim", "infill"), "completions")
 _PLAIN_ID = re.compile(r"[\w.-]{1,128}", re.ASCII)
 
 
@@ -61,10 +62,9 @@ class Gate:
             failure = as_request_error(error, exchange.id)
             exchange.outcome = outcome_of(failure)
             if exchange.status is None:
-                anthropic = exchange.protocol == "messages" or (
-                    exchange.protocol == "other" and "anthropic-version" in exchange.request.headers
-                )
-                await error_response(failure, anthropic, exchange.id)(scope, receive, send)
+                anthropic = exchange.protocol == "other" and "anthropic-version" in exchange.request.headers
+                protocol = "messages" if anthropic else exchange.protocol
+                await error_response(failure, protocol, exchange.id)(scope, receive, send)
 
 
 def outcome_of(error: RequestError) -> str:
@@ -90,7 +90,7 @@ def _watching(send: Send, exchange: Exchange) -> Send:
 async def _refuse_websocket(scope: Scope, receive: Receive, send: Send) -> None:
     """426 makes Codex fall back to HTTP at once."""
     await receive()
-    await error_response(UpgradeRequired(), False, "")(scope, receive, send)
+    await error_response(UpgradeRequired(), "responses", "")(scope, receive, send)
 
 
 def _log_line(exchange: Exchange) -> str:

@@ -9,8 +9,10 @@ from serve_app.api.exchange import CurrentExchange
 from serve_app.api.service import Service
 from serve_app.conversation import JsonObject
 from serve_app.errors import NotFound
+from serve_app.generation.decoding import split_model_name
 
 router = APIRouter()
+_DESCRIPTION = "DiffusionGemma, served by Easel"
 
 
 @router.get("/")
@@ -33,22 +35,28 @@ async def health(request: Request) -> JSONResponse:
 async def list_models(exchange: CurrentExchange) -> JsonObject:
     names = _names(exchange.service)
     cards = [_card(exchange.service, name) for name in names]
-    return {"object": "list", "data": cards, "has_more": False, "first_id": names[0], "last_id": names[-1]}
+    paging = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
+    # TypeSafe's SDK reads another list.
+    models = [
+        {"name": each["id"], "description": _DESCRIPTION, "release_date": each["created_at"][:10]} for each in cards
+    ]
+    return {"object": "list", "data": cards, **paging, "models": models}
 
 
 @router.get("/models/{name:path}")
 @router.get("/v1/models/{name:path}")
 async def get_model(exchange: CurrentExchange, name: str) -> JsonObject:
-    if name not in _names(exchange.service):
+    if not {name, split_model_name(name)[0]} & set(_names(exchange.service)):
         raise NotFound(f"There is no model {name[:100]!r}. This server has {exchange.service.model_name!r}.", "model")
     return _card(exchange.service, name)
 
 
 def _names(service: Service) -> list[str]:
     settings = service.settings
-    return list(
-        dict.fromkeys([service.model_name, service.checkpoint.name, *settings.model_aliases, *settings.adapters])
-    )
+    plain = [service.model_name, service.checkpoint.name, *settings.model_aliases, *settings.adapters]
+    suffixes = ["causal", "diffusion"] if settings.decoding == "causal" else ["causal"]
+    suffixed = [f"{name}:{suffix}" for name in (service.model_name, *settings.adapters) for suffix in suffixes]
+    return list(dict.fromkeys(plain + suffixed))
 
 
 def _card(service: Service, name: str) -> JsonObject:
@@ -60,7 +68,7 @@ def _card(service: Service, name: str) -> JsonObject:
         "object": "model",
         "type": "model",
         "display_name": name,
-        "parent": service.model_name if name in settings.adapters else None,
+        "parent": service.model_name if planner.adapter_for(name) else None,
         "lifecycle": "active",
         "owned_by": settings.model_owner,
         "created": created,

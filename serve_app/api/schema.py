@@ -1,12 +1,13 @@
 """Pieces that the protocols' request schemas share."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, model_validator
 
-from serve_app.blocks import Sampling
-from serve_app.conversation import InputGrammar, JsonObject
+from serve_app.blocks import Decoding, DraftSource, Sampling
+from serve_app.conversation import InputGrammar, JsonObject, Options
 from serve_app.errors import InvalidRequest
 
 MAX_CHOICES = 16
@@ -39,6 +40,8 @@ def text_as_part(kind: str) -> BeforeValidator:
 Name = Annotated[str, Field(min_length=1, max_length=512)]
 TokenLimit = Annotated[int, Field(ge=1)]
 TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+Tokens = list[Annotated[StrictInt, Field(ge=0)]]
+AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 Stops = Annotated[
     list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]], Field(max_length=MAX_STOPS), string_as(lambda stop: [stop])
 ]
@@ -59,6 +62,18 @@ class SampledRequest(Wire):
     canvas_length: int | None = Field(None, ge=1)
     entropy_bound: float | None = Field(None, ge=0, le=100)
     confidence_threshold: float | None = Field(None, ge=0, le=100)
+    late_confidence_threshold: float | None = Field(None, ge=0, le=100)
+    decoding: Annotated[Decoding, AnyCase] | None = None
+    draft_sources: list[Annotated[DraftSource, AnyCase]] | None = None
+    # Diffusion ignores these, so their ranges are checked once the decoding is known.
+    frequency_penalty: float = 0
+    presence_penalty: float = 0
+    repetition_penalty: float = Field(1, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty"))
+
+    def options(self, **own: Any) -> Options:
+        """With the protocol's `own`."""
+        common = Options(sampling=self.sampling, model=self.model, decoding=self.decoding)
+        return replace(common, draft_sources=self.draft_sources, **own)
 
     @property
     def sampling(self) -> Sampling:
@@ -71,6 +86,10 @@ class SampledRequest(Wire):
             canvas_length=self.canvas_length,
             entropy_bound=self.entropy_bound,
             confidence_threshold=self.confidence_threshold,
+            late_confidence_threshold=self.late_confidence_threshold,
+            frequency_penalty=self.frequency_penalty,
+            presence_penalty=self.presence_penalty,
+            repetition_penalty=self.repetition_penalty,
         )
 
 

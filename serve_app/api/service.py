@@ -5,8 +5,10 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
+from serve_app.blocks import Decoding
 from serve_app.checkpoint import DEMO_MODEL, Checkpoint
 from serve_app.conversation import JsonObject
+from serve_app.generation.decoding import split_model_name
 from serve_app.generation.generator import Generator
 from serve_app.settings import Settings
 from serve_app.store.entries import Store
@@ -40,9 +42,10 @@ class Service:
     def model_name(self) -> str:
         return served_name(self.settings, self.checkpoint)
 
-    def name_for(self, model: str) -> str:
-        """The name in the reply to a request for `model`, which shows whether an adapter wrote it."""
-        return self.generator.planner.adapter_for(model) or self.model_name
+    def name_for(self, model: str, decoding: Decoding | None) -> str:
+        """The name in the reply to a request for `model`, which shows whether an adapter and a suffix took effect."""
+        name, suffix = self.generator.planner.adapter_for(model) or self.model_name, split_model_name(model)[1]
+        return f"{name}:{suffix}" if suffix and decoding in (suffix, None) and not split_model_name(name)[1] else name
 
 
 def served_name(settings: Settings, checkpoint: Checkpoint) -> str:

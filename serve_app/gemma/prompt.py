@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 
 from serve_app.blocks import DecodedImage, PlacedImage
@@ -55,6 +55,19 @@ def render(
     sections += [list(_turn(turn, leave_open=continued and turn is last)) for turn in turns]
     sections.append(OPEN_THOUGHT if opens_thought else [] if continued else [Control.TURN, "model\n"])
 
+    prompt, ends = encode_sections(sections, vocabulary, images, image_margins)
+    # The system turn's end, the latest turns' ends, and the start of the generation prompt.
+    points = {ends[0], *ends[-1 - _RECENT_BOUNDARIES : -1]} - {1}
+    return replace(prompt, branch_points=tuple(sorted(points)), opens_thought=opens_thought, opening_length=ends[1])
+
+
+def encode_sections(
+    sections: Sequence[Sequence[Piece | Image]],
+    vocabulary: Vocabulary,
+    images: Mapping[Image, DecodedImage],
+    image_margins: bool,
+) -> tuple[Prompt, list[int]]:
+    """The prompt, and where each section ends in it."""
     # Google's code inserts a blank line as a token, so it never merges with a line break beside it.
     margin = vocabulary.encode(["\n\n"]) if images and image_margins else []
     tokens: list[int] = []
@@ -62,12 +75,10 @@ def render(
     for section in sections:
         tokens += vocabulary.encode(_with_placeholders(section, images, margin))
         ends.append(len(tokens))
-    # The system turn's end, the latest turns' ends, and the start of the generation prompt.
-    points = {ends[0], *ends[-1 - _RECENT_BOUNDARIES : -1]} - {1}
     shown = [images[piece] for section in sections for piece in section if isinstance(piece, Image)]
     opener = vocabulary.id(Control.IMAGE)
     starts = [index + 1 for index, token in enumerate(tokens) if token == opener]
-    return Prompt(tokens, tuple(sorted(points)), opens_thought, tuple(map(PlacedImage, starts, shown)), ends[1])
+    return Prompt(tokens, images=tuple(map(PlacedImage, starts, shown))), ends
 
 
 def _with_placeholders(

@@ -5,6 +5,7 @@ from collections.abc import AsyncGenerator
 from serve_app.checkpoint import Checkpoint
 from serve_app.conversation import Caller, Conversation, Options
 from serve_app.events import Event, Tally
+from serve_app.generation.decisions import Decider
 from serve_app.generation.job_stream import Backend
 from serve_app.generation.plan import Plan, Planner
 from serve_app.generation.search import SearchLoop
@@ -18,6 +19,7 @@ Events = AsyncGenerator[Event, None]
 class Generator:
     def __init__(self, checkpoint: Checkpoint, settings: Settings, backend: Backend) -> None:
         self.planner = Planner(checkpoint, settings)
+        self.decider = Decider(self.planner, backend, settings)
         self._settings, self._backend = settings, backend
         self._searxng = Searxng(settings.search_url, settings.search_timeout_s) if settings.search_url else None
 

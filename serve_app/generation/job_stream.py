@@ -27,6 +27,7 @@ def continued(job: Job, tokens: list[int]) -> Job:
         max_tokens=job.max_tokens - len(tokens),
         produced=job.produced + len(tokens),
         first_canvas_length=None,
+        prompt_logprobs=None,
     )
 
 
@@ -39,7 +40,7 @@ class JobStream:
         self._mailbox = Mailbox()
         self._reader = asyncio.create_task(self._read())
 
-    async def next(self, within_s: float) -> Update | None:
+    async def next(self, within_s: float | None) -> Update | None:
         try:
             async with asyncio.timeout(within_s):
                 return await self._mailbox.get()

@@ -5,7 +5,7 @@ import hashlib
 import secrets
 from array import array
 from bisect import bisect_left
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -14,10 +14,12 @@ from serve_app.checkpoint import Checkpoint
 from serve_app.conversation import Caller, Conversation, Image, Options, Text, ToolResult
 from serve_app.errors import ContextOverflow, InvalidRequest
 from serve_app.gemma.grammar import constrain
+from serve_app.gemma.infill import Gap, MiddleParser
 from serve_app.gemma.parser import Parser, RawParser, TokenParser
-from serve_app.gemma.prompt import Prompt, render
+from serve_app.gemma.prompt import Prompt, encode_sections, render
 from serve_app.gemma.tool_schema import check_size
-from serve_app.gemma.vocabulary import Vocabulary
+from serve_app.gemma.vocabulary import Piece, Vocabulary
+from serve_app.generation.decoding import settle, split_model_name
 from serve_app.generation.images import ImageLoader
 from serve_app.settings import Settings
 
@@ -47,6 +49,7 @@ class Planner:
     """Rendering and compiling run on other threads, so that a huge request stalls no stream."""
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
+        self._settings = settings
         self.facts = checkpoint.facts()
         self.vocabulary = Vocabulary.of(checkpoint)
         self.context_length = min(settings.max_context_length or self.facts.context_length, self.facts.context_length)
@@ -57,7 +60,8 @@ class Planner:
 
     def adapter_for(self, model: str) -> str | None:
         """Any other name gets the base model, since agents send names of their own."""
-        return self._adapters.get(model.strip().casefold())
+        whole, without_suffix = model.strip().casefold(), split_model_name(model)[0].casefold()
+        return self._adapters.get(whole) or self._adapters.get(without_suffix)
 
     async def prompt(self, conversation: Conversation, options: Options) -> Prompt:
         _check(conversation)
@@ -68,13 +72,13 @@ class Planner:
         if not options.truncate:
             self._refuse_if_hopeless(_text_length(conversation))
         prompt, tools = await self.prompt(conversation, options), conversation.callable_tools
-        self._require_room(len(prompt.tokens))
+        self.require_room(len(prompt.tokens))
         arguments = conversation, prompt.opens_thought, self.vocabulary, self.facts.stop_tokens
         constraint = await asyncio.to_thread(constrain, *arguments)
         demanding = conversation.answer_schema is not None or conversation.tool_choice.mode == "required"
         parser = partial(Parser, self.vocabulary, tools, conversation.thinking, prompt.opens_thought, not demanding)
         options = replace(options, stop=()) if demanding else options  # A stop string would cut valid JSON short.
-        plan = self._plan(prompt, options, caller, parser, constraint)
+        plan = await self._plan(prompt, options, caller, parser, constraint)
         return replace(plan, one_call=not conversation.tool_choice.parallel)
 
     async def plan_raw(self, given: str | list[int], with_bos: bool, options: Options, caller: Caller) -> Plan:
@@ -85,22 +89,35 @@ class Planner:
         )
         if not tokens:
             raise InvalidRequest("The prompt is empty.", "prompt")
-        self._require_room(len(tokens))
+        self.require_room(len(tokens))
         self.check_tokens(tokens)
         # With no turns to go by, a later prompt is most likely to share the whole of this one.
         prompt = Prompt(tokens, branch_points=(len(tokens),), opening_length=self.facts.canvas_length)
-        return self._plan(prompt, options, caller, partial(RawParser, self.vocabulary), None)
+        return await self._plan(prompt, options, caller, partial(RawParser, self.vocabulary), None)
 
-    def check_tokens(self, tokens: list[int]) -> None:
+    async def plan_gap(self, gap: Gap, options: Options, caller: Caller) -> Plan:
+        if options.seed_canvas or options.read_only:
+            raise InvalidRequest("A fill-in cannot have a seed canvas or be read-only.", "vllm_xargs")
+        plan = await self.plan(gap.conversation, options, caller)
+        return replace(plan, new_parser=partial(MiddleParser, self.vocabulary, gap))
+
+    async def encode(self, sections: Sequence[Sequence[Piece | Image]]) -> tuple[Prompt, list[int]]:
+        """The prompt, and where each section ends in it."""
+        pieces = [piece for section in sections for piece in section]
+        self._refuse_if_hopeless(sum(len(piece) for piece in pieces if isinstance(piece, str)))
+        images = await self._images.load([piece for piece in pieces if isinstance(piece, Image)])
+        return await asyncio.to_thread(encode_sections, sections, self.vocabulary, images, self._image_margins)
+
+    def check_tokens(self, tokens: Sequence[int]) -> None:
         if max(tokens, default=0) >= self.facts.vocabulary_size:
             raise InvalidRequest(f"Token ids must be below {self.facts.vocabulary_size}.")
 
     def _refuse_if_hopeless(self, characters: int) -> None:
         """Spares tokenising a text that could not fit even as the longest tokens. The count is then a floor."""
         if characters > _QUICKLY_TOKENISED:
-            self._require_room(characters // self.vocabulary.longest_piece)
+            self.require_room(characters // self.vocabulary.longest_piece)
 
-    def _require_room(self, tokens: int) -> None:
+    def require_room(self, tokens: int) -> None:
         if tokens >= self.context_length:
             raise ContextOverflow.of(tokens, self.context_length - 1)
 
@@ -121,7 +138,7 @@ class Planner:
         fitting = bisect_left(starts, True, key=lambda start: len(starting_at(start).tokens) <= room)
         return starting_at(starts[min(fitting, len(starts) - 1)])
 
-    def _plan(
+    async def _plan(
         self,
         prompt: Prompt,
         options: Options,
@@ -129,12 +146,14 @@ class Planner:
         new_parser: Callable[[], TokenParser],
         constraint: Constraint | None,
     ) -> Plan:
+        options = settle(options, self._settings, self.facts)
         sampling, room = options.sampling, self.context_length - len(prompt.tokens)
-        if (sampling.canvas_length or 0) > self.facts.canvas_length:
-            raise InvalidRequest(f"canvas_length may be at most {self.facts.canvas_length}.", "canvas_length")
+        self.check_tokens(options.logprob_tokens)
+        if constraint and (options.seed_canvas or options.read_only):
+            raise InvalidRequest("A seeded or read-only canvas cannot be held to a schema or a tool.", "vllm_xargs")
         if sampling.seed is None:
             sampling = replace(sampling, seed=secrets.randbits(63) if sampling.temperature else 0)
-        wanted = options.max_tokens or self._default_limit
+        wanted = self._default_limit if options.max_tokens is None else options.max_tokens
         job = Job(
             prompt.tokens,
             min(wanted, room),
@@ -146,10 +165,27 @@ class Planner:
             images=prompt.images,
             constraint=constraint,
             top_logprobs=options.top_logprobs,
+            logprob_tokens=tuple(options.logprob_tokens),
+            prompt_logprobs=options.prompt_logprobs,
             drafts=options.drafts,
+            decoding=options.decoding or "diffusion",
+            draft_sources=tuple(options.draft_sources or ()),
+            prediction=await asyncio.to_thread(self._predicted, options.prediction) if options.prediction else (),
+            seed_canvas=options.seed_canvas,
+            read_only=options.read_only,
         )
-        name = caller.session.encode() if caller.session else array("i", prompt.tokens[: prompt.opening_length])
-        return Plan(job, hashlib.sha256(name).hexdigest()[:16], options, new_parser, limited_by_context=room < wanted)
+        session = session_name(caller, prompt.tokens[: prompt.opening_length])
+        return Plan(job, session, options, new_parser, limited_by_context=room < wanted)
+
+    def _predicted(self, text: str) -> tuple[int, ...]:
+        could_fit = len(text) <= self.context_length * self.vocabulary.longest_piece
+        if not could_fit or len(tokens := self.vocabulary.encode([text])) > self.context_length:
+            raise InvalidRequest(f"A prediction may have at most {self.context_length:,} tokens.", "prediction")
+        return tuple(tokens)
+
+
+def session_name(caller: Caller, opening: list[int]) -> str:
+    return hashlib.sha256(caller.session.encode() if caller.session else array("i", opening)).hexdigest()[:16]
 
 
 def _check(conversation: Conversation) -> None:

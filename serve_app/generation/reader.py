@@ -1,7 +1,7 @@
 """Read one reply's blocks into events, and notice where the reply must end or its thought be closed."""
 
 from serve_app.blocks import Block, Score
-from serve_app.events import Finished, FinishReason, Logprob, Tally
+from serve_app.events import Event, Finished, FinishReason, Logprob, PromptScored, Scored, Tally
 from serve_app.gemma.vocabulary import Control, Vocabulary
 from serve_app.generation.parts import PartWriter
 from serve_app.generation.plan import Plan
@@ -15,15 +15,31 @@ class Reader:
         self.reason: FinishReason | None = None
         self._plan, self._vocabulary = plan, vocabulary
         self._parser = plan.new_parser()
+        self._scored: list[Event] = []
 
     def read(self, block: Block) -> bool:
         """Returns False if it closed a thought, after which the rest of the job is of no use."""
+        if block.prompt_scores is not None:
+            first, *rest = self._plan.job.tokens
+            scored = map(self._logprob, rest, block.prompt_scores)
+            self._scored.append(PromptScored([Logprob(first, self._piece(first), None), *scored]))
+        if not (self._plan.options.scores_every_token and block.scores):
+            return self._read_tokens(block, block.scores)
+        before, uninterrupted = len(self.tokens), self._read_tokens(block, None)
+        self._scored.append(Scored(list(map(self._logprob, self.tokens[before:], block.scores))))
+        return uninterrupted
+
+    def take(self) -> list[Event]:
+        scored, self._scored = self._scored, []
+        return scored + self.parts.take()
+
+    def _read_tokens(self, block: Block, scores: list[Score] | None) -> bool:
         stop_token = block.tokens[-1] if block.finish == "stop" else None
         for index, token in enumerate(block.tokens[:-1] if stop_token is not None else block.tokens):
             if self._over_budget and token != self._vocabulary.id(Control.END_CHANNEL):
                 self._close_thought()
                 return False
-            self._feed(token, block.scores[index] if block.scores else None)
+            self._feed(token, scores[index] if scores else None)
             if self.parts.stop_string is not None or (self._plan.one_call and self.parts.calls):
                 self._finish(cut=False)
                 return True
@@ -50,9 +66,8 @@ class Reader:
 
     def _feed(self, token: int, score: Score | None) -> None:
         parser = self._parser
-        if score and parser.in_answer and (piece := self._vocabulary.bytes_of(token)):
-            top = [Logprob(self._piece(other), logprob) for other, logprob in score.top]
-            self.parts.note(Logprob(piece, score.logprob, top))
+        if score and parser.in_answer and self._vocabulary.bytes_of(token):
+            self.parts.note(self._logprob(token, score))
         for fragment in parser.feed(token):
             self.parts.add(fragment)
         self.tokens.append(token)
@@ -74,6 +89,10 @@ class Reader:
             self.reason = "context" if self._plan.limited_by_context or short else "length"
         else:
             self.reason = "calls" if self.parts.calls else "end"
+
+    def _logprob(self, token: int, score: Score) -> Logprob:
+        top = [Logprob(other, self._piece(other), logprob) for other, logprob in score.top]
+        return Logprob(token, self._piece(token), score.logprob, top, score.rank)
 
     def _piece(self, token: int) -> bytes:
         return self._vocabulary.bytes_of(token) or self._vocabulary.piece(token).encode()

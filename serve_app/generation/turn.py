@@ -5,8 +5,8 @@ import time
 from collections.abc import AsyncGenerator
 from dataclasses import replace
 
-from serve_app.blocks import Block, Draft, Job, Update
-from serve_app.events import Called, Delta, Drafted, Event, Started, Tally, Waiting
+from serve_app.blocks import Block, Check, Draft, Job, Update
+from serve_app.events import Called, CausalPass, Checked, Delta, Drafted, Event, Started, Tally, Waiting
 from serve_app.generation.job_stream import Backend, JobStream, continued
 from serve_app.generation.plan import Plan, Planner
 from serve_app.generation.reader import Reader
@@ -30,6 +30,7 @@ class Turn:
 
     async def events(self) -> AsyncGenerator[Event, None]:
         self._tally.prompt_tokens += len(self._plan.job.tokens)
+        self._tally.prediction_tokens += len(self._plan.job.prediction)
         self._stream = self._start(self._plan.job)
         try:
             update = await self._stream.next(self._settings.keep_alive_s)
@@ -57,9 +58,10 @@ class Turn:
 
     def _read(self, block: Block) -> list[Event]:
         self._count(block)
-        may_retry = not self._reader.tokens and self._retries < _MAX_RETRIES
+        may_retry = not self._reader.tokens and self._retries < _MAX_RETRIES and _is_free_diffusion(self._plan.job)
         uninterrupted = self._reader.read(block)
-        events = self._reader.parts.take()
+        events: list[Event] = [Checked(list(map(self._pass, block.checks)))] if block.checks else []
+        events += self._reader.take()
         if may_retry and self._reader.reason == "end" and not any(map(_says_something, events)):
             self._replace_job(self._retry())
             return []
@@ -81,21 +83,22 @@ class Turn:
         return job
 
     def _count(self, block: Block) -> None:
-        tally = self._tally
-        if block.prefill:
-            tally.cached_tokens += 0 if self._blocks else block.prefill.cached_tokens
-            tally.queue_ms += block.prefill.queue_ms
-            tally.prompt_ms += block.prefill.prompt_ms
+        self._tally.count(block)
+        if block.prefill and not self._blocks:
+            self._tally.cached_tokens += block.prefill.cached_tokens
+        if not block.causal:
+            self._tally.block_steps.append(block.steps)
         self._blocks += 1
-        tally.first_block_at = tally.first_block_at or time.monotonic()
-        tally.block_steps.append(block.steps)
-        tally.predicted_ms += block.elapsed_ms
-        tally.unconverged_blocks += not block.converged
-        tally.repairs += block.repairs
 
     def _drafted(self, draft: Draft) -> Drafted:
-        pieces = [self._vocabulary.bytes_of(token).decode(errors="replace") for token in draft.tokens]
+        pieces = list(map(self._text, draft.tokens))
         return Drafted(self._blocks, draft.step, pieces, draft.confidence, draft.accepted)
+
+    def _pass(self, check: Check) -> CausalPass:
+        return CausalPass(check.source, list(map(self._text, check.draft)), check.kept, self._text(check.written))
+
+    def _text(self, token: int) -> str:
+        return self._vocabulary.bytes_of(token).decode(errors="replace")
 
     def _settle(self) -> None:
         self._tally.completion_tokens += len(self._reader.tokens)
@@ -104,6 +107,11 @@ class Turn:
         if self._settings.log_raw_text:
             spell = self._vocabulary.spell
             logger.info("prompt=%r output=%r", spell(self._plan.job.tokens), spell(self._reader.tokens))
+
+
+def _is_free_diffusion(job: Job) -> bool:
+    """Any other reply is what its client wants to measure, or would come out the same at another width."""
+    return job.decoding == "diffusion" and not (job.seed_canvas or job.read_only) and job.prompt_logprobs is None
 
 
 def _says_something(event: Event) -> bool:

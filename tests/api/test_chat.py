@@ -39,6 +39,7 @@ def test_a_whole_reply(server, vocabulary):
         **{"prompt_n": 0, "cache_n": 3, "prompt_ms": 2, "predicted_n": tokens, "predicted_ms": 10 * blocks},
         **{"predicted_per_second": round(100 * tokens / blocks, 3), "queue_ms": 1, "blocks": blocks},
         **{"steps": 2 * blocks, "unconverged_blocks": 0, "repairs": 0, "retries": 0, "resumes": 0},
+        **{"draft_n": 0, "draft_n_accepted": 0},
     }
 
 
@@ -230,7 +231,7 @@ def test_other_paths(server, path):
 
 def test_models_and_health(start, tiny_folder):
     server = start(served_model_name="big", model_aliases="a/b, c", model_owner="us", model_created=7)
-    names = ["big", tiny_folder.name, "a/b", "c"]
+    names = ["big", tiny_folder.name, "a/b", "c", "big:causal"]
     assert (
         [model.id for model in server.openai.models.list()]
         == [model.id for model in server.anthropic.models.list()]

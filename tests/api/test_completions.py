@@ -28,7 +28,7 @@ def test_a_stream(server):
 
 
 @pytest.mark.parametrize(
-    "fields", [{"prompt": [10**6]}, {"prompt": []}, {"prompt": [[]]}, {"suffix": "x"}, {"best_of": 2}]
+    "fields", [{"prompt": [10**6]}, {"prompt": []}, {"prompt": [[]]}, {"max_tokens": 0}, {"best_of": 2}]
 )
 def test_refusals(server, fields):
     assert server.post("/v1/completions", {"prompt": "a"} | fields).status_code == 400

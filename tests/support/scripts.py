@@ -45,6 +45,10 @@ class ScriptedBackend:
         self.open_jobs += 1
         try:
             yield Accepted()
+            if job.branches:
+                scores = [Score(-0.5, [(label, -5.0) for label in branch.labels]) for branch in job.branches]
+                yield Block([0] * len(scores), 1, True, finish="length", scores=scores)
+                return
             async for update in self._play([script] if isinstance(script, str) else script, job):
                 yield update
         finally:
@@ -63,7 +67,7 @@ class ScriptedBackend:
                 block = tokens[start : start + self.block_size][:room]
                 block = block[: next((at + 1 for at, token in enumerate(block) if token in self._stops), None)]
                 room -= len(block)
-                finish = "stop" if block[-1] in self._stops else None if room else "length"
+                finish = "stop" if block and block[-1] in self._stops else None if room else "length"
                 if job.drafts:
                     yield Draft(1, block, [0.5] * len(block), [True] * len(block))
                 scores = (

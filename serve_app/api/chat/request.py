@@ -33,17 +33,14 @@ def conversation_of(request: schema.ChatPrompt) -> Conversation:
 def options_of(request: schema.ChatRequest) -> Options:
     refuse_fields(
         functions=request.functions,
-        logit_bias=request.logit_bias,
         audio=request.audio,
         web_search_options=request.web_search_options is not None,
     )
-    return Options(
+    with_logprobs = request.logprobs or request.top_logprobs or request.logprob_token_ids
+    return request.options(
         max_tokens=request.max_completion_tokens or request.max_tokens,
-        stop=request.stop,
-        sampling=request.sampling,
-        top_logprobs=request.top_logprobs if request.logprobs or request.top_logprobs else None,
+        top_logprobs=request.top_logprobs if with_logprobs else None,
         drafts=request.stream and request.stream_options.include_drafts,
-        model=request.model,
     )
 
 

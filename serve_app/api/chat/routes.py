@@ -20,9 +20,8 @@ async def chat_completions(exchange: CurrentExchange) -> Response:
     options, caller = options_of(request), exchange.caller(request.prompt_cache_key)
     plan = await exchange.service.generator.planner.plan(conversation_of(request), options, caller)
     choices = Choices(exchange, [plan], request.n, "chatcmpl-")
-    writer = ChunkWriter({tool.name for tool in request.tools if tool.type == "custom"})
-    with_usage = request.stream_options.include_usage or not request.stream
-    chunks = choices.chunks(await choices.start(), "chat.completion.chunk", writer.write, with_usage)
+    writer = ChunkWriter(request, {tool.name for tool in request.tools if tool.type == "custom"})
+    chunks = choices.chunks(await choices.start(), "chat.completion.chunk", writer.write, request.with_usage)
     if request.stream:
         return choices.stream(chunks)
     return JSONResponse(await collect(chunks, with_logprobs=options.top_logprobs is not None))

@@ -5,13 +5,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, Field, model_validator
 
+from serve_app.api.choices_schema import ChoicesRequest
 from serve_app.api.schema import (
-    MAX_CHOICES,
     CustomFormat,
     Name,
-    SampledRequest,
-    Stops,
-    StreamOptions,
     TokenLimit,
     TopLogprobs,
     Wire,
@@ -147,17 +144,13 @@ class ChatPrompt(Wire):
     continue_final_message: bool = False
 
 
-class ChatRequest(ChatPrompt, SampledRequest):
+class ChatRequest(ChatPrompt, ChoicesRequest):
     max_tokens: TokenLimit | None = None
     max_completion_tokens: TokenLimit | None = None
-    stop: Stops = []
-    n: int = Field(1, ge=1, le=MAX_CHOICES)
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
-    stream_options: StreamOptions = StreamOptions()
     prompt_cache_key: str | None = None
     # Refused
     functions: list[Any] = []
-    logit_bias: JsonObject = {}
     audio: JsonObject = {}
     web_search_options: JsonObject | None = None

@@ -3,14 +3,28 @@
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Collection, Iterator
 
-from serve_app.api.choices import finish_reason, logprob_entry
+from serve_app.api.choices import finish_reason
+from serve_app.api.choices_schema import ChoicesRequest
+from serve_app.api.logprobs import logprob_entry, prompt_entries
 from serve_app.conversation import JsonObject, ToolCall
-from serve_app.events import Called, Delta, Drafted, Event, Finished, Started
+from serve_app.events import (
+    Called,
+    CausalPass,
+    Checked,
+    Delta,
+    Drafted,
+    Event,
+    Finished,
+    Logprob,
+    PromptScored,
+    Scored,
+    Started,
+)
 
 
 class ChunkWriter:
-    def __init__(self, custom_tools: Collection[str]) -> None:
-        self._custom_tools = custom_tools
+    def __init__(self, request: ChoicesRequest, custom_tools: Collection[str] = ()) -> None:
+        self._request, self._custom_tools = request, custom_tools
         self._calls: Counter[int] = Counter()
 
     def write(self, index: int, event: Event) -> Iterator[JsonObject]:
@@ -23,15 +37,24 @@ class ChunkWriter:
             case Delta(kind="thought"):
                 yield chunk({"reasoning_content": event.text, "reasoning": event.text})
             case Delta():
-                scores = {"content": list(map(logprob_entry, event.logprobs))} if event.logprobs else None
-                yield chunk({"content": event.text}, logprobs=scores)
+                yield chunk({"content": event.text}, logprobs=self._scores(event.logprobs))
+            case Scored():
+                yield chunk({}, logprobs=self._scores(event.logprobs))
+            case PromptScored() if index == 0:
+                yield chunk({}) | {"prompt_logprobs": prompt_entries(event, self._request.prompt_logprobs or 0)}
             case Called():
                 yield chunk({"tool_calls": [{"index": self._calls[index]} | self._call(event.call)]})
                 self._calls[index] += 1
             case Drafted():
                 yield chunk({}) | {"draft": _draft(event)}
+            case Checked():
+                yield chunk({}) | {"passes": list(map(_pass, event.passes))}
             case Finished():
                 yield chunk({}, finish_reason=finish_reason(event))
+
+    def _scores(self, logprobs: list[Logprob]) -> JsonObject | None:
+        as_ids = self._request.return_tokens_as_token_ids
+        return {"content": [logprob_entry(each, as_ids) for each in logprobs]} if logprobs else None
 
     def _call(self, call: ToolCall) -> JsonObject:
         if call.name in self._custom_tools:
@@ -46,7 +69,8 @@ async def collect(chunks: AsyncIterator[JsonObject | None], with_logprobs: bool)
     for choice in (choice for chunk in received for choice in chunk["choices"]):
         by_index[choice["index"]].append(choice)
     choices = [_whole_choice(by_index[index], with_logprobs) for index in sorted(by_index)]
-    return received[-1] | {"object": "chat.completion", "choices": choices}
+    scored = next((chunk for chunk in received if "prompt_logprobs" in chunk), {})
+    return scored | received[-1] | {"object": "chat.completion", "choices": choices}
 
 
 def _whole_choice(pieces: list[JsonObject], with_logprobs: bool) -> JsonObject:
@@ -72,3 +96,7 @@ def _draft(draft: Drafted) -> JsonObject:
         "confidence": [round(each, 3) for each in draft.confidence],
         "accepted": draft.accepted,
     }
+
+
+def _pass(each: CausalPass) -> JsonObject:
+    return {"source": each.source, "draft": each.pieces, "kept": each.kept, "written": each.written}

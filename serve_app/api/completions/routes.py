@@ -7,11 +7,11 @@ from serve_app.api.body import documented, read_body, validate
 from serve_app.api.chat.request import conversation_of
 from serve_app.api.chat.schema import ChatPrompt
 from serve_app.api.choices import Choices
+from serve_app.api.completions.request import check, plans_of
 from serve_app.api.completions.schema import CompletionRequest, DetokenizeRequest, TokenizeRequest
 from serve_app.api.completions.wire import ChunkWriter, collect
 from serve_app.api.exchange import CurrentExchange
-from serve_app.api.schema import MAX_CHOICES, refuse_fields
-from serve_app.conversation import Options
+from serve_app.conversation import JsonObject, Options
 from serve_app.errors import InvalidRequest
 
 router = APIRouter()
@@ -21,23 +21,11 @@ SCHEMAS = [CompletionRequest, TokenizeRequest, DetokenizeRequest]
 @router.post("/v1/completions", openapi_extra=documented(CompletionRequest))
 async def completions(exchange: CurrentExchange) -> Response:
     request, planner = await read_body(exchange.request, CompletionRequest), exchange.service.generator.planner
-    refuse_fields(suffix=request.suffix, best_of=request.best_of > request.n, logit_bias=request.logit_bias)
-    if request.echo and request.logprobs is not None:
-        raise InvalidRequest("echo cannot be combined with logprobs: a prompt's tokens are not scored.", "echo")
-    if len(request.prompt) * request.n > MAX_CHOICES:
-        raise InvalidRequest(f"Prompts times n may be at most {MAX_CHOICES}.", "prompt")
-    options = Options(
-        request.max_tokens, request.stop, request.sampling, top_logprobs=request.logprobs, model=request.model
-    )
-    plans = [
-        await planner.plan_raw(each, request.add_special_tokens, options, exchange.caller()) for each in request.prompt
-    ]
+    check(request, planner)
     texts = [each if isinstance(each, str) else planner.vocabulary.spell(each) for each in request.prompt]
-    echoes = [text if request.echo else "" for text in texts for _ in range(request.n)]
-
-    choices, writer = Choices(exchange, plans, request.n, "cmpl-"), ChunkWriter(echoes, request.logprobs is not None)
-    with_usage = request.stream_options.include_usage or not request.stream
-    chunks = choices.chunks(await choices.start(), "text_completion", writer.write, with_usage)
+    choices = Choices(exchange, await plans_of(request, texts, planner, exchange.caller()), request.n, "cmpl-")
+    writer = ChunkWriter(request, texts)
+    chunks = choices.chunks(await choices.start(), "text_completion", writer.write, request.with_usage)
     return choices.stream(chunks) if request.stream else JSONResponse(await collect(chunks))
 
 
@@ -65,3 +53,9 @@ async def detokenize(exchange: CurrentExchange) -> Response:
     request, planner = await read_body(exchange.request, DetokenizeRequest), exchange.service.generator.planner
     planner.check_tokens(request.tokens)
     return JSONResponse({"prompt": await asyncio.to_thread(planner.vocabulary.spell, request.tokens)})
+
+
+@router.get("/tokenizer_info")
+async def tokenizer_info(exchange: CurrentExchange) -> JsonObject:
+    """lm-evaluation-harness reads the special tokens and the chat template from here."""
+    return await asyncio.to_thread(exchange.service.checkpoint.tokenizer_info)

@@ -2,12 +2,11 @@
 
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, StrictInt
+from pydantic import BeforeValidator, Field
 
-from serve_app.api.schema import MAX_CHOICES, SampledRequest, Stops, StreamOptions, TokenLimit, TopLogprobs, Wire
+from serve_app.api.choices_schema import ChoicesRequest
+from serve_app.api.schema import Tokens, TopLogprobs, Wire
 from serve_app.conversation import JsonObject
-
-Tokens = list[Annotated[StrictInt, Field(ge=0)]]
 
 
 def _as_batch(prompt: Any) -> Any:
@@ -15,19 +14,22 @@ def _as_batch(prompt: Any) -> Any:
     return [prompt] if single else prompt
 
 
-class CompletionRequest(SampledRequest):
+class CompletionRequest(ChoicesRequest):
     prompt: Annotated[list[str | Tokens], Field(min_length=1), BeforeValidator(_as_batch)]
-    max_tokens: TokenLimit = 16
-    stop: Stops = []
-    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    suffix: str = ""
+    max_tokens: int = Field(16, ge=0)
     logprobs: TopLogprobs | None = None
     echo: bool = False
     add_special_tokens: bool = True
-    stream_options: StreamOptions = StreamOptions()
-    # Refused
-    suffix: str = ""
-    best_of: int = 1
-    logit_bias: JsonObject = {}
+    best_of: int = 1  # refused
+
+    @property
+    def top_logprobs(self) -> int | None:
+        return self.logprobs or 0 if self.logprob_token_ids else self.logprobs
+
+    @property
+    def scores_echo(self) -> bool:
+        return self.echo and self.top_logprobs is not None
 
 
 class TokenizeRequest(Wire):

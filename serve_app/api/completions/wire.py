@@ -1,36 +1,65 @@
 """Events as Completions chunks, and chunks collected into a whole reply."""
 
+import codecs
 from collections.abc import AsyncIterator, Iterator
-from itertools import accumulate
+from dataclasses import replace
 
 from serve_app.api.choices import finish_reason
+from serve_app.api.completions.schema import CompletionRequest
+from serve_app.api.logprobs import prompt_entries, token_name
 from serve_app.conversation import JsonObject
-from serve_app.events import Delta, Event, Finished, Logprob, Started
+from serve_app.events import Delta, Event, Finished, Logprob, PromptScored, Scored, Started
 
 
 class ChunkWriter:
-    def __init__(self, echoes: list[str], with_logprobs: bool) -> None:
-        """`echoes` has the text that each choice starts with."""
-        self._echoes, self._with_logprobs = echoes, with_logprobs
-        self._offsets = [0] * len(echoes)
+    def __init__(self, request: CompletionRequest, prompts: list[str]) -> None:
+        self._request = request
+        self._echoes = [prompt if request.echo else "" for prompt in prompts for _ in range(request.n)]
+        self._lengths = [0] * len(self._echoes)
 
     def write(self, index: int, event: Event) -> Iterator[JsonObject]:
-        if isinstance(event, Started | Delta | Finished):
-            text = self._echoes[index] if isinstance(event, Started) else event.text if isinstance(event, Delta) else ""
-            scores = self._logprobs(event.logprobs if isinstance(event, Delta) else [], self._offsets[index])
-            self._offsets[index] += len(text)
-            reason = finish_reason(event) if isinstance(event, Finished) else None
-            yield {"choices": [{"index": index, "text": text, "logprobs": scores, "finish_reason": reason}]}
+        def chunk(text: str = "", logprobs: list[Logprob] | None = None, **fields: object) -> JsonObject:
+            offset = 0 if isinstance(event, PromptScored) else self._lengths[index]
+            self._lengths[index] += len(text)
+            scores = self._logprobs(logprobs or [], offset, self._echoes[index])
+            return {"choices": [{"index": index, "text": text, "logprobs": scores, "finish_reason": None} | fields]}
 
-    def _logprobs(self, logprobs: list[Logprob], offset: int) -> JsonObject | None:
-        if not self._with_logprobs:
+        request = self._request
+        match event:
+            case Started():
+                yield chunk(self._echoes[index])
+            case PromptScored():
+                if request.scores_echo:
+                    yield chunk("", [replace(each, top=each.top[: request.top_logprobs]) for each in event.logprobs])
+                if request.prompt_logprobs is not None:
+                    yield chunk(prompt_logprobs=prompt_entries(event, request.prompt_logprobs))
+            case Scored():
+                yield chunk("", event.logprobs)
+            case Delta():
+                yield chunk(event.text, event.logprobs)
+            case Finished():
+                yield chunk(finish_reason=finish_reason(event))
+
+    def _logprobs(self, logprobs: list[Logprob], offset: int, echo: str) -> JsonObject | None:
+        if self._request.top_logprobs is None:
             return None
+        as_ids = self._request.return_tokens_as_token_ids
+        tops = [{token_name(other, as_ids): other.logprob for other in reversed(each.top)} for each in logprobs]
         return {
-            "tokens": [each.text for each in logprobs],
+            "tokens": [token_name(each, as_ids) for each in logprobs],
             "token_logprobs": [each.logprob for each in logprobs],
-            "top_logprobs": [{other.text: other.logprob for other in reversed(each.top)} for each in logprobs],
-            "text_offset": list(accumulate((len(each.text) for each in logprobs), initial=offset))[:-1],
+            "top_logprobs": [None if each.logprob is None else top for each, top in zip(logprobs, tops, strict=True)],
+            "text_offset": list(_offsets(logprobs, offset, echo)),
         }
+
+
+def _offsets(logprobs: list[Logprob], offset: int, echo: str) -> Iterator[int]:
+    """In characters, of which one may take several tokens."""
+    decoder = codecs.getincrementaldecoder("utf-8")("replace")
+    for each in logprobs:
+        yield offset
+        is_added_bos = each.logprob is None and not echo.encode().startswith(each.piece)
+        offset += 0 if is_added_bos else len(decoder.decode(each.piece))
 
 
 async def collect(chunks: AsyncIterator[JsonObject | None]) -> JsonObject:
@@ -39,8 +68,7 @@ async def collect(chunks: AsyncIterator[JsonObject | None]) -> JsonObject:
     choices: dict[int, JsonObject] = {}
     for piece in (choice for chunk in received for choice in chunk["choices"]):
         if (whole := choices.setdefault(piece["index"], piece)) is not piece:
-            whole["text"] += piece["text"]
-            whole["finish_reason"] = piece["finish_reason"]
+            whole |= piece | {"text": whole["text"] + piece["text"], "logprobs": whole["logprobs"]}
             for key, values in (piece["logprobs"] or {}).items():
                 whole["logprobs"][key] += values
     return received[-1] | {"choices": [choices[index] for index in sorted(choices)]}

@@ -46,13 +46,11 @@ def conversation_of(request: schema.CountRequest, toolbox: Toolbox) -> Conversat
 
 def options_of(request: schema.MessagesRequest, toolbox: Toolbox) -> Options:
     refuse_fields(mcp_servers=request.mcp_servers)
-    return Options(
-        request.max_tokens,
-        request.stop_sequences,
-        request.sampling,
+    return request.options(
+        max_tokens=request.max_tokens,
+        stop=request.stop_sequences,
         thinking_budget=request.thinking.budget_tokens,
         web_search=toolbox.web_search,
-        model=request.model,
     )
 
 

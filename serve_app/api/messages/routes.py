@@ -19,7 +19,9 @@ SCHEMAS = [MessagesRequest, CountRequest]
 async def messages(exchange: CurrentExchange) -> Response:
     request = await read_body(exchange.request, MessagesRequest)
     conversation, toolbox = _translate(request, exchange)
-    writer = StreamWriter(exchange.service.name_for(request.model), show_thinking=request.thinking.display != "omitted")
+    writer = StreamWriter(
+        exchange.service.name_for(request.model, request.decoding), show_thinking=request.thinking.display != "omitted"
+    )
     stream = writer.stream(*await exchange.reply(conversation, options_of(request, toolbox)))
     if request.stream:
         return event_stream(exchange, stream, named_frame, lambda error: [anthropic_envelope(error, exchange.id)])

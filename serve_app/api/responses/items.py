@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from serve_app.api import opaque
-from serve_app.api.choices import logprob_entry
+from serve_app.api.logprobs import logprob_entry
 from serve_app.api.responses.citations import citations
 from serve_app.api.responses.tools import Origin
 from serve_app.conversation import JsonObject, ToolCall, new_id

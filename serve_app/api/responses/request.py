@@ -55,13 +55,11 @@ def conversation_of(
 def options_of(request: schema.ResponsesRequest, toolbox: Toolbox) -> Options:
     refuse_fields(background=request.background)
     with_logprobs = request.top_logprobs or "message.output_text.logprobs" in request.include
-    return Options(
-        request.max_output_tokens,
-        sampling=request.sampling,
+    return request.options(
+        max_tokens=request.max_output_tokens,
         top_logprobs=request.top_logprobs if with_logprobs else None,
         truncate=request.truncation == "auto",
         web_search=toolbox.web_search,
-        model=request.model,
     )
 
 

@@ -32,7 +32,7 @@ async def create(exchange: CurrentExchange) -> Response:
             await archive.save(response, context)
 
     _, events = await exchange.reply(conversation, options_of(request, toolbox), request.prompt_cache_key)
-    writer = StreamWriter(request, toolbox, exchange.service.name_for(request.model))
+    writer = StreamWriter(request, toolbox, exchange.service.name_for(request.model, request.decoding))
     stream = writer.stream(events, save)
     if request.stream:
         return event_stream(exchange, stream, named_frame, writer.fail)

@@ -1,0 +1,41 @@
+"""A Completions request as plans."""
+
+from serve_app.api.completions.schema import CompletionRequest
+from serve_app.api.schema import MAX_CHOICES, refuse_fields
+from serve_app.conversation import Caller, Options
+from serve_app.errors import InvalidRequest
+from serve_app.gemma.infill import Gap
+from serve_app.generation.plan import Plan, Planner
+
+
+async def plans_of(request: CompletionRequest, texts: list[str], planner: Planner, caller: Caller) -> list[Plan]:
+    """`texts` are its prompts, spelt out if they came as tokens."""
+    options = _options(request)
+    if request.suffix:
+        return [await planner.plan_gap(Gap(text, request.suffix), options, caller) for text in texts]
+    return [await planner.plan_raw(each, request.add_special_tokens, options, caller) for each in request.prompt]
+
+
+def check(request: CompletionRequest, planner: Planner) -> None:
+    refuse_fields(best_of=request.best_of > request.n)
+    if len(request.prompt) * request.n > MAX_CHOICES:
+        raise InvalidRequest(f"Prompts times n may be at most {MAX_CHOICES}.", "prompt")
+    reads_prompt = request.echo or request.prompt_logprobs is not None
+    if not request.max_tokens and not reads_prompt:
+        raise InvalidRequest("max_tokens may be 0 only with echo or prompt_logprobs.", "max_tokens")
+    if request.suffix and (reads_prompt or request.top_logprobs is not None):
+        cause = "the model is asked in other words, and its reply is trimmed"
+        raise InvalidRequest(f"suffix cannot be combined with echo or log probabilities: {cause}.", "suffix")
+    for tokens in (each for each in request.prompt if isinstance(each, list)):
+        planner.require_room(len(tokens))
+        planner.check_tokens(tokens)
+
+
+def _options(request: CompletionRequest) -> Options:
+    counts = request.prompt_logprobs, request.top_logprobs if request.echo else None
+    return request.options(
+        max_tokens=request.max_tokens,
+        top_logprobs=request.top_logprobs,
+        prompt_logprobs=max((count for count in counts if count is not None), default=None),
+        scores_every_token=request.scores_echo,
+    )

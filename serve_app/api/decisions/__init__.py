@@ -1,0 +1,1 @@
+"""TypeSafe's System One: typed questions about some state, answered with probabilities."""

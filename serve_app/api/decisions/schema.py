@@ -1,0 +1,64 @@
+"""A System One request."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, model_validator
+
+from serve_app.api.schema import Wire
+from serve_app.conversation import JsonObject
+from serve_app.gemma.decisions import LABELS
+
+MAX_QUESTIONS = 128
+Described = str | JsonObject | list[Any]
+
+
+class NoulCriteria(Wire):
+    true: Described = ""
+    false: Described = ""
+
+
+class Noul(Wire):
+    type: Literal["noul"]
+    instructions: Described = ""
+    criteria: NoulCriteria = NoulCriteria()
+
+
+class Choice(Wire):
+    type: Literal["choice"]
+    instructions: Described = ""
+    criteria: dict[str, Described | None] = Field(min_length=1, max_length=len(LABELS))
+
+
+class Score(Wire):
+    type: Literal["score"]
+    instructions: Described = ""
+    criteria: list[Described] = Field(min_length=1, max_length=len(LABELS))
+
+
+class Box(Wire):
+    type: Literal["box"]
+
+    @model_validator(mode="after")
+    def _refuse(self) -> "Box":
+        raise ValueError("box questions are not supported. Ask noul, choice or score questions.")
+
+
+class Asset(Wire):
+    type: Literal["image"] = "image"
+    data_base64: str | None = None
+    part: str | None = None
+
+
+Asked = Noul | Choice | Score
+
+
+class SystemOneRequest(Wire):
+    model: str = ""
+    state: Described
+    questions: dict[str, Annotated[Asked | Box, Field(discriminator="type")]] = Field(
+        min_length=1, max_length=MAX_QUESTIONS
+    )
+    assets: dict[Annotated[str, Field(min_length=1, max_length=512)], Asset] = Field({}, max_length=100)
+    # vLLM's additions, which come before the state
+    instructions: Described = ""
+    images: list[str] = []

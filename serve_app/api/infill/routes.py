@@ -1,0 +1,69 @@
+from collections.abc import AsyncIterator
+
+from fastapi import APIRouter
+from starlette.responses import JSONResponse, Response
+
+from serve_app.api.body import documented, read_body
+from serve_app.api.chat.wire import ChunkWriter, collect
+from serve_app.api.choices import Choices
+from serve_app.api.exchange import CurrentExchange
+from serve_app.api.failures import openai_envelope
+from serve_app.api.infill.schema import FimRequest, InfillRequest
+from serve_app.api.schema import refuse_fields
+from serve_app.api.sse import data_frame, event_stream
+from serve_app.conversation import JsonObject
+from serve_app.events import Delta, Event, Finished, Waiting
+from serve_app.gemma.infill import Gap
+
+router = APIRouter()
+SCHEMAS = [FimRequest, InfillRequest]
+
+
+@router.post("/v1/fim/completions", openapi_extra=documented(FimRequest))
+async def fim_completions(exchange: CurrentExchange) -> Response:
+    request, planner = await read_body(exchange.request, FimRequest), exchange.service.generator.planner
+    refuse_fields(prompt_logprobs=request.prompt_logprobs is not None, logprob_token_ids=request.logprob_token_ids)
+    options = request.options(max_tokens=request.max_tokens)
+    plan = await planner.plan_gap(Gap(request.prompt, request.suffix), options, exchange.caller())
+    choices = Choices(exchange, [plan], request.n, "cmpl-")
+    write = ChunkWriter(request).write
+    chunks = choices.chunks(await choices.start(), "chat.completion.chunk", write, request.with_usage)
+    return choices.stream(chunks) if request.stream else JSONResponse(await collect(chunks, with_logprobs=False))
+
+
+@router.post("/infill", openapi_extra=documented(InfillRequest))
+async def infill(exchange: CurrentExchange) -> Response:
+    request, service = await read_body(exchange.request, InfillRequest), exchange.service
+    # Editors send 0 to have their other files read ahead of time.
+    options = request.options(max_tokens=None if request.n_predict < 0 else request.n_predict, stop=request.stop)
+    plan = await service.generator.planner.plan_gap(request.gap, options, exchange.caller())
+    events = await exchange.keep(service.generator.run(plan, exchange.new_tally()))
+    await anext(events)  # A refusal still gets its own status.
+    chunks = _chunks(events, service.name_for(request.model, request.decoding))
+    if request.stream:
+        return event_stream(exchange, chunks, data_frame, lambda error: [openai_envelope(error)])
+    received = [chunk async for chunk in chunks if chunk]
+    whole: JsonObject = received[-1] | {"content": "".join(chunk["content"] for chunk in received)}
+    by_path = whole | {f"timings/{name}": value for name, value in whole["timings"].items()}
+    return JSONResponse({path: by_path[path] for path in request.response_fields if path in by_path} or whole)
+
+
+async def _chunks(events: AsyncIterator[Event], model: str) -> AsyncIterator[JsonObject | None]:
+    async for event in events:
+        if isinstance(event, Waiting):
+            yield None
+        elif isinstance(event, Delta):
+            yield {"content": event.text, "stop": False}
+        elif isinstance(event, Finished):
+            yield {
+                "content": "",
+                "stop": True,
+                "model": model,
+                "stop_type": "limit" if event.cut else "word" if event.reason == "stop_string" else "eos",
+                "stopping_word": event.stop_string or "",
+                "truncated": event.reason == "context",
+                "tokens_evaluated": event.tally.prompt_tokens,
+                "tokens_cached": event.tally.cached_tokens,
+                "tokens_predicted": event.tally.completion_tokens,
+                "timings": event.tally.timings,
+            }

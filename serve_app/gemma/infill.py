@@ -1,0 +1,95 @@
+"""Fill in the middle. The model has no tokens for that, so it is asked in words, and its reply is trimmed."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from serve_app.conversation import Conversation, Message, Text
+from serve_app.gemma.parser import Fragment, Parser
+from serve_app.gemma.vocabulary import Vocabulary
+
+INSTRUCTION = (
+    "The user's file has a gap, marked <GAP>. Reply with exactly the text that belongs in the gap. "
+    "Do not repeat the text around it, explain it, or put it in a code fence."
+)
+GAP = "<GAP>"
+_OPENING_FENCE = re.compile(r"\s*(`{3,})[\w+#.-]*[ \t]*\r?\n")
+_PART_OF_OPENING_FENCE = re.compile(r"\s*(`{0,2}|`{3,}[\w+#.-]*[ \t]*\r?)")
+_SURE_OVERLAP = 12  # characters. A shorter one counts as a repeat only if it is a whole line.
+
+
+@dataclass(frozen=True)
+class Gap:
+    prefix: str
+    suffix: str
+    other_files: Sequence[tuple[str, str]] = ()  # names and texts
+
+    @property
+    def conversation(self) -> Conversation:
+        """The other files are in the system turn, which stays in the prefix cache while the user types."""
+        context = [Text(f"Another file, {name}:\n{text}") for name, text in self.other_files]
+        file = Text(f"<FILE>\n{self.prefix}{GAP}{self.suffix}</FILE>")  # Without tags its ends would be trimmed.
+        return Conversation([Message("system", [Text(INSTRUCTION), *context]), Message("user", [file])])
+
+    def middle(self, reply: str, whole: bool) -> str:
+        """Without a fence or a repeat of either side. Until the reply is `whole`, only as much as is certain."""
+        if fence := _OPENING_FENCE.match(reply):
+            reply, *after = re.split(rf"(?:\r?\n|\A){fence[1]}", reply[fence.end() :], maxsplit=1)
+            whole = whole or bool(after)
+        elif not whole and _PART_OF_OPENING_FENCE.fullmatch(reply):
+            return ""
+        if not whole:
+            reply = reply.rstrip("` \t\r\n")  # It may be the closing fence, or lead to the suffix.
+            if reply in self.prefix:
+                return ""
+        reply = reply[self._repeated_prefix(reply) :]
+        return reply[: self._start_of_suffix(reply, whole)]
+
+    def _repeated_prefix(self, reply: str) -> int:
+        for length in range(min(len(reply), len(self.prefix)), 0, -1):
+            if self.prefix[-length] == reply[0] and self.prefix.endswith(overlap := reply[:length]):
+                line_before = self.prefix[:-length].rpartition("\n")[2]
+                is_indentation = not line_before and not overlap.strip(" \t")
+                is_line = not line_before.strip() and len(overlap.strip()) > 1
+                if is_indentation or is_line or len(overlap.strip()) >= _SURE_OVERLAP:
+                    return length
+        return 0
+
+    def _start_of_suffix(self, reply: str, whole: bool) -> int:
+        suffix = self.suffix.strip()
+        for match in re.finditer(re.escape(suffix[0]), reply) if suffix else ():
+            before, rest = reply[: match.start()], reply[match.start() :].rstrip()
+            runs_on = len(suffix) >= _SURE_OVERLAP and rest.startswith(suffix)
+            if runs_on or (suffix.startswith(rest) and (not whole or _is_repeat(before, rest, suffix))):
+                lead = self.suffix[: self.suffix.index(suffix)]
+                return len(before.removesuffix(lead) if whole else before.rstrip())
+        return len(reply)
+
+
+def _is_repeat(before: str, overlap: str, suffix: str) -> bool:
+    if len(overlap) < _SURE_OVERLAP and suffix[len(overlap) :].partition("\n")[0].strip():
+        return False
+    if before[-1:].isalnum() and overlap[0].isalnum() and len(overlap) < _SURE_OVERLAP:
+        return False  # the end of a longer word
+    # Brackets that the middle itself has opened are its own to close.
+    return bool(re.search(r"\w", overlap)) or sum(map(before.count, "([{")) <= sum(map(before.count, ")]}"))
+
+
+class MiddleParser(Parser):
+    def __init__(self, vocabulary: Vocabulary, gap: Gap) -> None:
+        super().__init__(vocabulary, tools=(), thinking=False)
+        self._gap, self._reply, self._sent = gap, "", 0
+
+    def feed(self, token: int) -> Iterator[Fragment]:
+        return self._trim(super().feed(token), whole=False)
+
+    def finish(self, stop_token: int | None) -> Iterator[Fragment]:
+        return self._trim(super().finish(stop_token), whole=True)
+
+    def _trim(self, fragments: Iterator[Fragment], whole: bool) -> Iterator[Fragment]:
+        added = "".join(fragment.text for fragment in fragments if isinstance(fragment, Text))
+        self._reply += added
+        # Looking again costs time in proportion to the reply, so it is done once a line.
+        if (whole or "\n" in added) and (new := self._gap.middle(self._reply, whole)[self._sent :]):
+            self._sent += len(new)
+            yield Text(new)

@@ -1,0 +1,82 @@
+"""Settle how a request is decoded, and refuse what that way of decoding cannot honour."""
+
+from dataclasses import replace
+from typing import get_args
+
+from serve_app.blocks import Decoding, Sampling
+from serve_app.checkpoint import Facts
+from serve_app.conversation import Options
+from serve_app.errors import InvalidRequest
+from serve_app.settings import Settings
+
+_MAX_BIAS = 100
+_MAX_PENALTY = 2
+
+
+def split_model_name(model: str) -> tuple[str, Decoding | None]:
+    """Some agents can set nothing but the model's name, so it may end in `:causal` or `:diffusion`."""
+    name, colon, suffix = model.strip().rpartition(":")
+    decoding = next((each for each in get_args(Decoding) if colon and each == suffix.lower()), None)
+    return (name if decoding else model.strip()), decoding
+
+
+def settle(options: Options, settings: Settings, facts: Facts) -> Options:
+    """With a decoding and draft sources, and without whatever that decoding ignores."""
+    decoding, sampling = _choose(options, settings), options.sampling
+    _check_canvas(options, facts)
+    if sampling.late_confidence_threshold is None:
+        sampling = replace(sampling, late_confidence_threshold=settings.late_confidence_threshold)
+    if decoding == "causal":
+        _check_penalties(sampling, facts)
+    elif sampling.logit_bias:
+        raise InvalidRequest('logit_bias is not supported under diffusion. Send "decoding": "causal".', "logit_bias")
+    else:
+        sampling = replace(sampling, frequency_penalty=0, presence_penalty=0, repetition_penalty=1)
+    sources = settings.draft_sources if options.draft_sources is None else options.draft_sources
+    prediction = options.prediction if decoding == "causal" and "prediction" in sources else ""
+    options = replace(options, sampling=sampling, decoding=decoding, draft_sources=sources, prediction=prediction)
+    if options.read_only:
+        width = sampling.canvas_length or facts.canvas_length
+        return replace(options, max_tokens=min(options.max_tokens or width, width), scores_every_token=True)
+    return options
+
+
+def _choose(options: Options, settings: Settings) -> Decoding:
+    named = options.decoding or split_model_name(options.model)[1]
+    if options.seed_canvas or options.read_only:
+        if named == "causal" or options.max_tokens == 0:
+            raise InvalidRequest("A seed canvas or a read-only canvas needs diffusion, and a token.", "vllm_xargs")
+        return "diffusion"
+    if options.max_tokens == 0:  # Nothing is decoded, and this way runs no canvas.
+        return "causal"
+    # Clients that score a prompt ask for one token too, which would cost them a whole canvas.
+    suits_causal = options.prediction or (options.prompt_logprobs is not None and options.scores_every_token)
+    return named or settings.decoding or ("causal" if suits_causal else "diffusion")
+
+
+def _check_canvas(options: Options, facts: Facts) -> None:
+    width, seed = options.sampling.canvas_length or facts.canvas_length, options.seed_canvas
+    if width > facts.canvas_length:
+        raise InvalidRequest(f"canvas_length may be at most {facts.canvas_length}.", "canvas_length")
+    if seed is None:
+        return
+    if len(seed.tokens) != width:
+        found = f"It has {len(seed.tokens)}, and the canvas is {width} wide; diffusion_canvas_length narrows it."
+        raise InvalidRequest(f"diffusion_seed_canvas needs a token for each position. {found}", "vllm_xargs")
+    if max(seed.tokens) >= facts.vocabulary_size:
+        raise InvalidRequest(f"diffusion_seed_canvas: token ids must be below {facts.vocabulary_size}.", "vllm_xargs")
+    if max(seed.pinned, default=0) >= width:
+        raise InvalidRequest(f"diffusion_pinned: positions must be below the canvas's width, {width}.", "vllm_xargs")
+
+
+def _check_penalties(sampling: Sampling, facts: Facts) -> None:
+    for name in ("frequency_penalty", "presence_penalty"):
+        if abs(getattr(sampling, name)) > _MAX_PENALTY:
+            raise InvalidRequest(f"{name} must be from -{_MAX_PENALTY} to {_MAX_PENALTY}.", name)
+    if not 0.01 <= sampling.repetition_penalty <= 100:
+        raise InvalidRequest("repetition_penalty must be from 0.01 to 100.", "repetition_penalty")
+    for token, bias in sampling.logit_bias:
+        if not 0 <= token < facts.vocabulary_size:
+            raise InvalidRequest(f"logit_bias: token ids must be from 0 to {facts.vocabulary_size - 1}.", "logit_bias")
+        if abs(bias) > _MAX_BIAS:
+            raise InvalidRequest(f"logit_bias: a bias must be from -{_MAX_BIAS} to {_MAX_BIAS}.", "logit_bias")

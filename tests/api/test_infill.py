@@ -1,0 +1,60 @@
+"""Fill in the middle, on its three routes."""
+
+import pytest
+
+from tests.support.serving import frames
+
+PREFIX, SUFFIX = "def add(a, b):\n    ", "\n\nprint(add(1, 2))\n"
+WORDY = f"```python\n{PREFIX}total = a + b\n    return total{SUFFIX}```\nThat adds them.<turn|>"
+OPENAI, LLAMA = (
+    {"prompt": PREFIX, "suffix": SUFFIX, "max_tokens": 200},
+    {"input_prefix": PREFIX, "input_suffix": SUFFIX},
+)
+
+
+def text_of(reply):
+    (choice,) = reply.get("choices", [reply])
+    return choice.get("text") or (choice.get("message") or choice.get("delta") or choice).get("content", "")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("path", "body"), [("/v1/completions", OPENAI), ("/v1/fim/completions", OPENAI), ("/infill", LLAMA)]
+)
+def test_only_the_middle_comes_back(server, path, body, stream):
+    server.model.say(WORDY, WORDY)
+    for stop, middle in (([], "total = a + b\n    return total"), (["\n"], "total = a + b")):
+        response = server.post(path, body | {"stream": stream, "stop": stop})
+        assert "".join(map(text_of, frames(response) if stream else [response.json()])) == middle
+    assert f"{PREFIX}<GAP>{SUFFIX}" in server.model.prompt
+
+
+def test_llama_cpps_fields(server, vocabulary):
+    extra = [{"filename": "util.py", "text": "ONE = 1"}]
+    server.model.say("a + b + ONE<turn|>")
+    reply = server.post("/infill", LLAMA | {"prompt": "return ", "input_extra": extra, "n_predict": 5}).json()
+    assert (reply["content"], reply["stop"], reply["stop_type"], reply["tokens_predicted"]) == (
+        "a + b",
+        True,
+        "limit",
+        5,
+    )
+    assert all(text in server.model.prompt for text in ("util.py:\nONE = 1", "    return <GAP>"))
+    chosen = server.post("/infill", LLAMA | {"response_fields": ["content", "timings/predicted_n", "other"]}).json()
+    assert chosen == {"content": "Fine.", "timings/predicted_n": len(vocabulary.encode_raw("Fine.<turn|>"))}
+    for _ in range(2):
+        server.post("/infill", LLAMA | {"seed": -1})
+    server.post("/v1/fim/completions", OPENAI | {"random_seed": 7})
+    first, second, mistrals = (job.sampling.seed for job in server.model.jobs[-3:])
+    assert (first != second, mistrals) == (True, 7)
+
+
+def test_no_tokens_only_reads_the_other_files_into_the_cache(real):
+    body = {"input_prefix": "", "input_suffix": "", "input_extra": [{"text": "x = 1\n" * 50}], "n_predict": 0}
+    warming, typed = (real.post("/infill", each).json() for each in (body, body | LLAMA | {"n_predict": 1}))
+    assert (warming["content"], warming["timings"]["steps"], typed["tokens_cached"] > 300) == ("", 0, True)
+
+
+@pytest.mark.parametrize("fields", [{"echo": True}, {"logprobs": 0}, {"prompt_logprobs": 1}])
+def test_a_trimmed_reply_has_no_echo_or_scores(server, fields):
+    assert server.post("/v1/completions", OPENAI | fields).json()["error"]["param"] == "suffix"

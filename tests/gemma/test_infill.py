@@ -1,0 +1,35 @@
+import pytest
+
+from serve_app.gemma.infill import Gap, MiddleParser
+
+FUNCTION = "def f(x):\n    "
+
+
+@pytest.mark.parametrize(
+    ("prefix", "suffix", "reply", "middle"),
+    [
+        (FUNCTION, "\n", "return x", "return x"),
+        (FUNCTION, "\n", "    return x", "return x"),
+        (FUNCTION, "\n", "```py\nreturn x\n```", "return x"),
+        (FUNCTION, "\n", "```\r\nreturn x\r\n```\r\nDone.", "return x"),
+        (FUNCTION, "\n", "```py\nreturn x", "return x"),
+        (FUNCTION, "\n", "```py\n```", ""),
+        (FUNCTION + "return ", "", "return x", "x"),
+        (FUNCTION + "return ", "\n\nprint(f(1))\n", "def f(x):\n    return x\n\nprint(f(1))\n", "x"),
+        ("print(", ")\n", "len(x))", "len(x)"),
+        ("print(", ")\n", "len(x)", "len(x)"),
+        ("if (a) {\n", "\n}\n", "  if (b) {\n  c();\n  }", "  if (b) {\n  c();\n  }"),
+        ("if (a) {\n", "\n}\n", "  c();\n}", "  c();"),
+        ("x = [1, ", ", 1]", "1", "1"),
+        ("a = b", "\n", "b + 1", "b + 1"),
+        ("The ", "d\n", "end", "end"),
+        ("Use ", " for that.", "`ls`", "`ls`"),
+        ("", "", "one\n\ntwo\n", "one\n\ntwo\n"),
+    ],
+)
+def test_a_fence_and_repeats_are_cut_and_nothing_else_whole_or_streamed(vocabulary, prefix, suffix, reply, middle):
+    gap = Gap(prefix, suffix)
+    assert gap.middle(reply, whole=True) == middle
+    parser = MiddleParser(vocabulary, gap)
+    fragments = [fragment for token in vocabulary.encode([reply]) for fragment in parser.feed(token)]
+    assert "".join(each.text for each in (*fragments, *parser.finish(1))) == middle
