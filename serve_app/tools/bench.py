@@ -12,7 +12,7 @@ from serve_app.errors import StartupError
 from serve_app.tools.load_test import Traffic, load_test
 from serve_app.tools.report import Report, Row
 
-_SCENARIOS = ("step", "prefill", "clients", "prefix", "long", "memory", "http")
+_SCENARIOS = ("step", "prefill", "clients", "prefix", "long", "memory", "causal", "http")
 _LAYOUTS = ("bf16", "fp8", "nvfp4", "int4")
 _CONTEXTS = {"cpu": [1000, 4000], "cuda": [1000, 4000, 32_000, 128_000]}
 

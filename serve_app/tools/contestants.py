@@ -38,7 +38,8 @@ class Easel:
 
     def add_cached(self, job: Job) -> None:
         """As if its prompt had been prefilled: it gets pages, with whatever they hold."""
-        kv, stand_in = self.core.scheduler.kv, Request(replace(job, branch_points=(len(job.tokens),)))
+        cached = job.tokens[:-1] if job.decoding == "causal" else job.tokens
+        kv, stand_in = self.core.scheduler.kv, Request(replace(job, tokens=cached, branch_points=(len(cached),)))
         kv.attach(stand_in)
         while count := min(stand_in.unencoded, self.core.model.denoising.canvas_length):
             if not kv.grow(stand_in, stand_in.encoded + count):

@@ -49,6 +49,11 @@ class DryRun:
             yield self._row("denoise", batch)
             yield self._row("commit", batch)
             self.step()
+        for batch in batches:
+            for _ in range(batch):
+                easel.add_cached(replace(random_job(_CONTEXT, 1, max_tokens=2), decoding="causal", draft_sources=()))
+            self.step()
+            yield self._row("causal", batch)
         easel.add(random_job(self.core.scheduler.limits.prefill_chunk, steps=1))
         yield self._row("prefill", 1)
 

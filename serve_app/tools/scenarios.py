@@ -12,7 +12,7 @@ import torch
 from serve_app.blocks import Block, Prefill
 from serve_app.engine.startup import describe_engine
 from serve_app.gemma import blank
-from serve_app.tools import hardware, shapes
+from serve_app.tools import causal, hardware, shapes
 from serve_app.tools.contestants import OverHttp, random_job, seconds
 from serve_app.tools.local_server import local_server
 from serve_app.tools.report import Row
@@ -36,7 +36,7 @@ class Benchmark:
         described = describe_engine(self._bench.easel.core)
         yield {"scenario": "engine", "activations": described["activations"], **described["backends"]}
         measures = {"step": self._steps, "prefill": self._prefill, "clients": self._clients, "prefix": self._prefix}
-        measures |= {"long": self._long, "memory": self._memory, "http": self._http}
+        measures |= {"long": self._long, "memory": self._memory, "causal": self._causal, "http": self._http}
         for name in (name for name in measures if name in self._setup.scenarios):
             yield from measures[name]()
 
@@ -124,6 +124,10 @@ class Benchmark:
         easel.core.step()
         peak = hardware.peak_extra_bytes(easel.core.step, weights.device) / _MIB
         yield {"scenario": "memory", "batch": BATCH, "vocabulary": len(weights.embedding), "peak_mib": peak}
+
+    def _causal(self) -> Iterator[Row]:
+        yield from causal.causal_rows(self._bench.easel, self._setup.contexts[0], self._setup.repeats)
+        yield from causal.demo_rows()
 
     def _http(self) -> Iterator[Row]:
         setup, model, context = self._setup, self._bench.model, self._setup.contexts[0]

@@ -35,7 +35,7 @@ def counted(request, tmp_path_factory):
 
 
 def test_a_step_keeps_its_budget(counted):
-    layout, (backends, *steps, prefill, _) = counted
+    layout, (backends, *steps, one_token, eight_tokens, prefill, _) = counted
     assert backends["experts"].lower().startswith(f"triton ({layout}")
     assert [(row["pass"], row["batch"]) for row in steps] == [
         (kind, n) for n in (1, 8) for kind in ("denoise", "commit")
@@ -45,6 +45,8 @@ def test_a_step_keeps_its_budget(counted):
         assert (row["graph_replays"], row["host_syncs"]) == (1, 1)
         assert row["ops_outside_graph"] <= 25
         assert row["graphs_recorded"] <= 48
+    for row in (one_token, eight_tokens):
+        assert (row["pass"], row["graph_replays"], row["host_syncs"], row["launches"] <= 750) == ("causal", 1, 1, True)
     assert (prefill["graph_replays"], prefill["host_syncs"], prefill["launches"] <= 750) == (0, 1, True)
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from serve_app.engine.kernels import attention
-from serve_app.tools import bench, hardware, scenarios, shapes, verify
+from serve_app.tools import bench, causal, hardware, scenarios, shapes, verify
 from serve_app.tools.contestants import Easel, Transformers
 
 
@@ -83,6 +83,7 @@ def small_benchmark(monkeypatch, tmp_path):
     monkeypatch.setattr(shapes, "_WIDTHS", dict.fromkeys(shapes._WIDTHS, 512))
     monkeypatch.setattr(shapes, "CANVAS", 32)
     monkeypatch.setattr(shapes, "PUBLISHED_VOCABULARY", 2**14)
+    monkeypatch.setattr(causal, "REPLY_TOKENS", 16)
     monkeypatch.setattr(scenarios, "_SYSTEM_PROMPT", 100)
     monkeypatch.setattr(scenarios, "_LONG_PROMPTS", (200,))
     monkeypatch.setattr(scenarios, "_CLIENTS", [(5, 2), (9, 1)])
@@ -99,7 +100,12 @@ def test_the_benchmark_reports_every_figure_and_does_without_ray(small_benchmark
     monkeypatch.setitem(sys.modules, "ray", None)
     rows = small_benchmark("--fp8-dense", "--repeats=1", "--contexts", "20", "70", "--scenarios", "all")
     steps, last = [row for row in rows if row["scenario"] == "step"], {row["scenario"]: row for row in rows}
-    assert list(last) == ["setup", "fp8", "engine", "limits", "step", "prefill", "clients", "prefix", "long", "memory"]
+    assert list(last) == [
+        *("setup", "fp8", "engine", "limits", "step", "prefill", "clients", "prefix", "long", "memory"),
+        *("costs", "causal", "drafts", "demo drafts"),
+    ]
+    useless, right = (row for row in rows if row["scenario"] == "drafts")
+    assert useless["accepted"] < right["accepted"] == right["tokens"] - right["passes"]
     assert [(row["context"], row["batch"]) for row in steps] == [(20, 1), (20, 8), (70, 1), (70, 8)]
     assert 70 < steps[-1]["experts_reached"] <= 84
     assert last["prefix"]["reused"] == 1

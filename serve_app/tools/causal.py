@@ -1,0 +1,77 @@
+"""The benchmark's measurements of causal decoding and its drafts."""
+
+import statistics
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import reduce
+
+from serve_app.blocks import Block, Job, Sampling
+from serve_app.checkpoint import DEMO_MODEL, Checkpoint
+from serve_app.conversation import Conversation, Message, Text, Tool
+from serve_app.engine.calibration import measure_costs
+from serve_app.engine.loading.loader import load
+from serve_app.engine.options import EngineOptions
+from serve_app.engine.startup import build_core
+from serve_app.gemma.prompt import render
+from serve_app.gemma.vocabulary import Vocabulary
+from serve_app.tools.contestants import Easel, random_job, seconds
+from serve_app.tools.report import Row
+from serve_app.tools.workbench import BATCH
+
+REPLY_TOKENS = 512
+_WEATHER = Tool("get_weather", "", {"type": "object", "properties": {"city": {"type": "string"}}})
+_STRUCTURED = {"json": ("Describe yourself in JSON", []), "call": ("What is the weather in Lisbon?", [_WEATHER])}
+
+
+def causal_rows(easel: Easel, context: int, repeats: int) -> Iterator[Row]:
+    """A reply of random weights at a high temperature has no pattern, so only a true prediction can draft it."""
+    costs = easel.core.costs = measure_costs(easel.core)
+    yield {"scenario": "costs", "longest_draft": costs.causal_passes[-1], "canvas_step": costs.canvas_step}
+    for batch in (1, BATCH):
+        jobs = [replace(_job(context, seed), max_tokens=REPLY_TOKENS // 8, draft_sources=()) for seed in range(batch)]
+        taken = statistics.median(_write(easel, jobs)[0] for _ in range(repeats))
+        speed = batch * jobs[0].max_tokens / taken
+        yield {"scenario": "causal", "context": context, "batch": batch, "tokens_per_s": speed}
+    job, wrong = _job(context, 0), random_job(REPLY_TOKENS, 1).tokens
+    speedups: dict[str, list[float]] = {"useless": [], "right": []}
+    replies = {}
+    for _ in range(repeats):
+        plain, reply = _write(easel, [replace(job, draft_sources=())])
+        for name, prediction in (("useless", wrong), ("right", reply.tokens)):
+            taken, replies[name] = _write(easel, [replace(job, prediction=tuple(prediction))])
+            speedups[name].append(plain / taken)
+    for name, each in replies.items():
+        yield {"scenario": "drafts", "prediction": name, "speedup": statistics.median(speedups[name]), **_counts(each)}
+
+
+def demo_rows() -> Iterator[Row]:
+    """The demo is the only model at hand that writes structured text, and so can draft for itself."""
+    checkpoint, options = Checkpoint(DEMO_MODEL), EngineOptions(kv_cache_gb=0.1)
+    easel, vocabulary = Easel(build_core(load(checkpoint, options), options)), Vocabulary.of(checkpoint)
+    easel.core.costs = measure_costs(easel.core)
+    for name, (question, tools) in _STRUCTURED.items():
+        prompt = render(Conversation([Message("user", [Text(question)])], tools), vocabulary)
+        easel.updates.clear()
+        easel.run([Job(prompt.tokens, REPLY_TOKENS, Sampling(seed=0, temperature=0), decoding="causal")])
+        yield {"scenario": "demo drafts", "reply": name, **_counts(_joined(easel))}
+
+
+def _job(context: int, seed: int) -> Job:
+    return Job(random_job(context, 1).tokens, REPLY_TOKENS, Sampling(seed=seed, temperature=2), decoding="causal")
+
+
+def _write(easel: Easel, jobs: list[Job]) -> tuple[float, Block]:
+    """The seconds that it takes once the prompts are cached, and what is written."""
+    jobs = [replace(job, branch_points=(len(job.tokens) - 1,)) for job in jobs]
+    easel.run([replace(job, max_tokens=0) for job in jobs])
+    easel.updates.clear()
+    return seconds(lambda: easel.run(jobs)), _joined(easel)
+
+
+def _joined(easel: Easel) -> Block:
+    return reduce(Block.joined, (update for update in easel.updates if isinstance(update, Block)))
+
+
+def _counts(reply: Block) -> Row:
+    counts = reply.draft_counts
+    return {"tokens": len(reply.tokens), "passes": reply.steps, "drafted": counts.drafted, "accepted": counts.accepted}
