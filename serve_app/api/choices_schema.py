@@ -14,6 +14,7 @@ from serve_app.api.schema import (
     Tokens,
     TopLogprobs,
     Wire,
+    string_as,
     text_as_part,
 )
 from serve_app.blocks import Sampling, SeedCanvas
@@ -64,7 +65,7 @@ class ChoicesRequest(SampledRequest):
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     stream_options: StreamOptions = StreamOptions()
     logit_bias: dict[int, float] = {}
-    prediction: Prediction = Prediction()
+    prediction: Annotated[Prediction, string_as(lambda text: {"content": text})] = Prediction()
     prompt_logprobs: TopLogprobs | None = None
     logprob_token_ids: Annotated[Tokens, Field(max_length=MAX_LOGPROB_TOKENS)] = []
     return_tokens_as_token_ids: bool = False

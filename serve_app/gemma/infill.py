@@ -13,8 +13,9 @@ INSTRUCTION = (
     "Do not repeat the text around it, explain it, or put it in a code fence."
 )
 GAP = "<GAP>"
-_OPENING_FENCE = re.compile(r"\s*(`{3,})[\w+#.-]*[ \t]*\r?\n")
-_PART_OF_OPENING_FENCE = re.compile(r"\s*(`{0,2}|`{3,}[\w+#.-]*[ \t]*\r?)")
+_INTRODUCTION = r"\s*(?:(?:Here|Sure)\b[^\n]*:\s*\n)?"
+_OPENING_FENCE = re.compile(rf"{_INTRODUCTION}(?:(`{{3,}})(?:[\w+#.-]*[ \t]*\r?\n|(?=[^\n`]+\1))|<FILE>\r?\n)")
+_BEFORE_A_FENCE = re.compile(rf"{_INTRODUCTION}(`{{0,2}}|`{{3,}}[^\n]*)")
 _SURE_OVERLAP = 12  # characters. A shorter one counts as a repeat only if it is a whole line.
 
 
@@ -34,9 +35,10 @@ class Gap:
     def middle(self, reply: str, whole: bool) -> str:
         """Without a fence or a repeat of either side. Until the reply is `whole`, only as much as is certain."""
         if fence := _OPENING_FENCE.match(reply):
-            reply, *after = re.split(rf"(?:\r?\n|\A){fence[1]}", reply[fence.end() :], maxsplit=1)
+            closing = rf"(?:\r?\n|\A){fence[1]}|{fence[1]}(?=\s*\Z|\r?\n)" if fence[1] else "</FILE>"
+            reply, *after = re.split(closing, reply[fence.end() :], maxsplit=1)
             whole = whole or bool(after)
-        elif not whole and _PART_OF_OPENING_FENCE.fullmatch(reply):
+        elif not whole and _BEFORE_A_FENCE.fullmatch(reply):
             return ""
         if not whole:
             reply = reply.rstrip("` \t\r\n")  # It may be the closing fence, or lead to the suffix.
@@ -51,22 +53,26 @@ class Gap:
                 line_before = self.prefix[:-length].rpartition("\n")[2]
                 is_indentation = not line_before and not overlap.strip(" \t")
                 is_line = not line_before.strip() and len(overlap.strip()) > 1
+                is_line &= "\n" not in overlap or reply[length : length + 1] not in (" ", "\t")  # or a nested twin
                 if is_indentation or is_line or len(overlap.strip()) >= _SURE_OVERLAP:
                     return length
         return 0
 
     def _start_of_suffix(self, reply: str, whole: bool) -> int:
         suffix = self.suffix.strip()
+        lead = self.suffix[: self.suffix.index(suffix)]
         for match in re.finditer(re.escape(suffix[0]), reply) if suffix else ():
             before, rest = reply[: match.start()], reply[match.start() :].rstrip()
             runs_on = len(suffix) >= _SURE_OVERLAP and rest.startswith(suffix)
-            if runs_on or (suffix.startswith(rest) and (not whole or _is_repeat(before, rest, suffix))):
-                lead = self.suffix[: self.suffix.index(suffix)]
+            if runs_on or (suffix.startswith(rest) and (not whole or _is_repeat(before, rest, lead, suffix))):
                 return len(before.removesuffix(lead) if whole else before.rstrip())
         return len(reply)
 
 
-def _is_repeat(before: str, overlap: str, suffix: str) -> bool:
+def _is_repeat(before: str, overlap: str, lead: str, suffix: str) -> bool:
+    """`lead` is the whitespace before the suffix."""
+    if "\n" in lead and len(overlap) < _SURE_OVERLAP and not before.endswith(lead[lead.rindex("\n") :]):
+        return False  # At another indentation it closes something else.
     if len(overlap) < _SURE_OVERLAP and suffix[len(overlap) :].partition("\n")[0].strip():
         return False
     if before[-1:].isalnum() and overlap[0].isalnum() and len(overlap) < _SURE_OVERLAP:

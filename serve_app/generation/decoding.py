@@ -26,7 +26,9 @@ def settle(options: Options, settings: Settings, facts: Facts) -> Options:
     _check_canvas(options, facts)
     if sampling.late_confidence_threshold is None:
         sampling = replace(sampling, late_confidence_threshold=settings.late_confidence_threshold)
-    if decoding == "causal":
+    if options.max_tokens == 0:
+        sampling = Sampling()
+    elif decoding == "causal":
         _check_penalties(sampling, facts)
     elif sampling.logit_bias:
         raise InvalidRequest('logit_bias is not supported under diffusion. Send "decoding": "causal".', "logit_bias")

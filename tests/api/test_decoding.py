@@ -10,7 +10,7 @@ from serve_app.errors import ReplicaLost
 from tests.support import adapters
 from tests.support.checkpoints import CANVAS
 from tests.support.driving import causal_job
-from tests.support.serving import frames, serving
+from tests.support.serving import eventually, frames, serving
 
 HI = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 24, "seed": 1}
 CAUSAL = HI | {"decoding": "causal"}
@@ -32,6 +32,7 @@ def text_of(server, body):
         (None, {"model": "gemma:causal", "decoding": "diffusion"}, "diffusion"),
         (None, PREDICTED, "causal"),
         (None, PREDICTED | {"decoding": "diffusion"}, "diffusion"),
+        (None, {"prediction": "Fine."}, "causal"),
         ("diffusion", PREDICTED, "diffusion"),
         ("causal", {}, "causal"),
         ("causal", {"model": "gemma:diffusion"}, "diffusion"),
@@ -172,3 +173,11 @@ def test_only_free_diffusion_tries_an_empty_answer_again(server):
         server.model.say("<turn|>")
         assert text_of(server, HI | fields) == ""
     assert [job.seed_canvas for job in server.model.jobs] == [None, SeedCanvas(tuple(range(100, 108)))]
+
+
+def test_causal_choices_and_later_requests_share_a_raw_prompt(real):
+    body = {"prompt": list(range(200, 300)), "decoding": "causal", "max_tokens": 1}
+    real.post("/v1/completions", body | {"n": 3})
+    eventually(lambda: len(real.exchanges[-1].tallies) == 3)
+    assert sorted(tally.cached_tokens for tally in real.exchanges[-1].tallies) == [0, 99, 99]
+    assert real.post("/v1/completions", body).json()["timings"]["cache_n"] == 99

@@ -59,3 +59,20 @@ def test_tokenizer_info_names_tokens_that_tokenize_knows(server):
     info = server.http.get("/tokenizer_info").json()
     for name in ("eos_token", "bos_token", "pad_token"):
         assert server.post("/tokenize", {"prompt": info[name]}).json()["count"] == 1
+
+
+def test_offsets_count_text_that_is_held_back(real, vocabulary):
+    body = {
+        "prompt": "x",
+        "echo": True,
+        "logprobs": 0,
+        "max_tokens": 30,
+        "logit_bias": {vocabulary.encode([" "])[0]: 100},
+    }
+    assert real.post("/v1/completions", body).json()["choices"][0]["logprobs"]["text_offset"] == [0, *range(31)]
+
+
+def test_a_prompt_is_scored_even_if_a_forced_opening_would_use_up_the_limit(real):
+    body = {"messages": [{"role": "user", "content": "Hi"}], "tools": [{"name": "f"}], "tool_choice": "required"}
+    reply = real.post("/chat", body | {"max_tokens": 1, "prompt_logprobs": 0}).json()
+    assert len(reply["prompt_logprobs"]) == reply["usage"]["prompt_tokens"]

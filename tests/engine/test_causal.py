@@ -110,7 +110,7 @@ def test_a_prompts_scores_are_the_encoders_in_tiles_whatever_is_cached(tiny, ref
         assert [[token for token, _ in score.top] for score in scores] == expected.topk(2).indices.tolist()
         assert (torch.tensor([score.rank for score in scores]) - (expected > own).sum(-1) - 1).abs().max() <= 1
     assert max(rows) <= head.TILE_ROWS
-    assert run_alone(core, replace(job, prompt_logprobs=None, max_tokens=1)).cached == 70
+    assert run_alone(core, replace(job, prompt_logprobs=None, max_tokens=1)).cached == 149
 
 
 def test_a_prompt_that_is_preempted_while_it_is_scored_has_the_same_scores(tiny):

@@ -97,3 +97,17 @@ def test_a_reply_goes_on_the_same_from_any_token(tiny):
         rest = replace(job, tokens=job.tokens + tokens[:done], produced=done, max_tokens=40 - done)
         run = run_alone(core_of(tiny), replace(rest, prediction=tuple(tokens)))
         assert (run.tokens, run.steps, counts(run).predicted) == (tokens[done:], 1, 40 - done)
+
+
+def test_a_draft_that_runs_out_of_memory_is_shortened(tiny):
+    job, core = causal_job(20, 120), core_of(tiny)
+    tokens, run = run_alone(core, job).tokens, core.runner.run
+
+    def within_memory(scheduled, inputs):
+        if any(item.draft > 40 for item in scheduled.requests):
+            raise MemoryError
+        return run(scheduled, inputs)
+
+    core.runner.run = within_memory
+    drafted = run_alone(core, replace(job, prediction=tuple(tokens)))
+    assert (drafted.tokens, drafted.steps < 10) == (tokens, True)

@@ -15,13 +15,11 @@ class ChunkWriter:
     def __init__(self, request: CompletionRequest, prompts: list[str]) -> None:
         self._request = request
         self._echoes = [prompt if request.echo else "" for prompt in prompts for _ in range(request.n)]
-        self._lengths = [0] * len(self._echoes)
+        self._offsets = [_Offsets(0 if request.scores_echo else len(echo)) for echo in self._echoes]
 
     def write(self, index: int, event: Event) -> Iterator[JsonObject]:
         def chunk(text: str = "", logprobs: list[Logprob] | None = None, **fields: object) -> JsonObject:
-            offset = 0 if isinstance(event, PromptScored) else self._lengths[index]
-            self._lengths[index] += len(text)
-            scores = self._logprobs(logprobs or [], offset, self._echoes[index])
+            scores = self._logprobs(logprobs or [], index)
             return {"choices": [{"index": index, "text": text, "logprobs": scores, "finish_reason": None} | fields]}
 
         request = self._request
@@ -40,7 +38,7 @@ class ChunkWriter:
             case Finished():
                 yield chunk(finish_reason=finish_reason(event))
 
-    def _logprobs(self, logprobs: list[Logprob], offset: int, echo: str) -> JsonObject | None:
+    def _logprobs(self, logprobs: list[Logprob], index: int) -> JsonObject | None:
         if self._request.top_logprobs is None:
             return None
         as_ids = self._request.return_tokens_as_token_ids
@@ -49,17 +47,21 @@ class ChunkWriter:
             "tokens": [token_name(each, as_ids) for each in logprobs],
             "token_logprobs": [each.logprob for each in logprobs],
             "top_logprobs": [None if each.logprob is None else top for each, top in zip(logprobs, tops, strict=True)],
-            "text_offset": list(_offsets(logprobs, offset, echo)),
+            "text_offset": [self._offsets[index].of(each, self._echoes[index]) for each in logprobs],
         }
 
 
-def _offsets(logprobs: list[Logprob], offset: int, echo: str) -> Iterator[int]:
-    """In characters, of which one may take several tokens."""
-    decoder = codecs.getincrementaldecoder("utf-8")("replace")
-    for each in logprobs:
-        yield offset
-        is_added_bos = each.logprob is None and not echo.encode().startswith(each.piece)
-        offset += 0 if is_added_bos else len(decoder.decode(each.piece))
+class _Offsets:
+    """In characters, of which one may take several tokens. They follow the tokens, since text may be held back."""
+
+    def __init__(self, start: int) -> None:
+        self._next, self._decoder = start, codecs.getincrementaldecoder("utf-8")("replace")
+
+    def of(self, logprob: Logprob, echo: str) -> int:
+        is_added_bos = logprob.logprob is None and not echo.encode().startswith(logprob.piece)
+        own = self._next
+        self._next += 0 if is_added_bos else len(self._decoder.decode(logprob.piece))
+        return own
 
 
 async def collect(chunks: AsyncIterator[JsonObject | None]) -> JsonObject:

@@ -35,11 +35,14 @@ class Writer:
         self.block = OpenBlock()
         self.finish: Literal["stop", "length"] | None = None
         self._limit = len(job.tokens) + job.max_tokens
+        self._pinned_at = len(job.tokens) - job.produced if job.seed_canvas and job.seed_canvas.pinned else None
         self._top_logprobs, self._logprob_tokens = job.top_logprobs, job.logprob_tokens
         self._denoising, self._head, self.matcher = denoising, head, matcher
         if matcher and job.constraint and not job.produced:
             opening = list(job.constraint.opening)
-            self._append(opening[: matcher.accept(opening)])
+            # An opening that reached the limit would end the job before its prompt had been scored.
+            if job.prompt_logprobs is None or len(opening) < job.max_tokens:
+                self._append(opening[: matcher.accept(opening)])
 
     @property
     def room(self) -> int:
@@ -64,7 +67,8 @@ class Writer:
     def write(self, proposal: list[int], hidden: Tensor) -> bool:
         """`hidden` has the row that each token was read from. Returns whether the block is whole."""
         from_canvas = not self.left_to_right
-        if len(proposal) > 1 and set(proposal) == {self._denoising.pad_token} and self._denoising.stop_tokens:
+        is_padding = len(proposal) > 1 and set(proposal) == {self._denoising.pad_token}
+        if is_padding and self._denoising.stop_tokens and len(self.tokens) != self._pinned_at:
             # It has finished without saying so, and would pad to the limit.
             proposal = [self._denoising.stop_tokens[0]]
         stops = (index + 1 for index, token in enumerate(proposal) if token in self._denoising.stop_tokens)

@@ -56,7 +56,11 @@ class Scheduler:
 
     def relieve(self, failed: SchedulerOutput) -> bool:
         """Make the next pass need less working memory, if there is still a way."""
-        rows = sum(item.encode + item.draft + item.predict * item.request.lookahead for item in failed.requests)
+        if drafting := [item for item in failed.requests if item.draft]:
+            for item in drafting:
+                item.request.longest_draft = item.draft // 2
+            return True
+        rows = sum(item.encode + item.predict * item.request.lookahead for item in failed.requests)
         prefill_rows = sum(item.encode for item in failed.requests if self._is_chunked(item.request))
         shrunk = self.limits.shrink(len(failed.requests), prefill_rows, rows - prefill_rows)
         while len(self.running) > self.limits.batch_size:
@@ -79,7 +83,8 @@ class Scheduler:
             if request is None:
                 return
             if not self._start(request):
-                if not self._may_be_overtaken(request):
+                # Each try hashes a prompt, and they are repeated at every step.
+                if len(passed_over) >= self.limits.batch_size or not self._may_be_overtaken(request):
                     return
                 passed_over.add(request)
 
@@ -147,7 +152,7 @@ class Scheduler:
             end = image.start if (image := request.image_around(end)) else end
             self.kv.grow(request, end)
         elif request.draft_length:
-            with_draft = self.kv.reach(request, length + request.draft_length)
+            with_draft = self.kv.reach(request, length + min(request.draft_length, request.longest_draft))
             self.kv.grow(request, with_draft)
             return ScheduledRequest(request, end - request.encoded, predict, with_draft - length)
         return ScheduledRequest(request, end - request.encoded, predict)
