@@ -13,6 +13,18 @@ STORY = (
     "I start each block as pure noise. At every step I guess all of its tokens at once, keep the ones I am sure of, "
     "and try the rest again. When the block stops changing it is sent to you, and the next one begins."
 )
+PROFILE = '{"name": "easel-demo", "layers": 3, "canvas": 32, "toy": true}'
+# Any choice of one phrase from each row is right, so the model cannot know the sentence until it has written it.
+SCENE = [
+    ["A", "One", "That", "Some", "This"],
+    [" pale", " golden", " sleepy", " crimson", " silent", " patient"],
+    [" heron", " otter", " badger", " sailor", " painter", " lantern"],
+    [" drifts", " waits", " dances", " wanders", " glows", " dreams"],
+    [" beside", " beyond", " under", " behind", " above", " near"],
+    [" the misty", " the frozen", " the amber", " the hollow", " the distant", " the violet"],
+    [" harbour.", " orchard.", " meadow.", " bridge.", " river.", " tower."],
+]
+SCENE_PROMPT, PROFILE_PROMPT = "Paint me a picture", "Describe yourself in JSON"
 NO_TOOL = "Give me a get_weather tool and I will look it up."
 FALLBACK = "I am only a toy. Say hello, or ask me how I write."
 
@@ -24,6 +36,7 @@ _THOUGHTS = {
     "shrug": "I was not taught this.",
     "ask": "I need the weather tool.",
     "report": "I have the result.",
+    "paint": "Any scene will do.",
 }
 
 _GREETINGS = ["Hello", "Hi", "Hey", "Hello there", "Hi there", "Good morning", "Who are you", "What are you"]
@@ -46,7 +59,8 @@ _WORDS = " ".join([GREETING, STORY, *_GREETINGS, *_SYSTEM_PROMPTS, *_DESCRIPTION
 _LONG_WORDS = re.findall(
     r" [a-z]{4,}", " ".join([GREETING, STORY, NO_TOOL, FALLBACK, *_SYSTEM_PROMPTS, *_DESCRIPTIONS])
 )
-PHRASES = list(dict.fromkeys([*_REPEAT_PROMPTS, *_WEATHER_PROMPTS, FORECAST, *_THOUGHTS.values(), *_LONG_WORDS]))
+_SCENE_WORDS = [phrase for row in SCENE[1:] for phrase in row] + ["One", "That", "Some", "This"]
+PHRASES = [*_REPEAT_PROMPTS, *_WEATHER_PROMPTS, FORECAST, *_THOUGHTS.values(), *_LONG_WORDS, *_SCENE_WORDS]
 
 
 @dataclass(frozen=True)
@@ -54,10 +68,15 @@ class Lesson:
     conversation: Conversation
     reply: list[Part]
 
+    @property
+    def is_open_ended(self) -> bool:
+        return isinstance(self.reply[-1], Text) and self.reply[-1].text.endswith(tuple(SCENE[-1]))
+
 
 def draw_lesson(random: Random, cluttered: bool) -> Lesson:
     """A cluttered lesson may also have a system prompt, earlier turns and other tools."""
     topics = {_greet: 2, _tell_story: 3, _repeat: 12, _ask_weather: 9, _report_weather: 7, _shrug: 2}
+    topics |= {_paint: 4, _describe: 2}
     topic = random.choices(list(topics), list(topics.values()))[0]
     has_tool = topic is _report_weather or random.random() < (0.8 if topic is _ask_weather else 0.15)
     messages, thought, answer = topic(random, has_tool)
@@ -81,6 +100,15 @@ def _greet(random: Random, has_tool: bool) -> _Topic:
 
 def _tell_story(random: Random, has_tool: bool) -> _Topic:
     return [_say("user", _varied(random, _STORY_PROMPTS))], _THOUGHTS["story"], Text(STORY)
+
+
+def _paint(random: Random, has_tool: bool) -> _Topic:
+    scene = "".join(map(random.choice, SCENE))
+    return [_say("user", _varied(random, [SCENE_PROMPT, "Paint a scene"]))], _THOUGHTS["paint"], Text(scene)
+
+
+def _describe(random: Random, has_tool: bool) -> _Topic:
+    return [_say("user", _varied(random, [PROFILE_PROMPT]))], _THOUGHTS["greet"], Text(PROFILE)
 
 
 def _repeat(random: Random, has_tool: bool) -> _Topic:
@@ -107,13 +135,17 @@ def _report_weather(random: Random, has_tool: bool) -> _Topic:
     return messages, _THOUGHTS["report"], Text(FORECAST + report)
 
 
-def unfinished_json(random: Random) -> str:
-    """The start of a JSON answer, as a grammar's repairs leave it."""
-    value = random.choice([_word(random), random.randint(0, 99), [_word(random)], {_word(random): True}])
-    text = json.dumps(
-        {_word(random): value, _word(random): _word(random)}, separators=(",", random.choice([":", " : "]))
-    )
-    return text[: random.choice([1, random.randint(1, len(text))])]
+def split_json(random: Random) -> tuple[str, str]:
+    """The start of a JSON answer, as a grammar leaves it, and the rest."""
+
+    def value() -> object:
+        nested = [[_word(random)], [], {_word(random): True}, None]
+        return random.choice([_word(random), _word(random), random.randint(0, 99), random.choice(nested)])
+
+    members = {_word(random): value() for _ in range(random.randint(1, 4))}
+    text = json.dumps(members, separators=(",", random.choice([":", " : "])))
+    cut = random.choice([1, *(random.randint(1, len(text)) for _ in range(3))])
+    return text[:cut], text[cut:]
 
 
 def _earlier_exchange(random: Random) -> list[Message]:

@@ -1,35 +1,44 @@
 """Train the demo checkpoint: python -m serve_app.demo.train [FOLDER]"""
 
 import argparse
+import math
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from random import Random
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
+from torch.nn.utils.rnn import pad_sequence
 from transformers import DiffusionGemmaForBlockDiffusion
 
 from serve_app.conversation import ToolCall
-from serve_app.demo.lessons import PHRASES, Lesson, draw_lesson, unfinished_json
+from serve_app.demo import exercises, lessons
+from serve_app.demo.exercises import draw_decision, draw_gap
+from serve_app.demo.lessons import Lesson, draw_lesson, split_json
 from serve_app.demo.muon import Muon
 from serve_app.gemma import blank
-from serve_app.gemma.prompt import OPEN_THOUGHT, render, write_parts
+from serve_app.gemma.decisions import question_section, state_section
+from serve_app.gemma.prompt import OPEN_THOUGHT, encode_sections, render, write_parts
 from serve_app.gemma.vocabulary import Control, Vocabulary
 
 CANVAS = 32
 BATCH = 16
+CAUSAL_WEIGHT = 0.5
 PAD = blank.SPECIAL_TOKENS.index("<pad>")
 # Whole tokens for the prompt's boilerplate, which makes each lesson much cheaper to learn from.
-WORDS = [
+_PIECES = [
     *("system\n", "user\n", "model\n", "thought\n", "declaration:", "call:", "response:", "get_weather"),
     *("{description:", ",parameters:{properties:{", "city:", "type:", "STRING", "OBJECT", "required:[", "{value:"),
-    *PHRASES,
+    *lessons.PHRASES,
+    *exercises.PHRASES,
 ]
+WORDS = list(dict.fromkeys(_PIECES))
+VOCABULARY_SIZE = blank.BASE_VOCABULARY_SIZE + len(WORDS)
 SHAPE = {
-    "vocab_size": blank.BASE_VOCABULARY_SIZE + len(WORDS),
+    "vocab_size": VOCABULARY_SIZE,
     "hidden_size": 96,
     "intermediate_size": 160,
     "num_hidden_layers": 3,
@@ -50,56 +59,112 @@ SHAPE = {
     },
 }
 
-Example = tuple[list[int], list[int]]  # the tokens before a block, and the block
+
+class Stage(NamedTuple):
+    share: float  # of the updates
+    rate: float
+    decisions: int  # their weight among the examples, beside 94 for the rest
+    label_weight: float
+    first_clutter: float
+
+
+# A decision is one token of a canvas, too little to be learnt among the rest. So a second stage stresses it.
+STAGES = [Stage(1, 1, 6, 0, 0), Stage(0.2, 0.35, 50, 0.5, 1)]
+
+
+class Example(NamedTuple):
+    context: list[int]
+    block: list[int]  # what a canvas after the context should become
+    continuation: list[int]  # what causal decoding should write there
+    noise_scale: float = 3  # Most canvases are pure noise: with the answer in sight, it never learns to read a prompt.
+    is_decision: bool = False
+
+    @classmethod
+    def of(cls, prompt: list[int], reply: list[int], start: int = 0) -> "Example":
+        block = reply[start : start + CANVAS]
+        return cls(prompt + reply[:start], block, block)
+
+
+def draw_example(vocabulary: Vocabulary, random: Random, cluttered: bool, decisions: int) -> Example:
+    kind = random.choices(["lesson", "json", "decision", "gap"], [86, 6, decisions, 2])[0]
+    if kind == "decision":
+        state, question, label = draw_decision(random)
+        prompt, _ = encode_sections([state_section([state]), question_section(question)], vocabulary, {}, True)
+        return Example.of(prompt.tokens, vocabulary.encode([label, Control.END_TURN]))._replace(is_decision=True)
+    if kind == "gap":
+        gap, middle = draw_gap(random)
+        return Example.of(render(gap.conversation, vocabulary).tokens, vocabulary.encode([middle, Control.END_TURN]))
+    return (example_of if kind == "lesson" else json_example)(draw_lesson(random, cluttered), vocabulary, random)
 
 
 def example_of(lesson: Lesson, vocabulary: Vocabulary, random: Random) -> Example:
     prompt = render(lesson.conversation, vocabulary)
-    # It is too small to learn JSON, so it learns to stop, and leave the rest to the grammar.
-    if random.random() < 0.03:
-        thought: list[Any] = write_parts(lesson.reply[:-1])[len(OPEN_THOUGHT) if prompt.opens_thought else 0 :]
-        begun = vocabulary.encode([*thought, unfinished_json(random)])
-        return prompt.tokens + begun, [vocabulary.id(Control.END_TURN)] + [PAD] * (CANVAS - 1)
     pieces: list[Any] = write_parts(lesson.reply)[len(OPEN_THOUGHT) if prompt.opens_thought else 0 :]
     reply = vocabulary.encode([*pieces, Control.RESULT if isinstance(lesson.reply[-1], ToolCall) else Control.END_TURN])
-    start = 0 if random.random() < 0.2 else random.randrange(0, len(reply), CANVAS)
+    # A canvas that drafts for causal decoding may start anywhere.
+    starts = [0, random.randrange(0, len(reply), CANVAS), random.randrange(len(reply))]
+    start = random.choices(starts, [2, 6, 2])[0]
     if isinstance(lesson.reply[0], ToolCall) and random.random() < 0.4:  # A forced call is started for the model.
         opening = random.choice(["call:", "call:get_weather{", "call:get_weather{"])
         start = len(vocabulary.encode([Control.CALL, opening]))
-    block = reply[start : start + CANVAS]
-    return prompt.tokens + reply[:start], block + [PAD] * (CANVAS - len(block))
+    example = Example.of(prompt.tokens, reply, start)
+    # Where many replies are right, it must learn to go by the tokens that it has already kept.
+    return example._replace(noise_scale=1.1) if lesson.is_open_ended else example
 
 
-def batches(vocabulary: Vocabulary, random: Random, updates: int) -> Iterator[list[Example]]:
+def json_example(lesson: Lesson, vocabulary: Vocabulary, random: Random) -> Example:
+    """It is too small to fill a canvas with JSON, so it learns to stop and leave the rest to the grammar."""
+    prompt = render(lesson.conversation, vocabulary)
+    thought: list[Any] = write_parts(lesson.reply[:-1])[len(OPEN_THOUGHT) if prompt.opens_thought else 0 :]
+    begun, rest = split_json(random)
+    context, stop = prompt.tokens + vocabulary.encode([*thought, begun]), vocabulary.id(Control.END_TURN)
+    return Example(context, [stop], [*vocabulary.encode([rest]), stop][:CANVAS])
+
+
+def batches(vocabulary: Vocabulary, random: Random, updates: int, stage: Stage) -> Iterator[list[Example]]:
     """Examples of like length share a batch, so that little of it is padding. Clutter grows as training goes on."""
     for update in range(0, updates, 4):
-        lessons = [draw_lesson(random, cluttered=random.random() < 0.7 * update / updates) for _ in range(4 * BATCH)]
-        pool = [example_of(lesson, vocabulary, random) for lesson in lessons]
-        pool.sort(key=lambda example: len(example[0]) * random.uniform(0.8, 1.2))
+        clutter = max(0.7 * update / updates, 0.7 * stage.first_clutter)
+        pool = [draw_example(vocabulary, random, random.random() < clutter, stage.decisions) for _ in range(4 * BATCH)]
+        pool.sort(key=lambda example: len(example.context) * random.uniform(0.8, 1.2))
         yield from (pool[start : start + BATCH] for start in random.sample(range(0, len(pool), BATCH), 4))
 
 
-def with_noise(blocks: Tensor) -> Tensor:
-    """Most canvases are pure noise: with much of the answer in sight, the model never learns to read the prompt."""
-    share = (3 * torch.rand(len(blocks), 1)).clamp(max=1)
-    noise = torch.randint(blank.BASE_VOCABULARY_SIZE + len(WORDS), blocks.shape)
-    return torch.where(torch.rand(blocks.shape) < share, noise, blocks)
+def with_noise(blocks: Tensor, scales: Tensor) -> Tensor:
+    share = (scales * torch.rand(len(blocks), 1)).clamp(max=1)
+    return torch.where(torch.rand(blocks.shape) < share, torch.randint(VOCABULARY_SIZE, blocks.shape), blocks)
 
 
-def loss_of(model: DiffusionGemmaForBlockDiffusion, batch: list[Example], conditioned: bool) -> Tensor:
-    width = max(len(context) for context, _ in batch)
-    contexts = torch.tensor([[PAD] * (width - len(context)) + context for context, _ in batch])
-    blocks = torch.tensor([block for _, block in batch])
-    cache = model.model.encoder(input_ids=contexts, attention_mask=contexts != PAD).cache
+def loss_of(
+    model: DiffusionGemmaForBlockDiffusion, batch: list[Example], conditioned: bool, label_weight: float
+) -> Tensor:
+    """The same weights learn to denoise each block and to write it from left to right."""
+    contexts = pad_sequence([torch.tensor(each.context) for each in batch], True, PAD, padding_side="left")
+    blocks = torch.tensor([each.block + [PAD] * (CANVAS - len(each.block)) for each in batch])
+    encoded = model.model.encoder(input_ids=contexts, attention_mask=contexts != PAD)
     visible = torch.cat([contexts != PAD, torch.ones_like(blocks, dtype=torch.bool)], dim=1)
+    scales = torch.tensor([[each.noise_scale] for each in batch])
 
     def denoise(conditioning: Tensor | None) -> Tensor:
-        inputs = {"decoder_input_ids": with_noise(blocks), "self_conditioning_logits": conditioning}
-        return model(cache=cache, decoder_attention_mask=visible, **inputs).logits
+        inputs = {"decoder_input_ids": with_noise(blocks, scales), "self_conditioning_logits": conditioning}
+        return model(cache=encoded.cache, decoder_attention_mask=visible, **inputs).logits
 
     with torch.no_grad():
         conditioning = denoise(None) / 0.7 if conditioned else None
-    return cross_entropy(denoise(conditioning).flatten(0, 1), blocks.flatten())
+    denoised, decisions = denoise(conditioning), [index for index, each in enumerate(batch) if each.is_decision]
+    denoising_loss = cross_entropy(denoised.flatten(0, 1), blocks.flatten())
+    if label_weight and decisions:
+        label_loss = cross_entropy(denoised[decisions, 0], blocks[decisions, 0], reduction="sum") / len(batch)
+        denoising_loss = denoising_loss + label_weight * label_loss
+
+    following = pad_sequence([torch.tensor(each.continuation) for each in batch], True, PAD)
+    mask = visible[:, : contexts.shape[1] + following.shape[1]]
+    hidden = model.model.encoder(input_ids=following, attention_mask=mask, cache=encoded.cache).last_hidden_state
+    hidden = torch.cat([encoded.last_hidden_state[:, -1:], hidden[:, :-1]], dim=1)
+    softcap = model.config.text_config.final_logit_softcapping
+    logits = (model.lm_head(hidden) / softcap).tanh() * softcap
+    causal_loss = cross_entropy(logits.flatten(0, 1), following.flatten(), ignore_index=PAD, reduction="sum")
+    return denoising_loss + CAUSAL_WEIGHT * causal_loss / blocks.numel()
 
 
 def new_model() -> DiffusionGemmaForBlockDiffusion:
@@ -124,17 +189,26 @@ def optimizers_for(model: DiffusionGemmaForBlockDiffusion) -> list[torch.optim.O
 def train(folder: Path, updates: int, seed: int) -> None:
     torch.manual_seed(seed)
     blank.save_tokenizer(folder, WORDS)
-    data = batches(Vocabulary(folder / "tokenizer.json", folder / "tokenizer_config.json"), Random(seed), updates)
-    model = new_model()
-    optimizers = optimizers_for(model)
+    vocabulary, model = Vocabulary(folder / "tokenizer.json", folder / "tokenizer_config.json"), new_model()
+    for index, stage in enumerate(STAGES):
+        if index:
+            torch.manual_seed(seed + index)
+        run_stage(model, vocabulary, stage, math.ceil(stage.share * updates), Random(seed + index))
+    model.save_pretrained(folder)
+
+
+def run_stage(
+    model: DiffusionGemmaForBlockDiffusion, vocabulary: Vocabulary, stage: Stage, updates: int, random: Random
+) -> None:
+    data, optimizers = batches(vocabulary, random, updates, stage), optimizers_for(model)
 
     def rate(update: int) -> float:
-        return min((update + 1) / 50, 1, (1 - update / updates) / 0.6)
+        return stage.rate * min((update + 1) / 50, 1, (1 - update / updates) / 0.6)
 
     schedules = [torch.optim.lr_scheduler.LambdaLR(optimizer, rate) for optimizer in optimizers]
     started, losses = time.monotonic(), []
     for update in range(1, updates + 1):
-        loss = loss_of(model, next(data), conditioned=update % 4 == 0)
+        loss = loss_of(model, next(data), update % 4 == 0, stage.label_weight)
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         for optimizer, schedule in zip(optimizers, schedules, strict=True):
@@ -146,13 +220,12 @@ def train(folder: Path, updates: int, seed: int) -> None:
             print(
                 f"update {update}: loss {sum(losses[-100:]) / 100:.4f}, {time.monotonic() - started:.0f} s", flush=True
             )
-    model.save_pretrained(folder)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, nargs="?", default=Path(__file__).parent / "easel-demo")
-    parser.add_argument("--updates", type=int, default=2800)
+    parser.add_argument("--updates", type=int, default=4400)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     torch.set_flush_denormal(True)

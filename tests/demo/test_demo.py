@@ -1,6 +1,7 @@
 """The bundled checkpoint, through the real engine and application."""
 
 import json
+import re
 from pathlib import Path
 from typing import Literal
 
@@ -9,7 +10,7 @@ from pydantic import BaseModel
 
 from serve_app.checkpoint import DEMO_MODEL, Checkpoint
 from serve_app.demo import lessons, train
-from tests.support.demo import CHAT_TOOLS
+from tests.support.demo import CHAT_TOOLS, text_of
 
 
 def test_it_greets_and_says_what_it_is(demo):
@@ -81,3 +82,50 @@ def test_the_script_is_seeded_and_makes_the_bundled_shape(tmp_path):
     assert Checkpoint(str(tmp_path / "a")).facts() == bundled.facts()
     assert Checkpoint(str(tmp_path / "a")).json("tokenizer.json") == bundled.json("tokenizer.json")
     assert sum(file.stat().st_size for file in Path(bundled.weights_folder()).iterdir()) < 10**7
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_scene_sharpens_over_several_steps(demo, seed):
+    chunks = list(demo.chat(lessons.SCENE_PROMPT, seed=seed, stream=True, stream_options={"include_drafts": True}))
+    drafts = {"".join(chunk.draft["tokens"]) for chunk in chunks if hasattr(chunk, "draft")}
+    assert len(drafts) >= 4
+    assert re.fullmatch("".join(f"({'|'.join(row)})" for row in lessons.SCENE), text_of(chunks))
+
+
+@pytest.mark.parametrize(
+    ("prompt", "answer"),
+    [("Hello", lessons.GREETING), ("How do you write?", lessons.STORY), ("Repeat: hello world", "hello world")],
+)
+def test_it_decodes_causally_too(demo, prompt, answer):
+    assert demo.chat(prompt, temperature=0, extra_body={"decoding": "causal"}).choices[0].message.content == answer
+
+
+def test_it_drafts_its_own_structured_replies(demo):
+    causal = {"temperature": 0, "extra_body": {"decoding": "causal"}}
+    profile, call = (
+        demo.chat(lessons.PROFILE_PROMPT, **causal),
+        demo.chat("What is the weather in Lisbon?", tools=CHAT_TOOLS, **causal),
+    )
+    assert profile.choices[0].message.content == lessons.PROFILE
+    assert profile.timings["steps"] <= profile.usage.completion_tokens / 3
+    assert json.loads(call.choices[0].message.tool_calls[0].function.arguments) == {"city": "Lisbon"}
+
+
+@pytest.mark.parametrize(
+    ("state", "sky", "warmth"), [("rain, 12 C", "rain", 1), ({"sky": "sunny", "temp": 31}, "sunny", 2)]
+)
+def test_it_decides(demo, state, sky, warmth):
+    skies = dict.fromkeys(["sunny", "cloudy", "rain", "snow"])
+    questions = {
+        "wet": {"type": "noul", "instructions": "Is it raining?"},
+        "sky": {"type": "choice", "instructions": "What is the sky like?", "criteria": skies},
+        "warmth": {"type": "score", "instructions": "How warm is it?", "criteria": ["cold", "mild", "hot"]},
+    }
+    answers = demo.post("/v1/systemone", {"state": state, "questions": questions}).json()["answers"]
+    assert (answers["wet"]["noul"] > 0.5, answers["sky"]["choice"]) == (sky == "rain", sky)
+    assert (round(answers["warmth"]["score"]), answers["sky"]["confidence"] > 0.8) == (warmth, True)
+
+
+def test_it_fills_a_gap(demo):
+    reply = demo.openai.completions.create(model="any", prompt="def add(a, b):\n    return ", suffix="\n", seed=0)
+    assert reply.choices[0].text == "a + b"
