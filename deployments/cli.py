@@ -7,6 +7,7 @@ import typer
 from rich.console import Console
 
 from deployments.logs import FAILURE_MARK
+from serve_app.blocks import Decoding
 from serve_app.errors import StartupError
 
 app = typer.Typer(help="A server for DiffusionGemma.", no_args_is_help=True, add_completion=False)
@@ -52,11 +53,12 @@ def chat(
     api_key: Annotated[str | None, typer.Option(envvar="OPENAI_API_KEY", show_envvar=True)] = None,
     think: Annotated[bool, typer.Option(help="Let the model think first.")] = False,
     system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
+    decoding: Annotated[Decoding | None, typer.Option(help="Default: the server's.", case_sensitive=False)] = None,
 ) -> None:
     """Chat in the terminal, and watch each canvas sharpen."""
     from serve_app.terminal.chat import Chat
 
-    raise typer.Exit(Chat(url, api_key, think, system, Console()).run())
+    raise typer.Exit(Chat(url, api_key, think, system, Console(), decoding).run())
 
 
 @app.command(context_settings=_PASS_THROUGH)

@@ -10,6 +10,7 @@ export function requestOf(messages, fields) {
   for (const name of NUMBERS) {
     if (fields[name].value !== "") body[name] = Number(fields[name].value);
   }
+  if (fields.decoding.value) body.decoding = fields.decoding.value;
   if (fields.enable_thinking.checked) body.enable_thinking = true;
   const tools = parsed(fields.tools, "The tools are");
   if (tools) body.tools = [tools].flat();

@@ -119,7 +119,8 @@ function clear() {
   $("prompt").focus();
 }
 
-function suggest({ prompt, think = false, tools }) {
+function suggest({ prompt, think = false, tools, decoding }) {
+  if (decoding) fields.decoding.value = decoding;
   fields.enable_thinking.checked = think;
   fields.tools.value = tools ? JSON.stringify(tools) : "";
   $("prompt").value = prompt;

@@ -2,6 +2,7 @@
 
 import { element } from "./dom.js";
 import { Painting } from "./painting.js";
+import { showPasses } from "./passes.js";
 
 export class Reply {
   message = { role: "assistant", content: "" };
@@ -18,6 +19,7 @@ export class Reply {
   take(chunk) {
     const { delta, finish_reason } = chunk.choices[0];
     if (chunk.draft) this.painting.add(chunk.draft);
+    if (chunk.passes) showPasses(this.#part(".passes"), chunk.passes);
     if (delta.reasoning_content) {
       this.message.reasoning_content = (this.message.reasoning_content ?? "") + delta.reasoning_content;
       this.#part(".reasoning").hidden = false;
@@ -67,9 +69,11 @@ export class Reply {
 
 function statsOf(timings) {
   const counted = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
+  const blocks = timings.blocks ? `${counted(timings.blocks, "block")}, ` : "";
   return [
     `${Math.round(timings.predicted_per_second)} tokens/s`,
-    `${counted(timings.predicted_n, "token")} in ${counted(timings.blocks, "block")}, ${counted(timings.steps, "step")}`,
+    `${counted(timings.predicted_n, "token")} in ${blocks}${counted(timings.steps, "step")}`,
+    ...(timings.draft_n ? [`${timings.draft_n_accepted} of ${timings.draft_n} drafted tokens kept`] : []),
     `${timings.cache_n} of ${timings.cache_n + timings.prompt_n} prompt tokens cached`,
     ...(timings.repairs ? [counted(timings.repairs, "repair")] : []),
   ].join(" · ");

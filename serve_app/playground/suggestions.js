@@ -8,6 +8,8 @@ const WEATHER = {
 
 export const SUGGESTIONS = [
   { prompt: "Who are you?" },
+  { prompt: "Paint me a picture", decoding: "diffusion" },
+  { prompt: "Describe yourself in JSON", decoding: "causal" },
   { prompt: "How do you write?", think: true },
   { prompt: "Repeat: paint it all at once" },
   { prompt: "What is the weather in Lisbon?", tools: [{ type: "function", function: WEATHER }] },

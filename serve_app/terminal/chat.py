@@ -1,8 +1,9 @@
-"""A terminal client that shows the canvas as it is denoised."""
+"""A terminal client that shows the canvas as it is denoised, or the drafts that causal decoding keeps."""
 
 import json
 import re
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator
 
 import httpx
 from rich.console import Console, Group
@@ -10,10 +11,13 @@ from rich.live import Live
 from rich.panel import Panel
 from rich.text import Text
 
+from serve_app.blocks import Decoding
 from serve_app.conversation import JsonObject
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # The model must not drive the terminal.
 _LIVE_TAIL = 600  # characters of finished text that stay above the canvas
+_LIVE_PASSES = 60
+_SHOWN_DROPPED = 6
 
 
 class ServerError(Exception):
@@ -21,11 +25,19 @@ class ServerError(Exception):
 
 
 class Chat:
-    def __init__(self, url: str, api_key: str | None, think: bool, system: str | None, console: Console) -> None:
+    def __init__(
+        self,
+        url: str,
+        api_key: str | None,
+        think: bool,
+        system: str | None,
+        console: Console,
+        decoding: Decoding | None = None,
+    ) -> None:
         headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
         timeout = httpx.Timeout(120, connect=5)
         self._client = httpx.Client(base_url=url.rstrip("/").removesuffix("/v1"), headers=headers, timeout=timeout)
-        self._think, self._console = think, console
+        self._think, self._console, self._decoding = think, console, decoding
         self._opening = [{"role": "system", "content": system}] if system else []
         self._messages = list(self._opening)
 
@@ -33,7 +45,8 @@ class Chat:
         """The exit status: whether the last request worked."""
         console, status = self._console, 0
         if console.is_terminal:
-            console.print("/think switches thinking, /clear starts afresh, Ctrl-D leaves.", style="dim")
+            switches = "/think switches thinking, /causal and /diffusion the decoding"
+            console.print(f"{switches}. /clear starts afresh, Ctrl-D leaves.", style="dim")
         while True:
             try:
                 line = console.input("[bold]> [/]").strip()
@@ -45,12 +58,16 @@ class Chat:
             elif line == "/think":
                 self._think = not self._think
                 console.print(f"Thinking is {'on' if self._think else 'off'}.", style="dim")
+            elif line in ("/causal", "/diffusion"):
+                self._decoding = "causal" if line == "/causal" else "diffusion"
+                console.print(f"Decoding is {self._decoding}.", style="dim")
             elif line:
                 status = self._ask(line)
 
     def _ask(self, question: str) -> int:
         messages = [*self._messages, {"role": "user", "content": question}]
         thought, answer, timings, problem = "", "", None, None
+        passes: deque[JsonObject] = deque(maxlen=_LIVE_PASSES)
         try:
             with Live(console=self._console, transient=True, auto_refresh=False) as live:
                 for chunk in self._chunks(messages):
@@ -58,7 +75,9 @@ class Chat:
                     thought += delta.get("reasoning", "")
                     answer += delta.get("content", "")
                     timings = chunk.get("timings")
+                    passes += chunk.get("passes", [])
                     canvas = [draw_canvas(chunk["draft"])] if "draft" in chunk else []
+                    canvas += [draw_passes(passes)] if passes else []
                     live.update(Group(_plain((answer or thought)[-_LIVE_TAIL:]), *canvas), refresh=True)
         except KeyboardInterrupt:
             pass  # It stops this reply, not the chat.
@@ -66,6 +85,8 @@ class Chat:
             problem = f"No answer from {self._client.base_url}: {error}. Is `easel serve` running?"
         except ServerError as error:
             problem = str(error)
+        if any(each["draft"] for each in passes):
+            self._console.print(draw_passes(passes))
         for text, style in ((thought.strip(), "dim italic"), (answer, ""), (problem, "red"), (_speed(timings), "dim")):
             if text:
                 self._console.print(_plain(text, style), soft_wrap=True)
@@ -76,6 +97,7 @@ class Chat:
     def _chunks(self, messages: list[dict[str, str]]) -> Iterator[JsonObject]:
         options = {"include_drafts": self._console.is_terminal}
         body = {"messages": messages, "enable_thinking": self._think, "stream": True, "stream_options": options}
+        body |= {"decoding": self._decoding} if self._decoding else {}
         with self._client.stream("POST", "/v1/chat/completions", json=body) as response:
             if response.is_error:
                 response.read()
@@ -93,8 +115,23 @@ def draw_canvas(draft: JsonObject) -> Panel:
     text = Text()
     for piece, confidence, accepted in zip(draft["tokens"], draft["confidence"], draft["accepted"], strict=True):
         style = "green" if accepted else "yellow" if confidence >= 0.5 else "dim red"
-        text.append(_plain(piece.replace("\n", "↵") or "·", style))
+        text.append(_cell(piece, style))
     return Panel(text, title=f"block {draft['block'] + 1}, step {draft['step']}", title_align="left")
+
+
+def draw_passes(passes: Iterable[JsonObject]) -> Panel:
+    text = Text()
+    for each in passes:
+        kept, dropped = each["draft"][: each["kept"]], each["draft"][each["kept"] :][:_SHOWN_DROPPED]
+        for pieces, style in ((kept, "green"), (dropped, "red strike"), ([each["written"]], "underline")):
+            for piece in pieces:
+                text.append(_cell(piece, style))
+    legend = "[green]drafted and kept[/], [red strike]dropped[/], [underline]written by a pass[/]"
+    return Panel(text, title=legend, title_align="left")
+
+
+def _cell(piece: str, style: str) -> Text:
+    return _plain(piece.replace("\n", "↵") or "·", style)
 
 
 def _plain(text: str, style: str = "") -> Text:
@@ -104,4 +141,7 @@ def _plain(text: str, style: str = "") -> Text:
 def _speed(timings: JsonObject | None) -> str:
     if not timings:
         return ""
-    return f"{timings['predicted_n']} tokens, {timings['steps']} steps, {timings['predicted_per_second']:.0f} tokens/s"
+    counts = [f"{timings['predicted_n']} tokens", f"{timings['steps']} steps"]
+    if timings.get("draft_n"):
+        counts.append(f"{timings['draft_n_accepted']} of {timings['draft_n']} drafted tokens kept")
+    return ", ".join([*counts, f"{timings['predicted_per_second']:.0f} tokens/s"])

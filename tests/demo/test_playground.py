@@ -99,7 +99,7 @@ def test_stop_schema_and_curl(visit, demo, demo_engine):
     page.get_by_label("Step limit").fill("256")
     page.get_by_label("Stop at entropy").fill("0")
     say(page, "Tell me a story")
-    expect(page.locator(".canvas")).to_be_visible()
+    expect(page.locator(".painting .canvas")).to_be_visible()
     page.keyboard.press("Escape")
     expect(page.locator(".stats")).to_have_text("Stopped.")
     eventually(lambda: not demo_engine.core.busy)
@@ -136,3 +136,18 @@ def test_output_is_never_markup_and_keys_and_images_are_sent(visit, scripted):
     assert page.locator("#log script, .reply img").count() == 0
     assert page.evaluate("window.ran") is None
     assert len(scripted.model.jobs[0].images) == 1
+
+
+def test_causal_decoding_shows_the_drafts_that_it_kept(visit, demo, tmp_path):
+    page = visit(demo)
+    page.get_by_label("Temperature").fill("0")
+    page.get_by_role("button", name=lessons.PROFILE_PROMPT).click()
+    expect(page.locator(".stats")).to_contain_text("drafted tokens kept")
+    shown = page.locator(".passes .canvas :is(.kept, .written)").all_text_contents()
+    assert "".join(shown).replace("·", "") == lessons.PROFILE
+    expect(page.locator(".stats")).to_contain_text(f"· {page.locator('.canvas .kept').count()} of ")
+    expect(page.locator(".painting")).to_be_hidden()
+    page.screenshot(path=tmp_path / "causal.png")
+    page.get_by_label("Decoding").select_option("diffusion")
+    say(page, "Hello")
+    expect(page.locator(".painting").last).to_be_visible()

@@ -30,6 +30,16 @@ def test_chat_draws_the_canvas_on_a_terminal(demo, monkeypatch):
     assert "block 1, step 1" in screen.getvalue()
 
 
+def test_chat_switches_decoding_and_shows_the_kept_drafts(demo, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.StringIO(f"/causal\n{lessons.PROFILE_PROMPT}\n"))
+    screen = io.StringIO()
+    Chat(demo.url, None, False, None, Console(file=screen, force_terminal=True, _environ={"TERM": "xterm"})).run()
+    assert all(text in screen.getvalue() for text in ("drafted and kept", "drafted tokens kept"))
+    CliRunner().invoke(app, ["chat", "--url", demo.url, "--decoding", "causal"], input="Hello\n/diffusion\nHello\n")
+    eventually(lambda: len(demo.exchanges) == 3)
+    assert [bool(each.tallies[0].block_steps) for each in demo.exchanges] == [False, False, True]
+
+
 def test_chat_says_when_there_is_no_server():
     with closed_port() as port:
         result = CliRunner().invoke(app, ["chat", "--url", f"http://127.0.0.1:{port}"], input="Hello\n")
