@@ -18,7 +18,7 @@ from serve_app.tools.contestants import Easel, random_job, seconds
 from serve_app.tools.report import Row
 from serve_app.tools.workbench import BATCH
 
-REPLY_TOKENS = 512
+REPLY_TOKENS = 256
 _WEATHER = Tool("get_weather", "", {"type": "object", "properties": {"city": {"type": "string"}}})
 _STRUCTURED = {"json": ("Describe yourself in JSON", []), "call": ("What is the weather in Lisbon?", [_WEATHER])}
 
@@ -28,7 +28,7 @@ def causal_rows(easel: Easel, context: int, repeats: int) -> Iterator[Row]:
     costs = easel.core.costs = measure_costs(easel.core)
     yield {"scenario": "costs", "longest_draft": costs.causal_passes[-1], "canvas_step": costs.canvas_step}
     for batch in (1, BATCH):
-        jobs = [replace(_job(context, seed), max_tokens=REPLY_TOKENS // 8, draft_sources=()) for seed in range(batch)]
+        jobs = [replace(_job(context, seed), max_tokens=REPLY_TOKENS // 16, draft_sources=()) for seed in range(batch)]
         taken = statistics.median(_write(easel, jobs)[0] for _ in range(repeats))
         speed = batch * jobs[0].max_tokens / taken
         yield {"scenario": "causal", "context": context, "batch": batch, "tokens_per_s": speed}

@@ -83,7 +83,7 @@ def small_benchmark(monkeypatch, tmp_path):
     monkeypatch.setattr(shapes, "_WIDTHS", dict.fromkeys(shapes._WIDTHS, 512))
     monkeypatch.setattr(shapes, "CANVAS", 32)
     monkeypatch.setattr(shapes, "PUBLISHED_VOCABULARY", 2**14)
-    monkeypatch.setattr(causal, "REPLY_TOKENS", 16)
+    monkeypatch.setattr(causal, "REPLY_TOKENS", 32)
     monkeypatch.setattr(scenarios, "_SYSTEM_PROMPT", 100)
     monkeypatch.setattr(scenarios, "_LONG_PROMPTS", (200,))
     monkeypatch.setattr(scenarios, "_CLIENTS", [(5, 2), (9, 1)])

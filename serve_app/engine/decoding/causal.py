@@ -96,8 +96,8 @@ class CausalDecoder:
         canvas.advance(output)
         guess = self._before_stop(canvas.best[1:])
         confidence = canvas.confidence[1 : len(guess) + 1]
-        if canvas.done or (confidence >= SURE).all():
-            likely = int(np.cumprod(confidence >= _WORTH_DRAFTING).sum())
+        likely = int(np.cumprod(confidence >= _WORTH_DRAFTING).sum())
+        if canvas.done or (confidence >= SURE).all() or (canvas.steps > 1 and not likely):
             self._drafter.take_canvas(guess[:likely], canvas.steps)
             self._canvas, self._step = None, self._next_step()
         return Progress()

@@ -15,7 +15,7 @@ from serve_app.engine.decoding.matching import ALIGNED, Guess, longest_matches
 
 _MEMORY = 0.8  # the share of a record that outlasts a miss
 # In passes of one token: what canvases may lose at first, and for each token written.
-_FIRST_CREDIT, _CREDIT_PER_TOKEN = 6.0, 0.02
+_FIRST_CREDIT, _CREDIT_PER_TOKEN = 10.0, 0.02
 _MOST_CREDIT = 12  # canvas steps, so that a good stretch does not pay for a long bad one
 _GOOD_SPEEDUP = 2  # Copying that is this fast needs no canvas.
 
@@ -77,7 +77,7 @@ class Drafter:
         best, cost = self.best, self._costs.canvas_step
         if best and (best.speedup >= _GOOD_SPEEDUP or (best.aligned and best.source != "context")):
             return False
-        return "canvas" in self._sources and self._credit >= cost and room > 4 * cost
+        return "canvas" in self._sources and self._credit >= 2 * cost and room > 4 * cost
 
     def take_canvas(self, tokens: list[int], steps: int) -> None:
         self._credit -= steps * self._costs.canvas_step

@@ -38,7 +38,8 @@ class BatchedExperts(Experts):
 def _groups(counts: list[int], members: range, size: int) -> Iterator[Group]:
     """Halves the experts until each group is small, and so even that padding wastes little."""
     own = counts[members.start : members.stop]
-    if len(members) > size or max(own) * len(own) > 1.25 * sum(own) + _FREE_PADDING:
+    is_mostly_idle = 0 < sum(own) < len(own)  # as for one causal token. An idle expert's weights are read too.
+    if len(members) > size or is_mostly_idle or max(own) * len(own) > 1.25 * sum(own) + _FREE_PADDING:
         yield from _groups(counts, members[: len(members) // 2], size)
         yield from _groups(counts, members[len(members) // 2 :], size)
     elif any(own):

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
+from functools import cache
 from itertools import islice
 from typing import NamedTuple
 
@@ -10,9 +11,11 @@ import torch
 from torch import Tensor
 
 from serve_app.blocks import Sampling
-from serve_app.engine.kernels.sampler import LOWEST_TEMPERATURE, draw
+from serve_app.engine.kernels.sampler import LOWEST_TEMPERATURE
 from serve_app.engine.model.head import TILE_ROWS, Head
 from serve_app.engine.model.step import Adjustments, TokenInput
+
+_NOISE_PLACES = 2**20
 
 
 class _Piece(NamedTuple):
@@ -67,8 +70,20 @@ def _choose(logits: Tensor, step: TokenInput, rows: slice) -> Tensor:
     peak, tokens = logits.max(dim=-1)
     if step.sampling.temperature:
         probs = logits.sub_(peak[:, None]).div_(max(step.sampling.temperature, LOWEST_TEMPERATURE)).exp_()
-        tokens = draw(_truncate(probs, step.sampling), _beside(logits, step.uniforms[rows]))
+        places = _beside(logits, (step.uniforms[rows] * _NOISE_PLACES).astype(np.int64))
+        tokens = _truncate(probs, step.sampling).div_(_noise(logits.shape[1], logits.device)[places]).argmax(dim=-1)
     return tokens.where(peak.isfinite(), -1)
+
+
+@cache
+def _noise(vocabulary_size: int, device: torch.device) -> Tensor:
+    """[places, vocabulary]: overlapping rows of exponential noise. The largest probability over its noise is a draw.
+
+    Rounding then changes a token only in a near tie. A search of the cumulative sum would add up every token's
+    rounding, and in a flat distribution land on a neighbour whenever a pass had another number of rows.
+    """
+    noise = np.random.RandomState(0).standard_exponential(_NOISE_PLACES + vocabulary_size).astype(np.float32)
+    return torch.from_numpy(noise).to(device).unfold(0, vocabulary_size, 1)
 
 
 def _adjust(logits: Tensor, changes: Adjustments, rows: slice) -> None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import sys
 from array import array
 from collections.abc import Iterable, Iterator
 
@@ -29,7 +30,7 @@ class Request:
         # A causal pass predicts from its last token, so that one cannot come from the cache.
         reusable = len(job.tokens) - (job.decoding == "causal")
         self.branch_keys = list(self.prefix_keys(min(point, reusable) for point in job.branch_points))
-        self.longest_draft = len(job.tokens) + job.max_tokens  # until a pass runs out of memory
+        self.longest_draft = sys.maxsize  # until a pass runs out of memory
         self.progress_key: PrefixKey | None = None  # of what it left in the prefix cache when it was preempted
         self.encoded = 0  # how many of its tokens are in the cache
         self.checked = 0  # how many after those its last pass has cached as a draft
