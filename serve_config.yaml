@@ -66,6 +66,10 @@ applications:
       # A looser confidence_threshold for a canvas's 12th step and later ones, such as 0.05. Unset: none.
       late_confidence_threshold: null
 
+      # What happens when the model stops before its answer meets a schema: finish makes it go on, and fail gives an
+      # error. A request may choose for itself.
+      on_incomplete: "finish"
+
       # auto takes the CPU only for a checkpoint under 2 billion parameters on a cluster with no GPU.
       device: "auto"
 

@@ -22,7 +22,8 @@ class RequestMetrics:
         self._drafts = Counter("easel_draft_tokens", "Tokens. The accepted are among the drafted.", ("kind",))
         self._mends = {
             "repairs": Counter("easel_repairs", "Tokens replaced to fit a grammar."),
-            "retries": Counter("easel_retries", "Empty answers that were generated again."),
+            "endings": Counter("easel_endings", "Answers that were ended for a model that would not go on."),
+            "retries": Counter("easel_retries", "Empty or invalid answers that were generated again."),
             "resumes": Counter("easel_resumes", "Requests that went on after losing a replica."),
         }
 

@@ -60,6 +60,7 @@ class Constraint:
     closers: tuple[int, ...] = ()  # special tokens that end a string or a call
     patterns: tuple[str, ...] = ()  # regexes of what strings may have to contain
     signpost: int | None = None  # the grammar allows it before what it requires; it is never written
+    fails_if_incomplete: bool = False  # if the model stops before the grammar allows it to
 
 
 @dataclass(frozen=True)
@@ -108,6 +109,8 @@ class Job:
     prediction: tuple[int, ...] = ()
     seed_canvas: SeedCanvas | None = None
     read_only: bool = False  # The reply is one canvas, stop tokens and all.
+    min_tokens: int = 0  # of the whole reply, before a stop token may come
+    ignore_eos: bool = False
     branches: tuple[Branch, ...] = ()  # With any, the reply is one block with a token and a score for each.
 
 
@@ -173,6 +176,7 @@ class Block:
     finish: Literal["stop", "length"] | None = None
     prefill: Prefill | None = None  # on a job's first block
     repairs: int = 0
+    endings: int = 0  # times that the grammar's shortest ending was written for a model that would not go on
     scores: list[Score] | None = None  # one for each token
     prompt_scores: list[Score] | None = None  # on a job's first block, for each token of the prompt but the first
     # A causal block is whatever has been written since the last, so neighbours can be joined.
@@ -181,7 +185,15 @@ class Block:
     checks: tuple[Check, ...] = ()  # if the client wants to see drafts
 
     def joined(self, later: "Block") -> "Block":
-        sums = ("tokens", "steps", "elapsed_ms", "draft_counts", "checks", *["scores"] * (self.scores is not None))
+        sums = (
+            "tokens",
+            "steps",
+            "elapsed_ms",
+            "endings",
+            "draft_counts",
+            "checks",
+            *["scores"] * (self.scores is not None),
+        )
         return replace(self, finish=later.finish, **{name: getattr(self, name) + getattr(later, name) for name in sums})
 
 

@@ -10,6 +10,7 @@ from serve_app.blocks import Decoding, DraftSource, Sampling, SeedCanvas
 
 JsonObject = dict[str, Any]
 Role = Literal["system", "user", "assistant", "tool"]
+OnIncomplete = Literal["finish", "fail"]
 FREE_TEXT = "input"  # the one argument of a free-text tool
 
 
@@ -20,6 +21,7 @@ def new_id(prefix: str) -> str:
 @dataclass(frozen=True)
 class Text:
     text: str
+    refusal: str | None = None  # if it stands for a file that cannot be shown: what to say while that file is new
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ class ToolResult:
 
 
 @dataclass(frozen=True)
-class InputGrammar:
+class TextGrammar:
     syntax: Literal["lark", "regex"]
     definition: str
 
@@ -84,10 +86,10 @@ class Tool:
     description: str = ""
     parameters: JsonObject = field(default_factory=dict)
     strict: bool = False
-    input_grammar: InputGrammar | None = None  # of a free-text tool
+    input_grammar: TextGrammar | None = None  # of a free-text tool
 
     @classmethod
-    def free_text(cls, name: str, description: str, grammar: InputGrammar | None) -> "Tool":
+    def free_text(cls, name: str, description: str, grammar: TextGrammar | None) -> "Tool":
         """The model knows only functions, so such a tool is a function of one string."""
         form = {"description": f"Must match this {grammar.syntax} grammar:\n{grammar.definition}"} if grammar else {}
         parameters = {"properties": {FREE_TEXT: {"type": "string", **form}}, "required": [FREE_TEXT]}
@@ -117,6 +119,11 @@ class ToolChoice:
     mode: Literal["auto", "none", "required"] = "auto"
     names: Sequence[str] | None = None  # if only some tools may be called
     parallel: bool = True
+    is_named: bool = False  # One call is forced, and `names` restricts no later one.
+
+    @classmethod
+    def named(cls, name: str) -> "ToolChoice":
+        return cls("required", [name], parallel=False, is_named=True)
 
 
 @dataclass(frozen=True)
@@ -127,6 +134,16 @@ class Conversation:
     continue_final_message: bool = False
     tool_choice: ToolChoice = ToolChoice()
     answer_schema: JsonObject | None = None
+    answer_grammar: TextGrammar | None = None
+
+    @property
+    def has_answer_form(self) -> bool:
+        return self.answer_schema is not None or self.answer_grammar is not None
+
+    @property
+    def is_demanding(self) -> bool:
+        """Whether free text will not do."""
+        return self.has_answer_form or self.tool_choice.mode == "required"
 
     @property
     def parts(self) -> list[Part]:
@@ -151,8 +168,8 @@ class Conversation:
 
     @property
     def images(self) -> list[Image]:
-        in_results = [image for part in self.parts if isinstance(part, ToolResult) for image in part.images]
-        return [*(part for part in self.parts if isinstance(part, Image)), *in_results]
+        shown = (each for part in self.parts for each in (part.images if isinstance(part, ToolResult) else [part]))
+        return [each for each in shown if isinstance(each, Image)]
 
 
 @dataclass(frozen=True)
@@ -185,6 +202,10 @@ class Options:
     scores_every_token: bool = False  # and not only those of the answer's text
     seed_canvas: SeedCanvas | None = None
     read_only: bool = False
+    min_tokens: int = 0
+    ignore_eos: bool = False
+    on_incomplete: OnIncomplete | None = None
+    streams: bool = False  # If not, the client has seen nothing until the reply is whole.
 
 
 @dataclass(frozen=True)

@@ -47,6 +47,21 @@ class NanLogits(GenerationFailed):
         super().__init__("The model's logits were NaN. If dtype is float16, use bfloat16; else check the weights.")
 
 
+class InvalidOutput(RequestError):
+    """The model did not write what the request demands. It is no 5xx, since SDKs would repeat that unasked."""
+
+    status = 422
+    code = "invalid_output"
+
+
+class IncompleteOutput(InvalidOutput):
+    code = "incomplete_output"
+
+
+class PreviousResponseNotFound(InvalidRequest):
+    code = "previous_response_not_found"
+
+
 class Unavailable(RequestError):
     status = 503
     code = "unavailable"

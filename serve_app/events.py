@@ -118,6 +118,7 @@ class Waiting:
 
 _SUMMED = (
     *("completion_tokens", "reasoning_tokens", "steps", "unconverged_blocks", "repairs", "retries", "resumes"),
+    "endings",
     *("drafted_tokens", "accepted_tokens", "prediction_tokens", "accepted_prediction_tokens"),
 )
 
@@ -140,6 +141,7 @@ class Tally:
     accepted_prediction_tokens: int = 0
     unconverged_blocks: int = 0
     repairs: int = 0
+    endings: int = 0
     retries: int = 0
     resumes: int = 0
     searches: int = 0
@@ -155,6 +157,7 @@ class Tally:
         self.predicted_ms += block.elapsed_ms
         self.unconverged_blocks += not block.converged
         self.repairs += block.repairs
+        self.endings += block.endings
         self.drafted_tokens += block.draft_counts.drafted
         self.accepted_tokens += block.draft_counts.accepted
         self.accepted_prediction_tokens += block.draft_counts.predicted
@@ -192,6 +195,7 @@ class Tally:
             "steps": self.steps,
             "unconverged_blocks": self.unconverged_blocks,
             "repairs": self.repairs,
+            "endings": self.endings,
             "retries": self.retries,
             "resumes": self.resumes,
         }

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints, model_validator
 
 from serve_app.blocks import DRAFT_SOURCES, Decoding, DraftSource
+from serve_app.conversation import OnIncomplete
 
 
 def _listed(value: Any) -> Any:
@@ -78,6 +79,9 @@ class Settings(BaseModel):
     """Where causal decoding may take drafts from. They change its speed, never its reply. `[]` turns them off."""
     late_confidence_threshold: float | None = Field(None, ge=0, le=100)
     """A looser `confidence_threshold` for a canvas's 12th step and later ones, such as 0.05. Unset: none."""
+    on_incomplete: Annotated[OnIncomplete, BeforeValidator(_lower_case)] = "finish"
+    """What happens when the model stops before its answer meets a schema: `finish` makes it go on, and `fail` gives
+    an error. A request may choose for itself."""
 
     device: Literal["auto", "cuda", "cpu"] = "auto"
     """`auto` takes the CPU only for a checkpoint under 2 billion parameters on a cluster with no GPU."""

@@ -15,6 +15,7 @@ from pydantic_core import ErrorDetails
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect
 
+from serve_app.api.ignored_fields import log_ignored
 from serve_app.conversation import JsonObject
 from serve_app.errors import BodyTooLarge, InvalidRequest
 from serve_app.unicode import well_formed
@@ -39,7 +40,7 @@ class InvalidFields(InvalidRequest):
 
 async def read_body(request: Request, schema: type[Schema]) -> Schema:
     charset, body = _charset(request), await _read_bytes(request)
-    return await asyncio.to_thread(lambda: validate(schema, _parse(body, charset)))
+    return await asyncio.to_thread(_read_json, schema, body, charset)
 
 
 async def read_body_with_parts(
@@ -54,7 +55,13 @@ async def read_body_with_parts(
     parts = await _read_parts(request)
     if "request" not in parts:
         raise InvalidRequest("A multipart body needs its JSON in a part named `request`.")
-    return await asyncio.to_thread(lambda: validate(schema, _parse(parts["request"], None))), parts
+    return await asyncio.to_thread(_read_json, schema, parts["request"], None), parts
+
+
+def _read_json(schema: type[Schema], body: bytes, charset: str | None) -> Schema:
+    value = _parse(body, charset)
+    log_ignored(schema, value)
+    return validate(schema, value)
 
 
 def validate(schema: type[Schema], value: Any) -> Schema:

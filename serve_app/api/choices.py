@@ -6,11 +6,12 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, S
 
 from starlette.responses import Response
 
+from serve_app.api.choices_schema import ChoicesRequest
 from serve_app.api.exchange import Exchange
 from serve_app.api.failures import openai_envelope
 from serve_app.api.sse import DONE, data_frame, event_stream
 from serve_app.conversation import JsonObject, new_id
-from serve_app.events import Event, Finished, Tally, Waiting
+from serve_app.events import Event, Finished, Started, Tally, Waiting
 from serve_app.generation.plan import Plan
 
 IndexedEvents = AsyncIterator[tuple[int, Event]]
@@ -43,17 +44,30 @@ class Choices:
         )
 
     async def chunks(
-        self, events: IndexedEvents, kind: str, write: Callable[[int, Event], Iterable[JsonObject]], with_usage: bool
+        self,
+        events: IndexedEvents,
+        kind: str,
+        write: Callable[[int, Event], Iterable[JsonObject]],
+        request: ChoicesRequest,
     ) -> AsyncIterator[JsonObject | None]:
         """`write` gives the fields of the chunks for one event."""
+        wishes = request.stream_options
+        with_usage = wishes.include_usage or wishes.continuous_usage_stats or not request.stream
         heading = self.heading | {"object": kind} | ({"usage": None} if with_usage else {})
-        unfinished = len(self.plans)
+        unfinished, openings = len(self.plans), dict[int, list[JsonObject]]()
         async for index, event in events:
             unfinished -= isinstance(event, Finished)
+            written = list(write(index, event))
             if isinstance(event, Waiting):
                 yield None
-            for fields in write(index, event):
-                yield heading | fields | ({} if unfinished else {"timings": self._tally.timings})
+            elif isinstance(event, Started) and not wishes.include_drafts:
+                openings[index] = written  # Benchmarks take any chunk with choices for the first token.
+            elif written:
+                totals = {"usage": _usage(self._tally)} if wishes.continuous_usage_stats else {}
+                for fields in openings.pop(index, []):
+                    yield heading | fields | totals
+                for fields in written:
+                    yield heading | fields | totals | ({} if unfinished else {"timings": self._tally.timings})
         if with_usage:
             yield heading | {"choices": [], "usage": _usage(self._tally), "timings": self._tally.timings}
 

@@ -72,10 +72,6 @@ class ChoicesRequest(SampledRequest):
     vllm_xargs: VllmExtras = VllmExtras()
 
     @property
-    def with_usage(self) -> bool:
-        return self.stream_options.include_usage or not self.stream
-
-    @property
     def sampling(self) -> Sampling:
         return replace(
             super().sampling,

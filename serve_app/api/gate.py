@@ -14,7 +14,7 @@ from serve_app.api.failures import as_request_error, error_response
 from serve_app.api.keys import Keys
 from serve_app.api.service import Service
 from serve_app.conversation import new_id
-from serve_app.errors import RequestError, UpgradeRequired
+from serve_app.errors import InvalidOutput, RequestError, UpgradeRequired
 from serve_app.events import Tally
 
 logger = logging.getLogger(__name__)
@@ -44,6 +44,10 @@ class Gate:
             finally:
                 self._observe(exchange)
                 logger.info("%s", _log_line(exchange))
+                if any(tally.endings for tally in exchange.tallies):
+                    logger.warning(
+                        "id=%s got the shortest valid ending, with values that the model did not write", exchange.id
+                    )
 
     def _open(self, scope: Scope) -> Exchange:
         # Ray's proxy makes an id for a request that brings none, and sends it back itself.
@@ -68,6 +72,8 @@ class Gate:
 
 
 def outcome_of(error: RequestError) -> str:
+    if isinstance(error, InvalidOutput):
+        return "failed"
     return "overloaded" if error.status == 429 else "refused" if error.status < 500 else "failed"
 
 
@@ -100,6 +106,7 @@ def _log_line(exchange: Exchange) -> str:
     line = f"id={exchange.id} {exchange.request.method} {route} {ending}"
     if exchange.tallies:
         timings = Tally.of_choices(exchange.tallies).timings
-        shown = ("prompt_n", "cache_n", "predicted_n", "blocks", "steps", "queue_ms", "repairs", "retries", "resumes")
+        mends = ("repairs", "endings", "retries", "resumes")
+        shown = ("prompt_n", "cache_n", "predicted_n", "blocks", "steps", "queue_ms", *mends)
         line += "".join(f" {name}={timings[name]:.0f}" for name in shown if timings[name])
     return line

@@ -1,13 +1,13 @@
 """Pieces that the protocols' request schemas share."""
 
+import json
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, model_validator
 
 from serve_app.blocks import Decoding, DraftSource, Sampling
-from serve_app.conversation import InputGrammar, JsonObject, Options
+from serve_app.conversation import JsonObject, OnIncomplete, Options, TextGrammar
 from serve_app.errors import InvalidRequest
 
 MAX_CHOICES = 16
@@ -65,6 +65,9 @@ class SampledRequest(Wire):
     late_confidence_threshold: float | None = Field(None, ge=0, le=100)
     decoding: Annotated[Decoding, AnyCase] | None = None
     draft_sources: list[Annotated[DraftSource, AnyCase]] | None = None
+    on_incomplete: Annotated[OnIncomplete, AnyCase] | None = None
+    min_tokens: int = Field(0, ge=0)
+    ignore_eos: bool = False
     # Diffusion ignores these, so their ranges are checked once the decoding is known.
     frequency_penalty: float = 0
     presence_penalty: float = 0
@@ -72,8 +75,8 @@ class SampledRequest(Wire):
 
     def options(self, **own: Any) -> Options:
         """With the protocol's `own`."""
-        common = Options(sampling=self.sampling, model=self.model, decoding=self.decoding)
-        return replace(common, draft_sources=self.draft_sources, **own)
+        names = ("sampling", "model", "decoding", "draft_sources", "on_incomplete", "min_tokens", "ignore_eos")
+        return Options(streams=self.stream, **{name: getattr(self, name) for name in names}, **own)
 
     @property
     def sampling(self) -> Sampling:
@@ -95,7 +98,12 @@ class SampledRequest(Wire):
 
 class StreamOptions(Wire):
     include_usage: bool = False
+    continuous_usage_stats: bool = False
     include_drafts: bool = False
+
+
+class TemplateOptions(Wire):
+    enable_thinking: bool | None = None
 
 
 class CustomFormat(Wire):
@@ -104,14 +112,25 @@ class CustomFormat(Wire):
     definition: str = ""
 
     @property
-    def grammar(self) -> InputGrammar | None:
-        return InputGrammar(self.syntax, self.definition) if self.type == "grammar" else None
+    def grammar(self) -> TextGrammar | None:
+        return TextGrammar(self.syntax, self.definition) if self.type == "grammar" else None
 
 
-def answer_schema(kind: str, schema: JsonObject | None, param: str) -> JsonObject | None:
+def answer_schema(kind: str, schema: JsonObject | None, description: str | None, param: str) -> JsonObject | None:
     if kind == "json_schema" and schema is None:
         raise InvalidRequest(f"{param}: the type json_schema needs a schema.", param)
+    if description and schema is not None:
+        schema = schema | {"description": f"{description}\n{schema.get('description') or ''}".strip()}
     return {"text": None, "json_object": {"type": "object"}}.get(kind, schema)
+
+
+def with_examples(description: str, examples: list[Any]) -> str:
+    return description + "".join(f"\nExample input: {json.dumps(each, ensure_ascii=False)}" for each in examples)
+
+
+def has_failed(status: str) -> bool:
+    """Of a tool's result."""
+    return status.lower() in ("failed", "error", "incomplete")
 
 
 def refuse_fields(**given: object) -> None:
@@ -122,4 +141,4 @@ def refuse_fields(**given: object) -> None:
 
 
 def effort_thinks(effort: str) -> bool:
-    return effort not in ("none", "minimal")
+    return effort.lower() not in ("none", "minimal", "off", "false", "disabled")

@@ -101,8 +101,8 @@ class ModelRunner:
     ) -> dict[Request, StepOutput]:
         drawing = {request: (hidden[request], each) for request, each in inputs.items() if isinstance(each, TokenInput)}
         tokens = draw_tokens(head.Head(self._weights), list(drawing.values())) if drawing else []
-        drawn = dict(zip(drawing, tokens, strict=True))
-        return {request: StepOutput(rows, drawn=drawn.get(request, ())) for request, rows in hidden.items()}
+        drawn = {request: zip(*pairs, strict=True) for request, pairs in zip(drawing, tokens, strict=True)}
+        return {request: StepOutput(rows, None, *drawn.get(request, ())) for request, rows in hidden.items()}
 
     def _graph_size(self, spans: Sequence[Span]) -> BatchSize | None:
         """A chunk of a prompt keeps the device busy for longer than its launches take, and so needs no graph."""

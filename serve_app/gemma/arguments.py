@@ -1,223 +1,187 @@
-"""Read a call's arguments: Gemma's own syntax, and the JSON and Python that the model drifts into."""
+"""Every way to read a call's arguments: in Gemma's own syntax, and in the JSON and Python that the model drifts into.
 
-import json
-import math
+This is a chart parser. From each place it keeps the cheapest reading to each end, and whether that had a rival.
+"""
+
 import re
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, cast
 
-from serve_app.conversation import JsonObject
-from serve_app.gemma.argument_types import Expected
-from serve_app.gemma.values import BARE_KEY
-from serve_app.unicode import well_formed
+from serve_app.gemma.argument_types import Expected, type_name
+from serve_app.gemma.readings import MEND, QUOTE, STRAY, Reading, Unreadable, best_to_each_end, better, is_balanced
+from serve_app.gemma.scalars import Bare, Place, scalar_readings, unescaped
 
-QUOTE = "\ud800"  # Stands for the quote token. Decoded text never holds a lone surrogate.
 _MAX_DEPTH = 100
+_MAX_WORK = 60_000  # roughly in readings. It bounds the time of a hopeless search.
+_WRONG_KIND = 2  # the cost of a list or an object where the schema has none, or the reverse
 _CLOSERS = {"{": "}", "[": "]", "(": ")"}
-_KEY = rf"""(?:{QUOTE}[^{QUOTE}]*{QUOTE}|"[^"\n]*"|'[^'\n]*'|{BARE_KEY.pattern})"""
-_NEXT_KEY = re.compile(rf"\s*{_KEY}\s*[:=]")
-_KEY_AND_MARK = re.compile(rf"({_KEY})\s*[:=]")
-_VALUE_END = re.compile(r"\s*(?:[,}\])]|\Z)")
-_NOT_SPACE = re.compile(r"\S")
-_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]{0,999})(\.[0-9]+)?([eE][+-]?[0-9]+)?")
-_WORDS = {"true": True, "false": False, "null": None, "True": True, "False": False, "None": None}
-_ESCAPE = re.compile(r"""(?:\\u[0-9a-fA-F]{4})+|\\["\\/bfnrt]|\\'""")
+_GAP = re.compile(rf"[\s{STRAY}]*")
+_MARK = re.compile(rf"[\s{STRAY}]*[:=]")
+_QUOTED_KEY = re.compile(rf"""{QUOTE}([^{QUOTE}{STRAY}]*){QUOTE}|(["'])((?:\\.|(?!\2)[^\n{QUOTE}{STRAY}])*)\2""")
+_BARE_KEY = re.compile(rf"""[^,:={{}}\[\]()"'\n{QUOTE}{STRAY}]+""")
+# Such as `Price (USD)` and `og:title`.
+_ODD_KEY = re.compile(rf"""[^\s,:{{}}\[("'{QUOTE}{STRAY}][^,:{{}}"\n{QUOTE}{STRAY}]*(?=:)""")
+_KEY_WITH_COLONS = re.compile(r"[\w-]+(?::(?!true|false|null)[A-Za-z_][\w-]*)+(?=:)")
 
 
-class Unreadable(ValueError):
-    pass
+@dataclass(frozen=True, eq=False)
+class _Members:
+    """A container's members so far. Readings that begin alike share them."""
 
-
-def read_arguments(text: str, expected: Expected, closed: bool) -> JsonObject:
-    """Only a call that the model `closed` with its own token may lack its last quote or bracket."""
-    reader = _Reader(text.strip(), closed)
-    if not reader.text and closed:
-        return {}
-    if reader.next not in ("{", "("):
-        raise Unreadable
-    arguments = reader.members(expected, depth=1)
-    if reader.text[reader.at :].strip(" \n\t})];"):
-        raise Unreadable
-    return arguments
-
-
-class _Reader:
-    def __init__(self, text: str, closed: bool) -> None:
-        self.text, self.at, self._closed = text, 0, closed
+    before: "_Members | None"
+    count: int
+    key: str
+    value: Any
 
     @property
-    def next(self) -> str:
-        """The next character that is not a space, or "" at the end."""
-        self.at = _after_space(self.text, self.at)
-        return self.text[self.at : self.at + 1]
+    def pairs(self) -> list[tuple[str, Any]]:
+        pairs, link = [], cast(_Members | None, self)
+        while link:
+            pairs.append((link.key, link.value))
+            link = link.before
+        return pairs[::-1]
 
-    def members(self, expected: Expected, depth: int) -> JsonObject:
-        closer, members = self._open(depth), {}
-        while not self._close(closer):
-            if key := _KEY_AND_MARK.match(self.text, self.at):
-                self.at = key.end()
-                name = _unquoted(key[1])
-                members[name] = self._value(expected.member(name), expected, depth)
-            elif depth == 1 and not members and self.next == "{":  # f({...}) or doubled braces
-                members = self.members(expected, depth + 1)
-            elif closer == ")" and len(expected.keys) == 1 and not members:  # With more, the order is a guess.
-                members[expected.keys[0]] = self._value(expected.member(expected.keys[0]), expected, depth)
-            else:
-                raise Unreadable
-            self._separate(closer)
-        return members
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Members) and self.pairs == other.pairs
 
-    def whole_value(self, expected: Expected) -> Any:
-        read = {"{": self.members, "[": self._items}.get(self.next)
-        value = read(expected, 2) if read else _literal(self.text, Expected())
-        if read and self.next:
-            raise Unreadable
-        return value
 
-    def _items(self, expected: Expected, depth: int) -> list[Any]:
-        closer, items = self._open(depth), []
-        while not self._close(closer):
-            items.append(self._value(expected.item, None, depth))
-            self._separate(closer)
-        return items
+class ArgumentReader:
+    """Unless `mending`, only what is well formed is read. Only a call that was `closed` may have wrong brackets."""
 
-    def _open(self, depth: int) -> str:
+    def __init__(self, text: str, closed: bool, mending: bool) -> None:
+        self._text, self._closed, self._mending = text, closed, mending
+        self._known: dict[tuple[int, Place], list[Reading]] = {}
+        self._work = 0
+
+    def arguments(self, at: int, expected: Expected) -> Iterator[Reading]:
+        at = self.skip(at)
+        opener, inner = self._text[at : at + 1], self.skip(at + 1)
+        if not opener and self._closed:
+            yield Reading({}, at)
+        if opener not in ("{", "("):
+            return
+        yield from self._container(at, expected, True, 1)
+        wrapped = []
+        if self._text.startswith("{", inner):  # f({...}), or doubled braces
+            wrapped = list(self._container(inner, expected, True, 2))
+        elif opener == "(" and len(expected.keys) == 1:  # With more, their order would be a guess.
+            place = Place(expected.member(expected.keys[0]), expected, ")")
+            wrapped = [
+                replace(each, value={expected.keys[0]: each.value})
+                for each in self.values(inner, place, 2)
+                if not each.cost
+            ]
+        for each in wrapped:
+            if self._text.startswith(_CLOSERS[opener], end := self.skip(each.end)):
+                yield replace(each, end=end + 1)
+
+    def values(self, at: int, place: Place, depth: int) -> list[Reading]:
+        at = self.skip(at)
+        if (at, place) not in self._known:
+            self._known[at, place] = best_to_each_end(
+                self._weighed(each, place) for each in self._value(at, place, depth)
+            )
+        return self._known[at, place]
+
+    def skip(self, at: int) -> int:
+        gap = _GAP.match(self._text, at)
+        return max(gap.end(), at) if gap else at
+
+    def _value(self, at: int, place: Place, depth: int) -> Iterator[Reading]:
+        first = self._text[at : at + 1]
+        if first in ("{", "[") or (first == "(" and "array" in place.expected.types):
+            yield from self._container(at, place.expected, first == "{", depth + 1)
+        elif first:
+            yield from scalar_readings(self._text, at, place, self._mending)
+
+    def _weighed(self, reading: Reading, place: Place) -> Reading:
+        if not self._mending:
+            return reading
+        value, types = reading.value, place.expected.types
+        self._spend(1 + len(value.text if isinstance(value, Bare) else value) // 2000)
+        fits = type_name(value) in types if isinstance(value, dict | list) else types - {"object", "array", "null"}
+        return reading if fits or value == Bare("null") else replace(reading, cost=reading.cost + _WRONG_KIND)
+
+    def _container(self, at: int, expected: Expected, is_object: bool, depth: int) -> Iterator[Reading]:
         if depth > _MAX_DEPTH:
             raise Unreadable
-        self.at += 1
-        return _CLOSERS[self.text[self.at - 1]]
+        text, closer = self._text, _CLOSERS[self._text[at]]
+        frontier = {at + 1: Reading(None, at + 1)}
+        while frontier:
+            so_far = frontier.pop(min(frontier))
+            at = self.skip(so_far.end)
+            has_comma = bool(so_far.value) and text.startswith(",", at)
+            at = self.skip(at + has_comma)
+            for end, cost in self._ends(so_far.end, at, closer):
+                value, has_twins = self._gathered(so_far.value, is_object)
+                yield Reading(value, end, so_far.cost + cost, so_far.doubtful or has_twins)
+            if has_comma or not so_far.value or (self._mending and self._is_apart(so_far.end, at)):
+                count = so_far.value.count if so_far.value else 0
+                for key, member in self._members(at, expected, None if is_object else count, closer, depth):
+                    if so_far.value and not has_comma:
+                        member = _after_no_comma(member, key, so_far.value.value, expected)
+                    longer = so_far.then(member, _Members(so_far.value, count + 1, key, member.value))
+                    frontier[longer.end] = better(frontier.get(longer.end), longer)
 
-    def _close(self, closer: str) -> bool:
-        if not self.next and not self._closed:
+    def _ends(self, after_last: int, at: int, closer: str) -> Iterator[tuple[int, int]]:
+        """Where a container may end, and at what cost: at its closer, at another, or with none."""
+        found = self._text[at : at + 1]
+        if found == closer:
+            yield at + 1, 0
+        elif self._mending and self._closed:
+            yield after_last, MEND
+            if found in _CLOSERS.values():
+                yield at + 1, MEND
+
+    def _is_apart(self, end: int, at: int) -> bool:
+        """Whether two values could be told apart without a comma."""
+        return any(each.isspace() or each in f"{QUOTE}\"'{{}}[]" for each in self._text[end - 1 : at + 1])
+
+    def _members(
+        self, at: int, expected: Expected, index: int | None, closer: str, depth: int
+    ) -> Iterator[tuple[str, Reading]]:
+        """Of a list if there is an `index`, and else of an object."""
+        if index is not None:
+            yield from (("", each) for each in self.values(at, Place(expected.item(index), None, closer), depth))
+            return
+        for key in best_to_each_end(self._keys(at, expected)):
+            mark, member = _MARK.match(self._text, key.end), expected.member(key.value)
+            if mark and (member.options or not self._mending):
+                cost = expected.key_cost(key.value) if self._mending else 0
+                for value in self.values(mark.end(), Place(member, expected, closer), depth):
+                    # A mend is trusted only if the schema bears it out.
+                    yield key.value, key.then(replace(value, doubtful=value.doubtful or cost > 0), value.value, cost)
+
+    def _keys(self, at: int, expected: Expected) -> Iterator[Reading]:
+        text = self._text
+        yield from (Reading(key, at + len(key)) for key in expected.keys if key and text.startswith(key, at))
+        if quoted := _QUOTED_KEY.match(text, at):
+            yield Reading(unescaped(quoted[3]) if quoted[2] else quoted[1], quoted.end())
+        elif bare := _BARE_KEY.match(text, at):
+            yield Reading(bare[0].rstrip(), at + len(bare[0].rstrip()))
+        for pattern in (_ODD_KEY, *([] if expected.keys else [_KEY_WITH_COLONS])) if self._mending else ():
+            if (odd := pattern.match(text, at)) and is_balanced(odd[0]):
+                yield Reading(odd[0].rstrip(), at + len(odd[0].rstrip()), MEND)
+
+    def _gathered(self, members: _Members | None, is_object: bool) -> tuple[Any, bool]:
+        """The value, and whether a mend gave a key two values. If the model did, the last counts, as in JSON."""
+        pairs = members.pairs if members else []
+        self._spend(self._mending * (1 + len(pairs) // 100))
+        if not is_object:
+            return [value for _, value in pairs], False
+        gathered = dict(pairs)
+        return gathered, self._mending and any(gathered[key] != value for key, value in pairs)
+
+    def _spend(self, work: int) -> None:
+        self._work += work
+        if self._work > _MAX_WORK:
             raise Unreadable
-        found = self.next in ("", closer) or {self.next, closer} == {"}", ")"}
-        self.at += found and bool(self.next)
-        return found
-
-    def _separate(self, closer: str) -> None:
-        if self.next == ",":
-            self.at += 1
-        elif self.next not in ("", "}", ")", closer) and (closer == "]" or not _NEXT_KEY.match(self.text, self.at)):
-            raise Unreadable
-
-    def _value(self, expected: Expected, owner: Expected | None, depth: int) -> Any:
-        """`owner` is the object that holds the value; None in a list."""
-        if self.next == "{":
-            value: Any = self.members(expected, depth + 1)
-        elif self.next == "[":
-            value = self._items(expected, depth + 1)
-        elif self.next == QUOTE:
-            value = self._token_string(owner, depth)
-        elif self.next in ('"', "'"):
-            value = self._plain_string(owner)
-        elif (value := self._unopened_string(owner)) is None:
-            value = _literal(self._bare(owner), expected)
-        return _coerced(value, expected)
-
-    def _token_string(self, owner: Expected | None, depth: int) -> str:
-        start = self.at + 1
-        end = self.text.find(QUOTE, start)
-        if end >= 0 and _VALUE_END.match(self.text, end + 1):
-            self.at = end + 1
-        elif end >= 0:
-            # Either a comma is missing after it, or this is the next value's opening quote.
-            key = _declared_key(self.text[start:end], owner, r"\s*\Z")
-            end, self.at = (start + key.start(), start + key.start()) if key else (end, end + 1)
-        else:
-            tail = re.search(rf"""(?:[}}\])]\s*){{{depth}}}\Z""", self.text[start:])
-            if not self._closed or not tail or _declared_key(self.text[start:], owner):
-                raise Unreadable
-            end = self.at = start + tail.start()
-            end -= self.text.count('"', start, end) % 2 == 1 and self.text[end - 1] == '"'  # closed by a plain quote
-        return self.text[start:end]
-
-    def _plain_string(self, owner: Expected | None) -> str:
-        """It ends at the first quote that a delimiter follows, so unescaped quotes inside survive."""
-        mark = self.next * 3 if self.text.startswith(self.next * 3, self.at) else self.next
-        start = self.at + len(mark)
-        for found in re.compile(rf"\\[^{QUOTE}]|{mark}|{QUOTE}").finditer(self.text, start):
-            if found[0] in (mark, QUOTE) and self._ends_value(found.end(), owner):
-                self.at = found.end()
-                return _unescaped(self.text[start : found.start()])
-            if found[0] == QUOTE:
-                break
-        raise Unreadable
-
-    def _unopened_string(self, owner: Expected | None) -> str | None:
-        """Text up to a quote token that can only be a closing one."""
-        end = self.text.find(QUOTE, self.at)
-        if end < 0 or not _VALUE_END.match(self.text, end + 1):
-            return None
-        text = self.text[self.at : end]
-        if text.rstrip().endswith((":", "=", "[", "{", ",")) or _declared_key(text, owner):
-            return None
-        if re.match(r"(?:true|false|null|[-0-9.eE+]+)\s*(?:[}\]]|,\s*\S+[:=])", text):  # a whole value comes first
-            return None
-        self.at = end + 1
-        return text
-
-    def _bare(self, owner: Expected | None) -> str:
-        start, nesting = self.at, 0
-        while self.at < len(self.text):
-            character = self.text[self.at]
-            if character == QUOTE:
-                raise Unreadable
-            if not nesting and (character in "}])" or (character in ",\n" and self._ends_value(self.at, owner))):
-                break
-            nesting += (character in _CLOSERS) - (character in "}])")
-            self.at += 1
-        if not (text := self.text[start : self.at].strip()):
-            raise Unreadable
-        return text
-
-    def _ends_value(self, at: int, owner: Expected | None) -> bool:
-        start, at = at, _after_space(self.text, at)
-        if self.text.startswith(",", at):
-            return owner is None or bool(_NEXT_KEY.match(self.text, at + 1) or _VALUE_END.match(self.text, at + 1))
-        if "\n" in self.text[start:at] and owner and _NEXT_KEY.match(self.text, at):
-            return True
-        return at == len(self.text) or (self.text[at] in "}])" and bool(_VALUE_END.match(self.text, at + 1)))
 
 
-def _after_space(text: str, at: int) -> int:
-    found = _NOT_SPACE.search(text, at)
-    return found.start() if found else len(text)
-
-
-def _declared_key(text: str, owner: Expected | None, then: str = "") -> re.Match[str] | None:
-    keys = "|".join(map(re.escape, owner.keys)) if owner else ""
-    return re.search(rf",\s*(?:{keys})\s*[:=]{then}", text) if keys else None
-
-
-def _unquoted(key: str) -> str:
-    return key[1:-1] if key[0] == QUOTE else _unescaped(key[1:-1]) if key[0] in "\"'" else key
-
-
-def _unescaped(text: str) -> str:
-    """An escape that JSON lacks, such as a pattern's \\d, stays as it was written."""
-    text = _ESCAPE.sub(lambda escape: "'" if escape[0] == "\\'" else json.loads(f'"{escape[0]}"'), text)
-    return well_formed(text)
-
-
-def _literal(text: str, expected: Expected) -> Any:
-    value: Any = _WORDS.get(text, text)
-    if number := _NUMBER.fullmatch(text):
-        value = float(text) if number[1] or number[2] else int(text)
-    if isinstance(value, float) and not math.isfinite(value):
-        return text
-    return text if value is not None and expected.allows(str) and not expected.allows(type(value)) else value
-
-
-def _coerced(value: Any, expected: Expected) -> Any:
-    """The same value in the type that the schema wants, where there is only one way to read it."""
-    if value is None or expected.allows(type(value)):
-        return value
-    if isinstance(value, str):
-        try:
-            parsed = _Reader(value.strip(), closed=False).whole_value(expected)
-        except Unreadable:
-            parsed = value
-        if expected.allows(type(parsed)):
-            return parsed
-    elif isinstance(value, dict | list) and expected.allows(str):
-        return json.dumps(value, ensure_ascii=False)
-    return [value] if expected.allows(list) and expected.item.allows(type(value)) else value
+def _after_no_comma(member: Reading, key: str, previous: Any, expected: Expected) -> Reading:
+    # In `input(` `Name:` `)` the quotes are the string's own, and it only looks like the end of one and a key.
+    goes_on = isinstance(previous, str) and (not is_balanced(previous) or previous.endswith((" ", "=")))
+    is_mended_too = not isinstance(member.value, dict | list) and member.cost > (expected.key_cost(key) if key else 0)
+    is_odd = is_mended_too or (" " in key and key not in expected.keys)
+    return replace(member, cost=member.cost + MEND + 3 * goes_on, doubtful=member.doubtful or goes_on or is_odd)

@@ -6,16 +6,22 @@ import math
 import threading
 from typing import Any
 
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image
 
 from serve_app.blocks import DecodedImage
 from serve_app.errors import InvalidRequest
 
 MAX_IMAGE_BYTES = 20 * 2**20
-MAX_IMAGE_PIXELS = 40_000_000
-_FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
+MAX_IMAGE_PIXELS = 64_000_000
+MAX_JPEG_PIXELS = 210_000_000  # A JPEG can be scaled down as it is decoded.
+Image.MAX_IMAGE_PIXELS = None  # Pillow's own limit is lower, and knows nothing of that.
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+_PNG_SIGNATURE, _PNG_NOTES = b"\x89PNG\r\n\x1a\n", (b"iCCP", b"iTXt", b"zTXt", b"tEXt")
+# By EXIF orientation
+_TURNS = {2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM", 5: "TRANSPOSE", 6: "ROTATE_270"}
+_TURNS |= {7: "TRANSVERSE", 8: "ROTATE_90"}
 _PUBLISHED_SETTINGS = {"patch_size": 16, "pooling_kernel_size": 3, "max_soft_tokens": 280, "resample": 3}
-_DECODERS = threading.Semaphore(2)  # A decoded image can take 160 MB.
+_DECODERS = threading.Semaphore(2)  # A decoded image can take 250 MB.
 
 
 def decode(data: bytes, settings: dict[str, Any]) -> DecodedImage:
@@ -42,18 +48,45 @@ def token_grid(width: int, height: int, side: int, most_tokens: int) -> tuple[in
 
 
 def _upright_rgb(data: bytes) -> Image.Image:
-    too_large = InvalidRequest(f"An image may have at most {MAX_IMAGE_PIXELS:,} pixels.")
     try:
-        opened = Image.open(io.BytesIO(data), formats=_FORMATS)  # reads only the header
+        opened = Image.open(io.BytesIO(_without_notes(data)), formats=_FORMATS)  # reads only the header
+        if MAX_IMAGE_PIXELS < opened.width * opened.height <= MAX_JPEG_PIXELS:
+            opened.draft(None, (opened.width // 4, opened.height // 4))  # Other formats ignore this.
         if opened.width * opened.height > MAX_IMAGE_PIXELS:
-            raise too_large
-        image = ImageOps.exif_transpose(opened)
+            raise InvalidRequest(
+                f"An image may have at most {MAX_IMAGE_PIXELS:,} pixels, or {MAX_JPEG_PIXELS:,} as JPEG."
+            )
+        opened.load()
+        image = _upright(opened)
         if image.mode.startswith("I"):  # 16-bit grey, which a plain conversion would clip to white
-            image = image.point(lambda value: value / 257)
+            image = image.convert("I").point(lambda value: value / 257)
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         return image.convert("RGB")
-    except Image.DecompressionBombError:
-        raise too_large from None
-    except (OSError, ValueError, SyntaxError, EOFError):
-        raise InvalidRequest("An image could not be decoded. Send a whole PNG, JPEG, WebP or GIF.") from None
+    except InvalidRequest:
+        raise
+    except Exception:  # Each format's decoder has errors of its own.
+        raise InvalidRequest(
+            "An image could not be decoded. Send a whole PNG, JPEG, WebP, GIF, BMP, TIFF or AVIF."
+        ) from None
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """Pillow's own function also writes the EXIF data anew, and fails on any entry that is damaged."""
+    try:
+        turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # A viewer shows the pixels all the same.
+        turn = None
+    return image.transpose(Image.Transpose[turn]) if turn else image
+
+
+def _without_notes(data: bytes) -> bytes:
+    """Pillow refuses a PNG whose text or colour profile unpacks to over 1 MiB, and we need neither."""
+    if not data.startswith(_PNG_SIGNATURE):
+        return data
+    kept, at = bytearray(_PNG_SIGNATURE), len(_PNG_SIGNATURE)
+    while at < len(data):
+        end = at + 12 + int.from_bytes(data[at : at + 4])
+        kept += b"" if data[at + 4 : at + 8] in _PNG_NOTES else data[at:end]
+        at = end
+    return bytes(kept)

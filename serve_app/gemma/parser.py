@@ -1,18 +1,23 @@
 """Turn the model's tokens into thoughts, text and calls. It reads one token at a time, so blocks cannot matter."""
 
 import codecs
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from serve_app.conversation import Text, Thought, Tool, ToolCall
-from serve_app.gemma.arguments import QUOTE
 from serve_app.gemma.calls import CallReader
+from serve_app.gemma.open_call import OpenCall, OpeningFinder
 from serve_app.gemma.vocabulary import Control, Vocabulary
 
 Fragment = Text | Thought | ToolCall
 _THOUGHT_LABEL = "thought\n"
-_CALL_BREAKERS = (Control.END_CALL, Control.CALL, Control.CHANNEL, Control.END_CHANNEL)
+# After the token that opens a thought, the label need not be exact.
+_ANY_LABEL = re.compile(
+    r"\s*(?:(?i:thoughts?|thinking|analysis|reasoning)[ \t]*(?::\s?|\r?\n|\Z)|thought(?: |(?=[A-Z])))"
+)
+_LONGEST_LABEL = 14
 
 
 class TokenParser(Protocol):
@@ -23,7 +28,7 @@ class TokenParser(Protocol):
     def in_answer(self) -> bool: ...
 
     @property
-    def between_characters(self) -> bool: ...
+    def can_be_interrupted(self) -> bool: ...
 
     def feed(self, token: int) -> Iterator[Fragment]: ...
 
@@ -35,7 +40,7 @@ class RawParser:
     """For raw completions: all is text, control tokens too."""
 
     in_thought = thinking = False
-    in_answer = between_characters = True
+    in_answer = can_be_interrupted = True
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
@@ -66,14 +71,16 @@ class Parser:
         tools: Sequence[Tool],
         thinking: bool,
         in_thought: bool = False,
-        thoughts_may_call: bool = True,
+        calls_are_free: bool = True,
     ) -> None:
+        """Unless `calls_are_free`, a grammar puts each call in its place, and nothing elsewhere is one."""
         self.in_thought = in_thought
         self.thinking = thinking  # If not, a thought is held back: it may turn out to be the answer.
         self._vocabulary, self._calls = vocabulary, CallReader(tools)
-        self._thoughts_may_call = thoughts_may_call
+        self._thoughts_may_call = self._may_be_unopened = calls_are_free
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._call: list[str] | None = None
+        self._call: OpenCall | None = None
+        self._openings = OpeningFinder([tool.name for tool in tools])
         self._held: list[str] = []
         self._pondered = _CallsInThought()
         # A label that is expected next, and how much of it has come. A reply may open with a thought's label alone.
@@ -82,11 +89,12 @@ class Parser:
 
     @property
     def in_answer(self) -> bool:
-        return not self.in_thought and self._call is None and not self._unmarked_thought
+        return not self.in_thought and not (self._call and self._call.is_opened) and not self._unmarked_thought
 
     @property
-    def between_characters(self) -> bool:
-        return not self._decoder.getstate()[0]
+    def can_be_interrupted(self) -> bool:
+        """Not within a character or a call."""
+        return not self._decoder.getstate()[0] and (self._call is None or self._call.is_closed)
 
     def feed(self, token: int) -> Iterator[Fragment]:
         control = self._vocabulary.control(token)
@@ -95,12 +103,10 @@ class Parser:
             return
         yield from self._read_label(self._decoder.decode(b"", final=True))
         yield from self._end_label(closes_thought=control is Control.END_CHANNEL)
+        yield from self._prose(self._openings.flush())
+        if self._call and self._call.ends_at(control, self.in_thought):
+            yield from self._end_call(*self._call.read())
         if self._call is None:
-            yield from self._control(control)
-        elif control is Control.QUOTE:
-            self._call.append(QUOTE)
-        elif control in _CALL_BREAKERS:
-            yield from self._end_call(closed=control is Control.END_CALL)
             yield from self._control(control)
 
     def finish(self, stop_token: int | None) -> Iterator[Fragment]:
@@ -108,10 +114,14 @@ class Parser:
         if not cut:  # The limit may fall inside a character, which is then left out.
             yield from self._read_label(self._decoder.decode(b"", final=True))
         yield from self._end_label(closes_thought=cut and self.in_thought)
-        if self._call is not None and not cut:
-            yield from self._end_call(closed=False)
+        yield from self._prose(self._openings.flush())
+        awaits_result = stop_token == self._vocabulary.id(Control.RESULT)
+        if self._call and not cut:
+            yield from self._end_call(*self._call.read(awaits_result))
+        elif self._call and (self._call.is_closed or not self._call.is_opened):
+            yield from self._end_call(*self._call.read_at_limit())
         calls = [call for call, _ in self._pondered.latest] or self._pondered.shown
-        if calls and stop_token == self._vocabulary.id(Control.RESULT):
+        if calls and awaits_result:
             yield from calls
             return
         yield from self._show_pondered()
@@ -126,19 +136,24 @@ class Parser:
                 self.in_thought = False
                 self._held.clear()
             case Control.CALL:
-                self._call = []
+                self._call = OpenCall(self._calls)
             case Control.TURN:
                 self._label = "model\n"
             case Control.QUOTE:
                 yield from self._text('"')
 
     def _read_label(self, text: str) -> Iterator[Fragment]:
-        if self._label:
+        if self._label == _THOUGHT_LABEL and self.in_thought:
+            self._label_read += text
+            if "\n" not in self._label_read.lstrip() and len(self._label_read) < _LONGEST_LABEL:
+                return
+            text, self._label, self._label_read = _without_label(self._label_read), "", ""
+        elif self._label:
             text = self._label_read + text
             if len(text) < len(self._label) and self._label.startswith(text):
                 self._label_read = text
                 return
-            if text.startswith(self._label) and self._label == _THOUGHT_LABEL and not self.in_thought:
+            if text.startswith(self._label) and self._label == _THOUGHT_LABEL:
                 self._unmarked_thought = True
             else:
                 text = text.removeprefix(self._label)
@@ -153,13 +168,25 @@ class Parser:
             if closes_thought:
                 yield from [Thought(text.removeprefix(_THOUGHT_LABEL))] if self.thinking else []
                 return
-        if not (closes_thought and (self.in_thought or text == _THOUGHT_LABEL.strip())):
+        if self.in_thought:
+            yield from self._text("" if _THOUGHT_LABEL.startswith(text) else _without_label(text))
+        elif not (closes_thought and text == _THOUGHT_LABEL.strip()):
             yield from self._text(text)
 
     def _text(self, text: str) -> Iterator[Fragment]:
-        if self._call is not None:
-            self._call.append(text)
-        elif self.in_thought and self._pondered.latest and text.isspace():
+        if self._call:
+            self._call.add(text)
+            if "\n" in text and self._call.was_only_quoted:
+                yield from self._end_call([], "")
+        elif self.in_answer and self._may_be_unopened:
+            text, opening = self._openings.feed(text)
+            yield from self._prose(text)
+            self._call = OpenCall(self._calls, opening) if opening else None
+        else:
+            yield from self._prose(text)
+
+    def _prose(self, text: str) -> Iterator[Fragment]:
+        if self.in_thought and self._pondered.latest and text.isspace():
             call, spelt = self._pondered.latest[-1]
             self._pondered.latest[-1] = call, spelt + text
         elif text:
@@ -172,20 +199,28 @@ class Parser:
         else:
             yield (Thought if as_thought else Text)(text)
 
-    def _end_call(self, closed: bool) -> Iterator[Fragment]:
-        text, self._call = "".join(self._call or []), None
-        call, spelt = self._calls.read(text, closed), text.replace(QUOTE, '"')
-        if call is None or (self.in_thought and not self._thoughts_may_call):
-            yield from self._text(spelt)
-        elif self.in_thought:
-            self._pondered.latest.append((call, spelt))
+    def _end_call(self, calls: list[ToolCall], after: str) -> Iterator[Fragment]:
+        assert self._call
+        spelt, self._call = self._call.spelt, None
+        if not calls or (self.in_thought and not self._thoughts_may_call):
+            yield from self._prose(spelt)
+            return
+        if self.in_thought:
+            spelt = spelt.removesuffix(after)
+            self._pondered.latest += [(call, spelt if call is calls[0] else "") for call in calls]
         else:
             yield from self._show_pondered()
             self._pondered, self._thoughts_may_call = _CallsInThought(), False
-            yield call
+            yield from calls
+        yield from self._prose(after)
 
     def _show_pondered(self) -> Iterator[Fragment]:
         latest, self._pondered.latest = self._pondered.latest, []
         for call, spelt in latest:
             self._pondered.shown.append(call)
             yield from self._say(spelt, as_thought=True)
+
+
+def _without_label(text: str) -> str:
+    label = _ANY_LABEL.match(text)
+    return text[label.end() :] if label else text

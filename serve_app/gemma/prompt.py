@@ -97,6 +97,8 @@ def _system_turn(parts: Sequence[Part], conversation: Conversation) -> Iterator[
     if conversation.answer_schema is not None:
         schema = json.dumps(conversation.answer_schema, ensure_ascii=False)
         parts = [*parts, Text(f"Give your answer as JSON alone, with no code fence. Its JSON Schema is:\n{schema}")]
+    elif grammar := conversation.answer_grammar:
+        parts = [*parts, Text(f"Your whole answer must match this {grammar.syntax} grammar:\n{grammar.definition}")]
     parts = [*parts, *conversation.tools]
     if conversation.tool_choice.mode == "none":
         parts = [part for part in parts if not isinstance(part, Tool)]

@@ -3,10 +3,9 @@
 import re
 from itertools import accumulate
 
-from llguidance import LLMatcher, regex_to_lark
+from llguidance import regex_to_lark
 
 from serve_app.conversation import JsonObject
-from serve_app.gemma.schema_parts import Unenforceable
 
 LONGEST = 2**20  # No reply is this long, so a larger bound is no bound.
 _ANYTHING = "(?s:.*)"
@@ -31,20 +30,27 @@ _FORMATS = {
 }
 
 
-def string_terminal(option: JsonObject) -> str | None:
-    """None if no string fits."""
+def string_terminal(option: JsonObject) -> str:
     least, most = option.get("minLength", 0), option.get("maxLength", LONGEST)
-    if least > most:
-        return None
     demands = [f"/(?s:.{{{max(least, 0)},{most if most < LONGEST else ''}}})/"]
     if option.get("format") in _FORMATS:
         demands.append(f"/{_FORMATS[option['format']]}/")
     if "pattern" in option:
         demands.append(f"/{regex_to_lark(_as_whole_match(option['pattern']), 'dw')}/")
-        if problem := LLMatcher.validate_grammar(f"start: {demands[-1]}"):
-            cause = "look-around, \\b and back-references are not supported" if "look" in problem else "it is malformed"
-            raise Unenforceable("pattern", f"{option['pattern']!r} cannot be compiled: {cause}")
     return " & ".join(demands)
+
+
+def without_assertions(pattern: str) -> str:
+    """A lexer cannot look around. Without that a pattern matches all that it did, and more."""
+    pieces, kept, skipping_to = _PATTERN_PIECE.findall(pattern), [], None
+    for index, (piece, depth) in enumerate(zip(pieces, _depths(pieces), strict=True)):
+        if skipping_to is not None:
+            skipping_to = None if depth == skipping_to else skipping_to
+        elif re.match(r"\(\?<?[=!]", "".join(pieces[index : index + 4])):
+            skipping_to = depth - 1
+        elif piece not in (r"\b", r"\B"):
+            kept.append(piece)
+    return "".join(kept)
 
 
 def pattern_core(pattern: str) -> str:

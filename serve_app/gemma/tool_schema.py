@@ -2,20 +2,19 @@
 
 from collections.abc import Iterable
 from typing import Any
-from urllib.parse import unquote
 
 from serve_app.conversation import JsonObject
 from serve_app.errors import InvalidRequest
+from serve_app.gemma.schema_dialects import is_no_bound, normalise, resolve_reference
 
 MAX_SCHEMA_CHARACTERS = 2**21
 MAX_SCHEMA_DEPTH = 48
 
 _NODE_CHARACTERS = 24  # what the smallest schema counts for
-_NOISE = {"$schema", "$id", "$comment", "$anchor", "$defs", "definitions", "title", "strict", "discriminator"}
+_NOISE = {"$comment", "$anchor", "$defs", "definitions", "title", "strict", "discriminator"}
 _SUBSCHEMAS = {"items", "additionalProperties", "propertyNames", "contains", "not", "if", "then", "else"}
-_SCHEMA_LISTS = {"anyOf", "prefixItems", "items"}
+_SCHEMA_LISTS = {"anyOf", "prefixItems"}
 _SCHEMA_MAPS = {"properties", "patternProperties"}
-_SAFE_INTEGER = 2**53 - 1  # zod puts this bound on every integer
 _TYPE_NAMES = {str: "STRING", bool: "BOOLEAN", int: "INTEGER", float: "NUMBER", list: "ARRAY", dict: "OBJECT"}
 
 
@@ -31,26 +30,13 @@ def check_size(schemas: Iterable[JsonObject]) -> None:
         simplifier.simplify(schema)
 
 
-def resolve_reference(root: JsonObject, reference: str) -> Any:
-    """The schema that a local `$ref` points at, or None. Remote references are never fetched."""
-    if reference != "#" and not reference.startswith("#/"):
-        return None
-    node: Any = root
-    for step in unquote(reference).split("/")[1:]:
-        step = step.replace("~1", "/").replace("~0", "~")
-        if isinstance(node, list):
-            node = {str(index): item for index, item in enumerate(node)}
-        node = node.get(step) if isinstance(node, dict) else None
-    return node
-
-
 class _Simplifier:
     def __init__(self) -> None:
         self._characters = 0
 
     def simplify(self, schema: JsonObject) -> JsonObject:
-        self._root = schema
-        return self.visit(schema, ("#",), 0)
+        self._root = normalise(schema)
+        return self.visit(self._root, ("#",), 0)
 
     def visit(self, schema: Any, open_references: tuple[str, ...], depth: int) -> JsonObject:
         self._count(_NODE_CHARACTERS, depth)
@@ -101,7 +87,7 @@ class _Simplifier:
 
 
 def _is_noise(key: str, value: Any) -> bool:
-    return key in _NOISE or (key in ("minimum", "maximum") and value in (-_SAFE_INTEGER, _SAFE_INTEGER))
+    return key in _NOISE or is_no_bound(key, value)
 
 
 def _with_plain_type(schema: JsonObject) -> JsonObject:
@@ -113,7 +99,7 @@ def _with_plain_type(schema: JsonObject) -> JsonObject:
         names = names or [_TYPE_NAMES.get(type(value), "NULL") for value in schema["enum"]]
         schema["enum"] = [value for value in schema["enum"] if value is not None]
     if not names:
-        names = ["OBJECT"] if "properties" in schema else ["ARRAY"] if "items" in schema else []
+        names = ["OBJECT"] if "properties" in schema else ["ARRAY"] if schema.keys() & {"items", "prefixItems"} else []
     types = [name for name in dict.fromkeys(names) if name != "NULL"]
     if "NULL" in names:
         schema["nullable"] = True

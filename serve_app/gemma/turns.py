@@ -1,12 +1,15 @@
 """Arrange a conversation's messages into the turns that the model was trained on."""
 
 import json
+import re
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
 from serve_app.conversation import Message, Part, Text, Thought, ToolCall, ToolResult
+
+_TAGGED_THOUGHT = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
 
 
 @dataclass
@@ -18,7 +21,7 @@ class Turn:
 def arrange(messages: Sequence[Message], keep_thoughts: bool) -> list[Turn]:
     """One model turn spans a whole tool loop: each run of calls is followed by its results, in the calls' order."""
     turns: list[Turn] = []
-    for message in _with_results_after_calls(messages):
+    for message in _with_results_after_calls(list(map(_with_tagged_thought, messages))):
         role: Literal["system", "user", "model"]
         role = "model" if message.role in ("assistant", "tool") else "system" if message.role == "system" else "user"
         continues = turns and turns[-1].role == role and (role == "model" or (role == "system" and len(turns) == 1))
@@ -31,6 +34,17 @@ def arrange(messages: Sequence[Message], keep_thoughts: bool) -> list[Turn]:
     for turn in turns[:last_user] if keep_thoughts else turns:
         turn.parts = [part for part in turn.parts if not isinstance(part, Thought)]
     return turns
+
+
+def _with_tagged_thought(message: Message) -> Message:
+    """Some clients replay a thought as a `<think>` block before the answer. The model would learn to write the tags."""
+    parts = list(message.parts)
+    at = next((index for index, part in enumerate(parts) if not isinstance(part, Thought)), 0)
+    first = parts[at] if parts and message.role == "assistant" else None
+    if isinstance(first, Text) and (tagged := _TAGGED_THOUGHT.match(first.text)):
+        thoughts, answer = parts[:at] or [Thought(tagged[1])], first.text[tagged.end() :]
+        return Message("assistant", [*thoughts, *([Text(answer)] if answer else []), *parts[at + 1 :]])
+    return message
 
 
 @dataclass

@@ -24,6 +24,8 @@ def settle(options: Options, settings: Settings, facts: Facts) -> Options:
     """With a decoding and draft sources, and without whatever that decoding ignores."""
     decoding, sampling = _choose(options, settings), options.sampling
     _check_canvas(options, facts)
+    if options.max_tokens is not None and options.min_tokens > options.max_tokens:
+        raise InvalidRequest("min_tokens is above the reply's token limit.", "min_tokens")
     if sampling.late_confidence_threshold is None:
         sampling = replace(sampling, late_confidence_threshold=settings.late_confidence_threshold)
     if options.max_tokens == 0:
@@ -41,6 +43,15 @@ def settle(options: Options, settings: Settings, facts: Facts) -> Options:
         width = sampling.canvas_length or facts.canvas_length
         return replace(options, max_tokens=min(options.max_tokens or width, width), scores_every_token=True)
     return options
+
+
+def refuse_beside_a_grammar(options: Options) -> None:
+    """These would take the reply's tokens or its end out of the grammar's hands."""
+    if options.seed_canvas or options.read_only:
+        raise InvalidRequest("A seeded or read-only canvas cannot be held to a schema or a tool.", "vllm_xargs")
+    for name in ("min_tokens", "ignore_eos"):
+        if getattr(options, name):
+            raise InvalidRequest(f"{name} cannot be combined with a schema, a forced call or a strict tool.", name)
 
 
 def _choose(options: Options, settings: Settings) -> Decoding:

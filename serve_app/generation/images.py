@@ -1,39 +1,56 @@
 """Get the bytes of a conversation's images: inline, or from the hosts that the operator allows."""
 
 import asyncio
-import binascii
+import hashlib
+from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any
-from urllib.parse import unquote
 
 import httpx
 
+from serve_app import data_urls
 from serve_app.blocks import DecodedImage
 from serve_app.conversation import Image
-from serve_app.errors import InvalidRequest
+from serve_app.errors import ContextOverflow, InvalidRequest
 from serve_app.gemma.images import MAX_IMAGE_BYTES, decode
 from serve_app.generation.fetching import TooLarge, new_client, read_at_most
 
-MAX_IMAGES = 100
+_CACHE_BYTES = 2**30  # about 550 images
+_HOPELESS_CONTEXTS = 8
 _MAX_REDIRECTS = 3
 _FETCH_TIMEOUT_S = 20
 _TOO_LARGE = f"An image may have at most {MAX_IMAGE_BYTES // 2**20} MiB."
-_URL_SAFE = str.maketrans("-_", "+/", " \r\n\t=")
 
 
 class ImageLoader:
-    def __init__(self, hosts: Sequence[str], processor_settings: dict[str, Any]) -> None:
+    def __init__(self, hosts: Sequence[str], processor_settings: dict[str, Any], context_length: int) -> None:
         self._hosts = {host.lower() for host in hosts}
-        self._processor_settings = processor_settings
+        self._processor_settings, self._context_length = processor_settings, context_length
+        self._decoded: OrderedDict[bytes, DecodedImage] = OrderedDict()  # Every turn brings the earlier ones again.
+        self._decoded_bytes = 0
 
     async def load(self, images: Sequence[Image]) -> dict[Image, DecodedImage]:
-        if len(images) > MAX_IMAGES:
-            raise InvalidRequest(f"A request may have at most {MAX_IMAGES} images.")
-        return {image: await self._load(image.url) for image in dict.fromkeys(images)}
+        """Newest first. Those that could not fit beside the newer ones are only counted, at a newer one's size."""
+        loaded: dict[Image, DecodedImage] = {}
+        tokens = 0
+        for image in reversed(images):
+            if image not in loaded:
+                fits = tokens <= self._context_length
+                loaded[image] = await self._load(image.url) if fits else next(reversed(loaded.values()))
+            tokens += loaded[image].token_count
+            if tokens > _HOPELESS_CONTEXTS * self._context_length:
+                raise ContextOverflow.of(tokens, self._context_length - 1)
+        return loaded
 
     async def _load(self, url: str) -> DecodedImage:
         data = await (asyncio.to_thread(_inline, url) if url.startswith("data:") else self._fetch(url))
-        return await asyncio.to_thread(decode, data, self._processor_settings)
+        digest = await asyncio.to_thread(lambda: hashlib.sha256(data).digest())
+        image = self._decoded.get(digest) or await asyncio.to_thread(decode, data, self._processor_settings)
+        self._decoded_bytes += 0 if self._decoded.pop(digest, None) else len(image.rgb)
+        self._decoded[digest] = image
+        while self._decoded_bytes > _CACHE_BYTES:
+            self._decoded_bytes -= len(self._decoded.popitem(last=False)[1].rgb)
+        return image
 
     async def _fetch(self, url: str) -> bytes:
         try:
@@ -61,14 +78,9 @@ class ImageLoader:
 
 
 def _inline(url: str) -> bytes:
-    header, _, encoded = url.partition(",")
-    kind = header.removeprefix("data:").partition(";")[0]
+    kind = data_urls.media_type(url)
     if kind.startswith(("audio/", "video/")) or kind == "application/pdf":
         raise InvalidRequest(f"{kind[:40]} is not supported: the model reads text and still images.")
-    encoded = (unquote(encoded) if "%" in encoded else encoded).translate(_URL_SAFE)
-    if len(encoded) * 3 // 4 > MAX_IMAGE_BYTES:
+    if len(data := data_urls.content(url, "An image")) > MAX_IMAGE_BYTES:
         raise InvalidRequest(_TOO_LARGE)
-    try:
-        return binascii.a2b_base64(encoded + "=" * (-len(encoded) % 4), strict_mode=True)
-    except ValueError:
-        raise InvalidRequest("An image's data is not valid base64.") from None
+    return data

@@ -12,6 +12,7 @@ from serve_app.generation.stops import StopFinder
 class PartWriter:
     def __init__(self, stops: Sequence[str]) -> None:
         self.calls = 0
+        self.stops_apply = True
         self._stops = StopFinder(stops)
         self._events: list[Event] = []
         self._open: PartKind | None = None
@@ -36,7 +37,7 @@ class PartWriter:
         if self.stop_string is not None:
             return
         if isinstance(fragment, Text):
-            self._write("text", self._stops.feed(fragment.text))
+            self._write("text", self._stops.feed(fragment.text) if self.stops_apply else fragment.text)
             return
         self._write("text", self._stops.flush())
         if isinstance(fragment, ToolCall):

@@ -9,17 +9,17 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from serve_app.blocks import Constraint, DecodedImage, Job
+from serve_app.blocks import DecodedImage, Job
 from serve_app.checkpoint import Checkpoint
-from serve_app.conversation import Caller, Conversation, Image, Options, Text, ToolResult
+from serve_app.conversation import Caller, Conversation, Image, Message, Options, Text, ToolResult
 from serve_app.errors import ContextOverflow, InvalidRequest
-from serve_app.gemma.grammar import constrain
+from serve_app.gemma.grammar import Demands, constrain
 from serve_app.gemma.infill import Gap, MiddleParser
 from serve_app.gemma.parser import Parser, RawParser, TokenParser
 from serve_app.gemma.prompt import Prompt, encode_sections, render
 from serve_app.gemma.tool_schema import check_size
 from serve_app.gemma.vocabulary import Piece, Vocabulary
-from serve_app.generation.decoding import settle, split_model_name
+from serve_app.generation.decoding import refuse_beside_a_grammar, settle, split_model_name
 from serve_app.generation.images import ImageLoader
 from serve_app.settings import Settings
 
@@ -37,6 +37,8 @@ class Plan:
     new_parser: Callable[[], TokenParser]
     limited_by_context: bool
     one_call: bool = False
+    demands: Demands | None = None
+    holds_reply: bool = False  # until it has been validated, so that it can be tried again
 
     def as_choice(self, index: int) -> "Plan":
         """One of several replies to the same prompt, which is then read only once."""
@@ -56,7 +58,7 @@ class Planner:
         self._default_limit = settings.default_max_completion_tokens or self.facts.max_new_tokens or _DEFAULT_MAX_TOKENS
         self._adapters = {name.casefold(): name for name in settings.adapters}
         self._image_margins = settings.image_convention == "google"
-        self._images = ImageLoader(settings.image_hosts, checkpoint.image_settings())
+        self._images = ImageLoader(settings.image_hosts, checkpoint.image_settings(), self.context_length)
 
     def adapter_for(self, model: str) -> str | None:
         """Any other name gets the base model, since agents send names of their own."""
@@ -74,14 +76,17 @@ class Planner:
         prompt, tools = await self.prompt(conversation, options), conversation.callable_tools
         self.require_room(len(prompt.tokens))
         arguments = conversation, prompt.opens_thought, self.vocabulary, self.facts.stop_tokens
-        constraint = await asyncio.to_thread(constrain, *arguments)
-        demanding = conversation.answer_schema is not None or conversation.tool_choice.mode == "required"
+        demands, demanding = await asyncio.to_thread(constrain, *arguments), conversation.is_demanding
         parser = partial(Parser, self.vocabulary, tools, conversation.thinking, prompt.opens_thought, not demanding)
         options = replace(options, stop=()) if demanding else options  # A stop string would cut valid JSON short.
-        plan = await self._plan(prompt, options, caller, parser, constraint)
-        return replace(plan, one_call=not conversation.tool_choice.parallel)
+        plan = await self._plan(prompt, options, caller, parser, demands)
+        holds = demands is not None and not demands.exact and (demanding or not options.streams)
+        return replace(plan, one_call=not conversation.tool_choice.parallel, holds_reply=holds)
 
-    async def plan_raw(self, given: str | list[int], with_bos: bool, options: Options, caller: Caller) -> Plan:
+    async def plan_raw(
+        self, given: str | list[int], with_bos: bool, form: Conversation, options: Options, caller: Caller
+    ) -> Plan:
+        """`form` has no messages, and says only what the answer is held to."""
         if isinstance(given, str):
             self._refuse_if_hopeless(len(given))
         tokens = (
@@ -93,7 +98,11 @@ class Planner:
         self.check_tokens(tokens)
         # With no turns to go by, a later prompt is most likely to share the whole of this one.
         prompt = Prompt(tokens, branch_points=(len(tokens),), opening_length=self.facts.canvas_length)
-        return await self._plan(prompt, options, caller, partial(RawParser, self.vocabulary), None)
+        check_size([form.answer_schema or {}])
+        demands = await asyncio.to_thread(constrain, form, False, self.vocabulary, self.facts.stop_tokens, False)
+        options = replace(options, stop=()) if demands else options
+        plan = await self._plan(prompt, options, caller, partial(RawParser, self.vocabulary), demands)
+        return replace(plan, holds_reply=demands is not None and not demands.exact)
 
     async def plan_gap(self, gap: Gap, options: Options, caller: Caller) -> Plan:
         if options.seed_canvas or options.read_only:
@@ -144,13 +153,14 @@ class Planner:
         options: Options,
         caller: Caller,
         new_parser: Callable[[], TokenParser],
-        constraint: Constraint | None,
+        demands: Demands | None,
     ) -> Plan:
         options = settle(options, self._settings, self.facts)
         sampling, room = options.sampling, self.context_length - len(prompt.tokens)
         self.check_tokens(options.logprob_tokens)
-        if constraint and (options.seed_canvas or options.read_only):
-            raise InvalidRequest("A seeded or read-only canvas cannot be held to a schema or a tool.", "vllm_xargs")
+        if demands:
+            refuse_beside_a_grammar(options)
+        fails = (options.on_incomplete or self._settings.on_incomplete) == "fail"
         if sampling.seed is None:
             sampling = replace(sampling, seed=secrets.randbits(63) if sampling.temperature else 0)
         wanted = self._default_limit if options.max_tokens is None else options.max_tokens
@@ -163,7 +173,7 @@ class Planner:
             request_id=caller.request_id,
             adapter=self.adapter_for(options.model),
             images=prompt.images,
-            constraint=constraint,
+            constraint=replace(demands.constraint, fails_if_incomplete=fails) if demands else None,
             top_logprobs=options.top_logprobs,
             logprob_tokens=tuple(options.logprob_tokens),
             prompt_logprobs=options.prompt_logprobs,
@@ -173,9 +183,11 @@ class Planner:
             prediction=await asyncio.to_thread(self._predicted, options.prediction) if options.prediction else (),
             seed_canvas=options.seed_canvas,
             read_only=options.read_only,
+            min_tokens=options.min_tokens,
+            ignore_eos=options.ignore_eos,
         )
         session = session_name(caller, prompt.tokens[: prompt.opening_length])
-        return Plan(job, session, options, new_parser, limited_by_context=room < wanted)
+        return Plan(job, session, options, new_parser, limited_by_context=room < wanted, demands=demands)
 
     def _predicted(self, text: str) -> tuple[int, ...]:
         could_fit = len(text) <= self.context_length * self.vocabulary.longest_piece
@@ -198,11 +210,20 @@ def _check(conversation: Conversation) -> None:
         raise InvalidRequest(f"tool_choice names {missing[0]!r}, which is not among the tools.", "tool_choice")
     if choice.mode == "required" and not names:
         raise InvalidRequest("tool_choice requires a call, but there are no tools.", "tool_choice")
-    if conversation.continue_final_message and conversation.answer_schema is not None:
+    if conversation.continue_final_message and conversation.has_answer_form:
         raise InvalidRequest("A final assistant message cannot be continued under an output schema.", "messages")
+    _refuse_new_files(conversation.messages)
     for message in conversation.messages:
         if message.role not in ("user", "tool") and any(isinstance(part, Image) for part in message.parts):
             raise InvalidRequest("Images can be shown only in user messages and tool results.", "messages")
+
+
+def _refuse_new_files(messages: Sequence[Message]) -> None:
+    """Only what the user has just attached. Refusing a file in the history would fail every later turn."""
+    if messages and messages[-1].role == "user" and not any(each.role == "tool" for each in messages[-2:]):
+        for part in messages[-1].parts:
+            if isinstance(part, Text) and part.refusal:
+                raise InvalidRequest(part.refusal, "messages")
 
 
 def _text_length(conversation: Conversation) -> int:

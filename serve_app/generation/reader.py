@@ -1,7 +1,10 @@
 """Read one reply's blocks into events, and notice where the reply must end or its thought be closed."""
 
+from collections.abc import Iterable
+
 from serve_app.blocks import Block, Score
 from serve_app.events import Event, Finished, FinishReason, Logprob, PromptScored, Scored, Tally
+from serve_app.gemma.parser import Fragment
 from serve_app.gemma.vocabulary import Control, Vocabulary
 from serve_app.generation.parts import PartWriter
 from serve_app.generation.plan import Plan
@@ -56,7 +59,7 @@ class Reader:
     def _over_budget(self) -> bool:
         budget, parser = self._plan.options.thinking_budget, self._parser
         spent = budget is not None and self.thought_tokens >= budget
-        return spent and parser.in_thought and parser.thinking and parser.between_characters
+        return spent and parser.in_thought and parser.thinking and parser.can_be_interrupted
 
     def _close_thought(self) -> None:
         self._feed(self._vocabulary.id(Control.END_CHANNEL), None)
@@ -68,16 +71,19 @@ class Reader:
         parser = self._parser
         if score and parser.in_answer and self._vocabulary.bytes_of(token):
             self.parts.note(self._logprob(token, score))
-        for fragment in parser.feed(token):
-            self.parts.add(fragment)
+        self.parts.stops_apply = len(self.tokens) >= self._plan.options.min_tokens
+        self._add(parser.feed(token))
         self.tokens.append(token)
         self.thought_tokens += parser.in_thought and parser.thinking
 
     def _end(self, stop_token: int | None) -> None:
-        for fragment in self._parser.finish(stop_token):
+        self._add(self._parser.finish(stop_token))
+        self._finish(cut=stop_token is None)
+
+    def _add(self, fragments: Iterable[Fragment]) -> None:
+        for fragment in fragments:
             if not (self._plan.one_call and self.parts.calls):
                 self.parts.add(fragment)
-        self._finish(cut=stop_token is None)
 
     def _finish(self, cut: bool) -> None:
         self.parts.finish(cut)

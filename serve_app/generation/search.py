@@ -92,6 +92,7 @@ def _as_history(event: Event) -> list[Part]:
 
 def _after(conversation: Conversation, parts: list[Part]) -> Conversation:
     choice = conversation.tool_choice
-    choice = replace(choice, mode="auto", names=None) if choice.mode == "required" else choice  # It has been met.
+    if choice.mode == "required":  # It has been met.
+        choice = replace(choice, mode="auto", names=None if choice.is_named else choice.names)
     messages = [*conversation.messages, Message("assistant", parts)]
     return replace(conversation, messages=messages, tool_choice=choice, continue_final_message=False)

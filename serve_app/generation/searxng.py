@@ -3,7 +3,8 @@
 import asyncio
 import json
 import logging
-from collections.abc import Sequence
+import posixpath
+import re
 from typing import Any
 
 import httpx
@@ -33,11 +34,15 @@ class Searxng:
                 new_client() as client,
                 client.stream("GET", self._url, params={"q": query, "format": "json"}) as response,
             ):
-                results = list(json.loads(await read_at_most(response, _MAX_ANSWER_BYTES))["results"])
+                answer = json.loads(await read_at_most(response, _MAX_ANSWER_BYTES))
+                results = list(answer["results"])
         except (httpx.HTTPError, httpx.InvalidURL, TimeoutError, TooLarge, ValueError, LookupError, TypeError) as error:
             # Not the error's own text, which holds the query. SearXNG answers 403 if its JSON format is off.
             status = error.response.status_code if isinstance(error, httpx.HTTPStatusError) else ""
             logger.warning("A search failed: %s %s", type(error).__name__, status)
+            return Searched(query, [], "unavailable")
+        if not results and answer.get("unresponsive_engines"):
+            logger.warning("A search found nothing, and some of SearXNG's engines did not answer.")
             return Searched(query, [], "unavailable")
         sources = [source for source in map(_source, results) if source and _is_wanted(source.url, wishes)]
         return Searched(query, sources[:_MAX_SOURCES])
@@ -52,13 +57,27 @@ def _source(result: Any) -> Source | None:
 
 
 def _is_wanted(url: str, wishes: WebSearch) -> bool:
-    allowed = not wishes.allowed_domains or _is_within(url, wishes.allowed_domains)
-    return allowed and not _is_within(url, wishes.blocked_domains)
+    if not (wishes.allowed_domains or wishes.blocked_domains):
+        return True
+    place = _place(url)
+    if place is None or any(_covers(domain, *place) for domain in wishes.blocked_domains):
+        return False
+    return not wishes.allowed_domains or any(_covers(domain, *place) for domain in wishes.allowed_domains)
 
 
-def _is_within(url: str, domains: Sequence[str]) -> bool:
+def _covers(domain: str, host: str, path: str) -> bool:
     """A domain covers its subdomains, and may name a path."""
-    authority, _, path = url.lower().partition("://")[2].partition("/")
-    host = authority.rpartition("@")[2].partition(":")[0]
-    places = [domain.lower().rpartition("://")[2].partition("/") for domain in domains]
-    return any(f".{host}".endswith(f".{name}") and path.startswith(prefix) for name, _, prefix in places)
+    place = _place("https://" + domain.strip().rpartition("://")[2].removeprefix("*").removeprefix("."))
+    return place is not None and f".{host}".endswith(f".{place[0]}") and path.startswith(place[1])
+
+
+def _place(url: str) -> tuple[str, str] | None:
+    """The host and the path, each in one spelling. None if a browser might read another host from it than we do."""
+    try:
+        parsed = httpx.URL(url)
+    except (httpx.InvalidURL, ValueError):
+        return None
+    host = parsed.raw_host.decode().rstrip(".")
+    if "\\" in url or not re.fullmatch(r"[\w.:-]+", host):
+        return None
+    return host, posixpath.normpath("/" + parsed.path.lower().lstrip("/")).rstrip("/") + "/"

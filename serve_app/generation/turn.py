@@ -1,4 +1,4 @@
-"""One turn of the model: a job, run again if its answer is empty, and continued if its thought had to be closed."""
+"""One turn of the model: a job, run again if its answer is empty or invalid, and continued after a closed thought."""
 
 import logging
 import time
@@ -6,7 +6,8 @@ from collections.abc import AsyncGenerator
 from dataclasses import replace
 
 from serve_app.blocks import Block, Check, Draft, Job, Update
-from serve_app.events import Called, CausalPass, Checked, Delta, Drafted, Event, Started, Tally, Waiting
+from serve_app.errors import InvalidOutput
+from serve_app.events import Called, CausalPass, Checked, Closed, Delta, Drafted, Event, Started, Tally, Waiting
 from serve_app.generation.job_stream import Backend, JobStream, continued
 from serve_app.generation.plan import Plan, Planner
 from serve_app.generation.reader import Reader
@@ -25,6 +26,10 @@ class Turn:
         self._vocabulary = planner.vocabulary
         self._width = plan.job.sampling.canvas_length or planner.facts.canvas_length
         self._reader = Reader(plan, self._vocabulary)
+        self._pad_token = planner.facts.pad_token
+        self._held: list[Event] = []
+        self._has_spoken = False
+        self._counted = 0  # of the tally's completion tokens
         self._retries = 0
         self._blocks = 0
 
@@ -58,29 +63,57 @@ class Turn:
 
     def _read(self, block: Block) -> list[Event]:
         self._count(block)
-        may_retry = not self._reader.tokens and self._retries < _MAX_RETRIES and _is_free_diffusion(self._plan.job)
-        uninterrupted = self._reader.read(block)
-        events: list[Event] = [Checked(list(map(self._pass, block.checks)))] if block.checks else []
-        events += self._reader.take()
-        if may_retry and self._reader.reason == "end" and not any(map(_says_something, events)):
-            self._replace_job(self._retry())
-            return []
+        is_first, uninterrupted = not self._reader.tokens, self._reader.read(block)
+        self._count_tokens()
+        passes: list[Event] = [Checked(list(map(self._pass, block.checks)))] if block.checks else []
+        events, job = self._reader.take(), self._plan.job
+        may_retry = self._retries < _MAX_RETRIES and not self._has_spoken
+        if miss := self._miss_in(events):
+            if not may_retry or (job.decoding == "causal" and not job.sampling.temperature):
+                raise InvalidOutput(f"{miss}{f', in {self._retries + 1} tries' if self._retries else ''}.")
+            return self._retry(None)
+        is_empty = is_first and self._reader.reason == "end" and not any(map(_says_something, events))
+        if is_empty and may_retry and _is_free_diffusion(job):
+            return self._retry(max(self._width >> self._retries + 1, 1))
         if not uninterrupted and self._reader.reason is None:
-            self._replace_job(continued(self._plan.job, self._reader.tokens))
-        return events
+            self._replace_job(continued(job, self._reader.tokens))
+        self._held += events
+        if self._plan.holds_reply and self._reader.reason is None:
+            return passes
+        events, self._held = self._held, []
+        self._has_spoken |= bool(events)
+        return passes + events
+
+    def _miss_in(self, events: list[Event]) -> str | None:
+        if (demands := self._plan.demands) is None:
+            return None
+        misses = [demands.miss_in_call(event.call) for event in events if isinstance(event, Called)]
+        if self._reader.reason == "end":
+            texts = [event.text for event in events if isinstance(event, Closed) and event.kind == "text"]
+            misses.append(demands.miss_in_answer("".join(texts)))
+        return next(filter(None, misses), None)
 
     def _replace_job(self, job: Job) -> None:
         self._stream.close()
         self._stream = self._start(job)
 
-    def _retry(self) -> Job:
+    def _retry(self, first_canvas_length: int | None) -> list[Event]:
         self._retries += 1
         job = self._plan.job
         sampling = replace(job.sampling, seed=(job.sampling.seed or 0) + _SEED_STRIDE)
-        job = replace(job, sampling=sampling, first_canvas_length=max(self._width >> self._retries, 1))
-        self._plan = replace(self._plan, job=job)
-        self._reader = Reader(self._plan, self._vocabulary)
-        return job
+        self._plan = replace(self._plan, job=replace(job, sampling=sampling, first_canvas_length=first_canvas_length))
+        self._reader, self._held = Reader(self._plan, self._vocabulary), []
+        self._count_tokens()
+        self._replace_job(self._plan.job)
+        return []
+
+    def _count_tokens(self) -> None:
+        """Padding is no part of a reply, unless the client asked for every position."""
+        job, tokens = self._plan.job, self._reader.tokens
+        has_padding = job.decoding == "diffusion" and not (job.ignore_eos or job.read_only)
+        count = len(tokens) - (tokens.count(self._pad_token) if has_padding else 0)
+        self._tally.completion_tokens += count - self._counted
+        self._counted = count
 
     def _count(self, block: Block) -> None:
         self._tally.count(block)
@@ -101,7 +134,6 @@ class Turn:
         return self._vocabulary.bytes_of(token).decode(errors="replace")
 
     def _settle(self) -> None:
-        self._tally.completion_tokens += len(self._reader.tokens)
         self._tally.reasoning_tokens += self._reader.thought_tokens
         self._tally.retries += self._retries
         if self._settings.log_raw_text:

@@ -39,7 +39,7 @@ def test_a_whole_reply(server, vocabulary):
         **{"prompt_n": 0, "cache_n": 3, "prompt_ms": 2, "predicted_n": tokens, "predicted_ms": 10 * blocks},
         **{"predicted_per_second": round(100 * tokens / blocks, 3), "queue_ms": 1, "blocks": blocks},
         **{"steps": 2 * blocks, "unconverged_blocks": 0, "repairs": 0, "retries": 0, "resumes": 0},
-        **{"draft_n": 0, "draft_n_accepted": 0},
+        **{"draft_n": 0, "draft_n_accepted": 0, "endings": 0},
     }
 
 

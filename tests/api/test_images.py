@@ -1,14 +1,16 @@
+import io
 import re
 import struct
 import zlib
 
 import pytest
 from fastapi import FastAPI
-from PIL import Image
+from PIL import Image, ImageOps
 from starlette.responses import RedirectResponse, Response
 
 from serve_app.gemma.images import MAX_IMAGE_BYTES, decode
 from serve_app.gemma.vocabulary import Control
+from serve_app.generation import images
 from tests.support.images import data_url, encoded, noise
 from tests.support.serving import listening
 
@@ -77,18 +79,54 @@ def red(mode="RGB"):
         (encoded(Image.new("RGBA", (20, 20), (0, 0, 0, 0))), WHITE),
         (encoded(Image.new("P", (20, 20), 0), transparency=0), WHITE),
         (encoded(Image.new("I;16", (20, 20), 128 * 257)), (128, 128, 128)),
+        *((encoded(red(), format), RED) for format in ("BMP", "TIFF", "AVIF")),
+        (encoded(Image.new("I;16B", (20, 20), 0x8080), "TIFF"), (128, 128, 128)),
+        (encoded(red(), "JPEG", exif=b"Exif\0\0not a header"), RED),
+        (encoded(red(), icc_profile=bytes(2**21)), RED),
     ],
-    ids=["jpeg", "webp", "gif", "cmyk", "alpha", "palette alpha", "16-bit"],
+    ids=[
+        "jpeg",
+        "webp",
+        "gif",
+        "cmyk",
+        "alpha",
+        "palette alpha",
+        "16-bit",
+        "bmp",
+        "tiff",
+        "avif",
+        "16-bit tiff",
+        "exif",
+        "icc",
+    ],
 )
 def test_an_image_looks_as_it_does_to_a_person(data, colour):
     assert tuple(decode(data, {}).rgb[:3]) == pytest.approx(colour, abs=3)
 
 
-def test_exif_rotation_is_applied():
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_exif_rotation_is_applied_once(orientation):
     exif = Image.Exif()
-    exif[0x0112] = 6
-    image = decode(encoded(noise(1), "JPEG", exif=exif), {})
-    assert image.height > image.width
+    exif[0x0112] = orientation
+    for format in ("JPEG", "PNG", "TIFF", "AVIF"):
+        data = encoded(noise(1), format, exif=exif)
+        assert decode(data, {}).rgb == decode(encoded(ImageOps.exif_transpose(Image.open(io.BytesIO(data)))), {}).rgb
+
+
+def test_a_phones_largest_photo_is_scaled_as_it_is_decoded():
+    image = decode(encoded(Image.new("L", (16320, 12240), 99), "JPEG"), {})
+    assert (image.width, image.height, image.rgb[0]) == (912, 672, 99)
+
+
+def test_a_conversation_holds_as_many_images_as_fit_and_decodes_each_once(server, monkeypatch):
+    decoded = []
+    monkeypatch.setattr(
+        images, "decode", lambda data, settings: decoded.append(data) or decode(data, {"max_soft_tokens": 4})
+    )
+    urls = [data_url(encoded(noise(seed, (2, 2)))) for seed in range(600)]
+    assert [show(server, *urls[:count]).status_code for count in (150, 151)] == [200, 200]
+    assert (len(server.model.jobs[-1].images), len(decoded)) == (151, 151)
+    assert "prompt is too long" in show(server, *urls).text
 
 
 def claiming(side):
@@ -101,12 +139,12 @@ def claiming(side):
     ("urls", "named"),
     [
         ([data_url(PNG[:200])], "could not be decoded"),
-        ([data_url(encoded(red(), "BMP"))], "PNG, JPEG, WebP or GIF"),
+        ([data_url(encoded(red(), "PCX"))], "PNG, JPEG, WebP, GIF, BMP, TIFF or AVIF"),
         (["data:image/png;base64,%%%"], "base64"),
-        ([data_url(claiming(7000))], "pixels"),
+        ([data_url(claiming(9000))], "pixels"),
         ([data_url(claiming(70_000))], "pixels"),
         ([data_url(bytes(MAX_IMAGE_BYTES + 3))], "20 MiB"),
-        ([data_url(PNG)] * 101, "100 images"),
+        ([data_url(PNG)] * 1000, "prompt is too long"),
         ([data_url(b"x", "application/pdf")], "application/pdf"),
         ([data_url(b"x", "video/mp4")], "video/mp4"),
         (["file:///picture.png"], "image_hosts"),

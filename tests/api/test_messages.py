@@ -142,7 +142,7 @@ def test_documents_must_be_text(server):
     assert "Log\nFog.\nSum up." in server.model.prompt
     with pytest.raises(anthropic.BadRequestError, match="PDF"):
         server.message(
-            messages=[user(text | {"source": {"type": "base64", "media_type": "application/pdf", "data": ""}})]
+            messages=[user(text | {"source": {"type": "base64", "media_type": "application/pdf", "data": "AA"}})]
         )
 
 
@@ -183,3 +183,10 @@ def test_a_failure_in_a_stream_is_an_error_event(server):
     response = server.post("/v1/messages", HI | {"stream": True})
     assert "event: error\n" in response.text
     assert frames(response)[-1]["error"]["type"] == "api_error"
+
+
+def test_disable_parallel_tool_use_ends_the_reply_at_its_first_call(server):
+    for disabled, count in ((False, 2), (True, 1)):
+        server.model.say("<|tool_call>call:tides{}call:tides{}<tool_call|><|tool_response>")
+        message = server.message(tools=[TIDES], tool_choice={"type": "auto", "disable_parallel_tool_use": disabled})
+        assert [block.type for block in message.content] == ["tool_use"] * count

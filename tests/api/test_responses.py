@@ -168,10 +168,10 @@ def test_logprobs(server):
     [
         ({"background": True}, "background"),
         ({"conversation": "conv_1"}, "conversation"),
-        ({"previous_response_id": "resp_none"}, "previous_response_id"),
+        ({"previous_response_id": "resp_none"}, "Previous response with id"),
         ({"input": [{"id": "msg_none"}]}, "msg_none"),
         ({"input": [{"type": "function_call_output", "call_id": "c9", "output": ""}]}, "c9"),
-        ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "input_file"),
+        ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "not sent inline"),
         ({"input": []}, "input"),
         ({"tool_choice": {"type": "file_search"}}, "file_search"),
     ],

@@ -7,8 +7,10 @@ from fastapi import FastAPI
 from starlette.responses import JSONResponse, PlainTextResponse, RedirectResponse
 
 from serve_app.api.responses.citations import citations
+from serve_app.conversation import WebSearch
 from serve_app.events import Source
 from serve_app.gemma.vocabulary import Control
+from serve_app.generation.searxng import _is_wanted
 from tests.support.scripts import Q, call, calling
 from tests.support.serving import listening
 
@@ -34,6 +36,7 @@ def searxng():
         asked.append(q)
         await asyncio.sleep(3 if q == "slow" else 0)
         odd = {"!!away": RedirectResponse("/search?q=followed&format=json"), "html": PlainTextResponse("<html>")}
+        odd["down"] = JSONResponse({"results": [], "unresponsive_engines": [["one", "timeout"]]})
         good = JSONResponse({"query": q, "results": RESULTS, "answers": [], "unresponsive_engines": []})
         return odd.get(q, good) if format == "json" and q != "off" else PlainTextResponse("Forbidden", 403)
 
@@ -94,7 +97,7 @@ def test_messages_search_and_replay(server):
     assert server.model.prompt.startswith(seen + ANSWER)
 
 
-@pytest.mark.parametrize("query", ["slow", "off", "html", "!!away"])
+@pytest.mark.parametrize("query", ["slow", "off", "html", "!!away", "down"])
 def test_a_failed_search_is_reported_and_the_turn_goes_on(server, searxng, query):
     server.model.say(searching(query), "Sorry.<turn|>", searching(query), "Sorry.<turn|>")
     message, response = server.message(tools=FOR_MESSAGES), server.respond(tools=FOR_RESPONSES)
@@ -140,3 +143,51 @@ def test_a_longer_url_is_not_a_citation():
     sources = [Source("https://a.example/x", "X"), Source("https://a.example/x_(y)", "Y")]
     text = "https://a.example/xz https://a.example/x.html [y](https://a.example/x_(y)) (https://a.example/x)"
     assert [each["title"] for each in citations(text, sources)] == ["Y", "X"]
+
+
+def test_allowed_tools_still_hold_after_a_search(server):
+    server.model.say(searching(), calling("delete"))
+    choice = {"type": "allowed_tools", "mode": "required", "tools": FOR_RESPONSES}
+    response = server.respond(tools=[*FOR_RESPONSES, {"type": "function", "name": "delete"}], tool_choice=choice)
+    assert [item.type for item in response.output] == ["web_search_call", "message"]
+
+
+@pytest.mark.parametrize(
+    ("url", "is_within"),
+    [
+        ("https://WWW.Tides.example.:443/cork/a", True),
+        ("https://tides.example/%63ork?x", True),
+        ("https://tides.example//a/../cork", True),
+        ("https://user@xn--cte-kna.example/", True),
+        ("https://tides.example/corkscrew", False),
+        ("https://tides.example/cork/%2e%2e/other", False),
+        ("https://ebbtides.example/cork", False),
+        ("https://other.example?@tides.example/cork", False),
+        ("https://other.example#.tides.example/cork", False),
+        ("https://other.example\\@tides.example/cork", None),
+        ("https://%74ides.example/cork", None),
+    ],
+)
+def test_a_domain_is_matched_as_a_browser_would_read_the_url(url, is_within):
+    domains = ["https://tides.example/cork/", "*.côte.example"]
+    found = _is_wanted(url, WebSearch(allowed_domains=domains)), _is_wanted(url, WebSearch(blocked_domains=domains))
+    assert found == (is_within is True, is_within is False)
+
+
+def test_domains_and_limits_reach_the_search_in_both_protocols(server, searxng):
+    only = {"allowed_domains": ["news.example"]}
+    server.model.say(searching(), "Done.<turn|>", searching(), searching(), "Done.<turn|>")
+    assert [each.title for each in server.message(tools=[FOR_MESSAGES[0] | only]).content[1].content] == ["News"]
+    response = server.respond(tools=[{"type": "web_search", "filters": only}], max_tool_calls=1)
+    assert ([item.status for item in response.output[:2]], len(searxng[1])) == (["completed", "failed"], 2)
+    assert ("news.example" in server.model.prompt, "tides.example" in server.model.prompt) == (True, False)
+
+
+def test_the_token_limit_spans_the_rounds(server, vocabulary):
+    first = len(vocabulary.encode_raw(searching()))
+    for spare, rounds in ((0, 1), (3, 2)):
+        server.model.jobs.clear()
+        server.model.say(*[searching(), "1234567<turn|>"][:rounds])
+        message = server.message(tools=FOR_MESSAGES, max_tokens=first + spare)
+        assert (message.stop_reason, message.usage.output_tokens) == ("max_tokens", first + spare)
+        assert len(server.model.jobs) == rounds

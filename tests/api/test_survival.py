@@ -4,9 +4,10 @@ import asyncio
 
 import pytest
 
+from serve_app.blocks import Accepted, Block
 from serve_app.errors import ReplicaClosed, ReplicaLost
 from tests.support.scripts import Q
-from tests.support.serving import eventually
+from tests.support.serving import eventually, serving
 
 HI = {"messages": [{"role": "user", "content": "Hi"}], "input": "Hi", "max_tokens": 99, "stream": True}
 LOST = ReplicaLost("killed")
@@ -65,3 +66,14 @@ def test_a_conversation_keeps_its_session(server):
     server.respond("Z", prompt_cache_key="s1")
     sessions = server.model.sessions
     assert [sessions.index(session) for session in sessions] == [0, 0, 2, 3, 3, 3]
+
+
+def test_a_reply_that_a_replicas_memory_cut_short_says_so(tiny_folder, vocabulary, tmp_path):
+    async def cramped(job, session):
+        yield Accepted()
+        yield Block(vocabulary.encode(["123"]), 1, True, finish="length")
+
+    with serving(tiny_folder, cramped, tmp_path) as server:
+        reasons = [server.message(max_tokens=limit).stop_reason for limit in (3, 50)]
+        assert reasons == ["max_tokens", "model_context_window_exceeded"]
+        assert server.chat(max_tokens=50).choices[0].finish_reason == "length"

@@ -92,6 +92,8 @@ def test_the_grafana_dashboard_shows_every_metric_and_no_other(cluster):
     cluster.deploy(**TWO)
     cluster.post("/v1/completions", {"prompt": "<|turn>user\nRepeat: a<turn|>\n<|turn>model\na"})  # an empty answer
     cluster.post("/chat", STORY | {"response_format": {"type": "json_schema", "schema": {"const": 7}}})  # a repair
+    unfinished = {"type": "json_schema", "schema": {"type": "string", "minLength": 200}}
+    cluster.post("/chat", STORY | {"response_format": unfinished, "max_tokens": 120})  # an ending
     cluster.post("/chat", STORY | {"prediction": {"content": lessons.STORY}, "temperature": 0})  # accepted drafts
     dashboard = json.loads((ROOT / "docs/deploy/grafana.json").read_text())
     queries = " ".join(target["expr"] for panel in dashboard["panels"] for target in panel["targets"])

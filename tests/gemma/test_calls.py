@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from serve_app.conversation import Tool
-from serve_app.gemma.arguments import QUOTE
 from serve_app.gemma.calls import CallReader
+from serve_app.gemma.readings import QUOTE
 from serve_app.gemma.values import write_value
 
 PROPERTIES = {
@@ -15,6 +15,7 @@ PROPERTIES = {
     "limit": {"type": "integer"},
     "exact": {"type": "boolean"},
     "tags": {"type": "array", "items": {"type": "string"}},
+    "map": {"type": "object"},
     "note": {"type": ["string", "null"]},
 }
 READER = CallReader(
@@ -27,7 +28,8 @@ READER = CallReader(
 
 
 def read(text, closed=True):
-    return READER.read(text.replace("§", QUOTE), closed)
+    (call,) = READER.read(text.replace("§", QUOTE), closed) or [None]
+    return call
 
 
 @pytest.mark.parametrize(
@@ -55,7 +57,19 @@ def read(text, closed=True):
         ("{tags:§a§}", {"tags": ["a"]}),
         ("{tags:[a,b]}", {"tags": ["a", "b"]}),
         ("{query:{a:1}}", {"query": '{"a": 1}'}),
-        ("{other:1e999}", {"other": "1e999"}),
+        ("{limit:1_000}", {"limit": 1000}),
+        ("{limit:0x1F,tags:('a',)}", {"limit": 31, "tags": ["a"]}),
+        ("{limit:§null§,note:§null§}", {"limit": "null", "note": "null"}),
+        ("{tags:§a, b§}", {"tags": "a, b"}),
+        ("{query:§input(§Name: §)§}", {"query": 'input("Name: ")'}),
+        ("{query:§s.split(§,§) + §§§,limit:1}", {"query": 's.split(",") + ""', "limit": 1}),
+        ("{path:§a§query:§b§}", {"path": "a", "query": "b"}),
+        ("{query:§a§\nlimit:5\npath:§b§}", {"query": "a", "limit": 5, "path": "b"}),
+        ('(query="a" limit=5 path="b")', {"query": "a", "limit": 5, "path": "b"}),
+        ("{query:§echo 'hi'}", {"query": "echo 'hi'"}),
+        ("{query:curl --x=1 http://x.y/z}", {"query": "curl --x=1 http://x.y/z"}),
+        ("(query='it's')", {"query": "it's"}),
+        ("{map:{Price (USD):1,og:title:§a§}}", {"map": {"Price (USD)": 1, "og:title": "a"}}),
         ("", {}),
     ],
 )
@@ -82,6 +96,14 @@ def test_names_are_mended(text):
         ("call:search{query:§rm {a,b}", False),
         ("call:search{query:§a,limit:2}", True),
         ("call:search{limit:1", False),
+        *((f"call:search{{{text}}}", True) for text in ("other:1e999", "limit:1,000", "limit:007", "limit:1 limit:2")),
+        *((f"call:search{{{text}}}", True) for text in ("query:smile :)", "query:§the boys'", "query:undefined")),
+        *((f"call:search{{{text}}}", True) for text in ("query:r'a'", "query:§print(§path:§)§", "query:§f(){a")),
+        *((f"call:any{{{text}}}", True) for text in ("a:{b:1,c:2", "a:[[1,2,[3]]", "a:.5", "a:NaN")),
+        *((f"call:search{{query:§a\n§{text}§b§}}", True) for text in (" lang:", " limit:5,lang:", " path ", ",", " ")),
+        *((f"call:search{{{text}}}", True) for text in ("tags:§a§,§b§]", "tags:[§a§;§b§]", "query:§a§;path:§b§")),
+        ("call:read_all(q=hi)", True),
+        ("call:search{query:§a§,tags:[§b§,@,,],path:§c§}", True),
         ("call:search{limit:1} and more", True),
         ("call:any{a:" + "[" * 5000, True),
     ],

@@ -10,11 +10,12 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from serve_app.blocks import Job, Sampling
-from serve_app.conversation import Conversation, InputGrammar, Tool, ToolChoice
+from serve_app.conversation import Conversation, TextGrammar, Tool, ToolCall, ToolChoice
 from serve_app.engine.decoding.grammar import Grammars
 from serve_app.engine.decoding.writer import MAX_REPAIRS, Writer
-from serve_app.errors import InvalidRequest
+from serve_app.errors import IncompleteOutput, InvalidRequest
 from serve_app.gemma.grammar import constrain
+from serve_app.gemma.values import write_value
 from tests.support.checkpoints import CANVAS
 from tests.support.driving import core_of, prompt_of, run_alone
 from tests.support.reading import read
@@ -45,6 +46,10 @@ class Rig:
         self.grammars = Grammars(model.tokenizer_file, len(model.weights.embedding), model.denoising.stop_tokens)
 
     def constraint(self, conversation, in_thought=False):
+        demands = self.demands(conversation, in_thought)
+        return demands and demands.constraint
+
+    def demands(self, conversation, in_thought=False):
         return constrain(conversation, in_thought, self.vocabulary, self.model.denoising.stop_tokens)
 
     def accepts(self, conversation, raw, in_thought=False):
@@ -59,18 +64,25 @@ class Rig:
         writer = Writer(
             Job([], limit, constraint=constraint), self.model.denoising, head, self.grammars.matcher(constraint, [])
         )
-        self.repairs = 0
+        self.repairs = self.endings = 0
         while not writer.finish:
             width = 1 if writer.left_to_right else CANVAS
             proposal = (script[len(writer.tokens) :] + stop * width)[:width]
             if writer.write(proposal, torch.eye(len(self.model.weights.embedding))[proposal]):
                 self.repairs += writer.block.repairs
+                self.endings += writer.block.endings
                 writer.block = type(writer.block)()
         return writer.tokens
 
+    def ended(self, conversation, raw=""):
+        """The value of `raw` with the shortest ending."""
+        constraint = self.constraint(conversation)
+        tokens = self.vocabulary.encode_raw(raw) or list(constraint.opening)
+        return self.value(conversation, tokens + self.grammars.matcher(constraint, tokens).shortest_ending(1))
+
     def value(self, conversation, tokens):
         """None if the limit cut it."""
-        found = read(self.vocabulary, tokens, conversation.tools, conversation.thinking, thoughts_may_call=False)
+        found = read(self.vocabulary, tokens, conversation.tools, conversation.thinking, calls_are_free=False)
         if found.reason == "length":
             return None
         return found.calls[0]["arguments"] if conversation.tools else json.loads(found.content)
@@ -131,24 +143,121 @@ def test_arguments_follow_their_schema_in_any_order(rig, schema, good, bad):
 @pytest.mark.parametrize(
     ("part", "keyword"),
     [
-        ({"type": "array", "uniqueItems": True}, "uniqueItems"),
-        ({"not": STRING}, "not"),
-        ({"type": "string", "pattern": "(?=a)"}, "pattern"),
-        ({"oneOf": [INTEGER, {"type": "number"}]}, "oneOf"),
-        ({"type": "integer", "minimum": 3, "maximum": 1}, "minimum|Unsatisfiable"),
+        ({"type": "string", "pattern": "(a"}, "pattern"),
+        ({"type": "integer", "minimum": 3, "maximum": 1}, "minimum"),
         ({"type": "text"}, "type"),
+        ({"$ref": "other.json"}, "ref"),
     ],
 )
-def test_what_cannot_be_enforced_is_refused_by_name(rig, part, keyword):
+def test_what_is_malformed_is_refused_by_name_unless_its_tool_is_not_strict(rig, part, keyword):
     for conversation in (forcing(obj(a=part)), answering(obj(a=part))):
         with pytest.raises(InvalidRequest, match=keyword):
             rig.constraint(conversation)
+    loose = replace(forcing({}), tools=[Tool("f", parameters=obj(a=part, b=INTEGER))])
+    assert [rig.accepts(loose, calling("f", f"a:{Q}{Q},b:{b}")) for b in ("1", "true")] == [True, False]
 
 
-def test_a_tool_that_is_not_strict_is_held_to_what_can_be_enforced(rig):
-    loose = replace(forcing({}), tools=[Tool("f", parameters=obj(a={"type": "array", "uniqueItems": True}))])
-    assert rig.accepts(loose, calling("f", "a:[1,1]"))
-    assert not rig.accepts(loose, calling("f", "a:1"))
+def written(conversation, value):
+    if not conversation.tools:
+        return json.dumps(value) + "<turn|>"
+    return calling("f", "".join(piece if isinstance(piece, str) else Q for piece in write_value(value))[1:-1])
+
+
+LIST = {"type": "array", "items": INTEGER}
+IF_COLD = obj([], c=INTEGER, d=INTEGER) | {"if": {"required": ["c"]}, "then": {"required": ["d"]}}
+
+
+@pytest.mark.parametrize(
+    ("part", "good", "masked", "missed", "keyword"),
+    [
+        (STRING | {"nullable": True}, [None, "null"], [0], None, None),
+        ({"type": "INTEGER", "enum": [1], "nullable": True}, [None, 1], [2], None, None),
+        ({"allOf": [obj(b=INTEGER)], "nullable": True}, [None, {"b": 1}], [{}], None, None),
+        (
+            {"type": "array", "items": [INTEGER, STRING], "additionalItems": False},
+            [[1, "a"]],
+            [["a"], [1, "", 1]],
+            None,
+            None,
+        ),
+        (
+            {"type": "object", "required": None, "properties": {"b": STRING | {"enum": None}}},
+            [{}],
+            [{"b": 1}],
+            None,
+            None,
+        ),
+        ({"type": "object", "properties": {"b": INTEGER | {"required": True}}}, [{"b": 1}], [{}], None, None),
+        (INTEGER | {"minimum": 0, "exclusiveMinimum": True}, [1], [0], None, None),
+        (INTEGER | {"minimum": -(2**63), "maximum": 2**63 - 1}, [-(2**63), 2**63 - 1], [0.5], 2**63, "maximum"),
+        ({"type": "number", "minimum": 0, "maximum": 1.7976931348623157e308}, [0.5], [-1], None, None),
+        ({"type": "number", "multipleOf": 0.1}, [0.3], [0.35], None, None),
+        (STRING | {"pattern": r"^(?=.*\d)[A-Z\d]{2}$"}, ["A1"], ["a1", "A11"], "AB", "pattern"),
+        (STRING | {"pattern": r"^(.)\1$", "maxLength": 2}, ["aa"], ["aaa"], "ab", "pattern"),
+        ({"type": "number"}, [1e300, 1e-300], [""], None, None),
+        ({"enum": [1.0, 2.5]}, [1, 2.5], [2], None, None),
+        ({"type": "array", "prefixItems": [INTEGER, False]}, [[1]], [[1, 1]], None, None),
+        (obj([], b={"enum": []}), [{}], [{"b": 1}], None, None),
+        (obj(b=INTEGER | {"$anchor": "b"}, c={"$ref": "#b"}), [{"b": 1, "c": 2}], [{"b": 1, "c": ""}], None, None),
+        (
+            obj(b=INTEGER, c={"$ref": "it#/properties/b"}) | {"$id": "it"},
+            [{"b": 1, "c": 2}],
+            [{"b": 1, "c": ""}],
+            None,
+            None,
+        ),
+        (LIST | {"uniqueItems": True}, [[1, 2]], [["a"]], [1, 1], "uniqueItems"),
+        ({"type": "object", "propertyNames": {"enum": ["b"]}}, [{"b": 1}], [{"c": 1}], None, None),
+        ({"type": "object", "propertyNames": {"pattern": "^b"}}, [{"b": 1}], [1], {"c": 1}, "propertyNames"),
+        (obj() | {"patternProperties": {"^b": INTEGER}}, [{"b1": 1}], [{"b": ""}], {"c": 1}, "additionalProperties"),
+        (IF_COLD, [{"d": 1, "c": 1}], [{"c": ""}], {"c": 1}, "if"),
+        (obj([], c=INTEGER, d=INTEGER) | {"dependencies": {"c": ["d"]}}, [{}], [1], {"c": 1}, "dependentRequired"),
+        (STRING | {"not": {"const": "off"}}, ["on"], [1], "off", "not"),
+        ({"oneOf": [INTEGER, {"type": "number"}]}, [0.5], [""], 1, "oneOf"),
+    ],
+)
+def test_the_grammar_enforces_what_it_can_and_the_validator_the_rest(rig, part, good, masked, missed, keyword):
+    for conversation in (forcing(obj(a=part, z=INTEGER)), answering(obj(a=part, z=INTEGER))):
+        demands = rig.demands(conversation)
+
+        def miss(value):
+            whole = {"a": value, "z": 1}
+            assert rig.value(conversation, written(conversation, whole)) == whole  # noqa: B023
+            return demands.miss_in_call(ToolCall("f", whole)) or demands.miss_in_answer(json.dumps(whole))  # noqa: B023
+
+        values = [{"z": 1, "a": each} for each in good + masked] + [{"a": good[0], "z": ""}]
+        verdicts = [rig.accepts(conversation, written(conversation, each)) for each in values]
+        assert verdicts == [True] * len(good) + [False] * (len(masked) + 1)
+        assert not any(map(miss, good))
+        assert keyword is None or keyword in miss(missed)
+        assert not demands.exact or keyword in (None, "maximum")
+
+
+@pytest.mark.parametrize(
+    ("schema", "value"),
+    [
+        (obj([], **{f"key{n}": STRING for n in range(340)}), {"key300": "a", "key7": "b", "key101": ""}),
+        (obj(**{f"key{n:02}": INTEGER for n in range(70)}), {f"key{n:02}": n for n in range(70)}),
+        (
+            obj(a={"anyOf": [obj([], **{f"f{m}_{n}": STRING for n in range(20)}) for m in range(20)]}),
+            {"a": {"f13_9": "a", "f13_2": "b"}},
+        ),
+        (obj(a={"enum": [f"name {n}" for n in range(5000)]}), {"a": "name 4321"}),
+    ],
+    ids=["340 optional", "70 required", "20 by 20", "5000 names"],
+)
+def test_wide_schemas(rig, schema, value):
+    for conversation in (forcing(schema), answering(schema)):
+        tokens = rig.vocabulary.encode_raw(written(conversation, value))
+        assert len(rig.grammars.matcher(rig.constraint(conversation), []).masks_along(tokens[:-1])) == len(tokens)
+        jsonschema.validate(rig.value(conversation, rig.write(conversation, "")), schema)
+
+
+def test_a_schema_may_narrow_a_recursive_property_of_its_base(rig):
+    base = obj([], False, next={"$ref": "#/$defs/base"}, x=INTEGER)
+    schema = {"allOf": [{"$ref": "#/$defs/base"}, {"properties": {"next": {"$ref": "#"}}}], "$defs": {"base": base}}
+    verdicts = [rig.accepts(answering(schema), f'{{"next": {{"next": {{"x": {x}}}}}}}<turn|>') for x in ("1", "true")]
+    assert verdicts == [True, False]
 
 
 def test_beside_strict_tools_text_and_thoughts_are_free(rig):
@@ -167,12 +276,12 @@ def test_a_schema_may_come_with_tools_and_thinking(rig):
 
 
 @pytest.mark.parametrize(
-    "grammar", [InputGrammar("regex", r"\d+/\d+"), InputGrammar("lark", 'start: N "/" N\nN: /\\d+/')]
+    "grammar", [TextGrammar("regex", r"\d+/\d+"), TextGrammar("lark", 'start: N "/" N\nN: /\\d+/')]
 )
 def test_a_free_text_tool_follows_its_grammar(rig, grammar):
     conversation = replace(forcing({}), tools=[Tool.free_text("f", "", grammar)])
     assert rig.accepts(conversation, calling("f", f"input:{Q}1/22{Q}"))
-    assert rig.value(conversation, rig.write(conversation, f"<|tool_call>call:f{{input:{Q}7")) == {"input": "7/0"}
+    assert rig.ended(conversation, f"<|tool_call>call:f{{input:{Q}7") == {"input": "7/0"}
     with pytest.raises(InvalidRequest, match="grammar of 'f'"):
         rig.constraint(replace(conversation, tools=[Tool.free_text("f", "", replace(grammar, definition="(("))]))
 
@@ -181,6 +290,7 @@ def test_a_free_text_tool_follows_its_grammar(rig, grammar):
     ("conversation", "raw"),
     [
         (answering(obj(a=INTEGER, b=STRING)), '{\n  "a": 1,\n  "b": "é\\n"\n}\n<turn|>'),
+        (answering(obj(a=INTEGER, é={"enum": ["é"]})), '{"\\u00e9" : "é", "a": -1}<turn|>'),
         (forcing(obj(b=STRING, a=INTEGER)), call("f", f"a:1,b:{Q}x{Q}") + calling("f", f"a:2,b:{Q}{Q}")),
     ],
 )
@@ -202,14 +312,43 @@ def test_valid_output_comes_through_unchanged(rig, conversation, raw):
         (TREE, {"n": 0}),
     ],
 )
-def test_a_model_that_stops_too_soon_gets_the_shortest_ending(rig, schema, expected):
+def test_the_shortest_ending(rig, schema, expected):
     for conversation in (answering(schema), forcing(schema)):
-        assert rig.value(conversation, rig.write(conversation, "")) == expected
+        assert rig.ended(conversation) == expected
 
 
 def test_an_ending_keeps_what_was_said(rig):
     conversation = answering(obj(a={"type": "array", "items": STRING}, b=INTEGER))
-    assert rig.value(conversation, rig.write(conversation, '{"a": ["x", "te')) == {"a": ["x", "te"], "b": 0}
+    assert rig.ended(conversation, '{"a": ["x", "te') == {"a": ["x", "te"], "b": 0}
+
+
+def test_a_model_that_stops_too_soon_writes_the_rest_itself_or_else_is_ended(rig):
+    conversation = answering(obj(name=STRING, age=INTEGER))
+    tokens = rig.write(conversation, '{"name": "Ann"<turn|>"age": 31}<turn|>')
+    assert (rig.value(conversation, tokens), rig.repairs, rig.endings) == ({"name": "Ann", "age": 31}, 1, 0)
+    conversation = answering(obj(name=STRING, note=STRING | {"minLength": 40}))
+    assert rig.value(conversation, rig.write(conversation, '{"name": "Ann"'))["name"] == "Ann"
+    assert rig.endings == 1
+
+
+def test_a_model_that_goes_on_without_end_after_it_stopped_is_ended_within_the_limit(rig):
+    conversation = answering(obj(a={"type": "array", "items": INTEGER}))
+    tokens = rig.write(conversation, '{"a": [1<turn|>' + "1," * 200, limit=100)
+    assert (len(tokens) < 100, rig.endings, len(rig.value(conversation, tokens)["a"]) > 10) == (True, 1, True)
+
+
+@pytest.mark.parametrize("decoding", ["diffusion", "causal"])
+def test_in_the_engine_an_early_stop_fails_or_is_counted(rig, tiny, decoding):
+    stops = (*tiny.denoising.stop_tokens, *range(152, 280))  # the bytes that are not ASCII
+    eager = Rig(replace(tiny, denoising=replace(tiny.denoising, stop_tokens=stops)), rig.vocabulary)
+    conversation, core = answering(obj(a=STRING | {"minLength": 200})), core_of(eager.model, stops=True)
+    sampling, constraint = Sampling(seed=1, max_steps=1, logit_bias=((200, 100),)), eager.constraint(conversation)
+    job = Job(prompt_of(5), 900, sampling, constraint=constraint, decoding=decoding)
+    run = run_alone(core, job)
+    assert sum(block.endings for block in run.blocks) >= 1
+    assert len(rig.value(conversation, [*run.tokens[:-1], stops[0]])["a"]) >= 200
+    failed = run_alone(core, replace(job, constraint=replace(constraint, fails_if_incomplete=True)))
+    assert isinstance(failed.error, IncompleteOutput)
 
 
 def test_a_stop_within_a_thought_closes_it_and_lets_the_model_answer(rig):
@@ -258,7 +397,7 @@ def test_a_random_model_meets_the_schema_or_is_cut(rig, tiny):
         assume(constraint)
         run = run_alone(core, Job(prompt_of(5, seed), 150, Sampling(seed=seed, max_steps=1), constraint=constraint))
         assert run.error is None
-        assert all(block.steps <= MAX_REPAIRS + CANVAS for block in run.blocks)
+        assert all(block.steps <= MAX_REPAIRS + max(CANVAS, len(block.tokens)) for block in run.blocks)
         if run.blocks[-1].finish == "stop":
             ended.append(schema)
             jsonschema.validate(rig.value(demand(schema), [*run.tokens[:-1], stops[0]]), schema)
@@ -279,12 +418,12 @@ def test_a_job_that_takes_over_follows_the_grammar_from_where_it_was(rig, tiny):
 
 def test_the_published_tokenizer_follows_a_grammar(published_folder, published_vocabulary):
     stops = (1, 106, 50)
-    constraint = constrain(forcing(obj(port=STRING, days=INTEGER)), False, published_vocabulary, stops)
+    constraint = constrain(forcing(obj(port=STRING, days=INTEGER)), False, published_vocabulary, stops).constraint
     grammars = Grammars(published_folder / "tokenizer.json", 262144, stops)
     tokens = published_vocabulary.encode_raw(calling("f", f"days:12,port:{Q}Cork, Éire{Q}"))
     assert tokens[: len(constraint.opening)] == list(constraint.opening)
     assert grammars.matcher(constraint, []).accept(tokens) == len(tokens)
-    ending = grammars.matcher(constraint, list(constraint.opening)).wind_up(50)
+    ending = grammars.matcher(constraint, list(constraint.opening)).shortest_ending(50)
     assert published_vocabulary.spell(ending) == f"days:0,port:{Q}{Q}}}<tool_call|><|tool_response>"
 
 
@@ -293,7 +432,7 @@ def test_an_agents_whole_catalogue_can_be_enforced(published_folder, published_v
     schema = obj(["k0"], **{f"k{n}": odd[n % 2] for n in range(64)})
     tools = [Tool(f"mcp__port__tool-{n}", parameters=schema if n == 7 else TREE, strict=True) for n in range(300)]
     stops = (1, 106, 50)
-    constraint = constrain(Conversation([], tools), False, published_vocabulary, stops)
+    constraint = constrain(Conversation([], tools), False, published_vocabulary, stops).constraint
     arguments = ",".join(f"k{n}:{n if n % 2 else Q + 'some words ' * 20 + Q}" for n in reversed(range(64)))
     tokens = published_vocabulary.encode_raw("Calling." + calling("mcp__port__tool-7", arguments))
     matcher = Grammars(published_folder / "tokenizer.json", 262144, stops).matcher(constraint, tokens[:9])

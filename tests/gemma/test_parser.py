@@ -12,6 +12,7 @@ from tests.support.reading import read
 from tests.support.scripts import Q, call, calling
 
 NOW = [Tool("now")]
+LABELS = ["", "Thought:\n", "thought", " thought \n", "thought\r\n", "thinking\n", "thought: "]
 THOUGHT = "<|channel>thought\n"
 
 
@@ -94,6 +95,13 @@ def test_plain_text_is_never_changed(vocabulary, text, opening, cuts):
         (calling("absent", f"a:{Q}b{Q}"), False, "", 'call:absent{a:"b"}', 0),
         ("<|tool_call>call:now{a:1<turn|>", False, "", "call:now{a:1", 0),
         ("<|tool_call>call:now{a:1}", False, "", "", 0),
+        *((f"<|channel>{label}Hm, so.<channel|>Yes<turn|>", True, "Hm, so.", "Yes", 0) for label in LABELS),
+        ("<|channel>Thinking it over.<channel|>Yes<turn|>", True, "Thinking it over.", "Yes", 0),
+        ("Use call:now{} for that.<turn|>", False, "", "Use call:now{} for that.", 0),
+        ("I will call:now{a", False, "", "I will call:now{a", 0),
+        ("<|tool_call>call:now{a:1<tool_call|>Done (ok).<turn|>", False, "", "Done (ok).", 1),
+        ("<|tool_call>call:now{a:1<tool_call|>", False, "", "", 1),
+        ("<|tool_call>call:now{a:1<tool_call|>2}<tool_call|><turn|>", False, "", "call:now{a:12}", 0),
         ("<|turn>model\nHello<turn|>", False, "", "Hello", 0),
     ],
 )

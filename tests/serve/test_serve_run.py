@@ -33,6 +33,7 @@ def test_the_log_says_what_runs_and_why_and_holds_no_key_or_path(server):
     assert [(model.id, model.owned_by) for model in server.openai.models.list()] == [
         ("easel-demo", "us"),
         ("gemma", "us"),
+        ("easel-demo:causal", "us"),
     ]
     assert "unused" not in server.child.log
     assert "demo/easel-demo" not in server.child.log

@@ -39,7 +39,8 @@ class ScriptedBackend:
     async def __call__(self, job, session):
         self.jobs.append(job)
         self.sessions.append(session)
-        script = self._scripts.popleft() if self._scripts else "Fine.<turn|>"
+        unscripted = "7" * job.max_tokens if job.constraint and job.max_tokens < 999 else "Fine.<turn|>"
+        script = self._scripts.popleft() if self._scripts else unscripted
         if isinstance(script, Exception):
             raise script
         self.open_jobs += 1

@@ -1,11 +1,13 @@
 """A Chat Completions request as a conversation."""
 
+from dataclasses import replace
+
 from serve_app.api.chat import schema
-from serve_app.api.schema import answer_schema, effort_thinks, refuse_fields
+from serve_app.api.files import file_parts, image_part
+from serve_app.api.schema import effort_thinks, has_failed, refuse_fields, with_examples
 from serve_app.conversation import (
     FREE_TEXT,
     Conversation,
-    Image,
     Message,
     Options,
     Part,
@@ -19,14 +21,14 @@ from serve_app.conversation import (
 
 
 def conversation_of(request: schema.ChatPrompt) -> Conversation:
-    form = request.response_format
-    return Conversation(
-        [_message(message) for message in request.messages],
-        [_tool(tool) for tool in request.tools],
+    last = request.messages[-1]
+    return replace(
+        request.form,
+        messages=[_message(message) for message in request.messages],
+        tools=[_tool(tool) for tool in request.tools],
         thinking=_thinks(request),
-        continue_final_message=request.continue_final_message,
+        continue_final_message=request.continue_final_message or (last.prefix and last.role == "assistant"),
         tool_choice=_tool_choice(request),
-        answer_schema=answer_schema(form.type, (form.json_schema or form).schema_, "response_format"),
     )
 
 
@@ -41,28 +43,51 @@ def options_of(request: schema.ChatRequest) -> Options:
         max_tokens=request.max_completion_tokens or request.max_tokens,
         top_logprobs=request.top_logprobs if with_logprobs else None,
         drafts=request.stream and request.stream_options.include_drafts,
+        thinking_budget=_thinking_budget(request),
     )
 
 
 def _thinks(request: schema.ChatPrompt) -> bool:
-    for explicit in (request.enable_thinking, request.chat_template_kwargs.enable_thinking):
-        if explicit is not None:
-            return explicit
-    return effort_thinks(request.reasoning_effort or "none")
+    """A switch comes before an effort."""
+    others = request.thinking, request.reasoning, request.think
+    switches = [
+        request.enable_thinking,
+        request.chat_template_kwargs.enable_thinking,
+        *(each.switch for each in others),
+    ]
+    efforts = filter(None, [request.reasoning_effort, *(each.effort for each in others)])
+    wishes = [*(each for each in switches if each is not None), *map(effort_thinks, efforts)]
+    return next(iter(wishes), _thinking_budget(request) is not None)
+
+
+def _thinking_budget(request: schema.ChatPrompt) -> int | None:
+    return next((each.budget_tokens for each in (request.thinking, request.reasoning) if each.budget_tokens > 0), None)
+
+
+def _parts(part: schema.ContentPart) -> list[Part]:
+    match part:
+        case schema.TextPart():
+            return [Text(part.text)]
+        case schema.ImagePart():
+            return [image_part(part.image_url.url)]
+        case schema.FilePart():
+            return file_parts(part.file.filename, part.file.file_data)
+    return []
 
 
 def _message(message: schema.ChatMessage) -> Message:
-    content: list[Part] = [
-        Text(part.text) if isinstance(part, schema.TextPart) else Image(part.image_url.url) for part in message.content
-    ]
+    content = [each for part in message.content for each in _parts(part)]
     match message.role:
         case "system" | "developer":
             return Message("system", content)
         case "user":
             return Message("user", content)
         case "tool" | "function":
-            return Message("tool", [ToolResult.of_parts(content, message.tool_call_id, name=message.name)])
-    reasoning = message.reasoning_content or message.reasoning
+            is_error = message.is_error or has_failed(str(message.status))
+            result = ToolResult.of_parts(content, message.tool_call_id, name=message.name, is_error=is_error)
+            return Message("tool", [result])
+    in_parts = [each.text for part in message.content if isinstance(part, schema.ThinkingPart) for each in part.thought]
+    reasoning = message.reasoning_content or message.reasoning or "\n".join(in_parts)
     thought = [Thought(reasoning)] if reasoning else []
     said = [part for part in (*content, Text(message.refusal)) if part != Text("")]
     calls = [_call(call) for call in (*message.tool_calls, message.function_call) if call]
@@ -82,13 +107,13 @@ def _call(call: schema.ReplayedCall) -> ToolCall:
 def _tool(tool: schema.ChatTool) -> Tool:
     if tool.type == "custom":
         return Tool.free_text(tool.name, tool.description, tool.format.grammar)
-    return Tool(tool.name, tool.description, tool.parameters, tool.strict)
+    return Tool(tool.name, with_examples(tool.description, tool.input_examples), tool.parameters, tool.strict)
 
 
 def _tool_choice(request: schema.ChatPrompt) -> ToolChoice:
     choice, parallel = request.tool_choice, request.parallel_tool_calls
     if isinstance(choice, schema.NamedChoice):
-        return ToolChoice("required", [choice.name], parallel=False)
+        return ToolChoice.named(choice.name)
     if isinstance(choice, schema.AllowedChoice):
         return ToolChoice(choice.allowed_tools.mode, [tool.name for tool in choice.allowed_tools.tools], parallel)
     return ToolChoice("required" if choice == "any" else choice, parallel=parallel)

@@ -21,7 +21,7 @@ async def chat_completions(exchange: CurrentExchange) -> Response:
     plan = await exchange.service.generator.planner.plan(conversation_of(request), options, caller)
     choices = Choices(exchange, [plan], request.n, "chatcmpl-")
     writer = ChunkWriter(request, {tool.name for tool in request.tools if tool.type == "custom"})
-    chunks = choices.chunks(await choices.start(), "chat.completion.chunk", writer.write, request.with_usage)
+    chunks = choices.chunks(await choices.start(), "chat.completion.chunk", writer.write, request)
     if request.stream:
         return choices.stream(chunks)
     return JSONResponse(await collect(chunks, with_logprobs=options.top_logprobs is not None))

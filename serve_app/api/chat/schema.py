@@ -3,15 +3,18 @@
 import json
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, Field, model_validator
+from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
+from serve_app.api.answer_forms import AnswerForm
 from serve_app.api.choices_schema import ChoicesRequest
 from serve_app.api.schema import (
     CustomFormat,
     Name,
+    TemplateOptions,
     TokenLimit,
     TopLogprobs,
     Wire,
+    effort_thinks,
     string_as,
     text_as_part,
 )
@@ -32,7 +35,25 @@ class ImagePart(Wire):
     image_url: Annotated[ImageUrl, string_as(lambda url: {"url": url})]
 
 
-Content = Annotated[list[Annotated[TextPart | ImagePart, Field(discriminator="type")]], text_as_part("text")]
+class File(Wire):
+    filename: str = ""
+    file_data: str = ""
+
+
+class FilePart(Wire):
+    type: Literal["file"]
+    file: File
+
+
+class ThinkingPart(Wire):
+    type: Literal["thinking", "reasoning", "redacted_thinking"]
+    thought: Annotated[list[TextPart], text_as_part("text")] = Field(
+        [], validation_alias=AliasChoices("thinking", "reasoning", "text")
+    )
+
+
+ContentPart = TextPart | ImagePart | FilePart | ThinkingPart
+Content = Annotated[list[Annotated[ContentPart, Field(discriminator="type")]], text_as_part("text")]
 
 
 class Flattened(Wire):
@@ -74,6 +95,9 @@ class ChatMessage(Wire):
     tool_responses: list[GemmaToolResponse] = []
     tool_call_id: str | None = None
     name: str | None = None
+    status: Any = None
+    is_error: bool = False
+    prefix: bool = False
 
     @model_validator(mode="before")
     @classmethod
@@ -92,6 +116,7 @@ class ChatTool(Flattened):
     description: str = ""
     parameters: JsonObject = Field({}, validation_alias=AliasChoices("parameters", "input_schema"))
     strict: bool = False
+    input_examples: list[Any] = []
     format: CustomFormat = CustomFormat()
 
     @model_validator(mode="before")
@@ -117,30 +142,41 @@ class AllowedChoice(Wire):
     allowed_tools: AllowedTools
 
 
-class JsonSchemaFormat(Wire):
-    schema_: JsonObject | None = Field(None, alias="schema")
+def _short_for_an_object(value: Any) -> Any:
+    if isinstance(value, int):
+        return {"enabled": bool(value)}
+    return {"type" if value in ("enabled", "disabled") else "effort": value} if isinstance(value, str) else value
 
 
-class ResponseFormat(JsonSchemaFormat):
-    type: Literal["text", "json_object", "json_schema"] = "text"
-    json_schema: JsonSchemaFormat | None = None
+class ThinkingOptions(Wire):
+    """Anthropic's `thinking`, OpenRouter's `reasoning` and Ollama's `think`."""
+
+    type: str | None = None
+    enabled: bool | None = None
+    effort: str | None = None
+    budget_tokens: int = Field(0, validation_alias=AliasChoices("budget_tokens", "max_tokens"))
+
+    @property
+    def switch(self) -> bool | None:
+        return self.enabled if self.type is None else effort_thinks(self.type)
 
 
-class TemplateOptions(Wire):
-    enable_thinking: bool | None = None
+Thinking = Annotated[ThinkingOptions, BeforeValidator(_short_for_an_object)]
 
 
-class ChatPrompt(Wire):
+class ChatPrompt(AnswerForm):
     """The fields that decide the prompt."""
 
     messages: list[ChatMessage] = Field(min_length=1)
     tools: list[ChatTool] = []
     tool_choice: Literal["auto", "none", "required", "any"] | AllowedChoice | NamedChoice = "auto"
     parallel_tool_calls: bool = True
-    response_format: ResponseFormat = ResponseFormat()
     enable_thinking: bool | None = None
     chat_template_kwargs: TemplateOptions = TemplateOptions()
     reasoning_effort: str | None = None
+    thinking: Thinking = ThinkingOptions()
+    reasoning: Thinking = ThinkingOptions()
+    think: Thinking = ThinkingOptions()
     continue_final_message: bool = False
 
 

@@ -10,10 +10,12 @@ from serve_app.generation.plan import Plan, Planner
 
 async def plans_of(request: CompletionRequest, texts: list[str], planner: Planner, caller: Caller) -> list[Plan]:
     """`texts` are its prompts, spelt out if they came as tokens."""
-    options = _options(request)
+    options, form = _options(request), request.form
+    if request.suffix and form.has_answer_form:
+        raise InvalidRequest("suffix cannot be combined with a schema or a grammar.", "suffix")
     if request.suffix:
         return [await planner.plan_gap(Gap(text, request.suffix), options, caller) for text in texts]
-    return [await planner.plan_raw(each, request.add_special_tokens, options, caller) for each in request.prompt]
+    return [await planner.plan_raw(each, request.add_special_tokens, form, options, caller) for each in request.prompt]
 
 
 def check(request: CompletionRequest, planner: Planner) -> None:

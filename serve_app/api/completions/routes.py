@@ -25,7 +25,7 @@ async def completions(exchange: CurrentExchange) -> Response:
     texts = [each if isinstance(each, str) else planner.vocabulary.spell(each) for each in request.prompt]
     choices = Choices(exchange, await plans_of(request, texts, planner, exchange.caller()), request.n, "cmpl-")
     writer = ChunkWriter(request, texts)
-    chunks = choices.chunks(await choices.start(), "text_completion", writer.write, request.with_usage)
+    chunks = choices.chunks(await choices.start(), "text_completion", writer.write, request)
     return choices.stream(chunks) if request.stream else JSONResponse(await collect(chunks))
 
 

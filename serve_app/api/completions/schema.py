@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
+from serve_app.api.answer_forms import AnswerForm
 from serve_app.api.choices_schema import ChoicesRequest
 from serve_app.api.schema import Tokens, TopLogprobs, Wire
 from serve_app.conversation import JsonObject
@@ -14,7 +15,7 @@ def _as_batch(prompt: Any) -> Any:
     return [prompt] if single else prompt
 
 
-class CompletionRequest(ChoicesRequest):
+class CompletionRequest(ChoicesRequest, AnswerForm):
     prompt: Annotated[list[str | Tokens], Field(min_length=1), BeforeValidator(_as_batch)]
     suffix: str = ""
     max_tokens: int = Field(16, ge=0)

@@ -27,7 +27,7 @@ async def fim_completions(exchange: CurrentExchange) -> Response:
     plan = await planner.plan_gap(Gap(request.prompt, request.suffix), options, exchange.caller())
     choices = Choices(exchange, [plan], request.n, "cmpl-")
     write = ChunkWriter(request).write
-    chunks = choices.chunks(await choices.start(), "chat.completion.chunk", write, request.with_usage)
+    chunks = choices.chunks(await choices.start(), "chat.completion.chunk", write, request)
     return choices.stream(chunks) if request.stream else JSONResponse(await collect(chunks, with_logprobs=False))
 
 

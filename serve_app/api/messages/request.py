@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from serve_app.api import opaque
+from serve_app.api.files import file_parts, text_file_parts
 from serve_app.api.messages import schema
 from serve_app.api.messages.tools import Toolbox
 from serve_app.api.schema import refuse_fields
@@ -110,13 +111,12 @@ def _parts(block: schema.Block | schema.ToolReference) -> Iterator[Part]:
 
 
 def _document(block: schema.DocumentBlock) -> Iterator[Part]:
-    source = block.source
-    if source.type not in ("text", "content"):
-        kind = (source.media_type or source.type)[:40]
-        raise InvalidRequest(
-            f"A document must be text: PDF and other files are not supported (got {kind}).", "messages"
-        )
-    yield from (Text(text) for text in (block.title, block.context, source.data) if text)
+    source, heading = block.source, "\n".join(filter(None, (block.title, block.context)))
+    if source.type in ("text", "content"):
+        yield from text_file_parts(heading, source.data)
+    else:
+        inline = f"data:{source.media_type};base64,{source.data}" if source.type == "base64" else ""
+        yield from file_parts(heading, inline)
     for each in source.content:
         yield from _parts(each)
 

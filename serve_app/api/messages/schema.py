@@ -99,6 +99,7 @@ class MessagesTool(Wire):
     name: Name | None = None
     description: str = ""
     input_schema: JsonObject = {}
+    input_examples: list[JsonObject] = []
     strict: bool = False
     defer_loading: bool = False
     max_uses: int | None = Field(None, ge=0)
@@ -170,7 +171,7 @@ class CountRequest(Wire):
 
 
 class MessagesRequest(CountRequest, SampledRequest):
-    max_tokens: TokenLimit
+    max_tokens: int = Field(ge=0)  # 0 only warms the cache.
     stop_sequences: Stops = []
     # Refused
     mcp_servers: list[JsonObject] = []

@@ -1,6 +1,7 @@
 """Sort a Messages request's tools: declared now, declared when referred to, run by the server, or left out."""
 
 from serve_app.api.messages.schema import CountRequest, MessagesTool
+from serve_app.api.schema import with_examples
 from serve_app.conversation import Tool, ToolChoice, WebSearch
 from serve_app.errors import InvalidRequest
 from serve_app.generation.search import SEARCH_TOOL
@@ -26,7 +27,9 @@ class Toolbox:
         if given.type == "custom":
             if given.name is None:
                 raise InvalidRequest("tools: a tool needs a name.", "tools")
-            tool = Tool(given.name, given.description, given.input_schema, given.strict)
+            tool = Tool(
+                given.name, with_examples(given.description, given.input_examples), given.input_schema, given.strict
+            )
         elif given.type.startswith("web_search_") and self._can_search:
             tool, self.web_search = SEARCH_TOOL, WebSearch(given.max_uses, given.allowed_domains, given.blocked_domains)
         else:
@@ -47,4 +50,4 @@ class Toolbox:
             return ToolChoice("required" if choice.type == "any" else choice.type, parallel=parallel)
         if choice.name == SEARCH_TOOL.name and not self.find(choice.name) and self.omitted:
             raise InvalidRequest("tool_choice: web search is off, since this server has no search_url.", "tool_choice")
-        return ToolChoice("required", [choice.name or ""], parallel=False)
+        return ToolChoice.named(choice.name or "")

@@ -11,7 +11,7 @@ import zlib
 from serve_app.api.body import validate
 from serve_app.api.responses import schema
 from serve_app.conversation import JsonObject, new_id
-from serve_app.errors import InvalidRequest, NotFound, RequestError
+from serve_app.errors import InvalidRequest, NotFound, PreviousResponseNotFound, RequestError
 from serve_app.store.entries import Store
 
 FORMAT_VERSION = 1
@@ -53,8 +53,9 @@ class Archive:
         if request.previous_response_id:
             try:
                 earlier = _items(await self.load(request.previous_response_id))
-            except NotFound as error:
-                raise InvalidRequest(f"previous_response_id: {error}", "previous_response_id") from None
+            except NotFound:
+                message = f"Previous response with id {request.previous_response_id[:100]!r} not found."
+                raise PreviousResponseNotFound(message, "previous_response_id") from None
         known = {item["id"]: item for item in earlier}
         context = _validated(earlier)
         for item in request.input:
@@ -103,8 +104,8 @@ def _as_stored(item: schema.InputItem) -> JsonObject:
     return stored
 
 
-def _part(part: schema.InputText | schema.InputImage, said_by_model: bool) -> JsonObject:
-    if isinstance(part, schema.InputImage):
+def _part(part: schema.ContentPart, said_by_model: bool) -> JsonObject:
+    if not isinstance(part, schema.InputText):
         return part.model_dump()
     if said_by_model:
         return {"type": "output_text", "text": part.text, "annotations": []}

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 
 from serve_app.api import opaque
+from serve_app.api.files import file_parts, image_part
 from serve_app.api.responses import schema
 from serve_app.api.responses.tools import Toolbox, qualified
-from serve_app.api.schema import answer_schema, effort_thinks, refuse_fields
+from serve_app.api.schema import answer_schema, effort_thinks, has_failed, refuse_fields
 from serve_app.conversation import (
     FREE_TEXT,
     Conversation,
-    Image,
     Message,
     Options,
     Part,
@@ -42,13 +42,13 @@ def conversation_of(
             parts += message.parts
         elif message.parts or message.role == "user":
             messages.append(message)
-    reasoning, form = request.reasoning, request.text.format
+    form = request.text.format
     return Conversation(
         messages,
         tools,
-        thinking=effort_thinks(reasoning.effort) if reasoning.effort else reasoning.summary not in (None, "none"),
+        thinking=_thinks(request),
         tool_choice=toolbox.choice(request),
-        answer_schema=answer_schema(form.type, form.schema_, "text.format"),
+        answer_schema=answer_schema(form.type, form.schema_, form.description, "text.format"),
     )
 
 
@@ -61,6 +61,13 @@ def options_of(request: schema.ResponsesRequest, toolbox: Toolbox) -> Options:
         truncate=request.truncation == "auto",
         web_search=toolbox.web_search,
     )
+
+
+def _thinks(request: schema.InputTokensRequest) -> bool:
+    if (switch := request.chat_template_kwargs.enable_thinking) is not None:
+        return switch
+    reasoning = request.reasoning
+    return effort_thinks(reasoning.effort) if reasoning.effort else reasoning.summary not in (None, "none")
 
 
 def _check_outputs(items: Sequence[schema.InputItem]) -> None:
@@ -83,7 +90,9 @@ def _message(item: schema.InputItem, toolbox: Toolbox) -> Message:
         case schema.CallItem():
             return Message("assistant", [_call(item)])
         case schema.OutputItem():
-            return Message("tool", [ToolResult.of_parts(_parts(item.output), item.call_id)])
+            return Message(
+                "tool", [ToolResult.of_parts(_parts(item.output), item.call_id, is_error=has_failed(item.status))]
+            )
         case schema.SearchItem():
             query = item.action.query or " ".join(item.action.queries)
             sources = [Source(each.url, each.title, each.snippet) for each in item.results or item.action.sources]
@@ -102,4 +111,10 @@ def _call(item: schema.CallItem) -> ToolCall:
 
 
 def _parts(content: schema.Content) -> list[Part]:
-    return [Text(part.text) if isinstance(part, schema.InputText) else Image(part.image_url) for part in content]
+    parts: list[Part] = []
+    for part in content:
+        if isinstance(part, schema.InputFile):
+            parts += file_parts(part.filename, part.file_data)
+        else:
+            parts.append(Text(part.text) if isinstance(part, schema.InputText) else image_part(part.image_url))
+    return parts

@@ -8,6 +8,7 @@ from serve_app.api.schema import (
     CustomFormat,
     Name,
     SampledRequest,
+    TemplateOptions,
     TokenLimit,
     TopLogprobs,
     Wire,
@@ -28,11 +29,19 @@ class InputImage(Wire):
     detail: str = "auto"
 
 
-Content = Annotated[list[Annotated[InputText | InputImage, Field(discriminator="type")]], text_as_part("input_text")]
+class InputFile(Wire):
+    type: Literal["input_file"]
+    filename: str = ""
+    file_data: str = ""
+
+
+ContentPart = InputText | InputImage | InputFile
+Content = Annotated[list[Annotated[ContentPart, Field(discriminator="type")]], text_as_part("input_text")]
 
 
 class Filters(Wire):
     allowed_domains: list[str] = []
+    blocked_domains: list[str] = []
 
 
 class ResponsesTool(Wire):
@@ -84,6 +93,7 @@ class OutputItem(Item):
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str
     output: Content = []
+    status: str = "completed"
 
 
 class Found(Wire):
@@ -169,6 +179,7 @@ class InputTokensRequest(Wire):
     tool_choice: Literal["auto", "none", "required"] | Chosen = "auto"
     parallel_tool_calls: bool = True
     reasoning: Reasoning = Reasoning()
+    chat_template_kwargs: TemplateOptions = TemplateOptions()
     text: TextOptions = TextOptions()
     truncation: Literal["auto", "disabled"] = "disabled"
     # Refused

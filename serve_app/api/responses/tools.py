@@ -37,7 +37,9 @@ class Toolbox:
             elif each.type in ("function", "custom"):
                 tools.append(self._own(each, namespace))
             elif each.type.startswith("web_search") and self._can_search:
-                self.web_search = WebSearch(self._max_searches, each.filters.allowed_domains)
+                self.web_search = WebSearch(
+                    self._max_searches, each.filters.allowed_domains, each.filters.blocked_domains
+                )
                 tools.append(SEARCH_TOOL)
             else:
                 self.omitted.append(each.type)
@@ -52,7 +54,7 @@ class Toolbox:
         if isinstance(choice, str):
             return ToolChoice(choice, parallel=parallel)
         if choice.type != "allowed_tools":
-            return ToolChoice("required", [self._name(choice)], parallel=False)
+            return ToolChoice.named(self._name(choice))
         return ToolChoice(
             choice.mode, [self._name(each) for each in choice.tools if each.type not in self.omitted], parallel
         )

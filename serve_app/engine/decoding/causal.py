@@ -32,6 +32,7 @@ class CausalDecoder:
         self._drafter, self._penalties = Drafter(job, writer.tokens, costs), Penalties.of(job, vocabulary_size)
         self._canvas: Canvas | None = None
         self._source: DraftSource | None = None
+        self._counts, self._checks = DraftCounts(), tuple[Check, ...]()  # of the passes since the last block
         self._step = self._next_step()
 
     @property
@@ -59,18 +60,24 @@ class CausalDecoder:
         assert self._step
         drawn, source = list(output.drawn), self._source
         draft = self._step.draft[: len(drawn) - 1]
-        kept = next((index for index, token in enumerate(draft) if token != drawn[index]), len(draft))
-        written = drawn[: kept + 1]
-        if written[-1] < 0:
+        writer, before = self._writer, len(self._writer.tokens)
+        wants_to_stop = list(map(writer.is_early_stop, output.unmasked, drawn))
+        kept = next((at for at, token in enumerate(draft) if token != drawn[at] or wants_to_stop[at]), len(draft))
+        if drawn[kept] < 0:
             raise NanLogits
-        self._writer.write_drawn(written, output.hidden)
+        writer.write_drawn(drawn[: kept + 1], output.hidden, wants_to_stop[kept])
+        written = writer.tokens[before:]
         counts = DraftCounts(len(draft), kept, self._drafter.follow(written, source, len(draft)))
-        checks = (Check(source if draft else None, draft, kept, written[-1]),) if self._job.drafts else ()
+        checks = (Check(source if draft else None, draft, kept, written[kept]),) if self._job.drafts else ()
         if not self._writer.finish and self._drafter.wants_canvas(self._writer.room):
             self._canvas = self._open_canvas()
         else:
             self._step = self._next_step()
-        block = replace(self._writer.take_block(), causal=True, draft_counts=counts, checks=checks)
+        self._counts, self._checks = self._counts + counts, self._checks + checks
+        if writer.block.early_stops and not writer.finish:  # A job that took over would not know how many there were.
+            return Progress(kept=kept)
+        block = replace(writer.take_block(), causal=True, draft_counts=self._counts, checks=self._checks)
+        self._counts, self._checks = DraftCounts(), ()
         return Progress(block=block, kept=kept)
 
     def _next_step(self) -> TokenInput | None:
@@ -79,7 +86,7 @@ class CausalDecoder:
             return None
         self._source = best.source if best else None
         draft = self._before_stop(best.tokens[: min(best.length, writer.room - 1)].tolist()) if best else []
-        allowed = writer.matcher.masks_along(draft) if writer.matcher else None
+        allowed = writer.masks_along(draft, self._vocabulary_size)
         draft = draft if allowed is None else draft[: len(allowed) - 1]
         uniforms = _uniforms(self._job.sampling.seed or 0, len(writer.tokens), len(draft) + 1)
         adjustments = self._penalties.along(writer.tokens, draft) if self._penalties else None

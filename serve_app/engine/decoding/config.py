@@ -39,7 +39,7 @@ class DenoisingConfig:
     def for_job(self, job: Job) -> "DenoisingConfig":
         sampling = job.sampling
         return self._with(
-            stop_tokens=() if job.read_only else None,
+            stop_tokens=() if job.read_only or job.ignore_eos else None,
             late_confidence_threshold=sampling.late_confidence_threshold,
             step_cap=sampling.step_cap,
             cuts_repeats=not (sampling.max_steps or sampling.step_cap or job.seed_canvas or job.read_only),

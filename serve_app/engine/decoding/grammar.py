@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from torch import Tensor
 
 from serve_app.blocks import Constraint
@@ -15,6 +15,10 @@ from serve_app.engine.decoding.ending import EndingFinder
 from serve_app.errors import GenerationFailed, InvalidRequest
 
 _CACHED_GRAMMARS = 64
+# Keys in any order make wide rows: an object with hundreds of them, or a union of many objects, passes the defaults.
+_LIMITS = LLParserLimits(
+    max_items_in_row=50_000, step_max_items=2_000_000, step_lexer_fuel=4_000_000, initial_lexer_fuel=20_000_000
+)
 
 
 class GrammarMatcher:
@@ -31,14 +35,11 @@ class GrammarMatcher:
         _check(self._matcher)
         return count + (stops and count == len(body) and self._matcher.is_accepting())
 
-    def best_allowed(self, logits: Tensor, previous: int | None) -> list[int]:
+    def best_allowed(self, logits: Tensor, avoid_blanks: bool) -> list[int]:
         """Take the likeliest token that fits, and any that the grammar then forces."""
-        allowed = torch.frombuffer(bytearray(self._matcher.compute_logit_bias()), dtype=torch.uint8)[: len(logits)]
-        _check(self._matcher)
-        allowed[list(self._grammars.stop_tokens)] = self._matcher.is_accepting()
-        # Whitespace fits nearly everywhere and settles nothing, so repairs would pile it up.
+        allowed = torch.from_numpy(np.unpackbits(self._mask(self._matcher), count=len(logits), bitorder="little"))
         blank = self._grammars.blank
-        if previous is not None and blank[previous] and allowed[~blank].any():
+        if avoid_blanks and allowed[~blank].any():
             allowed[blank] = 0
         token = int(logits.masked_fill(allowed == 0, -torch.inf).argmax())
         if token in self._grammars.stop_tokens:
@@ -68,11 +69,20 @@ class GrammarMatcher:
             raise GenerationFailed("The grammar could not be followed: no token fits it.")
         return mask
 
-    def wind_up(self, stop_token: int) -> list[int]:
-        """The model wants to stop too soon. Close its thought, so that it can answer, or else close its answer."""
-        end_thought = self._constraint.end_thought
-        if end_thought is not None and self.accept([end_thought]):
-            return [end_thought]
+    @property
+    def may_stop(self) -> bool:
+        return self._matcher.is_accepting()
+
+    def is_blank(self, token: int) -> bool:
+        return bool(self._grammars.blank[token])
+
+    def close_thought(self) -> list[int]:
+        """Takes the token that ends a thought, if one is open."""
+        closing = [] if self._constraint.end_thought is None else [self._constraint.end_thought]
+        return closing[: self.accept(closing)]
+
+    def shortest_ending(self, stop_token: int) -> list[int]:
+        """Takes it, as far as one can be found."""
         ending = [*self._grammars.endings.find(self._matcher, self._constraint), stop_token]
         return ending[: self.accept(ending)]
 
@@ -103,7 +113,7 @@ class Grammars:
         return matcher
 
     def _compile(self, grammar: str) -> LLMatcher:
-        matcher = LLMatcher(self._tokenizer, grammar, log_level=0)
+        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
         if matcher.is_error():
             raise InvalidRequest(f"The schema or grammar cannot be enforced: {matcher.get_error().splitlines()[0]}")
         return matcher

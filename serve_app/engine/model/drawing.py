@@ -24,8 +24,8 @@ class _Piece(NamedTuple):
     rows: slice  # of the step's
 
 
-def draw_tokens(head: Head, requests: Sequence[tuple[Tensor, TokenInput]]) -> list[list[int]]:
-    """A token for each row of each request, with one wait for the device."""
+def draw_tokens(head: Head, requests: Sequence[tuple[Tensor, TokenInput]]) -> list[list[list[int]]]:
+    """For each row of each request, the drawn token and the unmasked one. It waits for the device once."""
     alike: dict[Hashable, list[int]] = defaultdict(list)  # Requests with the same settings share their ops.
     for index, (_, step) in enumerate(requests):
         is_plain, given = step.adjustments is None and step.allowed is None, step.sampling
@@ -61,10 +61,12 @@ def _tiles(requests: Sequence[tuple[Tensor, TokenInput]]) -> Iterator[list[_Piec
 
 
 def _choose(logits: Tensor, step: TokenInput, rows: slice) -> Tensor:
-    """[rows, vocabulary], which it overwrites, to [rows]."""
+    """[rows, vocabulary], which it overwrites, to [rows, 2]."""
     if step.adjustments:
         _adjust(logits, step.adjustments, rows)
+    unmasked = None
     if step.allowed is not None:
+        unmasked = logits.argmax(dim=-1)
         bits = _beside(logits, step.allowed[rows])[:, :, None] >> torch.arange(8, device=logits.device).byte()
         logits.masked_fill_(bits.flatten(1)[:, : logits.shape[1]] & 1 == 0, -torch.inf)
     peak, tokens = logits.max(dim=-1)
@@ -72,7 +74,8 @@ def _choose(logits: Tensor, step: TokenInput, rows: slice) -> Tensor:
         probs = logits.sub_(peak[:, None]).div_(max(step.sampling.temperature, LOWEST_TEMPERATURE)).exp_()
         places = _beside(logits, (step.uniforms[rows] * _NOISE_PLACES).astype(np.int64))
         tokens = _truncate(probs, step.sampling).div_(_noise(logits.shape[1], logits.device)[places]).argmax(dim=-1)
-    return tokens.where(peak.isfinite(), -1)
+    tokens = tokens.where(peak.isfinite(), -1)
+    return tokens[:, None].expand(-1, 2) if unmasked is None else torch.stack([tokens, unmasked], dim=1)
 
 
 @cache
@@ -83,7 +86,7 @@ def _noise(vocabulary_size: int, device: torch.device) -> Tensor:
     rounding, and in a flat distribution land on a neighbour whenever a pass had another number of rows.
     """
     noise = np.random.RandomState(0).standard_exponential(_NOISE_PLACES + vocabulary_size).astype(np.float32)
-    return torch.from_numpy(noise).to(device).unfold(0, vocabulary_size, 1)
+    return torch.from_numpy(noise).to(device, non_blocking=True).unfold(0, vocabulary_size, 1)
 
 
 def _adjust(logits: Tensor, changes: Adjustments, rows: slice) -> None:

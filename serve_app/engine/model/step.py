@@ -63,3 +63,4 @@ class StepOutput:
     hidden: Tensor  # the canvas's rows, or without a canvas those of the last token and the draft
     canvas: CanvasOutput | None = None
     drawn: Sequence[int] = ()  # for a `TokenInput`. It is short if pages were, and has -1 where the logits were NaN.
+    unmasked: Sequence[int] = ()  # beside each of those, the likeliest token before `allowed` was applied

@@ -1,0 +1,104 @@
+"""Find where a call ends. Either of its tokens may be missing, and the closing one may stand inside it."""
+
+import re
+
+from serve_app.conversation import ToolCall
+from serve_app.gemma.calls import CallReader
+from serve_app.gemma.readings import QUOTE, STRAY
+from serve_app.gemma.vocabulary import Control
+
+_SYNTAX = re.compile(rf"[}}\]{QUOTE}]")
+
+
+class OpenCall:
+    def __init__(self, reader: CallReader, unopened: str = "") -> None:
+        """`unopened` is text that looks like the beginning of a call, but had no token before it."""
+        self.is_opened = not unopened
+        self._reader, self._text = reader, unopened
+        self._closed_at: int | None = None  # its last closing token
+        self._calls: list[ToolCall] = []
+        self._quotes_a_call = False
+
+    @property
+    def is_closed(self) -> bool:
+        return self._closed_at is not None
+
+    @property
+    def was_only_quoted(self) -> bool:
+        """Whether text has gone on after what looked like a call, so that nothing is gained by holding it."""
+        if self.is_opened or self.is_closed or QUOTE in self._text:
+            return False
+        body, _, after = self._text.rpartition("}")
+        return "\n" in after.strip() and 0 < body.count("{") <= body.count("}") + 1 and not body.count('"') % 2
+
+    def add(self, text: str) -> None:
+        self._text += text
+
+    def ends_at(self, control: Control, in_thought: bool) -> bool:
+        """If not, the token has become a part of it."""
+        if control is Control.END_CALL:
+            # A call that needs mending waits for what follows, which may show that this was not its end.
+            self._closed_at = len(self._text)
+            self._calls = self._reader.read(self._text, closed=True, mending=False)
+            if self._calls:
+                return True
+        elif control in (Control.CALL, Control.CHANNEL):
+            if not self._in_string or (self._is_just_closed and not self._quotes_a_call) or not self.is_opened:
+                return True
+            self._quotes_a_call = True
+        elif control is Control.END_CHANNEL and (in_thought or self._is_just_closed):
+            return True
+        self._text += QUOTE if control is Control.QUOTE else STRAY
+        return False
+
+    def read(self, awaits_result: bool = False) -> tuple[list[ToolCall], str]:
+        """Its calls, and any text that followed them."""
+        if self._calls or not (self.is_opened or self.is_closed or awaits_result):
+            return self._calls, ""
+        after = self._text[self._closed_at :] if self.is_closed else ""
+        if self._is_just_closed or (after and not self._in_string and not _SYNTAX.search(after)):
+            return self._reader.read(self._text[: self._closed_at], closed=True), _spelt(after)
+        return self._reader.read(self._text, closed=False), ""
+
+    def read_at_limit(self) -> tuple[list[ToolCall], str]:
+        return self.read() if self.is_closed and not self._in_string else ([], "")
+
+    @property
+    def spelt(self) -> str:
+        return _spelt(self._text)
+
+    @property
+    def _in_string(self) -> bool:
+        return self._text.count(QUOTE) % 2 == 1
+
+    @property
+    def _is_just_closed(self) -> bool:
+        return self.is_closed and not _spelt(self._text[self._closed_at :]).strip()
+
+
+class OpeningFinder:
+    """Holds back text that may be the beginning of a call without its opening token."""
+
+    def __init__(self, names: list[str]) -> None:
+        self._openings = tuple(f"call:{name}{{" for name in names)
+        self._held = ""
+
+    def feed(self, text: str) -> tuple[str, str]:
+        """What is surely text, and a call's beginning if one has come."""
+        text, self._held = self._held + text, ""
+        for start in (found.start() for found in re.finditer("c(?=all:|al?l?$|$)", text)) if self._openings else ():
+            rest = text[start:]
+            if rest.startswith(self._openings):
+                return text[:start], rest
+            if any(opening.startswith(rest) for opening in self._openings):
+                self._held = rest
+                return text[:start], ""
+        return text, ""
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return held
+
+
+def _spelt(text: str) -> str:
+    return text.replace(QUOTE, '"').replace(STRAY, "")

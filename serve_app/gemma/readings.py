@@ -1,0 +1,51 @@
+"""A damaged call can often be read in several ways. Each mend has a cost, and only a clear winner is used."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+# Stand-ins for tokens. Decoded text never holds a lone surrogate.
+QUOTE, STRAY = "\ud800", "\ud801"  # the quote token, and any control token that has no place in a call
+MEND = 1  # the cost of one slip
+
+
+class Unreadable(ValueError):
+    pass
+
+
+@dataclass(frozen=True)
+class Reading:
+    value: Any
+    end: int
+    cost: int = 0
+    # It may be what the model meant, so it keeps a costlier reading from winning, but it is not sure enough to use.
+    doubtful: bool = False
+
+    def then(self, later: "Reading", value: Any, cost: int = 0) -> "Reading":
+        return Reading(value, later.end, self.cost + later.cost + cost, self.doubtful or later.doubtful)
+
+
+def better(known: Reading | None, new: Reading) -> Reading:
+    if known is None or new.cost < known.cost:
+        return new
+    is_tie = new.cost == known.cost and (new.doubtful or new.value != known.value)
+    return replace(known, doubtful=True) if is_tie else known
+
+
+def best_to_each_end(readings: Iterable[Reading]) -> list[Reading]:
+    best: dict[int, Reading] = {}
+    for reading in readings:
+        best[reading.end] = better(best.get(reading.end), reading)
+    return list(best.values())
+
+
+def only_way(readings: Iterable[Reading]) -> Any:
+    """Of readings of the same whole text."""
+    best = best_to_each_end(replace(reading, end=0) for reading in readings)
+    if not best or best[0].doubtful:
+        raise Unreadable
+    return best[0].value
+
+
+def is_balanced(text: str) -> bool:
+    return all(text.count(opener) == text.count(closer) for opener, closer in ("()", "[]", "{}"))

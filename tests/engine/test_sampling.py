@@ -1,0 +1,39 @@
+"""Each of a request's settings for diffusion, by its effect on the reply."""
+
+from dataclasses import replace
+
+import pytest
+
+from serve_app.blocks import Draft, Job, Sampling
+from tests.support.driving import Run, core_of, job_of, prompt_of, run_alone
+
+USUAL = Sampling(seed=1, max_steps=3, entropy_bound=99, confidence_threshold=0)
+
+
+def drafts(tiny, **changes):
+    run = run_alone(core_of(tiny), Job(prompt_of(9), 16, replace(USUAL, **changes), drafts=True))
+    return [update for update in run.updates if isinstance(update, Draft)]
+
+
+@pytest.mark.parametrize("changes", [{"temperature": 0}, {"top_k": 1}, {"top_p": 0.01}])
+def test_each_way_to_draw_greedily_gives_the_same_reply_and_not_the_usual_one(tiny, changes):
+    found, greedy, usual = ([each.tokens for each in drafts(tiny, **given)] for given in (changes, {"top_k": 1}, {}))
+    assert found == greedy != usual
+
+
+def test_the_seed_the_temperature_the_width_and_the_stopping_rules(tiny):
+    usual = drafts(tiny)
+    assert drafts(tiny) == usual != drafts(tiny, seed=2)
+    assert drafts(tiny, temperature=2) != usual
+    assert [len(each.tokens) for each in drafts(tiny, canvas_length=4)] == [4] * 12
+    assert [each.step for each in drafts(tiny, max_steps=2)] == [1, 2, 1, 2]
+    assert sum(drafts(tiny, entropy_bound=0)[0].accepted) == 1 < sum(usual[0].accepted)
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_max_batch_size(tiny, size):
+    core = core_of(tiny, max_batch_size=size)
+    for seed in range(5):
+        Run(core, job_of(4, seed=seed))
+    core.step()
+    assert (core.load.batch_size, core.load.waiting) == (size, 5 - size)

@@ -1,0 +1,112 @@
+"""Write a valid call, damage it as the model does, and the result is that call or no call."""
+
+import json
+import random
+import re
+from collections import Counter
+
+import pytest
+
+from serve_app.conversation import Tool
+from tests.support.reading import read
+from tests.support.scripts import Q
+
+KEYS = ["port", "days", "code", "tags", "size", "Unit Price", "x-rate/min", "$gt", "größe"]
+TEXTS = ["Oban", "", "a, b", "f(x)", 'say "hi" twice', 'print("a", end="!")', "{a}", "12", "it's", "x: y", "one\ntwo"]
+TEXTS += ['<a href="/m">M</a>', "true", "rm -r a/ && ls", "[1]", "smile :)"]
+STRAYS = ["<tool_call|>", "<|tool_call>", "<channel|>", "<|channel>", "<|think|>", "<|turn>", "<pad>"]
+
+
+def draw(rng, depth):
+    """A value and its schema."""
+    kind = rng.choice(["string", "string", "integer", "number", "boolean", *["array", "object"] * bool(depth)])
+    if kind == "object":
+        return draw_object(rng, depth - 1)
+    if kind == "array":
+        seed = rng.random()
+        (first, schema), more = draw(random.Random(seed), depth - 1), [draw(rng, 0) for _ in range(4)]
+        return [first, *(value for value, each in more if each == schema), first], {"type": kind, "items": schema}
+    values = {"string": TEXTS, "integer": [0, 7, -12, 2500], "number": [0.5, -3.25], "boolean": [True, False]}[kind]
+    schema = rng.choice([{"type": kind}] * 3 + [{"anyOf": [{"type": kind}, {"type": "null"}]}])
+    return rng.choice(values), schema
+
+
+def draw_object(rng, depth):
+    members = {key: draw(rng, depth) for key in rng.sample(KEYS, rng.randint(1, 3))}
+    schema = {"type": "object", "properties": {key: schema for key, (_, schema) in members.items()}}
+    return {key: value for key, (value, _) in members.items()}, schema
+
+
+def pieces_of(value):
+    """Each with its role."""
+    if isinstance(value, dict | list):
+        pieces = [("{" if isinstance(value, dict) else "[", "opener")]
+        for index, key in enumerate(value):
+            pieces += [(",", "comma")] * bool(index)
+            pieces += [(f"{key}:", "key"), *pieces_of(value[key])] if isinstance(value, dict) else pieces_of(key)
+        return [*pieces, ("}" if isinstance(value, dict) else "]", "closer")]
+    return [(Q, "quote"), (value, "text"), (Q, "quote")] if isinstance(value, str) else [(json.dumps(value), "literal")]
+
+
+def respelt(number, rng):
+    return rng.choice([f"+{number}".replace("+-", "-"), re.sub(r"^(-?)0\.", r"\1.", number), f"{number}e0"])
+
+
+DAMAGE = {
+    "no closer": ("closer", lambda text, rng: ""),
+    "wrong closer": ("closer", lambda text, rng: rng.choice("}])".replace(text, ""))),
+    "no comma": ("comma", lambda text, rng: rng.choice(["", " ", "\n"])),
+    "mixed quotes": ("quote", lambda text, rng: rng.choice('""\'')),
+    "no quote": ("quote", lambda text, rng: ""),
+    "inner quotes": ("text", lambda text, rng: text.replace('"', Q)),
+    "python": ("literal", lambda text, rng: text.title()),
+    "number spelling": ("literal", lambda text, rng: text if text.isalpha() else respelt(text, rng)),
+    "quoted literal": ("literal", lambda text, rng: f"{Q}{text}{Q}"),
+    "stray between": ("key", lambda text, rng: rng.choice(STRAYS) + text),
+    "stray within": ("text", lambda text, rng: text[:3] + rng.choice(STRAYS) + text[3:]),
+    "stray after": ("closer", lambda text, rng: text + rng.choice(STRAYS)),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_call_is_mended_or_not_sent(vocabulary, damage):
+    rng, outcomes, (role, change) = random.Random(0), Counter(), DAMAGE[damage]
+    for _ in range(400):
+        arguments, schema = draw_object(rng, 2)
+        pieces = pieces_of(arguments)
+        at = rng.choice([at for at, (_, each) in enumerate(pieces) if each == role] or [None])
+        texts = [change(text, rng) if index == at else text for index, (text, _) in enumerate(pieces)]
+        if at is None or texts[at] == pieces[at][0]:
+            continue
+        if not texts[at] and pieces[at - 1][1] == pieces[(at + 1) % len(pieces)][1] == "literal":
+            continue  # Two numbers have become another, which nothing could tell.
+        raw = f"<|tool_call>call:f{''.join(texts)}<tool_call|><|tool_response>"
+        found = read(vocabulary, raw, [Tool("f", parameters=schema)])
+        assert found.calls in ([], [{"name": "f", "arguments": arguments}]), (raw.replace(Q, "§"), found.calls)
+        assert found.calls or found.content or found.reasoning
+        outcomes[bool(found.calls)] += 1
+    assert outcomes[True] > outcomes[False] or damage == "stray within", outcomes
+
+
+@pytest.mark.parametrize(
+    "form", ["{0}<tool_call|>", "Now. {0}<tool_call|>{0}", "<|tool_call>{0}\n{0}<tool_call|>", "<|tool_call>{0}, {0}"]
+)
+def test_calls_may_lack_a_token_or_share_a_pair(vocabulary, form):
+    rng = random.Random(1)
+    for _ in range(50):
+        arguments, schema = draw_object(rng, 2)
+        raw = form.format("call:f" + "".join(text for text, _ in pieces_of(arguments))) + "<|tool_response>"
+        found = read(vocabulary, raw, [Tool("f", parameters=schema)])
+        assert [call["arguments"] for call in found.calls] == [arguments] * form.count("{0}")
+
+
+def test_a_call_inside_a_string_is_never_run(vocabulary):
+    inner = "<|tool_call>call:rm{}<tool_call|>"
+    raw = f"<|tool_call>call:write{{text:{Q}{inner}{inner}{Q}}}<tool_call|><|tool_response>"
+    assert not read(vocabulary, raw, [Tool("write"), Tool("rm")]).calls
+
+
+def test_a_long_file_with_inner_quotes_is_mended(vocabulary):
+    page = '<li class="item"><a href="/x">One, two</a></li>\n' * 200
+    raw = f"<|tool_call>call:write{{text:{Q}{page.replace(chr(34), Q)}{Q}}}<tool_call|><|tool_response>"
+    assert read(vocabulary, raw, [Tool("write")]).calls[0]["arguments"] == {"text": page}
