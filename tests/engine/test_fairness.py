@@ -109,6 +109,7 @@ def test_equal_requests_keep_their_places_and_start_in_order(tiny):
 def test_the_batch_goes_on_while_one_request_is_finished_on_another_thread(tiny, monkeypatch, slow, method):
     first = run_alone(core_of(tiny), job_of(5, steps=1)).tokens[0]
     model = replace(tiny, denoising=replace(tiny.denoising, stop_tokens=(first,)))  # It wants to stop at once.
+    monkeypatch.setattr("serve_app.engine.decoding.writer.MAX_EARLY_STOPS", 0)
     job = job_of(5, steps=1, constraint=Constraint('start: "abc"'), top_logprobs=0)
     expected = run_alone(core_of(model, stops=True), job)
     entered, release, right = threading.Event(), threading.Event(), getattr(slow, method)

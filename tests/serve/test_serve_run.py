@@ -111,7 +111,8 @@ def test_one_id_in_the_header_and_in_the_log(server):
 
 def test_a_client_that_leaves_is_noticed(server):
     before = server.child.log.count("POST /v1/chat/completions 200 disconnected")
-    with server.chat("How do you write?", stream=True, extra_body=slowly(256)) as stream:
+    at_once = {"include_drafts": True}  # Otherwise the first chunk waits for a whole block.
+    with server.chat("How do you write?", stream=True, stream_options=at_once, extra_body=slowly(256)) as stream:
         next(stream)
     eventually(lambda: server.child.log.count("POST /v1/chat/completions 200 disconnected") > before)
 

@@ -28,8 +28,8 @@ class Request:
         # While its prompt is being scored, the first row that is still wanted. No cached prefix may pass it.
         self.wanted_row: int | None = None
         # A causal pass predicts from its last token, so that one cannot come from the cache.
-        reusable = len(job.tokens) - (job.decoding == "causal")
-        self.branch_keys = list(self.prefix_keys(min(point, reusable) for point in job.branch_points))
+        end = len(job.tokens) if job.decoding == "causal" else None
+        self.branch_keys = list(self.prefix_keys(point - (point == end) for point in job.branch_points))
         self.longest_draft = sys.maxsize  # until a pass runs out of memory
         self.progress_key: PrefixKey | None = None  # of what it left in the prefix cache when it was preempted
         self.encoded = 0  # how many of its tokens are in the cache
