@@ -29,9 +29,9 @@ def normalise(schema: JsonObject) -> JsonObject:
 def _named_places(node: Any, pointer: str) -> Iterator[tuple[str, str]]:
     """Each `$anchor` and `$id`, as a reference spells it, with the pointer to its place."""
     if isinstance(node, dict):
-        for key, mark in (("$anchor", "#"), ("$id", "")):
-            if isinstance(node.get(key), str):
-                yield mark + node[key].removesuffix("#"), pointer
+        for keyword, mark in (("$anchor", "#"), ("$id", "")):
+            if isinstance(node.get(keyword), str):
+                yield mark + node[keyword].removesuffix("#"), pointer
     for key, child in node.items() if isinstance(node, dict) else enumerate(node) if isinstance(node, list) else ():
         if isinstance(child, dict | list):
             yield from _named_places(child, f"{pointer}/{quote(str(key).replace('~', '~0').replace('/', '~1'))}")
