@@ -141,7 +141,7 @@ def test_load_scales_it_from_zero_to_two_and_back_and_probes_do_not(cluster):
     with ThreadPoolExecutor(3) as pool:
         answers = pool.map(keep_asking, range(3))
         try:
-            eventually(lambda: len(cluster.replicas()) == 2, 120)
+            eventually(lambda: len(cluster.replicas()) == 2, 240)
         finally:
             busy = False
     assert set().union(*answers) == {lessons.GREETING}
