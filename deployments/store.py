@@ -1,7 +1,7 @@
 """The Store deployment: a SQLite file that every ingress replica shares."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -10,7 +10,7 @@ from ray.serve.exceptions import RayServeException
 
 from deployments.logs import use_serve_log
 from serve_app.errors import RequestError
-from serve_app.store.entries import Retention, store_is_down
+from serve_app.store.entries import Record, Retention, store_is_down
 from serve_app.store.sqlite import SqliteStore
 
 _TIMEOUT_S = 10
@@ -21,9 +21,9 @@ class Store:
         use_serve_log()
         self._store = SqliteStore(path, retention)
 
-    async def call(self, method: str, argument: Any) -> Any:
+    async def call(self, method: str, *arguments: Any) -> Any:
         try:
-            return await getattr(self._store, method)(argument)
+            return await getattr(self._store, method)(*arguments)
         except RequestError as error:
             return error
 
@@ -32,17 +32,23 @@ class RemoteStore:
     def __init__(self, handle: Any) -> None:
         self._handle = handle
 
-    async def put(self, entries: Mapping[str, bytes]) -> None:
-        await self._call("put", entries)
+    async def put(self, owner: str, record: Record, aliases: Sequence[str] = ()) -> None:
+        await self._call("put", owner, record, aliases)
 
-    async def get(self, key: str) -> bytes | None:
-        return await self._call("get", key)
+    async def get(self, owner: str, id: str) -> Record | None:
+        return await self._call("get", owner, id)
 
-    async def delete(self, key: str) -> bool:
-        return await self._call("delete", key)
+    async def find(self, owner: str, alias: str) -> Record | None:
+        return await self._call("find", owner, alias)
 
-    async def _call(self, method: str, argument: Any) -> Any:
-        response = self._handle.call.remote(method, argument)
+    async def delete(self, owner: str, id: str) -> bool:
+        return await self._call("delete", owner, id)
+
+    async def link(self, owner: str, former: Sequence[str]) -> list[str]:
+        return await self._call("link", owner, former)
+
+    async def _call(self, method: str, *arguments: Any) -> Any:
+        response = self._handle.call.remote(method, *arguments)
         try:
             async with asyncio.timeout(_TIMEOUT_S):  # Ray would wait for a replacement replica without end.
                 result = await response

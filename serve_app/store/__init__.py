@@ -1,1 +1,1 @@
-"""Bytes by key, with a time limit and a size cap, for stored responses."""
+"""Each owner's records, with a time limit and a size cap, for stored responses."""

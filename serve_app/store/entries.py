@@ -1,21 +1,45 @@
-"""What the stores have in common."""
+"""What the stores have in common.
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+A store is full when its owners' sizes add up to the cap. Then the owner who holds most loses its oldest record.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from serve_app.errors import InvalidRequest, Unavailable
 
 
+@dataclass(frozen=True)
+class Record:
+    id: str
+    value: bytes
+    # By digest. An owner's records share them, and each is kept for as long as a record has it.
+    blobs: Mapping[str, bytes] = field(default_factory=dict)
+
+    def own_size(self, aliases: Sequence[str]) -> int:
+        """Without its blobs, but with its list of them."""
+        names = sum(len(alias) + len(self.id) for alias in aliases) + sum(map(len, self.blobs))
+        return len(self.id) + len(self.value) + names
+
+    def whole_size(self, aliases: Sequence[str]) -> int:
+        return self.own_size(aliases) + sum(map(len, self.blobs.values()))
+
+
 class Store(Protocol):
     """Each method raises Unavailable if the store is down."""
 
-    async def put(self, entries: Mapping[str, bytes]) -> None:
-        """All or none. Older entries make room."""
+    async def put(self, owner: str, record: Record, aliases: Sequence[str] = ()) -> None:
+        """`aliases` are further names by which `find` knows it."""
 
-    async def get(self, key: str) -> bytes | None: ...
+    async def get(self, owner: str, id: str) -> Record | None: ...
 
-    async def delete(self, key: str) -> bool: ...
+    async def find(self, owner: str, alias: str) -> Record | None: ...
+
+    async def delete(self, owner: str, id: str) -> bool: ...
+
+    async def link(self, owner: str, former: Sequence[str]) -> list[str]:
+        """Notes for good that these owners' records are `owner`'s too, and returns all that have been noted."""
 
 
 @dataclass(frozen=True)
@@ -23,13 +47,10 @@ class Retention:
     seconds: float
     max_bytes: int
 
-    def check_fits(self, entries: Mapping[str, bytes]) -> None:
-        if sum(size_of(*entry) for entry in entries.items()) > self.max_bytes:
-            raise InvalidRequest("The response is larger than the server's store_max_mb. Send store: false.", "store")
 
-
-def size_of(key: str, value: bytes) -> int:
-    return len(key.encode()) + len(value)
+def too_large() -> InvalidRequest:
+    """For a record that would fit only by evicting from owners who hold less than it does."""
+    return InvalidRequest("The response is larger than its share of store_max_mb. Send store: false.", "store")
 
 
 def store_is_down(error: BaseException) -> Unavailable:

@@ -1,7 +1,9 @@
-"""A store in Redis, which every ingress replica reaches for itself."""
+"""A store in Redis, which every ingress replica reaches for itself. Each operation is one run of store.lua."""
 
+import json
 import logging
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable, Sequence
+from importlib.resources import files
 from typing import Any
 
 from redis import RedisError
@@ -9,45 +11,11 @@ from redis.asyncio import Redis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
-from serve_app.store.entries import Retention, store_is_down
+from serve_app.store.entries import Record, Retention, store_is_down, too_large
 
 logger = logging.getLogger(__name__)
 
-_PREFIX = "easel:"
 _TIMEOUT_S = 5
-# Redis expires values itself. The ledger, a queue by age and a hash of sizes, keeps the cap.
-_FORGET = """
-local prefix, queue, sizes, total = ARGV[1], KEYS[1], KEYS[2], KEYS[3]
-local function forget(key)
-  redis.call('DECRBY', total, redis.call('HGET', sizes, key) or 0)
-  redis.call('HDEL', sizes, key)
-  redis.call('ZREM', queue, key)
-  return redis.call('DEL', prefix .. key)
-end
-"""
-_DELETE = _FORGET + "return forget(ARGV[2])"
-_PUT = (
-    _FORGET
-    + """
-local lifetime_ms, cap, clock = ARGV[2], tonumber(ARGV[3]), redis.call('TIME')
-for at = 4, #ARGV, 2 do
-  local key, value = ARGV[at], ARGV[at + 1]
-  forget(key)
-  redis.call('SET', prefix .. key, value, 'PX', lifetime_ms)
-  redis.call('ZADD', queue, clock[1] .. string.format('%06d', clock[2]), key)
-  redis.call('HSET', sizes, key, #key + #value)
-  redis.call('INCRBY', total, #key + #value)
-end
-while true do
-  local oldest = redis.call('ZRANGE', queue, 0, 0)[1]
-  if not oldest or (redis.call('EXISTS', prefix .. oldest) == 1 and tonumber(redis.call('GET', total)) <= cap) then
-    return
-  end
-  forget(oldest)
-end
-"""
-)
-_LEDGER = [f"{_PREFIX}ledger:{name}" for name in ("queue", "sizes", "total")]
 
 
 class RedisStore:
@@ -55,19 +23,48 @@ class RedisStore:
         timeouts: dict[str, Any] = {"socket_timeout": _TIMEOUT_S, "socket_connect_timeout": _TIMEOUT_S}
         # One retry, for a pooled connection that went stale when Redis restarted.
         self._redis = Redis.from_url(url, retry=Retry(NoBackoff(), 1), max_connections=2**16, **timeouts)
-        self._put, self._delete = self._redis.register_script(_PUT), self._redis.register_script(_DELETE)
+        self._script = self._redis.register_script(files("serve_app.store").joinpath("store.lua").read_text("utf-8"))
         self._retention = retention
 
-    async def put(self, entries: Mapping[str, bytes]) -> None:
-        self._retention.check_fits(entries)
+    async def put(self, owner: str, record: Record, aliases: Sequence[str] = ()) -> None:
+        sizes = {"size": record.own_size(aliases), "whole_size": record.whole_size(aliases)}
+        description = json.dumps(sizes | {"aliases": list(aliases), "digests": list(record.blobs)})
         limits = max(round(1000 * self._retention.seconds), 1), self._retention.max_bytes
-        await _guarded(self._put(_LEDGER, [_PREFIX, *limits, *(each for entry in entries.items() for each in entry)]))
+        await self._migrate()
+        if not await self._run("put", owner, record.id, record.value, description, *limits, *record.blobs.values()):
+            raise too_large()
 
-    async def get(self, key: str) -> bytes | None:
-        return await _guarded(self._redis.get(_PREFIX + key))
+    async def get(self, owner: str, id: str) -> Record | None:
+        return _record(await self._run("get", owner, id))
 
-    async def delete(self, key: str) -> bool:
-        return bool(await _guarded(self._delete(_LEDGER, [_PREFIX, key])))
+    async def find(self, owner: str, alias: str) -> Record | None:
+        return _record(await self._run("find", owner, alias))
+
+    async def delete(self, owner: str, id: str) -> bool:
+        await self._migrate()
+        return bool(await self._run("delete", owner, id))
+
+    async def link(self, owner: str, former: Sequence[str]) -> list[str]:
+        key, commands = f"easel:{owner}:ledger:links", self._redis.pipeline()
+        if former:
+            commands.sadd(key, *former)
+        commands.smembers(key)
+        return sorted(each.decode() for each in (await _guarded(commands.execute()))[-1])
+
+    async def _migrate(self) -> None:
+        """Before every write, since a server of the older release may still be using the same Redis."""
+        while await self._run("migrate"):
+            pass
+
+    async def _run(self, *arguments: str | bytes | int) -> Any:
+        return await _guarded(self._script(args=arguments))
+
+
+def _record(found: list[Any]) -> Record | None:
+    if None in found:
+        return None
+    id, value, *blobs = found
+    return Record(id.decode(), value, dict(zip(map(bytes.decode, blobs[::2]), blobs[1::2], strict=True)))
 
 
 async def _guarded(command: Awaitable[Any]) -> Any:

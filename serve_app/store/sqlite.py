@@ -1,31 +1,27 @@
-"""A store in one SQLite file, for one process."""
+"""A store in one SQLite file. During a roll-out two processes share it."""
 
 import asyncio
+import json
 import logging
 import sqlite3
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
+from importlib.resources import files
 from pathlib import Path
 from typing import TypeVar
 
 from platformdirs import user_data_path
 
-from serve_app.store.entries import Retention, size_of, store_is_down
+from serve_app.store.entries import Record, Retention, store_is_down, too_large
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
-_SCHEMA = """
-PRAGMA journal_mode = WAL;
-PRAGMA secure_delete = ON;
-CREATE TABLE IF NOT EXISTS entries (key TEXT UNIQUE NOT NULL, expires REAL NOT NULL, size INTEGER NOT NULL, value BLOB);
-CREATE INDEX IF NOT EXISTS by_expiry ON entries (expires);
-CREATE TABLE IF NOT EXISTS total (size INTEGER NOT NULL);
-INSERT INTO total SELECT 0 WHERE NOT EXISTS (SELECT * FROM total);
-CREATE TRIGGER IF NOT EXISTS added AFTER INSERT ON entries BEGIN UPDATE total SET size = size + new.size; END;
-CREATE TRIGGER IF NOT EXISTS removed AFTER DELETE ON entries BEGIN UPDATE total SET size = size - old.size; END;
-"""
+Database = sqlite3.Connection
+_OLDEST_OF_LARGEST = (
+    "SELECT min(number) FROM records WHERE owner = (SELECT owner FROM owners ORDER BY size DESC LIMIT 1)"
+)
 
 
 class SqliteStore:
@@ -34,36 +30,46 @@ class SqliteStore:
     def __init__(self, path: str | None, retention: Retention) -> None:
         self._path = Path(path).expanduser() if path else user_data_path("easel") / "responses.db"
         self._retention = retention
-        self._connection: sqlite3.Connection | None = None
+        self._connection: Database | None = None
         self._lock = threading.Lock()
 
-    async def put(self, entries: Mapping[str, bytes]) -> None:
-        self._retention.check_fits(entries)
-        await self._run(lambda database: self._put(database, entries))
+    async def put(self, owner: str, record: Record, aliases: Sequence[str] = ()) -> None:
+        await self._run(lambda database: self._put(database, owner, record, aliases))
 
-    async def get(self, key: str) -> bytes | None:
-        query = "SELECT value FROM entries WHERE key = ? AND expires > ?"
-        row = await self._run(lambda database: database.execute(query, (key, time.time())).fetchone())
-        return row[0] if row else None
+    async def get(self, owner: str, id: str) -> Record | None:
+        return await self._run(lambda database: _read(database, "owner = ? AND id = ?", owner, id))
 
-    async def delete(self, key: str) -> bool:
-        query = "DELETE FROM entries WHERE key = ? AND expires > ?"
-        return await self._run(lambda database: database.execute(query, (key, time.time())).rowcount > 0)
+    async def find(self, owner: str, alias: str) -> Record | None:
+        condition = "number = (SELECT number FROM aliases WHERE owner = ? AND alias = ?)"
+        return await self._run(lambda database: _read(database, condition, owner, alias))
 
-    def _put(self, database: sqlite3.Connection, entries: Mapping[str, bytes]) -> None:
-        now = time.time()
-        database.execute("DELETE FROM entries WHERE expires <= ?", (now,))
-        database.executemany("DELETE FROM entries WHERE key = ?", [(key,) for key in entries])
-        rows = [(key, now + self._retention.seconds, size_of(key, value), value) for key, value in entries.items()]
-        database.executemany("INSERT INTO entries VALUES (?, ?, ?, ?)", rows)
-        while database.execute("SELECT size FROM total").fetchone()[0] > self._retention.max_bytes:
-            database.execute("DELETE FROM entries WHERE rowid = (SELECT min(rowid) FROM entries)")
+    async def delete(self, owner: str, id: str) -> bool:
+        query = "DELETE FROM records WHERE owner = ? AND id = ? AND expires > ?"
+        return await self._run(lambda database: database.execute(query, (owner, id, time.time())).rowcount > 0)
 
-    async def _run(self, action: Callable[[sqlite3.Connection], T]) -> T:
+    async def link(self, owner: str, former: Sequence[str]) -> list[str]:
+        def link(database: Database) -> list[str]:
+            database.executemany("INSERT OR IGNORE INTO links VALUES (?, ?)", [(owner, each) for each in former])
+            return [each for (each,) in database.execute("SELECT former FROM links WHERE owner = ?", (owner,))]
+
+        return await self._run(link)
+
+    def _put(self, database: Database, owner: str, record: Record, aliases: Sequence[str]) -> None:
+        now, cap, size = time.time(), self._retention.max_bytes, record.whole_size(aliases)
+        database.execute("DELETE FROM records WHERE expires <= ? OR (owner = ? AND id = ?)", (now, owner, record.id))
+        (kept,) = database.execute("SELECT total(min(size, ?)) FROM owners WHERE owner != ?", (size, owner)).fetchone()
+        if size + kept > cap:
+            raise too_large()
+        _insert(database, owner, record, aliases, now + self._retention.seconds)
+        while database.execute("SELECT total(size) FROM owners").fetchone()[0] > cap:
+            database.execute(f"DELETE FROM records WHERE number = ({_OLDEST_OF_LARGEST})")
+
+    async def _run(self, action: Callable[[Database], T]) -> T:
         def transaction() -> T:
             with self._lock:
                 self._connection = self._connection or self._open()
                 with self._connection:
+                    self._connection.execute("BEGIN IMMEDIATE")
                     return action(self._connection)
 
         try:
@@ -72,9 +78,45 @@ class SqliteStore:
             logger.warning("The store's file cannot be used: %s", getattr(error, "strerror", error))
             raise store_is_down(error) from None
 
-    def _open(self) -> sqlite3.Connection:
+    def _open(self) -> Database:
         self._path.parent.mkdir(parents=True, exist_ok=True)
         self._path.touch(mode=0o600)  # It holds conversations.
-        connection = sqlite3.connect(self._path, check_same_thread=False)
-        connection.executescript(_SCHEMA)
-        return connection
+        database = sqlite3.connect(self._path, check_same_thread=False, isolation_level=None)
+        schema = files("serve_app.store").joinpath("schema.sql").read_text("utf-8")
+        with database:
+            database.executescript(f"PRAGMA journal_mode = WAL; PRAGMA secure_delete = ON; BEGIN IMMEDIATE; {schema}")
+            if database.execute("SELECT * FROM sqlite_master WHERE name = 'entries'").fetchone():
+                _migrate_format_1(database)
+        return database
+
+
+def _insert(database: Database, owner: str, record: Record, aliases: Sequence[str], expires: float) -> None:
+    row = owner, record.id, expires, record.own_size(aliases), json.dumps(list(record.blobs)), record.value
+    number = database.execute("INSERT INTO records VALUES (NULL, ?, ?, ?, ?, ?, ?)", row).lastrowid
+    database.executemany("INSERT OR REPLACE INTO aliases VALUES (?, ?, ?)", [(owner, each, number) for each in aliases])
+    database.executemany(
+        "INSERT OR IGNORE INTO blobs VALUES (?, ?, ?)", [(owner, *each) for each in record.blobs.items()]
+    )
+
+
+def _read(database: Database, condition: str, owner: str, name: str) -> Record | None:
+    query = f"SELECT id, value, digests FROM records WHERE {condition} AND expires > ?"
+    if (row := database.execute(query, (owner, name, time.time())).fetchone()) is None:
+        return None
+    id, value, digests = row
+    query = "SELECT digest, value FROM blobs WHERE owner = ? AND digest IN (SELECT value FROM json_each(?))"
+    return Record(id, value, dict(database.execute(query, (owner, digests))))
+
+
+def _migrate_format_1(database: Database) -> None:
+    """It was one table, with keys `OWNER:response:ID` for records and `OWNER:item:ALIAS` for their ids."""
+    aliases: dict[str, list[str]] = {}
+    for key, id in database.execute("SELECT key, value FROM entries WHERE key GLOB '*:item:*'"):
+        owner, _, alias = key.split(":", 2)
+        aliases.setdefault(f"{owner}:response:{id.decode()}", []).append(alias)
+    records = "SELECT key, expires, value FROM entries WHERE key GLOB '*:response:*' ORDER BY rowid"
+    for key, expires, value in database.execute(records):
+        owner, _, id = key.split(":", 2)
+        _insert(database, owner, Record(id, value), aliases.get(key, ()), expires)
+    database.execute("DROP TABLE entries")
+    database.execute("DROP TABLE total")

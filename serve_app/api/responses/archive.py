@@ -1,50 +1,44 @@
 """Stored responses: their format, and whose they are.
 
-A record is zlib-compressed JSON. In version 1 it is {"version": 1, "response": ..., "input": [...]}, where the input
-is the whole context, so that a response outlives those before it. The entry of an item holds its response's id.
+A record's value and its blobs are zlib-compressed JSON. In version 2 the value is
+{"version": 2, "response": ..., "input": [[id, digest], ...], "output": [[id, digest], ...]}, and each item, without
+its id, is the blob of that digest. The input is the whole context, so a response outlives those before it, and yet an
+item is stored once however many turns repeat it. Version 1 had the items themselves in "input" and in the response.
 """
 
-import asyncio
+import hashlib
 import json
 import zlib
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
+from serve_app import lanes
 from serve_app.api.body import validate
+from serve_app.api.keys import Identity
 from serve_app.api.responses import schema
 from serve_app.conversation import JsonObject, new_id
 from serve_app.errors import InvalidRequest, NotFound, PreviousResponseNotFound, RequestError
-from serve_app.store.entries import Store
+from serve_app.store.entries import Record, Store
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+T = TypeVar("T")
 
 
 class Archive:
-    def __init__(self, store: Store, owner: str) -> None:
-        self._store, self._owner = store, owner
+    def __init__(self, store: Store, identity: Identity) -> None:
+        self._store, self._identity = store, identity
 
     async def save(self, response: JsonObject, context: list[schema.InputItem]) -> None:
-        record: JsonObject = {
-            "version": FORMAT_VERSION,
-            "response": response,
-            "input": [_as_stored(item) for item in context],
-        }
-        packed = await asyncio.to_thread(lambda: zlib.compress(json.dumps(record).encode()))
-        # An item that came with an id belongs to the response that gave it one.
-        named_here = [stored for stored, item in zip(record["input"], context, strict=True) if item.id is None]
-        items = [*named_here, *response["output"]]
-        pointers = {self._key("item", item["id"]): response["id"].encode() for item in items}
-        await self._store.put(pointers | {self._key("response", response["id"]): packed})
+        await self._store.put(self._identity.owner, *await lanes.run(_packed, response, context))
 
     async def load(self, response_id: str) -> JsonObject:
-        packed = await self._store.get(self._key("response", response_id))
-        if packed is None:
+        """Its "response", and the items of its "input"."""
+        if (record := await self._under_any_owner(self._store.get, response_id)) is None:
             raise NotFound(f"There is no stored response {response_id[:100]!r}.")
-        record = await asyncio.to_thread(lambda: json.loads(zlib.decompress(packed)))
-        if record["version"] > FORMAT_VERSION:
-            raise RequestError(f"The response was stored in format {record['version']}, by a newer release of Easel.")
-        return record
+        return await _opened(record)
 
     async def delete(self, response_id: str) -> None:
-        if not await self._store.delete(self._key("response", response_id)):
+        if not await self._under_any_owner(self._store.delete, response_id):
             raise NotFound(f"There is no stored response {response_id[:100]!r}.")
 
     async def context_of(self, request: schema.InputTokensRequest) -> list[schema.InputItem]:
@@ -57,7 +51,7 @@ class Archive:
                 message = f"Previous response with id {request.previous_response_id[:100]!r} not found."
                 raise PreviousResponseNotFound(message, "previous_response_id") from None
         known = {item["id"]: item for item in earlier}
-        context = _validated(earlier)
+        context = await lanes.run(_validated, earlier) if earlier else []
         for item in request.input:
             if isinstance(item, schema.ReferenceItem) and item.id not in known:
                 known |= await self._neighbours(item.id)
@@ -66,18 +60,55 @@ class Archive:
 
     async def _neighbours(self, item_id: str) -> dict[str, JsonObject]:
         """The items of the response that holds this one. Later references are likely to name them too."""
-        response_id = await self._store.get(self._key("item", item_id)) or b""
-        try:
-            return {item["id"]: item for item in _items(await self.load(response_id.decode()))}
-        except NotFound:
-            raise InvalidRequest(f"input: there is no stored item {item_id[:100]!r}.", "input") from None
+        if (record := await self._under_any_owner(self._store.find, item_id)) is None:
+            raise InvalidRequest(f"input: there is no stored item {item_id[:100]!r}.", "input")
+        return {item["id"]: item for item in _items(await _opened(record))}
 
-    def _key(self, kind: str, id: str) -> str:
-        return f"{self._owner}:{kind}:{id}"
+    async def _under_any_owner(self, action: Callable[[str, str], Awaitable[T]], name: str) -> T:
+        """A name also has what its keys stored before they were listed under it."""
+        identity = self._identity
+        result = await action(identity.owner, name)
+        if not result and identity.former_owners:
+            for owner in await self._store.link(identity.owner, identity.former_owners):
+                result = result or await action(owner, name)
+        return result
 
 
-def _items(record: JsonObject) -> list[JsonObject]:
-    return [*record["input"], *record["response"]["output"]]
+def _packed(response: JsonObject, context: list[schema.InputItem]) -> tuple[Record, list[str]]:
+    """The record, and the ids of the items that belong to it: those that it was the first to name."""
+    blobs: dict[str, bytes] = {}
+
+    def reference(item: JsonObject) -> tuple[str, str]:
+        content = json.dumps({name: item[name] for name in sorted(item) if name != "id"}).encode()
+        digest = hashlib.sha256(content).hexdigest()[:32]
+        blobs[digest] = zlib.compress(content)
+        return item["id"], digest
+
+    inputs, outputs = [reference(_as_stored(item)) for item in context], list(map(reference, response["output"]))
+    value = {"version": FORMAT_VERSION, "response": response | {"output": []}, "input": inputs, "output": outputs}
+    named_here = [each for each, item in zip(inputs, context, strict=True) if item.id is None]
+    record = Record(response["id"], zlib.compress(json.dumps(value).encode()), blobs)
+    return record, [id for id, _ in named_here + outputs]
+
+
+async def _opened(record: Record) -> JsonObject:
+    lanes.weigh(record.whole_size(()))
+    return await lanes.run(_unpacked, record)
+
+
+def _unpacked(record: Record) -> JsonObject:
+    value = json.loads(zlib.decompress(record.value))
+    if value["version"] > FORMAT_VERSION:
+        raise RequestError(f"The response was stored in format {value['version']}, by a newer release of Easel.")
+    if value["version"] == 1:
+        return value
+    contents = {digest: json.loads(zlib.decompress(blob)) for digest, blob in record.blobs.items()}
+    inputs, outputs = ([contents[digest] | {"id": id} for id, digest in value[side]] for side in ("input", "output"))
+    return {"response": value["response"] | {"output": outputs}, "input": inputs}
+
+
+def _items(stored: JsonObject) -> list[JsonObject]:
+    return [*stored["input"], *stored["response"]["output"]]
 
 
 def _validated(items: list[JsonObject]) -> list[schema.InputItem]:
