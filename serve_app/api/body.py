@@ -1,6 +1,5 @@
 """Read a request's body as people really send it, within limits, into its protocol's schema."""
 
-import asyncio
 import json
 import math
 import sys
@@ -15,9 +14,11 @@ from pydantic_core import ErrorDetails
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect
 
+from serve_app import lanes
 from serve_app.api.ignored_fields import log_ignored
 from serve_app.conversation import JsonObject
 from serve_app.errors import BodyTooLarge, InvalidRequest
+from serve_app.generation.plan import MAX_MESSAGES
 from serve_app.unicode import well_formed
 
 if sys.version_info >= (3, 14):
@@ -27,6 +28,7 @@ else:
 
 MAX_BODY_BYTES = 32 * 2**20
 MAX_JSON_DEPTH = 128
+_MAX_ITEMS = 4 * MAX_MESSAGES
 Schema = TypeVar("Schema", bound=BaseModel)
 _TOO_LARGE = f"The body may have at most {MAX_BODY_BYTES // 2**20} MiB."
 _TOO_DEEP = f"The body's JSON may be nested at most {MAX_JSON_DEPTH} deep."
@@ -40,7 +42,7 @@ class InvalidFields(InvalidRequest):
 
 async def read_body(request: Request, schema: type[Schema]) -> Schema:
     charset, body = _charset(request), await _read_bytes(request)
-    return await asyncio.to_thread(_read_json, schema, body, charset)
+    return await lanes.run(_read_json, schema, body, charset)
 
 
 async def read_body_with_parts(
@@ -55,7 +57,7 @@ async def read_body_with_parts(
     parts = await _read_parts(request)
     if "request" not in parts:
         raise InvalidRequest("A multipart body needs its JSON in a part named `request`.")
-    return await asyncio.to_thread(_read_json, schema, parts["request"], None), parts
+    return await lanes.run(_read_json, schema, parts["request"], None), parts
 
 
 def _read_json(schema: type[Schema], body: bytes, charset: str | None) -> Schema:
@@ -105,8 +107,13 @@ async def _read_parts(request: Request) -> dict[str, bytes]:
 
 
 async def _read_bytes(request: Request) -> bytes:
-    received, encoding = await _receive(request), request.headers.get("content-encoding", "").strip().lower()
-    return received if encoding in ("identity", "") else await asyncio.to_thread(_decompress, received, encoding)
+    if "body" not in request.scope:  # Kept, since a roll-out may make the gate run the request again.
+        request.scope["body"] = await _receive(request)
+    body, encoding = request.scope["body"], request.headers.get("content-encoding", "").strip().lower()
+    if encoding not in ("identity", ""):
+        body = await lanes.run(_decompress, body, encoding)
+    lanes.weigh(len(body))
+    return body
 
 
 async def _receive(request: Request) -> bytes:
@@ -148,7 +155,15 @@ def _parse(body: bytes, charset: str | None) -> JsonObject:
         raise InvalidRequest(f"The body is not valid JSON: {error}") from None
     if not isinstance(value, dict):
         raise InvalidRequest("The body must be a JSON object.")
+    _count_lists(value)
     return _tidied(value, 1)
+
+
+def _count_lists(body: JsonObject) -> None:
+    """Before anything is done for each entry. One message may take several of Responses' items."""
+    for name, noun, most in (("messages", "messages", MAX_MESSAGES), ("input", "items", _MAX_ITEMS)):
+        if isinstance(body.get(name), list) and len(body[name]) > most:
+            raise InvalidRequest(f"A conversation may have at most {most:,} {noun}.", name)
 
 
 def _decode(body: bytes, charset: str | None) -> str:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby
+from itertools import chain, groupby
 
 from serve_app.blocks import DecodedImage, PlacedImage
 from serve_app.conversation import (
@@ -43,7 +43,9 @@ def render(
     vocabulary: Vocabulary,
     images: Mapping[Image, DecodedImage] = {},
     image_margins: bool = True,
+    most: int | None = None,
 ) -> Prompt:
+    """A prompt far beyond `most` tokens is refused before all of it has been tokenised."""
     turns = arrange(conversation.messages, keep_thoughts=conversation.thinking)
     system = turns.pop(0).parts if turns and turns[0].role == "system" else []
     last = turns[-1] if turns and turns[-1].role == "model" and turns[-1].parts else None
@@ -55,6 +57,8 @@ def render(
     sections += [list(_turn(turn, leave_open=continued and turn is last)) for turn in turns]
     sections.append(OPEN_THOUGHT if opens_thought else [] if continued else [Control.TURN, "model\n"])
 
+    if most is not None:
+        vocabulary.refuse_beyond(most, chain.from_iterable(sections))
     prompt, ends = encode_sections(sections, vocabulary, images, image_margins)
     # The system turn's end, the latest turns' ends, and the start of the generation prompt.
     points = {ends[0], *ends[-1 - _RECENT_BOUNDARIES : -1]} - {1}

@@ -1,19 +1,23 @@
 """Text to token ids and token ids to bytes, with control tokens kept apart from both."""
 
 import json
+import os
 import re
 from collections.abc import Iterable
 from enum import Enum
-from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 
 from tokenizers import Tokenizer
 
 from serve_app.checkpoint import Checkpoint
-from serve_app.errors import StartupError
+from serve_app.errors import ContextOverflow, StartupError
 from serve_app.unicode import well_formed
 
 _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
+_SLICE = 2**15  # characters
+_SEAM_TOKENS = 8  # more than cutting a text in two can add to its count
+_WORTH_SLICING = 5  # characters for each token allowed. A shorter text is tokenised whole as quickly.
 
 
 class Control(Enum):
@@ -42,6 +46,8 @@ Piece = str | Control
 
 class Vocabulary:
     def __init__(self, tokenizer_file: Path, config_file: Path) -> None:
+        # The library's own threads serve all callers in order, so a small prompt would wait there behind a huge one.
+        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
         self._tokenizer = Tokenizer.from_str(tokenizer_file.read_text(encoding="utf-8-sig"))
         self._tokenizer.encode_special_tokens = True  # Text that spells a control token stays text.
         self._tokenizer.no_truncation()
@@ -93,15 +99,27 @@ class Vocabulary:
         encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
         return [token for text, after in zip(encodings, [*controls, []], strict=True) for token in text.ids + after]
 
-    def encode_raw(self, text: str, with_bos: bool = False) -> list[int]:
+    def refuse_beyond(self, most: int, pieces: Iterable[object]) -> None:
+        """Stops tokenising a long text once it has surely passed `most` tokens. The error's count is an estimate."""
+        runs = ["".join(map(str, run)) for kind, run in groupby(pieces, key=type) if kind is str]
+        length, seen, count = sum(map(len, runs)), 0, 0
+        if length <= max(_WORTH_SLICING * most, _SLICE):
+            return
+        for run in runs:
+            for start in range(0, len(run), _SLICE):
+                seen += len(text := run[start : start + _SLICE])
+                count += len(self.encode([text])) - (_SEAM_TOKENS if start else 0)
+                if count > most:
+                    raise ContextOverflow.of(count * length // seen, most)
+
+    def encode_raw(self, text: str, with_bos: bool = False, most: int | None = None) -> list[int]:
         """For a prompt that its author has formatted: here the spelling of a control token is that token."""
-        tokens = self.encode(self._spellings.get(piece, piece) for piece in self._spelt.split(text))
+        pieces = [self._spellings.get(piece, piece) for piece in self._spelt.split(text)]
+        if most is not None:
+            self.refuse_beyond(most, pieces)
+        tokens = self.encode(pieces)
         bos = [self._ids[Control.BOS]]
         return bos + tokens if with_bos and tokens[:1] != bos else tokens
-
-    @cached_property
-    def longest_piece(self) -> int:
-        return max(map(len, self._tokenizer.get_vocab()))
 
     def piece(self, token: int) -> str:
         return self._tokenizer.id_to_token(token) or ""

@@ -8,7 +8,7 @@ from typing import Any
 
 import httpx
 
-from serve_app import data_urls
+from serve_app import data_urls, lanes
 from serve_app.blocks import DecodedImage
 from serve_app.conversation import Image
 from serve_app.errors import ContextOverflow, InvalidRequest
@@ -43,9 +43,9 @@ class ImageLoader:
         return loaded
 
     async def _load(self, url: str) -> DecodedImage:
-        data = await (asyncio.to_thread(_inline, url) if url.startswith("data:") else self._fetch(url))
-        digest = await asyncio.to_thread(lambda: hashlib.sha256(data).digest())
-        image = self._decoded.get(digest) or await asyncio.to_thread(decode, data, self._processor_settings)
+        data = await (lanes.run(_inline, url) if url.startswith("data:") else self._fetch(url))
+        digest = await lanes.run(lambda: hashlib.sha256(data).digest())
+        image = self._decoded.get(digest) or await lanes.run(decode, data, self._processor_settings)
         self._decoded_bytes += 0 if self._decoded.pop(digest, None) else len(image.rgb)
         self._decoded[digest] = image
         while self._decoded_bytes > _CACHE_BYTES:

@@ -7,7 +7,7 @@ from contextlib import aclosing
 from dataclasses import replace
 
 from serve_app.blocks import Accepted, Block, Job, Update
-from serve_app.errors import ReplicaClosed, ReplicaLost, Unavailable
+from serve_app.errors import KilledReplicas, ReplicaClosed, ReplicaLost, Unavailable
 from serve_app.events import Tally
 from serve_app.mailbox import Mailbox
 from serve_app.settings import Settings
@@ -37,7 +37,7 @@ class JobStream:
     def __init__(self, backend: Backend, job: Job, session: str, settings: Settings, tally: Tally) -> None:
         self._backend, self._job, self._session = backend, job, session
         self._settings, self._tally = settings, tally
-        self._mailbox = Mailbox()
+        self._mailbox, self._has_queued = Mailbox(), False
         self._reader = asyncio.create_task(self._read())
 
     async def next(self, within_s: float | None) -> Update | None:
@@ -62,11 +62,14 @@ class JobStream:
 
     async def _attempt(self, patience: asyncio.Timeout) -> bool:
         """Blocks are final and seeded by their position, so another replica goes on as this one would have."""
+        job = replace(self._job, is_admitted=self._has_queued or bool(self._tally.replicas))
+        self._has_queued = True
         try:
-            async with aclosing(self._backend(self._job, self._session)) as updates:
+            async with aclosing(self._backend(job, self._session)) as updates:
                 async for update in updates:
                     self._mailbox.put(update)
                     if isinstance(update, Accepted):
+                        self._tally.replicas.append(update.replica)
                         patience.reschedule(None)
                     elif isinstance(update, Block):
                         if update.finish:
@@ -75,9 +78,11 @@ class JobStream:
         except ReplicaClosed:
             return False
         except ReplicaLost as error:
-            logger.warning("A request lost its replica: %s", error)
-        if self._tally.resumes >= self._settings.max_resumes:  # It may be what kills them.
-            raise Unavailable(f"The request lost {self._tally.resumes + 1} model replicas in turn, and was given up.")
+            logger.warning("id=%s lost its replica: %s", job.request_id, error)
+        if self._tally.resumes >= self._settings.max_resumes:
+            raise KilledReplicas(
+                f"The request lost {self._tally.resumes + 1} model replicas in turn, and was given up."
+            )
         self._tally.resumes += 1
         patience.reschedule(asyncio.get_running_loop().time() + self._settings.replica_wait_s)
         return False

@@ -1,17 +1,17 @@
 """All that can be decided, or refused, before a replica is asked."""
 
-import asyncio
 import hashlib
 import secrets
 from array import array
-from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
+from serve_app import lanes
 from serve_app.blocks import DecodedImage, Job
 from serve_app.checkpoint import Checkpoint
-from serve_app.conversation import Caller, Conversation, Image, Message, Options, Text, ToolResult
+from serve_app.conversation import Caller, Conversation, Image, Message, Options, Text
 from serve_app.errors import ContextOverflow, InvalidRequest
 from serve_app.gemma.grammar import Demands, constrain
 from serve_app.gemma.infill import Gap, MiddleParser
@@ -21,12 +21,12 @@ from serve_app.gemma.tool_schema import check_size
 from serve_app.gemma.vocabulary import Piece, Vocabulary
 from serve_app.generation.decoding import refuse_beside_a_grammar, settle, split_model_name
 from serve_app.generation.images import ImageLoader
+from serve_app.generation.truncation import Truncation
 from serve_app.settings import Settings
 
 MAX_MESSAGES = 20_000
 MAX_TOOLS = 1024
 _DEFAULT_MAX_TOKENS = 32_768
-_QUICKLY_TOKENISED = 2**21  # characters
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,7 @@ class Planner:
         self.facts = checkpoint.facts()
         self.vocabulary = Vocabulary.of(checkpoint)
         self.context_length = min(settings.max_context_length or self.facts.context_length, self.facts.context_length)
+        self._most = self.context_length - 1  # tokens of a prompt
         self._default_limit = settings.default_max_completion_tokens or self.facts.max_new_tokens or _DEFAULT_MAX_TOKENS
         self._adapters = {name.casefold(): name for name in settings.adapters}
         self._image_margins = settings.image_convention == "google"
@@ -65,18 +66,17 @@ class Planner:
         whole, without_suffix = model.strip().casefold(), split_model_name(model)[0].casefold()
         return self._adapters.get(whole) or self._adapters.get(without_suffix)
 
-    async def prompt(self, conversation: Conversation, options: Options) -> Prompt:
-        _check(conversation)
+    async def prompt(self, conversation: Conversation, options: Options, most: int | None = None) -> Prompt:
+        """Without `most` it is tokenised whole however long it is, for the routes that count."""
+        await lanes.run(_check, conversation)
         images = await self._images.load(conversation.images)
-        return await asyncio.to_thread(self._render, conversation, options, images)
+        return await lanes.run(self._render, conversation, options, images, most)
 
     async def plan(self, conversation: Conversation, options: Options, caller: Caller) -> Plan:
-        if not options.truncate:
-            self._refuse_if_hopeless(_text_length(conversation))
-        prompt, tools = await self.prompt(conversation, options), conversation.callable_tools
+        prompt, tools = await self.prompt(conversation, options, self._most), conversation.callable_tools
         self.require_room(len(prompt.tokens))
         arguments = conversation, prompt.opens_thought, self.vocabulary, self.facts.stop_tokens
-        demands, demanding = await asyncio.to_thread(constrain, *arguments), conversation.is_demanding
+        demands, demanding = await lanes.run(constrain, *arguments), conversation.is_demanding
         parser = partial(Parser, self.vocabulary, tools, conversation.thinking, prompt.opens_thought, not demanding)
         options = replace(options, stop=()) if demanding else options  # A stop string would cut valid JSON short.
         plan = await self._plan(prompt, options, caller, parser, demands)
@@ -87,11 +87,8 @@ class Planner:
         self, given: str | list[int], with_bos: bool, form: Conversation, options: Options, caller: Caller
     ) -> Plan:
         """`form` has no messages, and says only what the answer is held to."""
-        if isinstance(given, str):
-            self._refuse_if_hopeless(len(given))
-        tokens = (
-            await asyncio.to_thread(self.vocabulary.encode_raw, given, with_bos) if isinstance(given, str) else given
-        )
+        encode = partial(self.vocabulary.encode_raw, with_bos=with_bos, most=self._most)
+        tokens = await lanes.run(encode, given) if isinstance(given, str) else given
         if not tokens:
             raise InvalidRequest("The prompt is empty.", "prompt")
         self.require_room(len(tokens))
@@ -99,7 +96,7 @@ class Planner:
         # With no turns to go by, a later prompt is most likely to share the whole of this one.
         prompt = Prompt(tokens, branch_points=(len(tokens),), opening_length=self.facts.canvas_length)
         check_size([form.answer_schema or {}])
-        demands = await asyncio.to_thread(constrain, form, False, self.vocabulary, self.facts.stop_tokens, False)
+        demands = await lanes.run(constrain, form, False, self.vocabulary, self.facts.stop_tokens, False)
         options = replace(options, stop=()) if demands else options
         plan = await self._plan(prompt, options, caller, partial(RawParser, self.vocabulary), demands)
         return replace(plan, holds_reply=demands is not None and not demands.exact)
@@ -113,39 +110,28 @@ class Planner:
     async def encode(self, sections: Sequence[Sequence[Piece | Image]]) -> tuple[Prompt, list[int]]:
         """The prompt, and where each section ends in it."""
         pieces = [piece for section in sections for piece in section]
-        self._refuse_if_hopeless(sum(len(piece) for piece in pieces if isinstance(piece, str)))
         images = await self._images.load([piece for piece in pieces if isinstance(piece, Image)])
-        return await asyncio.to_thread(encode_sections, sections, self.vocabulary, images, self._image_margins)
+        for section in sections:  # Each may be a branch that has the context to itself.
+            await lanes.run(self.vocabulary.refuse_beyond, self._most, section)
+        return await lanes.run(encode_sections, sections, self.vocabulary, images, self._image_margins)
 
     def check_tokens(self, tokens: Sequence[int]) -> None:
         if max(tokens, default=0) >= self.facts.vocabulary_size:
             raise InvalidRequest(f"Token ids must be below {self.facts.vocabulary_size}.")
 
-    def _refuse_if_hopeless(self, characters: int) -> None:
-        """Spares tokenising a text that could not fit even as the longest tokens. The count is then a floor."""
-        if characters > _QUICKLY_TOKENISED:
-            self.require_room(characters // self.vocabulary.longest_piece)
-
     def require_room(self, tokens: int) -> None:
         if tokens >= self.context_length:
-            raise ContextOverflow.of(tokens, self.context_length - 1)
+            raise ContextOverflow.of(tokens, self._most)
 
-    def _render(self, conversation: Conversation, options: Options, images: Mapping[Image, DecodedImage]) -> Prompt:
+    def _render(
+        self, conversation: Conversation, options: Options, images: Mapping[Image, DecodedImage], most: int | None
+    ) -> Prompt:
         check_size([conversation.answer_schema or {}, *(tool.parameters for tool in conversation.declared_tools)])
-        prompt = render(conversation, self.vocabulary, images, self._image_margins)
+        rendered = partial(render, vocabulary=self.vocabulary, images=images, image_margins=self._image_margins)
+        if not options.truncate:
+            return rendered(conversation, most=most)
         room = self.context_length - min(options.max_tokens or self._default_limit, self.context_length // 8)
-        if not options.truncate or len(prompt.tokens) <= room:
-            return prompt
-
-        def starting_at(start: int) -> Prompt:
-            kept = [each for index, each in enumerate(conversation.messages) if index >= start or each.role == "system"]
-            return render(replace(conversation, messages=kept), self.vocabulary, images, self._image_margins)
-
-        starts = [index for index, each in enumerate(conversation.messages) if each.role in ("user", "assistant")] or [
-            0
-        ]
-        fitting = bisect_left(starts, True, key=lambda start: len(starting_at(start).tokens) <= room)
-        return starting_at(starts[min(fitting, len(starts) - 1)])
+        return Truncation(conversation, partial(rendered, most=self._most)).fitting(room)
 
     async def _plan(
         self,
@@ -180,7 +166,7 @@ class Planner:
             drafts=options.drafts,
             decoding=options.decoding or "diffusion",
             draft_sources=tuple(options.draft_sources or ()),
-            prediction=await asyncio.to_thread(self._predicted, options.prediction) if options.prediction else (),
+            prediction=await lanes.run(self._predicted, options.prediction) if options.prediction else (),
             seed_canvas=options.seed_canvas,
             read_only=options.read_only,
             min_tokens=options.min_tokens,
@@ -190,10 +176,11 @@ class Planner:
         return Plan(job, session, options, new_parser, limited_by_context=room < wanted, demands=demands)
 
     def _predicted(self, text: str) -> tuple[int, ...]:
-        could_fit = len(text) <= self.context_length * self.vocabulary.longest_piece
-        if not could_fit or len(tokens := self.vocabulary.encode([text])) > self.context_length:
-            raise InvalidRequest(f"A prediction may have at most {self.context_length:,} tokens.", "prediction")
-        return tuple(tokens)
+        with suppress(ContextOverflow):
+            self.vocabulary.refuse_beyond(self.context_length, [text])
+            if len(tokens := self.vocabulary.encode([text])) <= self.context_length:
+                return tuple(tokens)
+        raise InvalidRequest(f"A prediction may have at most {self.context_length:,} tokens.", "prediction")
 
 
 def session_name(caller: Caller, opening: list[int]) -> str:
@@ -224,10 +211,3 @@ def _refuse_new_files(messages: Sequence[Message]) -> None:
         for part in messages[-1].parts:
             if isinstance(part, Text) and part.refusal:
                 raise InvalidRequest(part.refusal, "messages")
-
-
-def _text_length(conversation: Conversation) -> int:
-    parts = conversation.parts
-    texts = [part.text for part in parts if isinstance(part, Text)]
-    texts += [part.value for part in parts if isinstance(part, ToolResult) and isinstance(part.value, str)]
-    return sum(len(text.strip()) for text in texts)

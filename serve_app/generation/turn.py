@@ -51,6 +51,7 @@ class Turn:
         finally:
             self._stream.close()
             self._settle()
+        self._tally.finish_reason = self._reader.reason
         yield self._reader.finished(self._tally)
 
     def _start(self, job: Job) -> JobStream:

@@ -1,0 +1,79 @@
+"""Run a request's slow work off the event loop. A large request's work takes a lane of its own, where it waits only
+for other large requests, and never holds more than a few threads or their memory."""
+
+import asyncio
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import partial
+from typing import ParamSpec, TypeVar
+
+from serve_app.errors import Overloaded
+
+P = ParamSpec("P")
+T = TypeVar("T")
+LARGE_BYTES = 2**18
+MOST_WAITING_BYTES = 2**28  # of one owner's requests
+_THREADS = min(max((os.cpu_count() or 1) // 2, 1), 4)
+
+
+@dataclass
+class _Share:
+    turns: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_THREADS))
+    waiting_bytes: int = 0
+
+
+class HeavyLane:
+    """An owner queues no more work than there are threads, so that owners take turns."""
+
+    def __init__(self) -> None:
+        self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="heavy")
+        self._shares: dict[str, _Share] = {}
+
+    @contextmanager
+    def serving(self, owner: str) -> Iterator[None]:
+        """Around one request."""
+        token = _request.set(_Request(self, owner))
+        try:
+            yield
+        finally:
+            _request.reset(token)
+
+    async def run(self, request: "_Request", work: Callable[[], T]) -> T:
+        share, size = self._shares.setdefault(request.owner, _Share()), request.size
+        if not request.is_admitted and share.waiting_bytes >= MOST_WAITING_BYTES:
+            raise Overloaded("Too many large requests are waiting to be read. Try again shortly.")
+        request.is_admitted = True
+        share.waiting_bytes += size
+        try:
+            async with share.turns:
+                return await asyncio.get_running_loop().run_in_executor(self._threads, work)
+        finally:
+            share.waiting_bytes -= size
+
+
+@dataclass
+class _Request:
+    lane: HeavyLane
+    owner: str
+    size: int = 0
+    is_admitted: bool = False
+
+
+_request: ContextVar[_Request | None] = ContextVar("request", default=None)
+
+
+def weigh(size: int) -> None:
+    """The current request has brought that many more bytes to work on."""
+    if request := _request.get():
+        request.size += size
+
+
+async def run(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    request, work = _request.get(), partial(function, *args, **kwargs)
+    if request and request.size >= LARGE_BYTES:
+        return await request.lane.run(request, work)
+    return await asyncio.to_thread(work)
