@@ -114,10 +114,11 @@ class Settings(BaseModel):
     cuda_graphs: bool = True
     """Whether to record steps as CUDA graphs, on a replica with one GPU."""
 
-    min_replicas: int = Field(1, ge=0)
-    """The fewest model replicas. With 0 the first request starts one."""
-    max_replicas: int | None = Field(None, ge=1)
-    """The most model replicas. Unset: as many as the cluster's GPUs hold at start-up, and at least `min_replicas`."""
+    min_replicas: int = Field(1, ge=0, le=1000)
+    """The fewest model replicas, until `easel scale` changes it. With 0 the first request starts one."""
+    max_replicas: int | None = Field(None, ge=1, le=1000)
+    """The most model replicas, likewise. Unset: as many as the cluster's GPUs hold at start-up, and at least
+    `min_replicas`."""
     min_ingress_replicas: int = Field(1, ge=1)
     """The fewest ingress replicas."""
     max_ingress_replicas: int = Field(4, ge=1)
@@ -127,7 +128,7 @@ class Settings(BaseModel):
     downscale_delay_s: float = Field(600, ge=0)
     """How long load must stay low before a replica is removed."""
     drain_timeout_s: float = Field(600, gt=0)
-    """How long a replica that is being removed may go on with its streams."""
+    """How long streams may go on when their replica is being removed, or `easel serve` is stopping."""
     max_queued_requests: int = Field(128, ge=1)
     """The most requests that each ingress replica keeps waiting for a model replica. More get 429."""
     replica_wait_s: float = Field(900, gt=0)
@@ -141,6 +142,9 @@ class Settings(BaseModel):
 
     api_keys: Words = Field([], repr=False)
     """With any, every route but health and the playground's page needs one."""
+    api_keys_file: Word | None = Field(None, repr=False)
+    """A YAML file that maps each name to a key or a list of keys. Every node reads it, and a change takes effect within
+    ten seconds. A name owns its stored responses, whichever of its keys stored them."""
     cors_allow_origins: Words = []
     """Origins whose pages may call the server from a browser."""
     image_hosts: Words = []
@@ -157,7 +161,7 @@ class Settings(BaseModel):
     store_ttl_s: float = Field(30 * 24 * 3600, gt=0)
     """How long a stored response is kept."""
     store_max_mb: float = Field(1024, gt=0)
-    """MiB of stored responses, beyond which the oldest go."""
+    """MiB of stored responses, beyond which the key that holds most loses its oldest."""
     log_raw_text: bool = False
     """Log every prompt and output as the model sees them. For debugging: they hold your users' data."""
 
@@ -173,6 +177,10 @@ class Settings(BaseModel):
                 raise ValueError(f"adapters: {name} is also the name of the model or of another adapter")
             taken.add(name.casefold())
         return self
+
+    @property
+    def has_keys(self) -> bool:
+        return bool(self.api_keys or self.api_keys_file)
 
     @property
     def stores_in_redis(self) -> bool:

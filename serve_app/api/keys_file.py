@@ -1,0 +1,47 @@
+"""Read `api_keys_file`. No message quotes it, since any word in it may be a key."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from serve_app.errors import StartupError
+
+_NULL = "tag:yaml.org,2002:null"
+_FORM = "must map each name to a key or to a list of keys"
+
+
+def read_keys_file(path: str) -> dict[str, list[str]]:
+    """Nodes are read rather than values, so that a key such as 0123 or `no` stays as it was written."""
+    try:
+        root = yaml.compose(Path(path).expanduser().read_bytes(), yaml.SafeLoader)
+    except OSError as error:
+        raise StartupError(f"api_keys_file: {path} cannot be read: {error.strerror}") from None
+    except yaml.YAMLError as error:
+        raise _error("is not valid YAML", getattr(error, "problem_mark", None)) from None
+    if root is None:  # An editor may be halfway through saving it.
+        raise _error("is empty. To let nobody in, write {}")
+    if not isinstance(root, yaml.MappingNode):
+        raise _error(f"{_FORM}, as in `ann: KEY`")
+    names: dict[str, list[str]] = {}
+    holders: dict[str, str] = {}
+    for name_node, value in root.value:
+        if (name := _text(name_node)) in names:
+            raise _error("has a name twice. List its keys together", name_node.start_mark)
+        nodes = value.value if isinstance(value, yaml.SequenceNode) else [value]
+        names[name] = [_text(node) for node in nodes if node.tag != _NULL]
+        if any(holders.setdefault(key, name) != name for key in names[name]):
+            raise _error("gives one key to two names", name_node.start_mark)
+    return names
+
+
+def _text(node: Any) -> str:
+    if not isinstance(node, yaml.ScalarNode) or not node.value.strip():
+        raise _error(_FORM, node.start_mark)
+    if not node.value.strip().isprintable():
+        raise _error("has a line break or a control character in a name or a key", node.start_mark)
+    return node.value.strip()
+
+
+def _error(predicate: str, mark: Any = None) -> StartupError:
+    return StartupError(f"api_keys_file{f', at line {mark.line + 1},' if mark else ''} {predicate}")
