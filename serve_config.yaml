@@ -3,7 +3,8 @@
 # Each setting is a key under `args`, and a variable EASEL_<KEY>, which wins.
 # Shell variables do not reach a Ray cluster that is already running. There, put settings
 # in `args` or `runtime_env.env_vars`, or use `easel serve`, which carries them over.
-# Do not add a `deployments:` block: it would replace what Easel works out from `args`.
+# Any change to `args` replaces every replica. `easel scale` changes their number and restarts none.
+# A `deployments:` entry replaces whole fields that Easel works out: see docs/scaling.md first.
 
 proxy_location: HeadOnly
 http_options:
@@ -112,10 +113,11 @@ applications:
       # Whether to record steps as CUDA graphs, on a replica with one GPU.
       cuda_graphs: true
 
-      # The fewest model replicas. With 0 the first request starts one.
+      # The fewest model replicas, until easel scale changes it. With 0 the first request starts one.
       min_replicas: 1
 
-      # The most model replicas. Unset: as many as the cluster's GPUs hold at start-up, and at least min_replicas.
+      # The most model replicas, likewise. Unset: as many as the cluster's GPUs hold at start-up, and at least
+      # min_replicas.
       max_replicas: null
 
       # The fewest ingress replicas.
@@ -130,7 +132,7 @@ applications:
       # How long load must stay low before a replica is removed.
       downscale_delay_s: 600
 
-      # How long a replica that is being removed may go on with its streams.
+      # How long streams may go on when their replica is being removed, or easel serve is stopping.
       drain_timeout_s: 600
 
       # The most requests that each ingress replica keeps waiting for a model replica. More get 429.
@@ -150,6 +152,10 @@ applications:
 
       # With any, every route but health and the playground's page needs one.
       api_keys: []
+
+      # A YAML file that maps each name to a key or a list of keys. Every node reads it, and a change takes effect
+      # within ten seconds. A name owns its stored responses, whichever of its keys stored them.
+      api_keys_file: null
 
       # Origins whose pages may call the server from a browser.
       cors_allow_origins: []
@@ -173,7 +179,7 @@ applications:
       # How long a stored response is kept.
       store_ttl_s: 2592000
 
-      # MiB of stored responses, beyond which the oldest go.
+      # MiB of stored responses, beyond which the key that holds most loses its oldest.
       store_max_mb: 1024
 
       # Log every prompt and output as the model sees them. For debugging: they hold your users' data.

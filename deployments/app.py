@@ -11,12 +11,18 @@ from ray import serve
 from ray.serve.config import RequestRouterConfig
 from ray.serve.exceptions import RayServeException
 
+from deployments import ray_internals
+from deployments.addresses import addresses, reachable
 from deployments.choice import choose, gpus_for_replica
-from deployments.ingress import MODEL, Ingress, retention_of
+from deployments.ingress import INGRESS, Ingress, retention_of
 from deployments.logs import FAILURE_MARK, RAY_LOGGING, use_serve_log
-from deployments.model import Model
+from deployments.model import Model, check_replicas_can_start
+from deployments.model_version import ModelVersion
+from deployments.rollout import MODEL, Predecessor, scaling_options
 from deployments.router import MOST_BATCHES
+from deployments.scaling import Limits
 from deployments.store import Store
+from serve_app.api.keys_file import read_keys_file
 from serve_app.checkpoint import Checkpoint
 from serve_app.configuration import Configuration, configure
 from serve_app.errors import StartupError
@@ -32,13 +38,17 @@ _INGRESS_ONGOING = 10_000
 
 
 def build(args: Mapping[str, Any]) -> Any:
-    """The `import_path` of serve_config.yaml."""
+    """The `import_path` of serve_config.yaml. If it raises, what is running stays as it is."""
     use_serve_log()
+    application, code_version = ray_internals.application_being_built()
     try:
-        configuration = configure(args, os.environ)
-        return graph(*announce(configuration))
+        bound = graph(*announce(configure(args, os.environ)), Predecessor.of(application, code_version))
     except StartupError as error:
         raise RayServeException(f"{FAILURE_MARK}{error}") from None  # Serve shows this kind without a traceback.
+    if controller := ray_internals.Controller.of(application, MODEL):
+        for name, address in addresses(reachable(controller.url())).items():
+            logger.info("%s: %s", name, address)
+    return bound
 
 
 def announce(configuration: Configuration) -> tuple[Settings, Checkpoint]:
@@ -46,7 +56,9 @@ def announce(configuration: Configuration) -> tuple[Settings, Checkpoint]:
     settings = configuration.settings
     for name, source in configuration.sources.items():
         logger.info("Setting %s comes from %s.", name, source)
-    logger.info("API keys are %s.", f"on: {len(settings.api_keys)}" if settings.api_keys else "off")
+    named = read_keys_file(settings.api_keys_file) if settings.api_keys_file else {}
+    count = len(settings.api_keys) + sum(map(len, named.values()))
+    logger.info("API keys are %s.", f"on: {count}" if settings.has_keys else "off")
     checkpoint, settings = choose(settings)
     vocabulary = Vocabulary.of(checkpoint)
     doubts = template_warning(checkpoint, vocabulary), stop_token_warning(checkpoint, vocabulary)
@@ -55,23 +67,41 @@ def announce(configuration: Configuration) -> tuple[Settings, Checkpoint]:
     return settings, checkpoint
 
 
-def graph(settings: Settings, checkpoint: Checkpoint) -> Any:
+def graph(settings: Settings, checkpoint: Checkpoint, predecessor: Predecessor) -> Any:
     cluster_gpus = ray.cluster_resources().get("GPU", 0)
     gpus = gpus_for_replica(settings, checkpoint, cluster_gpus)
-    if settings.max_replicas is None:
-        most = max(int(cluster_gpus // gpus) if gpus else 1, settings.min_replicas, 1)
-        settings = settings.model_copy(update={"max_replicas": most})
-    without_keys = settings.model_copy(update={"api_keys": []})
-    model = _deployment(Model, settings, **_model_options(settings, gpus)).bind(checkpoint, without_keys, gpus > 0)
-    most = max(settings.min_ingress_replicas, settings.max_ingress_replicas)
-    ingress = _deployment(
+    if predecessor.config and predecessor.is_replaced:  # On a first deploy a replica finds the same faults as soon.
+        check_replicas_can_start(checkpoint, settings, gpus)
+    most = settings.max_replicas or max(int(cluster_gpus // gpus) if gpus else 1, settings.min_replicas, 1)
+    scaling, surge = scaling_options(settings, Limits(settings.min_replicas, most), checkpoint, gpus, predecessor)
+    keys_file = settings.api_keys_file and str(Path(settings.api_keys_file).expanduser().absolute())
+    settings = settings.model_copy(update={"max_replicas": most, "api_keys_file": keys_file})
+    version = ModelVersion.of(checkpoint, settings)
+    model = _deployment(
+        Model,
+        settings,
+        autoscaling_config=_load_tracking(settings, 0.75 * settings.max_batch_size) | scaling,
+        max_surge_percent=surge,
+        user_config={"version": version.to_json()},
+        **_model_options(settings, gpus),
+    ).bind(checkpoint, settings.model_copy(update={"api_keys": []}), gpus)
+    return _ingress(settings).bind(version, settings, model, None if settings.stores_in_redis else _store(settings))
+
+
+def _ingress(settings: Settings) -> Any:
+    scaling = {
+        "min_replicas": settings.min_ingress_replicas,
+        "max_replicas": max(settings.min_ingress_replicas, settings.max_ingress_replicas),
+        "upscale_delay_s": settings.upscale_delay_s,
+        "downscale_delay_s": settings.downscale_delay_s,
+    }
+    return _deployment(
         serve.ingress()(Ingress),
         settings,
-        name="Ingress",
+        name=INGRESS,
         max_ongoing_requests=_INGRESS_ONGOING,
-        autoscaling_config=_scaling(settings, settings.min_ingress_replicas, most, _INGRESS_TARGET),
+        autoscaling_config=_load_tracking(settings, _INGRESS_TARGET) | scaling,
     )
-    return ingress.bind(checkpoint, settings, model, None if settings.stores_in_redis else _store(settings))
 
 
 def _model_options(settings: Settings, gpus: int) -> dict[str, Any]:
@@ -80,7 +110,6 @@ def _model_options(settings: Settings, gpus: int) -> dict[str, Any]:
         "name": MODEL,
         "ray_actor_options": {"num_cpus": 0, "num_gpus": gpus},
         "max_ongoing_requests": MOST_BATCHES * batch,
-        "autoscaling_config": _scaling(settings, settings.min_replicas, settings.max_replicas or 1, 0.75 * batch),
         "request_router_config": RequestRouterConfig(
             request_router_class="deployments.router:AffinityRouter",
             request_router_kwargs={"batch_size": batch, "max_waiting": settings.max_queued_requests},
@@ -106,6 +135,7 @@ def _store(settings: Settings) -> Any:
 def _deployment(cls: type, settings: Settings, **options: Any) -> Any:
     shared = {
         "ray_actor_options": {"num_cpus": 0},
+        "max_surge_percent": 100,  # A replica that reserves nothing always has room to start beside the old one.
         "graceful_shutdown_timeout_s": settings.drain_timeout_s,
         "graceful_shutdown_wait_loop_s": 0.5,
         "logging_config": RAY_LOGGING,
@@ -113,15 +143,7 @@ def _deployment(cls: type, settings: Settings, **options: Any) -> Any:
     return serve.deployment(cls, **shared | options)
 
 
-def _scaling(settings: Settings, least: int, most: int, target: float) -> dict[str, Any]:
+def _load_tracking(settings: Settings, target: float) -> dict[str, Any]:
     # Load is averaged over no longer than the delay, or a short delay would mean nothing.
     window = min(max(min(settings.upscale_delay_s, settings.downscale_delay_s), 1), 30)
-    return {
-        "min_replicas": least,
-        "max_replicas": most,
-        "target_ongoing_requests": target,
-        "upscale_delay_s": settings.upscale_delay_s,
-        "downscale_delay_s": settings.downscale_delay_s,
-        "look_back_period_s": window,
-        "metrics_interval_s": window / 4,
-    }
+    return {"target_ongoing_requests": target, "look_back_period_s": window, "metrics_interval_s": window / 4}

@@ -1,6 +1,7 @@
 """The `easel` command. Each command imports what it needs, so that `--help` is instant."""
 
 import os
+from importlib.metadata import version
 from typing import Annotated
 
 import typer
@@ -10,10 +11,27 @@ from deployments.logs import FAILURE_MARK
 from serve_app.blocks import Decoding
 from serve_app.errors import StartupError
 
-app = typer.Typer(help="A server for DiffusionGemma.", no_args_is_help=True, add_completion=False)
+app = typer.Typer(no_args_is_help=True, add_completion=False)
 app.pretty_exceptions_enable = False
 _PASS_THROUGH = {"allow_extra_args": True, "ignore_unknown_options": True, "help_option_names": []}
 _LAUNCH_VARIABLES = ("EASEL_HOST", "EASEL_PORT")
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"easel {version('easel-serve')}")
+        raise typer.Exit
+
+
+@app.callback()
+def easel(
+    _: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
+    ] = False,
+) -> None:
+    """A server for DiffusionGemma."""
+    if os.environ.get("EASEL_PORT", "").startswith("tcp://"):  # Kubernetes sets it for a service named easel.
+        del os.environ["EASEL_PORT"]
 
 
 @app.command()
@@ -44,6 +62,23 @@ def serve(
         launch(configuration, host, port, console)
     except StartupError as error:
         typer.echo(f"{FAILURE_MARK}{error}", err=True)
+        raise typer.Exit(1) from None
+
+
+@app.command()
+def scale(
+    least: Annotated[int | None, typer.Option("--min", min=0, max=1000, help="The fewest model replicas.")] = None,
+    most: Annotated[int | None, typer.Option("--max", min=1, max=1000, help="The most model replicas.")] = None,
+    name: Annotated[str | None, typer.Option(help="The Serve application, if the cluster has several.")] = None,
+    address: Annotated[str | None, typer.Option(envvar="RAY_ADDRESS", help="The Ray cluster's HOST:PORT.")] = None,
+) -> None:
+    """Change how many model replicas a running server may have. Nothing restarts."""
+    from deployments.rescale import ScalingError, rescale
+
+    try:
+        typer.echo(rescale(least, most, name, address))
+    except ScalingError as error:
+        typer.echo(f"Easel cannot scale: {error}", err=True)
         raise typer.Exit(1) from None
 
 

@@ -1,26 +1,31 @@
 """The Ingress deployment: the ASGI application, over a handle to the model."""
 
 import asyncio
+import sys
 import time
 from collections.abc import AsyncGenerator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from fastapi import FastAPI
 from ray import serve
 from ray.exceptions import RayError, RayTaskError
-from ray.serve.context import _set_request_context
 from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError, RayServeException
 
+from deployments import ray_internals
+from deployments.fleet import POLL_S, Fleet
 from deployments.logs import use_serve_log
 from deployments.metrics import RequestMetrics
-from deployments.replica_reports import read_reports
+from deployments.model_version import ModelVersion
+from deployments.rollout import MODEL
+from deployments.scraping import scrape
 from deployments.store import RemoteStore
 from serve_app.api.app import create_app
-from serve_app.api.service import Health, Service
+from serve_app.api.drain import Drain
+from serve_app.api.service import Service
 from serve_app.blocks import Job, Update
-from serve_app.checkpoint import Checkpoint
 from serve_app.conversation import new_id
 from serve_app.errors import Overloaded, ReplicaLost, RequestError, Unavailable
 from serve_app.generation.generator import Generator
@@ -28,9 +33,9 @@ from serve_app.settings import Settings
 from serve_app.store.entries import Retention
 from serve_app.store.redis import RedisStore
 
-MODEL = "Model"
-_HEALTH_AGE_S = 0.5
-_CONTROLLER_TIMEOUT_S = 3
+INGRESS = "Ingress"
+# A thread that is busy with a large request keeps the GIL this long each time that the event loop wants it.
+_SWITCH_INTERVAL_S = 5e-4
 
 
 def retention_of(settings: Settings) -> Retention:
@@ -38,30 +43,50 @@ def retention_of(settings: Settings) -> Retention:
 
 
 class Ingress:
-    def __init__(self, checkpoint: Checkpoint, settings: Settings, model: Any, store: Any) -> None:
+    async def __init__(self, version: ModelVersion, settings: Settings, model: Any, store: Any) -> None:  # type: ignore[misc]
         use_serve_log()
+        sys.setswitchinterval(_SWITCH_INTERVAL_S)
+        self._settings, self._application = settings, serve.get_replica_context().app_name
         self._model = model.options(stream=True)  # This also starts its router, which hears of each replica.
-        health = ModelHealth(serve.get_replica_context().app_name, settings.min_replicas == 0)
-        self._service = Service(
-            settings,
-            checkpoint,
-            Generator(checkpoint, settings, self._generate),
-            RemoteStore(store) if store else RedisStore(settings.store or "", retention_of(settings)),
-            health,
-            partial(read_reports, health),
-        )
+        self._store = RemoteStore(store) if store else RedisStore(settings.store or "", retention_of(settings))
+        self._drain, self._started_at = Drain(), int(time.time())
+        controller = ray_internals.Controller.of(self._application, MODEL)
+        self._fleet = Fleet(controller, version, self._new_service)
+        await self._fleet.catch_up()
+        self._following = asyncio.create_task(self._fleet.follow())
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        return create_app(self._service, RequestMetrics().observe)
+        return create_app(self._fleet.own_service, RequestMetrics().observe, self._fleet.current_service)
 
-    async def _generate(self, job: Job, session: str) -> AsyncGenerator[Update, None]:
-        # Ray knows a call by its parent request's id, and so could not tell one choice's call from another's.
-        _set_request_context(_internal_request_id=new_id(""))
-        updates = self._model.options(session_id=session).generate.remote(job)
+    async def drain(self, ends_replies: bool) -> int:
+        """`easel serve` calls this until it returns that no request is open."""
+        self._drain.has_begun, self._drain.is_over = True, ends_replies
+        return self._drain.open_requests
+
+    def _new_service(self, version: ModelVersion) -> Service:
+        settings = self._settings.model_copy(update=version.settings)
+        return Service(
+            settings,
+            version.checkpoint,
+            Generator(version.checkpoint, settings, partial(self._generate, version.fingerprint)),
+            self._store,
+            lambda: self._fleet.health(),
+            lambda: self._fleet.engines(),
+            partial(scrape, self._application),
+            self._drain,
+            self._started_at,
+        )
+
+    async def _generate(self, fingerprint: str, job: Job, session: str) -> AsyncGenerator[Update, None]:
+        ray_internals.name_next_call(new_id(""))
+        self._fleet.check_worth_waiting(fingerprint)
+        updates = self._model.options(session_id=session).generate.remote(replace(job, fingerprint=fingerprint))
         try:
-            async for update in updates:
+            awaited: str | None = fingerprint
+            while (update := await self._next(updates, awaited)) is not None:
                 if isinstance(update, RequestError):
                     raise update
+                awaited = None
                 yield update
         except BackPressureError:
             raise Overloaded("The server's queue is full. Try again shortly.") from None
@@ -75,28 +100,15 @@ class Ingress:
             with suppress(RayServeException, RayError):  # It raises again whatever kept the call from starting.
                 updates.cancel()  # Leaving the loop does not.
 
-
-class ModelHealth:
-    """Asks Serve's controller. A probe through the model's handle would count as load, and wake it."""
-
-    def __init__(self, application: str, may_be_idle: bool) -> None:
-        self._application, self._may_be_idle = application, may_be_idle
-        self._asked_at = 0.0
-        self._asking: asyncio.Future[Health] | None = None
-        self._last: Health = "unavailable"
-
-    async def __call__(self) -> Health:
-        if self._asking is None or (self._asking.done() and time.monotonic() - self._asked_at > _HEALTH_AGE_S):
-            self._asked_at, self._asking = time.monotonic(), asyncio.ensure_future(asyncio.to_thread(self._ask))
-        # Replicas go on serving while the controller restarts, so its silence changes nothing.
-        await asyncio.wait([self._asking], timeout=_CONTROLLER_TIMEOUT_S)
-        if self._asking.done() and not self._asking.exception():
-            self._last = self._asking.result()
-        return self._last
-
-    def _ask(self) -> Health:
-        model = serve.status().applications[self._application].deployments[MODEL]
-        if model.replica_states.get("RUNNING"):
-            return "ok"
-        asleep = not model.replica_states.get("STARTING") and model.status in ("HEALTHY", "DOWNSCALING")
-        return "idle" if self._may_be_idle and asleep else "unavailable"
+    async def _next(self, updates: Any, awaited: str | None) -> Update | RequestError | None:
+        """Ray would wait for ever, even for a replica of the `awaited` fingerprint that will never come."""
+        reading = asyncio.ensure_future(anext(updates, None))
+        try:
+            while True:
+                self._drain.check()
+                if (await asyncio.wait([reading], timeout=POLL_S))[0]:
+                    return reading.result()
+                if awaited:
+                    self._fleet.check_worth_waiting(awaited)
+        finally:
+            reading.cancel()

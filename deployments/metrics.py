@@ -1,65 +1,102 @@
-"""What Easel reports through Ray's Prometheus endpoint, where each name gains the prefix `ray_`."""
+"""What Easel reports through Ray's metrics agents, where each name gains the prefix `ray_`."""
+
+import time
+from collections.abc import Sequence
 
 from ray.serve.metrics import Counter, Gauge, Histogram
 
 from serve_app.api.exchange import Exchange
 from serve_app.blocks import Load
+from serve_app.events import Tally
 
-_SECONDS = [0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180]
+_SECONDS = [0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600]
+_STEP_SECONDS = [0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 5, 30]
 _STEPS = [1, 2, 4, 8, 12, 16, 20, 24, 32, 48]
 _BATCHES = [1, 2, 3, 4, 6, 8, 12, 16, 32]
 
 
 class RequestMetrics:
     def __init__(self) -> None:
-        self._requests = Counter("easel_requests", "Requests that have ended.", ("protocol", "outcome"))
-        self._tokens = Counter("easel_tokens", "Tokens. The cached are among the prompt's.", ("kind",))
-        self._prompts = Counter("easel_prompts", "Prompts, by whether the prefix cache had a part.", ("cache",))
-        self._queue = Histogram("easel_queue_seconds", "Time until a replica started on the prompt.", _SECONDS)
-        self._first_block = Histogram("easel_first_block_seconds", "Time until the first block.", _SECONDS)
-        self._steps = Histogram("easel_block_steps", "Steps that a block took.", _STEPS)
-        self._passes = Counter("easel_steps", "Passes that predicted for a request, in either way of decoding.")
-        self._drafts = Counter("easel_draft_tokens", "Tokens. The accepted are among the drafted.", ("kind",))
+        self._requests = _counter("requests", "Requests that have ended.", "protocol", "outcome")
+        self._finishes = _counter("finishes", "Replies, by why they ended.", "reason")
+        self._tokens = _counter("tokens", "Tokens. The cached are among the prompt's.", "kind")
+        self._prompts = _counter("prompts", "Prompts, by whether the prefix cache had a part.", "cache")
+        self._latency = _histogram("request_seconds", "Time from a request's arrival to its reply's end.", _SECONDS)
+        self._queue = _histogram("queue_seconds", "Time until a replica started on the prompt.", _SECONDS)
+        self._first_block = _histogram("first_block_seconds", "Time until the first block.", _SECONDS)
+        self._steps = _histogram("block_steps", "Steps that a block took.", _STEPS)
+        self._passes = _counter("steps", "Passes that predicted for a request, in either way of decoding.")
+        self._drafts = _counter("draft_tokens", "Tokens. The accepted are among the drafted.", "kind")
         self._mends = {
-            "repairs": Counter("easel_repairs", "Tokens replaced to fit a grammar."),
-            "endings": Counter("easel_endings", "Answers that were ended for a model that would not go on."),
-            "retries": Counter("easel_retries", "Empty or invalid answers that were generated again."),
-            "resumes": Counter("easel_resumes", "Requests that went on after losing a replica."),
+            "repairs": _counter("repairs", "Tokens replaced to fit a grammar."),
+            "endings": _counter("endings", "Answers that were ended for a model that would not go on."),
+            "retries": _counter("retries", "Empty or invalid answers that were generated again."),
+            "resumes": _counter("resumes", "Requests that went on after losing a replica."),
         }
 
     def observe(self, exchange: Exchange) -> None:
-        self._requests.inc(tags={"protocol": exchange.protocol, "outcome": exchange.outcome})
+        model = exchange.service.model_name
+        _add(self._requests, 1, model=model, protocol=exchange.protocol, outcome=exchange.outcome)
+        if exchange.tallies and exchange.outcome == "ok":
+            self._latency.observe(time.monotonic() - exchange.started, {"model": model})
         for tally in exchange.tallies:
             for name, counter in self._mends.items():
-                _add(counter, getattr(tally, name))
-            if tally.first_block_at is None:
-                continue
-            for kind in ("prompt", "cached", "completion"):
-                _add(self._tokens, getattr(tally, f"{kind}_tokens"), kind=kind)
-            _add(self._passes, tally.steps)
-            for kind in ("drafted", "accepted"):
-                _add(self._drafts, getattr(tally, f"{kind}_tokens"), kind=kind)
-            self._prompts.inc(tags={"cache": "hit" if tally.cached_tokens else "miss"})
-            self._queue.observe(tally.queue_ms / 1000)
-            self._first_block.observe(tally.first_block_at - exchange.started)
-            for steps in tally.block_steps:
-                self._steps.observe(steps)
+                _add(counter, getattr(tally, name), model=model)
+            if tally.finish_reason:
+                _add(self._finishes, 1, model=model, reason=tally.finish_reason)
+            if tally.first_block_at is not None:
+                self._first_block.observe(tally.first_block_at - exchange.started, {"model": model})
+                self._observe_work(tally, model)
+
+    def _observe_work(self, tally: Tally, model: str) -> None:
+        for kind in ("prompt", "cached", "completion"):
+            _add(self._tokens, getattr(tally, f"{kind}_tokens"), model=model, kind=kind)
+        _add(self._passes, tally.steps, model=model)
+        for kind in ("drafted", "accepted"):
+            _add(self._drafts, getattr(tally, f"{kind}_tokens"), model=model, kind=kind)
+        _add(self._prompts, 1, model=model, cache="hit" if tally.cached_tokens else "miss")
+        self._queue.observe(tally.queue_ms / 1000, {"model": model})
+        for steps in tally.block_steps:
+            self._steps.observe(steps, {"model": model})
 
 
 class EngineMetrics:
-    def __init__(self) -> None:
-        self._batch = Histogram("easel_batch_size", "Requests in a step.", _BATCHES)
-        self._requests = Gauge("easel_engine_requests", "Requests in a replica.", ("state",))
-        self._memory = Gauge("easel_memory_bytes", "Memory for keys and values.", ("use",))
+    def __init__(self, model: str) -> None:
+        self._tags = {"model": model}
+        self._batch = _histogram("batch_size", "Requests in a step.", _BATCHES)
+        self._step = _histogram("step_seconds", "Time that a step of the whole batch took.", _STEP_SECONDS)
+        self._preemptions = _counter("preemptions", "Running requests that were paused to make room.")
+        self._requests = Gauge("easel_engine_requests", "Requests in a replica.", ("model", "state"))
+        self._memory = Gauge("easel_memory_bytes", "Memory for keys and values.", ("model", "use"))
+        self._usage = Gauge("easel_kv_cache_usage_ratio", "The KV cache's part that running requests hold.", ("model",))
+        self._latest: Load | None = None
 
     def observe(self, load: Load) -> None:
         if load.batch_size:
-            self._batch.observe(load.batch_size)
-        self._requests.set(load.running, {"state": "running"})
-        self._requests.set(load.waiting, {"state": "waiting"})
-        self._memory.set(load.request_bytes, {"use": "requests"})
-        self._memory.set(load.prefix_bytes, {"use": "prefix_cache"})
-        self._memory.set(load.budget_bytes, {"use": "budget"})
+            self._batch.observe(load.batch_size, self._tags)
+            self._step.observe(load.step_seconds, self._tags)
+        _add(self._preemptions, load.preemptions - (self._latest.preemptions if self._latest else 0), **self._tags)
+        self._latest = load
+        self.repeat_gauges()
+
+    def repeat_gauges(self) -> None:
+        """Ray forgets a gauge once it has exported it."""
+        if (load := self._latest) is None:
+            return
+        for state, count in (("running", load.running), ("waiting", load.waiting)):
+            self._requests.set(count, self._tags | {"state": state})
+        uses = {"requests": load.request_bytes, "prefix_cache": load.prefix_bytes, "budget": load.budget_bytes}
+        for use, size in uses.items():
+            self._memory.set(size, self._tags | {"use": use})
+        self._usage.set(load.request_bytes / load.budget_bytes, self._tags)
+
+
+def _counter(name: str, description: str, *labels: str) -> Counter:
+    return Counter(f"easel_{name}", description, ("model", *labels))
+
+
+def _histogram(name: str, description: str, boundaries: Sequence[float]) -> Histogram:
+    return Histogram(f"easel_{name}", description, boundaries, ("model",))
 
 
 def _add(counter: Counter, amount: int, **tags: str) -> None:

@@ -7,15 +7,18 @@ from dataclasses import fields, replace
 from typing import Any
 
 import ray
+from ray import serve
 from ray.serve.exceptions import RayServeException
 
 from deployments.choice import may_use_cpu
 from deployments.logs import FAILURE_MARK, use_serve_log
 from deployments.metrics import EngineMetrics
-from serve_app.blocks import Job, Update
+from deployments.model_version import ModelVersion
+from serve_app.api.service import served_name
+from serve_app.blocks import Accepted, Job, Update
 from serve_app.checkpoint import Checkpoint
 from serve_app.engine.options import EngineOptions
-from serve_app.errors import RequestError, StartupError
+from serve_app.errors import ReplicaClosed, RequestError, StartupError
 from serve_app.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -25,13 +28,14 @@ _WORTH_THREADS = 20_000_000
 
 
 class Model:
-    def __init__(self, checkpoint: Checkpoint, settings: Settings, on_gpu: bool) -> None:
+    def __init__(self, checkpoint: Checkpoint, settings: Settings, gpus: int) -> None:
         # Imported here so that torch is loaded by replicas alone, not by all who build the graph.
         import torch
 
         from serve_app.engine.engine import Engine
 
         use_serve_log()
+        on_gpu, self._gpus, self._name = gpus > 0, gpus, serve.get_replica_context().replica_tag
         if on_gpu and not torch.cuda.is_available() and may_use_cpu(settings, checkpoint):
             logger.warning(
                 "Ray gave this replica a GPU, but torch %s sees none. It runs on the CPU.", torch.__version__
@@ -40,29 +44,48 @@ class Model:
         if not on_gpu:  # Ray limits a replica that reserves no CPU to one thread.
             share = max(_node_cpus() // (settings.max_replicas or 1), 1)
             torch.set_num_threads(share if checkpoint.facts().parameters > _WORTH_THREADS else 1)
-        options = EngineOptions(**{field.name: getattr(settings, field.name) for field in fields(EngineOptions)})
-        options = replace(options, device="cuda" if on_gpu else "cpu")
+        options, self._metrics = _options(settings, on_gpu), EngineMetrics(served_name(settings, checkpoint))
         try:
-            self._engine = Engine.of(checkpoint, options, settings.stall_timeout_s, EngineMetrics().observe)
+            checkpoint.check()
+            self._version = ModelVersion.of(checkpoint, settings)
+            self._engine = Engine.of(checkpoint, options, settings.stall_timeout_s, self._metrics.observe)
             self._engine.prepare_grammars_and_images()
         except StartupError as error:
             raise RayServeException(f"{FAILURE_MARK}{error}") from None
 
     async def record_replica_metadata(self) -> dict[str, Any]:
-        """Serve calls this once, and passes it on to the ingress for `/server_info`."""
-        return self._engine.description
+        """Serve calls this once, and passes it on to every ingress."""
+        identity = {"fingerprint": self._version.fingerprint, "version": self._version.to_json()}
+        return self._engine.description | identity | {"reserved_gpus": self._gpus}
+
+    async def reconfigure(self, user_config: dict[str, Any]) -> None:
+        """Serve requires this. The `user_config` is for the ingress, which learns from it what is being rolled out."""
 
     async def generate(self, job: Job) -> AsyncIterator[Update | RequestError]:
         """An expected failure is an item, which spares it Ray's wrapping and a traceback in the log."""
         try:
+            if job.fingerprint != self._version.fingerprint:
+                raise ReplicaClosed("This replica has another checkpoint.")
             async with aclosing(self._engine.generate(job)) as updates:
                 async for update in updates:
-                    yield update
+                    yield Accepted(self._name) if isinstance(update, Accepted) else update
         except RequestError as error:
             yield error
 
     async def check_health(self) -> None:
         self._engine.check_health()
+        self._metrics.repeat_gauges()
+
+
+def check_replicas_can_start(checkpoint: Checkpoint, settings: Settings, gpus: int) -> None:
+    from serve_app.engine.preflight import preflight
+
+    preflight(checkpoint, _options(settings, gpus > 0))
+
+
+def _options(settings: Settings, on_gpu: bool) -> EngineOptions:
+    options = EngineOptions(**{field.name: getattr(settings, field.name) for field in fields(EngineOptions)})
+    return replace(options, device="cuda" if on_gpu else "cpu")
 
 
 def _node_cpus() -> int:

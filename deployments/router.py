@@ -4,9 +4,9 @@ from functools import partial
 from typing import Any
 
 from ray.serve.exceptions import BackPressureError
-from ray.serve.experimental.consistent_hash_router import ConsistentHashRouter
 
 from deployments.queueing import QueueFull, ReplicaQueue, Ticket
+from deployments.ray_internals import OrderingRouter
 from deployments.replica_reports import note_reports
 
 # A second batch waits in a replica, to join between steps. The rest wait here, where any replica can take them.
@@ -16,46 +16,60 @@ MOST_BATCHES = 4
 _ANY_NUMBER = 1024
 
 
-class AffinityRouter(ConsistentHashRouter):
+class AffinityRouter(OrderingRouter):
     """Ray's router alone serves calls in the order of their arrival, and ignores load until a replica is full."""
 
     def initialize_state(self, batch_size: int = 1, max_waiting: int = 1, **kwargs: Any) -> None:
         super().initialize_state(num_fallback_replicas=_ANY_NUMBER)
         self._batch_size, self._max_waiting = batch_size, max_waiting
-        self._queue = ReplicaQueue(max_waiting, places=lambda: batch_size * len(self.curr_replicas))
-        self._tickets: dict[str, list[Ticket]] = {}  # by Ray's id. A call that a replica refused may briefly have two.
+        # By fingerprint, so that during a roll-out no job waits behind one for other replicas.
+        self._queues: dict[str, ReplicaQueue] = {}
+        # By Ray's id. A call that a replica refused may briefly have two.
+        self._tickets: dict[str, list[tuple[ReplicaQueue, Ticket]]] = {}
 
     def update_replicas(self, replicas: list[Any]) -> None:
         super().update_replicas(replicas)
         note_reports({replica.replica_id.unique_id: replica.replica_metadata for replica in replicas})
-        self._queue.wake()
+        for queue in self._queues.values():
+            queue.wake()
 
     def on_request_completed(self, replica_id: Any, internal_request_id: str) -> None:
         if tickets := self._tickets.get(internal_request_id):
-            self._queue.finished(tickets.pop(0))
+            queue, ticket = tickets.pop(0)
+            queue.finished(ticket)
             if not tickets:
                 del self._tickets[internal_request_id]
 
-    async def _choose_replica_for_request(self, pending_request: Any, *, is_retry: bool = False) -> Any:
-        """Ray has no public hook for the order. While a call waits in here, the autoscaler still counts it."""
-        job, call_id = pending_request.args[0], pending_request.metadata.internal_request_id
-        ticket = Ticket(job.cache_salt, job.request_id or call_id)
+    async def wait_for_replica(self, call: Any, is_retry: bool) -> Any:
+        job, call_id = call.args[0], call.metadata.internal_request_id
+        ticket, queue = Ticket(job.cache_salt, job.request_id or call_id), self._queue_for(job.fingerprint)
         try:
-            replica = await self._queue.wait(ticket, partial(self._find_room, pending_request), is_retry)
+            replica = await queue.wait(ticket, partial(self._find_room, call), is_retry or job.is_admitted)
         except QueueFull:
-            raise BackPressureError(len(self._queue.waiting), self._max_waiting) from None
-        self._tickets.setdefault(call_id, []).append(ticket)
+            raise BackPressureError(len(queue.waiting), self._max_waiting) from None
+        self._tickets.setdefault(call_id, []).append((queue, ticket))
         return replica
 
-    async def _find_room(self, pending_request: Any, below_share: bool, attempts: int) -> Any:
-        ranks = await self.choose_replicas(list(self.curr_replicas.values()), pending_request)
-        if not ranks:
+    def _queue_for(self, fingerprint: str) -> ReplicaQueue:
+        queue = ReplicaQueue(self._max_waiting, places=lambda: self._batch_size * len(self._serving(fingerprint)))
+        return self._queues.setdefault(fingerprint, queue)
+
+    def _serving(self, fingerprint: str) -> list[Any]:
+        replicas = self.curr_replicas.values()
+        return [replica for replica in replicas if replica.replica_metadata.get("fingerprint") == fingerprint]
+
+    async def _find_room(self, call: Any, below_share: bool, attempts: int) -> Any:
+        serving = self._serving(call.args[0].fingerprint)
+        ranked = [
+            replica for rank in await self.choose_replicas(serving, call) for replica in rank if replica in serving
+        ]
+        if not ranked:
             return None
-        home = ranks[0][0]
+        home = ranked[0]
         cached = self.replica_queue_len_cache.get(home.replica_id)
         if cached is not None and cached < self._batch_size:  # Up to a full batch, more load costs it little.
             return home
-        probed = await self._probe_queue_lens([replica for rank in ranks for replica in rank], attempts)
+        probed = await self.probe_loads(ranked, attempts)
         limit = self._batch_size * (MOST_BATCHES if below_share else USUAL_BATCHES)
         loads = {
             replica.replica_id: load

@@ -96,6 +96,10 @@ class Job:
     cache_salt: str = ""
     # The same for all the choices and prompts of one request. Empty for a job that stands alone.
     request_id: str = ""
+    # Of the checkpoint that it was written for. Only a replica with the same one may run it.
+    fingerprint: str = ""
+    # Whether its request has been through the queue already. A full queue then does not refuse it.
+    is_admitted: bool = False
     adapter: str | None = None  # the name of a LoRA
     images: tuple[PlacedImage, ...] = ()
     constraint: Constraint | None = None
@@ -117,6 +121,8 @@ class Job:
 @dataclass(frozen=True)
 class Accepted:
     """A replica has taken the job. Always the first update."""
+
+    replica: str = ""
 
 
 @dataclass(frozen=True)
@@ -210,3 +216,5 @@ class Load:
     request_bytes: int  # of the pages that running requests hold
     prefix_bytes: int  # of those that only the prefix cache holds
     budget_bytes: int
+    step_seconds: float = 0  # of the step just run
+    preemptions: int = 0  # since the engine started

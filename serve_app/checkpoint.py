@@ -45,6 +45,10 @@ class Checkpoint:
     def name(self) -> str:
         return self.repository.name
 
+    @property
+    def has_weights_here(self) -> bool:
+        return bool(self.repository.folder) or shards.is_downloaded(self.repository)
+
     def pinned(self) -> "Checkpoint":
         """With absolute paths and commits, so that a replica gets the same files wherever and whenever it starts."""
         repository = self.repository.pinned(_CONFIG, shards.INDEX)
@@ -92,7 +96,7 @@ class Checkpoint:
         for name in ("tokenizer.json", "tokenizer_config.json"):
             self.file(name)
         self._refuse_an_adapter_beside()
-        if self.repository.folder or shards.is_downloaded(self.repository):
+        if self.has_weights_here:
             self.tensor_files()
         for each in self.adapters:
             each.check([self.name, self.config().get("_name_or_path") or self.name])

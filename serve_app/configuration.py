@@ -1,6 +1,7 @@
 """Read the settings from the config file's `args` and from variables, and remember where each came from."""
 
 import difflib
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -24,6 +25,7 @@ PLAIN_VARIABLES = {
 }
 _OWN_VARIABLES = {PREFIX + name.upper(): name for name in Settings.model_fields}
 _CLOSE_ENOUGH = 0.8
+_SERVICE_VARIABLE = re.compile(r"_SERVICE_(HOST|PORT)|_PORT_\d+_(TCP|UDP|SCTP)")
 
 
 @dataclass(frozen=True)
@@ -50,9 +52,9 @@ def configure(args: Mapping[str, Any], environment: Mapping[str, str], flags: Ma
     changed = {
         name: sources[name] for name in sources if getattr(settings, name) != Settings.model_fields[name].default
     }
-    warnings = [_unknown(name) for name in _stray_variables(environment)]
+    warnings = [_unknown(name, environment[name]) for name in _stray_variables(environment)]
     if changed.get("api_keys") == "args":
-        warnings.append("Ray shows `args` in its dashboard and in `serve config`. Prefer EASEL_API_KEYS.")
+        warnings.append("Ray shows `args` in its dashboard and in `serve config`. Prefer api_keys_file.")
     return Configuration(settings, changed, warnings)
 
 
@@ -68,12 +70,18 @@ def _stray_variables(environment: Mapping[str, str]) -> list[str]:
     return sorted(name for name in environment if name.startswith(PREFIX) and name not in _OWN_VARIABLES)
 
 
-def _unknown(variable: str) -> str:
+def _unknown(variable: str, value: str) -> str:
     """A near miss is an error, as it may leave a server without keys. Others are not: Kubernetes sets such names."""
     name = variable.removeprefix(PREFIX).lower()
-    if close := difflib.get_close_matches(name, Settings.model_fields, 1, _CLOSE_ENOUGH):
+    close = difflib.get_close_matches(name, Settings.model_fields, 1, _CLOSE_ENOUGH)
+    if close and not is_from_kubernetes(variable, value):
         raise StartupError(f"{variable} is not a setting. Did you mean {PREFIX}{close[0].upper()}?")
     return f"{variable} is not a setting, and is ignored. {_advice(name, [])}"
+
+
+def is_from_kubernetes(variable: str, value: str) -> bool:
+    """Every pod gets such variables for each service, and Easel's services have names that start with easel."""
+    return bool(_SERVICE_VARIABLE.search(variable)) or value.startswith(("tcp://", "udp://", "sctp://"))
 
 
 def _advice(name: str, known: list[str]) -> str:

@@ -75,6 +75,17 @@ class ReplicaClosed(ReplicaLost):
     """Its engine had stopped before the job came, so the job is not to blame."""
 
 
+class CheckpointReplaced(Unavailable):
+    """No replica has the job's checkpoint any more. The request can start again on the one that replaced it."""
+
+    def __init__(self, *rebuilt: object) -> None:
+        super().__init__("A roll-out has replaced the model that this reply needed. Send the request again.")
+
+
+class KilledReplicas(Unavailable):
+    """Replicas died one after another while they ran it, so it may be the cause, and must not be sent again."""
+
+
 class Overloaded(RequestError):
     status = 429
     code = "rate_limit_exceeded"

@@ -145,6 +145,8 @@ class Tally:
     retries: int = 0
     resumes: int = 0
     searches: int = 0
+    replicas: list[str] = field(default_factory=list)  # that have taken its jobs, in order
+    finish_reason: FinishReason | None = None
     first_block_at: float | None = None  # on the monotonic clock
     block_steps: list[int] = field(default_factory=list)  # of the blocks that diffusion wrote
 

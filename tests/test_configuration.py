@@ -1,6 +1,11 @@
+from importlib.metadata import version
+
 import pytest
 import yaml
+from ray.serve.schema import ServeDeploySchema
+from typer.testing import CliRunner
 
+from deployments.cli import app
 from serve_app.configuration import configure
 from serve_app.errors import StartupError
 from serve_app.settings import Settings
@@ -65,6 +70,7 @@ def test_a_mistake_is_one_line_that_names_it_and_no_secret(args, variables, mess
 
 def test_kubernetes_own_variables_only_warn():
     assert len(configure({}, {"EASEL_SERVICE_HOST": "10.0.0.1", "EASEL_PORT": "tcp://10.0.0.1:80"}).warnings) == 2
+    assert len(configure({}, {"EASEL_MODEL_OWN_PORT": "tcp://10.0.0.1:80"}).warnings) == 1  # though it is a near miss
 
 
 def test_the_shipped_file_and_the_reference_have_not_drifted():
@@ -76,7 +82,17 @@ def test_the_shipped_file_and_the_reference_have_not_drifted():
     assert configure(args, {}).settings == Settings()
 
 
-def test_the_kuberay_manifest_holds_valid_settings():
-    manifest = yaml.safe_load((ROOT / "docs/deploy/rayservice.yaml").read_text())
-    (application,) = yaml.safe_load(manifest["spec"]["serveConfigV2"])["applications"]
-    assert configure(application["args"], {}).settings.device == "cuda"
+def test_the_kuberay_manifest_holds_valid_settings_and_drains_for_as_long_as_they_promise():
+    spec = yaml.safe_load((ROOT / "docs/deploy/rayservice.yaml").read_text())["spec"]
+    (application,) = ServeDeploySchema.model_validate(yaml.safe_load(spec["serveConfigV2"])).applications
+    settings, cluster = configure(application.args, {}).settings, spec["rayClusterConfig"]
+    assert settings.device == "cuda"
+    assert spec["rayClusterDeletionDelaySeconds"] >= settings.drain_timeout_s
+    for pod in (group["template"]["spec"] for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"])):
+        variables = {each["name"]: each["value"] for each in pod["containers"][0]["env"]}
+        rays_drain_s = float(variables["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"])
+        assert settings.drain_timeout_s <= rays_drain_s < pod["terminationGracePeriodSeconds"]
+
+
+def test_the_command_has_a_version():
+    assert CliRunner().invoke(app, ["--version"]).output == f"easel {version('easel-serve')}\n"

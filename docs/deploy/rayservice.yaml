@@ -1,13 +1,15 @@
 # Easel on KubeRay. It expects:
 #   - an image named `easel`: any Python 3.11 image with Easel, gcc and wget installed
 #   - a volume claim `easel-models` that holds the model's folder
-#   - a secret `easel` with the key `api-keys`
+#   - a secret `easel` whose entry `keys.yaml` maps names to API keys. Editing it rotates them
 #   - a Redis service `easel-redis`, since a head pod's files do not outlive it
 apiVersion: ray.io/v1
 kind: RayService
 metadata:
   name: easel
 spec:
+  # This, RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S and terminationGracePeriodSeconds must each cover drain_timeout_s.
+  rayClusterDeletionDelaySeconds: 630
   serveConfigV2: |
     proxy_location: EveryNode
     http_options:
@@ -23,9 +25,18 @@ spec:
         args:
           model: /models/diffusiongemma-26B-A4B-it
           device: cuda
-          min_replicas: 1
-          max_replicas: 4
+          api_keys_file: /secrets/keys.yaml
+          drain_timeout_s: 600
           store: redis://easel-redis:6379
+        deployments:  # Changing these numbers restarts nothing.
+          - name: Model
+            max_surge_percent: 100  # A roll-out waits for a new GPU pod, so maxReplicas below has one to spare.
+            autoscaling_config:
+              min_replicas: 1
+              max_replicas: 4
+              target_ongoing_requests: 6
+              upscale_delay_s: 10
+              downscale_delay_s: 600
   rayClusterConfig:
     rayVersion: 2.61.0
     enableInTreeAutoscaling: true
@@ -33,13 +44,13 @@ spec:
       rayStartParams: {}
       template:
         spec:
+          terminationGracePeriodSeconds: 630
           containers:
             - name: head
               image: easel
               env: &env
-                - name: EASEL_API_KEYS
-                  valueFrom:
-                    secretKeyRef: {name: easel, key: api-keys}
+                - name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S
+                  value: "610"
                 - name: RAY_USAGE_STATS_ENABLED
                   value: "0"
               ports:
@@ -50,17 +61,20 @@ spec:
                 limits: {cpu: 4, memory: 16Gi}
               volumeMounts: &mounts
                 - {name: models, mountPath: /models, readOnly: true}
+                - {name: secrets, mountPath: /secrets, readOnly: true}
           volumes: &volumes
             - name: models
               persistentVolumeClaim: {claimName: easel-models}
+            - name: secrets
+              secret: {secretName: easel}
     workerGroupSpecs:
       - groupName: gpu
         minReplicas: 1
-        maxReplicas: 4
+        maxReplicas: 5
         rayStartParams: {}
         template:
           spec:
-            terminationGracePeriodSeconds: 600
+            terminationGracePeriodSeconds: 630
             containers:
               - name: worker
                 image: easel

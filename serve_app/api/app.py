@@ -1,5 +1,9 @@
 """The ASGI application. It needs no Ray, so tests run the same one."""
 
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.openapi.utils import get_openapi
@@ -14,6 +18,7 @@ from serve_app.api.completions import routes as completions
 from serve_app.api.decisions import routes as decisions
 from serve_app.api.gate import Gate, Observer
 from serve_app.api.infill import routes as infill
+from serve_app.api.keys import Keys
 from serve_app.api.messages import routes as messages
 from serve_app.api.responses import routes as responses
 from serve_app.api.service import Service
@@ -36,15 +41,27 @@ class _App(FastAPI):
         return self.openapi_schema
 
 
-def create_app(service: Service, observe: Observer = lambda exchange: None) -> FastAPI:
+def create_app(
+    service: Service, observe: Observer = lambda exchange: None, current: Callable[[], Service] | None = None
+) -> FastAPI:
+    """`current` gives the service for a new request. During a roll-out that may be one for another checkpoint."""
+    keys = Keys(service.settings)
+
+    @asynccontextmanager
+    async def following_keys(app: FastAPI) -> AsyncIterator[None]:
+        task = asyncio.create_task(keys.follow_file(service.store))
+        yield
+        task.cancel()
+
+    lifespan = following_keys if service.settings.api_keys_file else None
     # No /docs: that page loads its scripts from the internet.
-    app = _App(docs_url=None, redoc_url=None, redirect_slashes=False)
+    app = _App(docs_url=None, redoc_url=None, redirect_slashes=False, lifespan=lifespan)
     app.state.service = service
     for module in (*_PROTOCOLS, info, server_info, playground):
         app.include_router(module.router)
     app.add_exception_handler(HTTPException, _as_our_error)
     app.add_exception_handler(RequestValidationError, _as_our_error)
-    app.add_middleware(Gate, service=service, observe=observe)
+    app.add_middleware(Gate, current=current or (lambda: service), keys=keys, observe=observe)
     if origins := [origin.rstrip("/") for origin in service.settings.cors_allow_origins]:
         everything = {"allow_methods": ["*"], "allow_headers": ["*"], "expose_headers": ["*"]}
         app.add_middleware(CORSMiddleware, allow_origins=origins, **everything)  # type: ignore[arg-type]

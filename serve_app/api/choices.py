@@ -23,8 +23,9 @@ class Choices:
     def __init__(self, exchange: Exchange, prompts: Sequence[Plan], count: int, prefix: str) -> None:
         self._exchange, self._count = exchange, count
         self.plans = [plan.as_choice(index) if count > 1 else plan for plan in prompts for index in range(count)]
+        exchange.reply_id = new_id(prefix)
         self.heading = {
-            "id": new_id(prefix),
+            "id": exchange.reply_id,
             "created": int(time.time()),
             "model": exchange.service.name_for(prompts[0].options.model, prompts[0].options.decoding),
         }

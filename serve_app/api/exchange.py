@@ -8,8 +8,10 @@ from typing import Annotated, TypeVar
 
 from fastapi import Depends, Request
 
+from serve_app.api.keys import Identity
 from serve_app.api.service import Service
 from serve_app.conversation import Caller, Conversation, Options, new_id
+from serve_app.errors import InvalidOutput, RequestError
 from serve_app.events import Event, Started, Tally
 
 T = TypeVar("T")
@@ -22,8 +24,10 @@ class Exchange:
     request: Request
     id: str
     protocol: str
-    owner: str = ""
-    own_id: str = field(default_factory=lambda: new_id(""))  # `id` may be the client's, and so need not be unique.
+    identity: Identity = field(default_factory=Identity)
+    suffix: str = field(default_factory=lambda: new_id("")[:12])  # `id` may be the client's, and so need not be unique.
+    reply_id: str | None = None
+    failure: RequestError | None = None
     status: int | None = None
     outcome: str = "disconnected"  # until the whole response has been sent
     headers: dict[str, str] = field(default_factory=dict)  # for the response
@@ -33,7 +37,12 @@ class Exchange:
 
     def caller(self, prompt_cache_key: str | None = None) -> Caller:
         named = (self.request.headers.get(header) for header in _SESSION_HEADERS)
-        return Caller(self.owner, next(filter(None, named), prompt_cache_key), self.own_id)
+        return Caller(self.identity.owner, next(filter(None, named), prompt_cache_key), f"{self.id}/{self.suffix}")
+
+    def fail(self, error: RequestError) -> None:
+        self.failure = error
+        is_refusal = error.status < 500 and not isinstance(error, InvalidOutput)
+        self.outcome = "overloaded" if error.status == 429 else "refused" if is_refusal else "failed"
 
     def new_tally(self) -> Tally:
         self.tallies.append(Tally())

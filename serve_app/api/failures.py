@@ -7,7 +7,7 @@ from starlette.responses import JSONResponse
 
 from serve_app.api.body import InvalidFields
 from serve_app.conversation import JsonObject
-from serve_app.errors import Overloaded, RequestError, Unauthorized, Unavailable
+from serve_app.errors import KilledReplicas, Overloaded, RequestError, Unauthorized, Unavailable
 
 logger = logging.getLogger(__name__)
 
@@ -52,6 +52,8 @@ def fastapi_envelope(error: RequestError) -> JsonObject:
 
 def error_response(error: RequestError, protocol: str, request_id: str) -> JSONResponse:
     headers = {"retry-after": _RETRY_AFTER_S} if isinstance(error, Overloaded | Unavailable) else {}
+    if isinstance(error, KilledReplicas):
+        headers = {"x-should-retry": "false"}  # OpenAI's and Anthropic's SDKs obey it.
     headers |= {"www-authenticate": "Bearer"} if isinstance(error, Unauthorized) else {}
     if protocol == "decisions":
         return JSONResponse(fastapi_envelope(error), 422 if error.status == 400 else error.status, headers)

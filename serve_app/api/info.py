@@ -3,7 +3,7 @@
 from datetime import UTC, datetime
 
 from fastapi import APIRouter, Request
-from starlette.responses import JSONResponse
+from starlette.responses import JSONResponse, PlainTextResponse, Response
 
 from serve_app.api.exchange import CurrentExchange
 from serve_app.api.service import Service
@@ -26,8 +26,14 @@ async def describe(exchange: CurrentExchange) -> JsonObject:
 @router.get("/v1/health")
 @router.head("/health", include_in_schema=False)
 async def health(request: Request) -> JSONResponse:
-    status = await request.app.state.service.health()
-    return JSONResponse({"status": status}, 503 if status == "unavailable" else 200)
+    service: Service = request.app.state.service
+    status = "draining" if service.drain.has_begun else await service.health()
+    return JSONResponse({"status": status}, 200 if status in ("ok", "idle") else 503)
+
+
+@router.get("/metrics", response_class=PlainTextResponse)
+async def metrics(exchange: CurrentExchange) -> Response:
+    return Response(await exchange.service.metrics(), media_type="text/plain; version=0.0.4")
 
 
 @router.get("/models")

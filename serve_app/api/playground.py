@@ -1,8 +1,9 @@
 """The playground's static files."""
 
 from importlib.resources import files
+from urllib.parse import quote
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Request
 from starlette.responses import Response
 
 from serve_app.errors import NotFound
@@ -21,12 +22,15 @@ _HEADERS = {
 
 @router.get("/playground")
 @router.get("/playground/")
-async def page() -> Response:
-    return await asset("index.html")
+async def page(request: Request) -> Response:
+    return await asset(request, "index.html")
 
 
 @router.get("/playground/{name}")
-async def asset(name: str) -> Response:
+async def asset(request: Request, name: str) -> Response:
     if name not in _FILES:
         raise NotFound("The playground has no such file.")
-    return Response(_FILES[name].read_bytes(), media_type=_TYPES[name.rpartition(".")[2]], headers=_HEADERS)
+    content = _FILES[name].read_text("utf-8")
+    if name == "index.html":  # The page has several addresses, so its links cannot be relative.
+        content = content.replace('"/playground/', f'"{quote(request.scope.get("root_path", ""))}/playground/')
+    return Response(content, media_type=_TYPES[name.rpartition(".")[2]], headers=_HEADERS)

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
+from serve_app.api.drain import Drain
 from serve_app.blocks import Decoding
 from serve_app.checkpoint import DEMO_MODEL, Checkpoint
 from serve_app.conversation import JsonObject
@@ -13,7 +14,7 @@ from serve_app.generation.generator import Generator
 from serve_app.settings import Settings
 from serve_app.store.entries import Store
 
-Health = Literal["ok", "idle", "unavailable"]
+Health = Literal["ok", "idle", "unavailable", "draining"]
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,8 @@ class Service:
     store: Store
     health: Callable[[], Awaitable[Health]]
     engines: Callable[[], Awaitable[Engines]]
+    metrics: Callable[[], Awaitable[bytes]]  # in Prometheus's text format
+    drain: Drain = field(default_factory=Drain)
     started_at: int = field(default_factory=lambda: int(time.time()))
 
     @property

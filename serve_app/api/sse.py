@@ -7,7 +7,6 @@ from starlette.responses import StreamingResponse
 
 from serve_app.api.exchange import Exchange
 from serve_app.api.failures import as_request_error
-from serve_app.api.gate import outcome_of
 from serve_app.conversation import JsonObject
 from serve_app.errors import RequestError
 
@@ -37,7 +36,7 @@ def event_stream(
                 yield frame(payload)
         except Exception as error:
             failure = as_request_error(error, exchange.id)
-            exchange.outcome = outcome_of(failure)
+            exchange.fail(failure)
             yield "".join(map(frame, on_error(failure)))
         if ending:
             yield ending

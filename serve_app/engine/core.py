@@ -57,7 +57,8 @@ class Core:
     def load(self) -> Load:
         pool, page_bytes = self.scheduler.kv.pool, self.runner.cache.layout.page_bytes
         counts = len(self.scheduler.running), len(self.scheduler.waiting), self._batch_size
-        return Load(*counts, pool.in_use * page_bytes, pool.cached_only * page_bytes, pool.size * page_bytes)
+        sizes = pool.in_use * page_bytes, pool.cached_only * page_bytes, pool.size * page_bytes
+        return Load(*counts, *sizes, preemptions=self.scheduler.preemptions)
 
     def capacity(self, widest_image: int = 0) -> int:
         """The most tokens, prompt and reply together, that fit when a request has the cache to itself."""
@@ -80,7 +81,7 @@ class Core:
     def prepare(self, job: Job, deliver: Deliver) -> Sequence:
         """Safe on any thread, and slow for a new grammar."""
         if job.adapter is not None and job.adapter not in self.model.weights.adapters:
-            raise Unavailable(f"This replica has no adapter {job.adapter!r}. A roll-out may be under way.", "model")
+            raise Unavailable(f"This replica has no adapter {job.adapter!r}.", "model")
         capacity = self.capacity(max((placed.image.token_count for placed in job.images), default=0))
         if len(job.tokens) >= capacity:
             raise ContextOverflow.of(len(job.tokens), max(capacity - 1, 0))
@@ -171,7 +172,8 @@ class Core:
             torch.cuda.synchronize()  # After a fault in a kernel every call fails, and this one ends the engine.
         first = self._sequences[failed.requests[0].request]
         if _is_out_of_memory(error):
-            logger.warning("A step of %d requests ran out of memory", len(failed.requests))
+            names = " ".join(f"id={item.request.id}" for item in failed.requests)
+            logger.warning("A step of %d requests ran out of memory: %s", len(failed.requests), names)
             if not self.scheduler.relieve(failed):
                 self._fail(first, GenerationFailed("The request does not fit in memory, even alone."))
         elif len(failed.requests) > 1:
@@ -181,8 +183,10 @@ class Core:
 
     def _fail(self, sequence: Sequence, error: Exception) -> None:
         if not isinstance(error, RequestError):
-            logger.error("A request failed in the engine", exc_info=error)
+            logger.error("id=%s failed in the engine", sequence.request.id, exc_info=error)
             error = GenerationFailed(f"Generation failed with {type(error).__name__}. The server's log has more.")
+        else:
+            logger.warning("id=%s ended in the engine with %s.", sequence.request.id, type(error).__name__)
         self.remove(sequence)
         sequence.deliver(error)
 

@@ -129,20 +129,22 @@ class Engine:
         except BaseException as error:
             built.set_exception(error)
             return
+        self._observe(replace(core.load, batch_size=0))
         built.set_result(core)
         try:
             while not self.stopped:
                 self._turn(core)
         except BaseException:
-            logger.exception("The engine's thread has died")
+            names = " ".join(f"id={request.id}" for request in core.scheduler.running)
+            logger.exception("The engine's thread has died. It was running: %s", names)
             self._stop("The engine has stopped after an error.")
 
     def _turn(self, core: Core) -> None:
         if core.busy and self._commands.empty():
-            self._step_started = time.monotonic()
+            started = self._step_started = time.monotonic()
             core.step()
             self._step_started = None
-            self._observe(core.load)
+            self._observe(replace(core.load, step_seconds=time.monotonic() - started))
         else:
             self._commands.get()()
             if not core.busy:

@@ -1,6 +1,7 @@
 // Talking to the server.
 
-const CHAT = "/v1/chat/completions";
+const API = new URL("../v1", import.meta.url).href; // under any route prefix
+const CHAT = `${API}/chat/completions`;
 const NUMBERS = ["num_inference_steps", "canvas_length", "entropy_bound", "confidence_threshold", "temperature", "seed", "max_tokens"];
 
 /** A request for these messages, with the settings form's values. Throws if a JSON box does not parse. */
@@ -28,7 +29,7 @@ function parsed(field, subject) {
 }
 
 export async function describeServer(key) {
-  return (await checked(await fetch("/v1", { headers: headersFor(key) }))).json();
+  return (await checked(await fetch(API, { headers: headersFor(key) }))).json();
 }
 
 export async function* streamChat(body, key, signal) {
@@ -54,7 +55,7 @@ export async function* streamChat(body, key, signal) {
 export function asCurl(body, key) {
   const quoted = `'${JSON.stringify(body).replaceAll("'", "'\\''")}'`;
   const authorization = key ? ' -H "Authorization: Bearer $OPENAI_API_KEY"' : "";
-  return `curl ${location.origin}${CHAT} -H 'Content-Type: application/json'${authorization} -d ${quoted}`;
+  return `curl ${CHAT} -H 'Content-Type: application/json'${authorization} -d ${quoted}`;
 }
 
 function headersFor(key) {

@@ -13,7 +13,8 @@ _CONFIG_FILE = """\
 # Each setting is a key under `args`, and a variable EASEL_<KEY>, which wins.
 # Shell variables do not reach a Ray cluster that is already running. There, put settings
 # in `args` or `runtime_env.env_vars`, or use `easel serve`, which carries them over.
-# Do not add a `deployments:` block: it would replace what Easel works out from `args`.
+# Any change to `args` replaces every replica. `easel scale` changes their number and restarts none.
+# A `deployments:` entry replaces whole fields that Easel works out: see docs/scaling.md first.
 
 proxy_location: HeadOnly
 http_options:

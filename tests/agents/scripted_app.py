@@ -3,6 +3,7 @@
 import re
 
 from deployments import app
+from deployments.model_version import ModelVersion
 from serve_app.gemma.vocabulary import Vocabulary
 from tests.support.scripts import Q, ScriptedBackend, calling
 
@@ -32,8 +33,14 @@ def next_output(prompt):
 
 
 class Model:
-    def __init__(self, checkpoint, settings, on_gpu):
-        self._vocabulary = Vocabulary.of(checkpoint)
+    def __init__(self, checkpoint, settings, gpus):
+        self._vocabulary, self._version = Vocabulary.of(checkpoint), ModelVersion.of(checkpoint, settings)
+
+    def reconfigure(self, user_config):
+        pass
+
+    def record_replica_metadata(self):
+        return {"fingerprint": self._version.fingerprint, "version": self._version.to_json()}
 
     async def generate(self, job):
         backend = ScriptedBackend(self._vocabulary, block_size=16)

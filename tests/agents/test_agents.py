@@ -22,7 +22,9 @@ def server(tmp_path_factory):
         "use make test-agents"
     )
     model = checkpoints.save(checkpoints.random_model(max_position_embeddings=262144), tmp_path_factory.mktemp("model"))
-    with serve_run({"PYTHONPATH": str(ROOT)}, "tests.agents.scripted_app:build", model=str(model)) as server:
+    with serve_run(
+        {"PYTHONPATH": str(ROOT)}, import_path="tests.agents.scripted_app:build", model=str(model)
+    ) as server:
         server.child.wait_until_healthy(server.url)
         yield server
 

@@ -1,4 +1,4 @@
-"""Two Ray nodes, of which one has two logical GPUs. The tests share the cluster, and each deploys what it needs."""
+"""Placement, routing, autoscaling and failures on real Ray nodes."""
 
 import json
 import re
@@ -10,7 +10,6 @@ import httpx
 import pytest
 
 from serve_app.demo import lessons
-from tests.support import cluster as clusters
 from tests.support.cluster import ROOT, closed_port, is_gone
 from tests.support.demo import WEATHER, slowly, text_of
 from tests.support.serving import eventually
@@ -19,13 +18,6 @@ TWO = {"model": "easel-demo", "min_replicas": 2, "min_ingress_replicas": 2}
 ELASTIC = {"model": "easel-demo", "min_replicas": 0, "max_batch_size": 1, "upscale_delay_s": 1, "downscale_delay_s": 3}
 STORY = {"messages": [{"role": "user", "content": "How do you write?"}], "max_tokens": 500}
 ENDLESS = STORY | slowly(256) | {"stream": True, "canvas_length": 1}
-
-
-@pytest.fixture(scope="module")
-def cluster():
-    with clusters.cluster() as cluster:
-        cluster.add_gpu_node(gpus=2)
-        yield cluster
 
 
 def total(cluster, name, **labels):
@@ -102,9 +94,18 @@ def test_the_grafana_dashboard_shows_every_metric_and_no_other(cluster):
         return {re.sub("_(bucket|count|sum|total)$", "", name) for name in names if name.startswith("ray_easel")}
 
     shown = set(re.findall(r"ray_\w+", queries))
+    with ThreadPoolExecutor(1) as pool:  # A request that has every place gives one up: a preemption.
+        crowd = pool.submit(cluster.post, "/chat", STORY | slowly(20) | {"n": 16, "prompt_cache_key": "one"})
+        while not crowd.done():
+            cluster.chat("Hello", prompt_cache_key="one", max_tokens=1)
     eventually(lambda: shown <= {name for name, _, _ in cluster.metrics()})
     assert families(shown) == families(name for name, _, _ in cluster.metrics())
-    assert total(cluster, "ray_easel_requests_total", protocol="chat", outcome="ok") > 0
+    assert total(cluster, "ray_easel_requests_total", protocol="chat", outcome="ok", model="easel-demo") > 0
+    assert total(cluster, "ray_easel_finishes_total", reason="end") > 0
+    assert total(cluster, "ray_easel_request_seconds_sum") > total(cluster, "ray_easel_first_block_seconds_sum") / 16
+    assert total(cluster, "ray_easel_step_seconds_count") == pytest.approx(
+        total(cluster, "ray_easel_batch_size_count"), 0.2
+    )
 
 
 def test_a_redeploy_drains_running_streams(cluster):
@@ -209,7 +210,8 @@ def test_a_store_that_is_down_fails_only_what_needs_it(cramped):
 def test_a_stuck_engine_is_replaced(cramped):
     stuck = cramped.process_of(cramped.replicas()[0])
     one_long_step = {"prompt": [30] * 32_000, "max_tokens": 1}
-    assert cramped.post("/v1/completions", one_long_step).status_code == 503
+    refusal = cramped.post("/v1/completions", one_long_step)
+    assert (refusal.status_code, refusal.headers["x-should-retry"]) == (503, "false")
     eventually(lambda: is_gone(stuck))
     assert cramped.chat("Hello", seed=0).choices[0].message.content == lessons.GREETING
 
@@ -220,4 +222,4 @@ def test_a_wrong_setting_stops_start_up_with_one_line(cluster):
     message = cluster.application()["message"]
     assert message.endswith("max_replica (from args) is not a setting. Did you mean max_replicas?")
     assert "Traceback" not in message
-    assert httpx.get(cluster.dashboard, trust_env=False).is_success
+    assert cluster.dashboard.get("/").is_success

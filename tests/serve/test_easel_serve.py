@@ -12,8 +12,12 @@ from safetensors.torch import save_file
 from serve_app.demo import lessons
 from serve_app.tools.local_server import free_port, isolated_environment, running
 from tests.support import cluster as clusters
-from tests.support.cluster import ROOT, is_gone
-from tests.support.serving import Clients, eventually
+from tests.support.cluster import ROOT, is_gone, program
+from tests.support.demo import slowly, text_of
+from tests.support.serving import Clients, eventually, frames
+
+ENDLESS = {"messages": [{"role": "user", "content": "Hello"}], "stream": True, "max_tokens": 9999, "ignore_eos": True}
+ENDLESS |= slowly(256) | {"stream_options": {"include_drafts": True}}
 
 
 @pytest.fixture(scope="module")
@@ -34,13 +38,20 @@ def easel(installed, environment, *arguments):
     return running(command, environment | {"PYTHONPATH": str(installed)}, installed.parent)
 
 
-def test_it_serves_the_demo_and_the_playground_and_stops_on_sigterm(installed):
+def test_it_serves_the_demo_and_the_playground_and_drains_on_sigterm(installed):
     server = Clients(f"http://127.0.0.1:{(port := free_port())}")
     with isolated_environment() as environment:
         del environment["RAY_USAGE_STATS_ENABLED"]
+        environment["EASEL_PORT"] = "tcp://10.0.0.1:9999"  # as Kubernetes sets it
         with easel(installed, environment, f"--port={port}") as child:
             eventually(lambda: "Easel is serving easel-demo" in child.log or child.process.poll() is not None, 180)
             assert f"curl {server.url}/v1/chat/completions" in child.log
+            for address in (
+                f"{server.url}/v1\n",
+                f"{server.url}/playground\n",
+                "`ray get-auth-token` prints its token",
+            ):
+                assert address in child.log
             assert server.chat("Hello", seed=0).choices[0].message.content == lessons.GREETING
             for path in ("playground/index.html", "playground/app.js", "playground/style.css"):
                 assert server.http.get(path).content == (installed / "serve_app" / path).read_bytes()
@@ -48,7 +59,20 @@ def test_it_serves_the_demo_and_the_playground_and_stops_on_sigterm(installed):
             (raylet,) = child.descendants("raylet/raylet")
             assert raylet.environ()["RAY_USAGE_STATS_ENABLED"] == "0"
             started = child.descendants()
+            scale = subprocess.run(
+                [program("easel"), "scale", "--max=3"], env=environment, capture_output=True, text=True
+            )
+            assert "from 1 to 3 model replicas" in scale.stdout, scale.stderr
+            endless = server.http.send(server.http.build_request("POST", "/chat", json=ENDLESS), stream=True)
+            finite = server.chat("How do you write?", stream=True, seed=0, extra_body=slowly(60))
             child.process.send_signal(signal.SIGTERM)
+            eventually(lambda: server.http.get("/health").json() == {"status": "draining"})
+            assert server.post("/chat", ENDLESS).status_code == 503
+            assert text_of(finite) == lessons.STORY
+            assert child.process.poll() is None
+            child.process.send_signal(signal.SIGTERM)
+            endless.read()
+            assert "stopped before" in frames(endless)[-1]["error"]["message"]
             assert child.process.wait(60) == 0
             eventually(lambda: all(map(is_gone, started)))
             assert "Traceback" not in child.log
@@ -81,12 +105,22 @@ def test_on_a_running_cluster_it_carries_the_shells_settings_and_leaves_the_clus
     with clusters.cluster() as cluster:
         port = cluster.url.rpartition(":")[2]
         shell = cluster.environment | {"SERVED_MODEL_NAME": "carried", "EASEL_PORT": port}
-        with easel(installed, shell, "--api-key=unused") as child:
+        with easel(installed, shell, "--api-key=unused", "--api-key", "sesame", "--set=drain_timeout_s=1") as child:
             eventually(lambda: "Easel is serving" in child.log or child.process.poll() is not None, 180)
             assert cluster.chat("Hello").model == "carried"
             with easel(installed, shell) as second:
                 assert (second.process.wait(60), "already serves Easel" in second.log) == (1, True)
             assert cluster.http.get("/v1/models").status_code == 401
+            pages = [
+                cluster.dashboard.get(path).text
+                for path in ("/api/jobs/", "/api/serve/applications/", "/nodes?view=summary", "/logical/actors")
+            ]
+            assert ("easel serve" in pages[0], "sesame" in "".join(pages)) == (True, False)
+            request = cluster.http.build_request("POST", "/chat", json=ENDLESS, headers={"x-api-key": "sesame"})
+            endless = cluster.http.send(request, stream=True)
+            child.process.send_signal(signal.SIGTERM)
+            assert b"stopped before" in endless.read()  # when drain_timeout_s has passed
+            child.process.wait(60)
         assert child.process.returncode == 0
         eventually(lambda: not cluster.application())
 

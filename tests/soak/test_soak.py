@@ -1,4 +1,5 @@
 """Ten minutes of 64 clients on three protocols, with random disconnects and a replica killed every minute.
+Along the way it is scaled up and down, and another checkpoint is rolled out.
 
 Run with `make soak`. SOAK_SECONDS shortens it.
 """
@@ -15,11 +16,19 @@ import httpx
 from tests.support import cluster as clusters
 from tests.support.demo import WEATHER
 from tests.support.serving import eventually
+from tests.support.traffic import renumbered_demo
 
 SECONDS, CLIENTS, KILL_EVERY_S = int(os.environ.get("SOAK_SECONDS", 600)), 64, 60
 CITIES = ["Cork", "Lisbon", "Bergen", "Tallinn", "Valletta", "Gdansk", "Split", "Porto"]
 PROMPTS = ["How do you write?", "Hello", *(f"Repeat: to {city} by sea" for city in CITIES)]
 PROMPTS += [f"What is the weather in {city}?" for city in CITIES]
+SETTINGS = {
+    "model": "easel-demo",
+    "min_replicas": 2,
+    "max_ingress_replicas": 1,
+    "prefix_cache_gb": 0.02,
+    "store_max_mb": 4,
+}
 PATHS = ["/v1/chat/completions", "/v1/messages", "/v1/responses"]
 
 
@@ -63,7 +72,7 @@ async def ask(http, path, prompt, leave_after=None):
     return digest(frames)
 
 
-async def soak(cluster):
+async def soak(cluster, successor):
     counts, memory, deadline = Counter(), [], time.monotonic() + SECONDS
     limits = httpx.Limits(max_connections=CLIENTS)
     async with httpx.AsyncClient(base_url=cluster.url, timeout=180, trust_env=False, limits=limits) as http:
@@ -87,6 +96,7 @@ async def soak(cluster):
                 counts["resumed"] += bool(reply and reply[1])
 
         def kill_one():
+            eventually(lambda: len(cluster.replicas()) == 2, 240)
             lasting = [cluster.process_of(each) for name in ("Ingress", "Store") for each in cluster.replicas(name)]
             lasting += cluster.head.descendants("ProxyActor")
             survivor, *_, victim = sorted(
@@ -95,13 +105,22 @@ async def soak(cluster):
             memory.append([sum(each.memory_info().rss for each in group) // 2**20 for group in (lasting, [survivor])])
             victim.kill()
 
-        async def killer():
-            for due in range(KILL_EVERY_S // 2, SECONDS, KILL_EVERY_S):
-                await asyncio.sleep(deadline - SECONDS + due - time.monotonic())
+        def operate():
+            cluster.deploy(**SETTINGS | {"model": str(successor)})
+            cluster.run("easel scale --min 3")
+            eventually(lambda: len(cluster.replicas()) == 3, 240)
+            cluster.run("easel scale --min 2 --max 2")
+            eventually(lambda: len(cluster.replicas(state=None)) == 2, 240)
+
+        async def operator():
+            """The roll-out comes first, since it replaces the processes whose memory is watched."""
+            await asyncio.to_thread(operate)
+            while time.monotonic() + KILL_EVERY_S < deadline:
                 await asyncio.to_thread(kill_one)
                 counts["kills"] += 1
+                await asyncio.sleep(KILL_EVERY_S)
 
-        await asyncio.gather(killer(), *map(client, range(CLIENTS)))
+        await asyncio.gather(operator(), *map(client, range(CLIENTS)))
     return counts, memory
 
 
@@ -119,10 +138,10 @@ def is_drained(cluster):
     return held and slots and not any(held + slots)
 
 
-def test_soak():
+def test_soak(tmp_path):
     with clusters.cluster() as cluster:
-        cluster.deploy(model="easel-demo", min_replicas=2, max_ingress_replicas=1, prefix_cache_gb=0.02, store_max_mb=4)
-        counts, memory = asyncio.run(soak(cluster))
+        cluster.deploy(**SETTINGS)
+        counts, memory = asyncio.run(soak(cluster, renumbered_demo(tmp_path / "successor")))
         print(
             f"\n{dict(counts)}\nMiB at each kill (proxy, ingress and store; the replica that is never killed): {memory}"
         )

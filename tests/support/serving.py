@@ -70,18 +70,18 @@ class Clients:
 
 
 @contextmanager
-def listening(app):
+def listening(app, lifespan="off"):
     """Yields the URL and the server's event loop."""
     listener, loop = socket.create_server(("127.0.0.1", 0)), asyncio.new_event_loop()
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    server = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False, lifespan="off"))
+    server = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False, lifespan=lifespan))
     thread = threading.Thread(target=loop.run_until_complete, args=[server.serve([listener])], daemon=True)
     thread.start()
     try:
         yield f"http://127.0.0.1:{listener.getsockname()[1]}", loop
     finally:
         eventually(lambda: server.started)
-        server.should_exit = server.force_exit = True
+        server.should_exit, server.force_exit = True, lifespan == "off"
         thread.join(10)
 
 
@@ -97,12 +97,17 @@ def serving(model, backend, folder, store=None, **given):
     async def engines():
         return clients.engines
 
+    async def metrics():
+        return b"ray_easel_steps_total 1.0\n"
+
     exchanges = []
-    service = Service(settings, checkpoint, Generator(checkpoint, settings, backend), store, health, engines)
-    with listening(create_app(service, exchanges.append)) as (url, loop):
+    service = Service(settings, checkpoint, Generator(checkpoint, settings, backend), store, health, engines, metrics)
+    lifespan = "on" if settings.api_keys_file else "off"
+    with listening(create_app(service, exchanges.append, lambda: clients.service), lifespan) as (url, loop):
         clients = Clients(url)
         clients.model, clients.exchanges, clients.loop, clients.health = backend, exchanges, loop, "ok"
-        clients.engines = Engines()
+        clients.run = lambda coroutine: asyncio.run_coroutine_threadsafe(coroutine, loop).result()
+        clients.engines, clients.service = Engines(), service
         yield clients
 
 

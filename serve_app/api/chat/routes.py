@@ -1,6 +1,7 @@
 from fastapi import APIRouter
 from starlette.responses import JSONResponse, Response
 
+from serve_app import lanes
 from serve_app.api.body import documented, read_body
 from serve_app.api.chat.request import conversation_of, options_of
 from serve_app.api.chat.schema import ChatRequest
@@ -18,7 +19,7 @@ SCHEMAS = [ChatRequest]
 async def chat_completions(exchange: CurrentExchange) -> Response:
     request = await read_body(exchange.request, ChatRequest)
     options, caller = options_of(request), exchange.caller(request.prompt_cache_key)
-    plan = await exchange.service.generator.planner.plan(conversation_of(request), options, caller)
+    plan = await exchange.service.generator.planner.plan(await lanes.run(conversation_of, request), options, caller)
     choices = Choices(exchange, [plan], request.n, "chatcmpl-")
     writer = ChunkWriter(request, {tool.name for tool in request.tools if tool.type == "custom"})
     chunks = choices.chunks(await choices.start(), "chat.completion.chunk", writer.write, request)

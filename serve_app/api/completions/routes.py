@@ -1,8 +1,7 @@
-import asyncio
-
 from fastapi import APIRouter
 from starlette.responses import JSONResponse, Response
 
+from serve_app import lanes
 from serve_app.api.body import documented, read_body, validate
 from serve_app.api.chat.request import conversation_of
 from serve_app.api.chat.schema import ChatPrompt
@@ -33,29 +32,28 @@ async def completions(exchange: CurrentExchange) -> Response:
 async def tokenize(exchange: CurrentExchange) -> Response:
     request, planner = await read_body(exchange.request, TokenizeRequest), exchange.service.generator.planner
     if request.messages is not None:
-        conversation = conversation_of(validate(ChatPrompt, request.model_dump()))
+        conversation = await lanes.run(lambda: conversation_of(validate(ChatPrompt, request.model_dump())))
         prompt = await planner.prompt(conversation, Options())
         tokens = (
             prompt.tokens if request.add_generation_prompt else prompt.tokens[: max(prompt.branch_points, default=1)]
         )
     elif request.prompt is not None:
-        tokens = await asyncio.to_thread(planner.vocabulary.encode_raw, request.prompt, request.add_special_tokens)
+        tokens = await lanes.run(planner.vocabulary.encode_raw, request.prompt, request.add_special_tokens)
     else:
         raise InvalidRequest("Send either prompt or messages.", "prompt")
-    pieces = list(map(planner.vocabulary.piece, tokens)) if request.return_token_strs else None
-    return JSONResponse(
-        {"count": len(tokens), "max_model_len": planner.context_length, "tokens": tokens, "token_strs": pieces}
-    )
+    pieces = await lanes.run(lambda: list(map(planner.vocabulary.piece, tokens))) if request.return_token_strs else None
+    counted = {"count": len(tokens), "max_model_len": planner.context_length, "tokens": tokens, "token_strs": pieces}
+    return await lanes.run(JSONResponse, counted)
 
 
 @router.post("/detokenize", openapi_extra=documented(DetokenizeRequest))
 async def detokenize(exchange: CurrentExchange) -> Response:
     request, planner = await read_body(exchange.request, DetokenizeRequest), exchange.service.generator.planner
     planner.check_tokens(request.tokens)
-    return JSONResponse({"prompt": await asyncio.to_thread(planner.vocabulary.spell, request.tokens)})
+    return JSONResponse({"prompt": await lanes.run(planner.vocabulary.spell, request.tokens)})
 
 
 @router.get("/tokenizer_info")
 async def tokenizer_info(exchange: CurrentExchange) -> JsonObject:
     """lm-evaluation-harness reads the special tokens and the chat template from here."""
-    return await asyncio.to_thread(exchange.service.checkpoint.tokenizer_info)
+    return await lanes.run(exchange.service.checkpoint.tokenizer_info)

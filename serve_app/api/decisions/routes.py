@@ -1,8 +1,7 @@
-import asyncio
-
 from fastapi import APIRouter
 from starlette.responses import JSONResponse, Response
 
+from serve_app import lanes
 from serve_app.api.body import documented, read_body_with_parts
 from serve_app.api.decisions import schema
 from serve_app.api.decisions.request import Wording
@@ -26,7 +25,7 @@ async def system_one(exchange: CurrentExchange) -> Response:
         wording = Wording(request.assets, parts)
         return wording.state(request), list(map(wording.question, asked.values()))
 
-    state, questions = await asyncio.to_thread(word)
+    state, questions = await lanes.run(word)
     verdicts = await service.generator.decider.decide(state, questions, request.model, exchange.caller(), tally)
     by_name = dict(zip(asked, verdicts, strict=True))
     return JSONResponse(

@@ -1,6 +1,7 @@
 from fastapi import APIRouter
 from starlette.responses import JSONResponse, Response
 
+from serve_app import lanes
 from serve_app.api.body import documented, read_body
 from serve_app.api.exchange import CurrentExchange, Exchange
 from serve_app.api.failures import anthropic_envelope
@@ -18,10 +19,11 @@ SCHEMAS = [MessagesRequest, CountRequest]
 @router.post("/v1/messages", openapi_extra=documented(MessagesRequest))
 async def messages(exchange: CurrentExchange) -> Response:
     request = await read_body(exchange.request, MessagesRequest)
-    conversation, toolbox = _translate(request, exchange)
+    conversation, toolbox = await lanes.run(_translate, request, exchange)
     writer = StreamWriter(
         exchange.service.name_for(request.model, request.decoding), show_thinking=request.thinking.display != "omitted"
     )
+    exchange.reply_id = writer.id
     stream = writer.stream(*await exchange.reply(conversation, options_of(request, toolbox)))
     if request.stream:
         return event_stream(exchange, stream, named_frame, lambda error: [anthropic_envelope(error, exchange.id)])
@@ -30,7 +32,7 @@ async def messages(exchange: CurrentExchange) -> Response:
 
 @router.post("/v1/messages/count_tokens", openapi_extra=documented(CountRequest))
 async def count_tokens(exchange: CurrentExchange) -> Response:
-    conversation, _ = _translate(await read_body(exchange.request, CountRequest), exchange)
+    conversation, _ = await lanes.run(_translate, await read_body(exchange.request, CountRequest), exchange)
     prompt = await exchange.service.generator.planner.prompt(conversation, Options())
     return JSONResponse({"input_tokens": len(prompt.tokens)})
 

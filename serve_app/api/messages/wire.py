@@ -32,12 +32,13 @@ _STOP_REASONS = {
 
 class StreamWriter:
     def __init__(self, model: str, show_thinking: bool) -> None:
+        self.id = new_id("msg_")
         self._model, self._show_thinking = model, show_thinking
         self._index = -1
         self._search_id = ""
 
     async def stream(self, started: Started, events: AsyncIterator[Event]) -> AsyncIterator[JsonObject]:
-        message = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": self._model, "content": []}
+        message = {"id": self.id, "type": "message", "role": "assistant", "model": self._model, "content": []}
         unknown = {"stop_reason": None, "stop_sequence": None, "usage": _usage(Tally(started.prompt_tokens))}
         yield {"type": "message_start", "message": message | unknown}
         yield {"type": "ping"}

@@ -3,6 +3,7 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Query
 from starlette.responses import JSONResponse, Response
 
+from serve_app import lanes
 from serve_app.api.body import documented, read_body
 from serve_app.api.exchange import CurrentExchange, Exchange
 from serve_app.api.responses.archive import Archive
@@ -24,7 +25,7 @@ async def create(exchange: CurrentExchange) -> Response:
     request, archive = await read_body(exchange.request, ResponsesRequest), _archive(exchange)
     context = await archive.context_of(request)
     toolbox = Toolbox(exchange.service.generator.can_search, request.max_tool_calls)
-    conversation = conversation_of(request, context, toolbox)
+    conversation = await lanes.run(conversation_of, request, context, toolbox)
     exchange.name_omitted_tools(toolbox.omitted)
 
     async def save(response: JsonObject) -> None:
@@ -33,6 +34,7 @@ async def create(exchange: CurrentExchange) -> Response:
 
     _, events = await exchange.reply(conversation, options_of(request, toolbox), request.prompt_cache_key)
     writer = StreamWriter(request, toolbox, exchange.service.name_for(request.model, request.decoding))
+    exchange.reply_id = writer.id
     stream = writer.stream(events, save)
     if request.stream:
         return event_stream(exchange, stream, named_frame, writer.fail)
@@ -48,7 +50,8 @@ async def upgrade() -> Response:
 @router.post("/input_tokens", openapi_extra=documented(InputTokensRequest))
 async def input_tokens(exchange: CurrentExchange) -> Response:
     request, generator = await read_body(exchange.request, InputTokensRequest), exchange.service.generator
-    conversation = conversation_of(request, await _archive(exchange).context_of(request), Toolbox(generator.can_search))
+    context = await _archive(exchange).context_of(request)
+    conversation = await lanes.run(conversation_of, request, context, Toolbox(generator.can_search))
     prompt = await generator.planner.prompt(conversation, Options(truncate=request.truncation == "auto"))
     return JSONResponse({"object": "response.input_tokens", "input_tokens": len(prompt.tokens)})
 
@@ -85,4 +88,4 @@ async def input_items(
 
 
 def _archive(exchange: Exchange) -> Archive:
-    return Archive(exchange.service.store, exchange.owner)
+    return Archive(exchange.service.store, exchange.identity)

@@ -17,7 +17,8 @@ class StreamWriter:
         encrypted = "reasoning.encrypted_content" in request.include or not request.store
         self._items = ItemWriter(toolbox.origins, request.reasoning.summary not in (None, "none"), encrypted)
         self._numbers = count()
-        self._response = {"id": new_id("resp_"), "object": "response", "created_at": int(time.time()), "model": model}
+        self.id = new_id("resp_")
+        self._response = {"id": self.id, "object": "response", "created_at": int(time.time()), "model": model}
         self._response |= dict.fromkeys(["completed_at", "error", "incomplete_details", "usage"])
         self._response |= _echo(request, toolbox)
 

@@ -52,6 +52,17 @@ def load(checkpoint: Checkpoint, options: EngineOptions) -> LoadedModel:
     return LoadedModel(weights, denoising_config(checkpoint), vision, checkpoint.find("tokenizer.json"))
 
 
+def load_without_values(checkpoint: Checkpoint, options: EngineOptions) -> Weights:
+    """Raises as `load` would for a wrong name, shape or type, but reads almost nothing and takes no memory."""
+    dtype = weight_dtype(checkpoint, options)
+    model, nowhere = empty_model(_config(checkpoint), dtype), [torch.device("meta")]
+    activations = activation_dtype(dtype, torch.device(options.device), options.kernels)
+    recipe = Recipe(activations, activations, adapters=Adapters(checkpoint.adapters, shapes_of(model)))
+    if checkpoint.has_weights_here:
+        return read_weights(model, TensorFiles(checkpoint.tensor_files()), nowhere, recipe, {})[0]
+    return assemble(model, Source(model.state_dict(), shapes_of(model), dtype, nowhere[0]), nowhere, recipe)
+
+
 def read_weights(
     model: Any,
     stored: Mapping[str, Tensor],

@@ -15,6 +15,7 @@ _arrivals = itertools.count()
 
 class Request:
     def __init__(self, job: Job) -> None:
+        self.id = job.request_id  # for the log
         self.arrival = next(_arrivals)
         self.owner = job.cache_salt
         self.group = (self.owner, job.request_id or self.arrival)

@@ -14,6 +14,7 @@ class Scheduler:
         self.limits, self.kv = limits, kv
         self.waiting: FairQueue[Request] = FairQueue()
         self.running: list[Request] = []  # oldest first
+        self.preemptions = 0
         self._out_of_pages: set[Request] = set()  # Until somebody finishes, these would only be preempted again.
         self._waiting_for: dict[Request, set[Request]] = {}  # who was running when a request first lacked pages
         self._suspects: list[Request] = []
@@ -167,6 +168,7 @@ class Scheduler:
     def _preempt(self, request: Request) -> None:
         """Its decoder keeps its canvas, so once its tokens are encoded again it goes on as if nothing happened."""
         self._stop(request, keep_progress=True)
+        self.preemptions += 1
         self.waiting.put_back(request)
 
     def _stop(self, request: Request, keep_progress: bool = False) -> None:

@@ -1,0 +1,60 @@
+"""`easel scale`: change the limits on a running application's model replicas."""
+
+import logging
+
+import ray
+from ray import serve
+from ray.exceptions import RayError
+
+from deployments.ray_internals import Controller
+from deployments.rollout import MODEL
+from deployments.scaling import Limits, limits_of, policy_arguments, set_limits
+
+
+class ScalingError(Exception):
+    pass
+
+
+def rescale(least: int | None, most: int | None, name: str | None, address: str | None) -> str:
+    """With neither limit it only reports. Returns what to tell the operator."""
+    if least is not None and most is not None and least > most:
+        raise ScalingError("--min is above --max")
+    try:
+        ray.init(address or "auto", logging_level=logging.ERROR, log_to_driver=False)
+    except (ConnectionError, ValueError, RayError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise ScalingError(f"no Ray cluster can be reached. Run this on one of its nodes. {cause}") from None
+    try:
+        return _rescale(least, most, *_find(name))
+    finally:
+        ray.shutdown()
+
+
+def changed(limits: Limits, least: int | None, most: int | None) -> Limits:
+    """A limit that is not given moves only as far as it must."""
+    most = max(limits.most, least or 0) if most is None else most
+    return Limits(min(limits.least, most) if least is None else least, most)
+
+
+def _find(name: str | None) -> tuple[str, Controller]:
+    controllers = {each: Controller.of(each, MODEL) for each in serve.status().applications}
+    ours = {each: found for each, found in controllers.items() if found and found.config()}
+    if not ours:
+        raise ScalingError("the Ray cluster does not serve Easel")
+    if name not in ours and (name or len(ours) > 1):
+        raise ScalingError(f"choose an application with --name: {', '.join(ours)}")
+    return next((each, found) for each, found in ours.items() if name in (None, each))
+
+
+def _rescale(least: int | None, most: int | None, name: str, controller: Controller) -> str:
+    config = controller.config()
+    limits = changed(limits_of(config), least, most)
+    if (least, most) != (None, None):
+        if (arguments := policy_arguments(config)) is None:
+            raise ScalingError(f"a `deployments:` entry sets the limits of {name}. Change them there, and deploy again")
+        application = serve.status().applications[name]
+        if application.status == "DEPLOY_FAILED":
+            raise ScalingError(f"the last deploy of {name} failed, and Ray starts no replicas until one succeeds")
+        set_limits(arguments["key"], limits)
+    running = len(controller.running_replicas())
+    return f"{name} may have from {limits.least} to {limits.most} model replicas. Running now: {running}."

@@ -1,0 +1,94 @@
+"""How many model replicas there are, within limits that can change while they run.
+
+Serve's own limits are part of an application's config, where changing `args` restarts everything. So they are left wide
+open, and this policy applies Easel's. It has the delays too, since Serve would apply its own to a change of limits.
+"""
+
+import json
+import math
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from ray.exceptions import RayError
+
+from deployments import ray_internals
+
+MOST_REPLICAS = 1000
+POLICY = "deployments.scaling.ScalingPolicy"
+_REREAD_S = 1
+
+
+class Limits(NamedTuple):
+    least: int
+    most: int
+
+    def clamp(self, count: int) -> int:
+        return min(max(count, self.least), self.most)
+
+
+def limits_under(key: str, starting: Sequence[int]) -> Limits:
+    stored = ray_internals.recall(key)
+    return Limits(*(json.loads(stored) if stored else starting))
+
+
+def set_limits(key: str, limits: Limits) -> None:
+    ray_internals.remember(key, json.dumps(limits).encode())
+
+
+def policy_arguments(config: Any) -> Mapping[str, Any] | None:
+    """From a deployment's config. None if a `deployments:` entry has replaced the policy."""
+    scaling = config and config.autoscaling_config
+    return scaling.policy.policy_kwargs if scaling and scaling.policy.policy_function == POLICY else None
+
+
+def limits_of(config: Any) -> Limits:
+    if arguments := policy_arguments(config):
+        return limits_under(arguments["key"], arguments["starting"])
+    scaling = config.autoscaling_config
+    return Limits(scaling.min_replicas, scaling.max_replicas) if scaling else Limits(*[config.num_replicas] * 2)
+
+
+class ScalingPolicy:
+    """Runs in Serve's controller, ten times a second."""
+
+    def __init__(
+        self,
+        key: str,
+        starting: Sequence[int],
+        upscale_delay_s: float,
+        downscale_delay_s: float,
+        outgoing: Sequence[str] = (),
+        most_beside_outgoing: int = MOST_REPLICAS,
+    ) -> None:
+        self._key, self._limits, self._read_at = key, Limits(*starting), -math.inf
+        self._delays = {1: upscale_delay_s, -1: downscale_delay_s}
+        self._outgoing, self._most_beside_outgoing = set(outgoing), most_beside_outgoing
+        self._direction, self._since = 0, 0.0
+
+    def __call__(self, context: Any) -> tuple[int, dict[str, Any]]:
+        now = time.monotonic()
+        limits = self._limits_for(context, now)
+        current = limits.clamp(context.target_num_replicas)
+        for_load = math.ceil(context.total_num_requests / context.config.target_ongoing_requests)
+        wanted = limits.clamp(for_load) if context.current_num_replicas else current
+        direction = (wanted > current) - (wanted < current)
+        if direction != self._direction:
+            self._direction, self._since = direction, now
+        if not direction or now - self._since < self._delays[direction]:
+            return current, {}
+        self._direction = 0
+        return wanted, {}
+
+    def _limits_for(self, context: Any, now: float) -> Limits:
+        if now - self._read_at >= _REREAD_S:
+            self._read_at = now
+            with suppress(RayError):
+                self._limits = limits_under(self._key, self._limits)
+        share = context.capacity_adjusted_max_replicas / MOST_REPLICAS  # Serve's target_capacity
+        least, most = (math.ceil(share * each) for each in self._limits)
+        # Serve stops an old replica only while more run than it wants. Wanting every GPU would stall the roll-out.
+        if any(replica.unique_id in self._outgoing for replica in context.running_replicas):
+            most = min(most, self._most_beside_outgoing)
+        return Limits(min(least, most), most)

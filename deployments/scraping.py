@@ -1,0 +1,55 @@
+"""Gather one application's metrics from every node's Ray agent, as one page for Prometheus."""
+
+import asyncio
+import logging
+from collections.abc import Iterable
+
+import httpx
+import ray
+from prometheus_client import Metric, generate_latest
+from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.registry import Collector
+
+from deployments import ray_internals
+from serve_app.errors import Unavailable
+
+logger = logging.getLogger(__name__)
+
+_TIMEOUT_S = 5
+
+
+async def scrape(application: str) -> bytes:
+    """A node that does not answer is left out, since the others' metrics matter most just then."""
+    nodes = [node for node in await asyncio.to_thread(ray.nodes) if node["Alive"]]
+    urls = [httpx.URL(scheme="http", host=node["NodeManagerAddress"], port=node["MetricsExportPort"]) for node in nodes]
+    headers = ray_internals.token_headers()
+    # Plain HTTP inside the cluster: no proxy, and no certificates to load.
+    async with httpx.AsyncClient(headers=headers, timeout=_TIMEOUT_S, trust_env=False, verify=False) as client:
+        pages = [page for page in await asyncio.gather(*(_page(client, url) for url in urls)) if page is not None]
+    if not pages:
+        raise Unavailable("No node's metrics agent has answered. The server's log says why.")
+    return await asyncio.to_thread(generate_latest, Merged(pages, application))
+
+
+async def _page(client: httpx.AsyncClient, url: httpx.URL) -> str | None:
+    try:
+        return (await client.get(url.join("/metrics"))).raise_for_status().text
+    except httpx.HTTPError as error:
+        logger.warning("The metrics at %s cannot be read: %s", url, type(error).__name__)
+        return None
+
+
+class Merged(Collector):
+    def __init__(self, pages: Iterable[str], application: str) -> None:
+        self._pages, self._application = pages, application
+
+    def collect(self) -> Iterable[Metric]:
+        families: dict[str, Metric] = {}
+        for page in self._pages:
+            # Most of a page is about Ray itself, and parsing is slow.
+            lines = (line for line in page.splitlines() if line.startswith("#") or "application=" in line)
+            for family in text_string_to_metric_families("\n".join(lines)):
+                if samples := [each for each in family.samples if each.labels.get("application") == self._application]:
+                    empty = Metric(family.name, family.documentation, family.type)
+                    families.setdefault(family.name, empty).samples += samples
+        return families.values()

@@ -1,0 +1,97 @@
+"""The scaling policy and a roll-out's arithmetic, without a cluster."""
+
+import re
+from types import SimpleNamespace
+
+import pytest
+
+from deployments import ray_internals, scaling
+from deployments.rescale import changed
+from deployments.rollout import Predecessor, replicas_that_fit, scaling_options
+from deployments.scaling import MOST_REPLICAS, Limits, ScalingPolicy, set_limits
+from serve_app.settings import Settings
+from tests.support.cluster import ROOT
+
+
+@pytest.fixture(autouse=True)
+def world(monkeypatch):
+    world, remembered = SimpleNamespace(now=0), {}
+    monkeypatch.setattr(ray_internals, "remember", remembered.__setitem__)
+    monkeypatch.setattr(ray_internals, "recall", remembered.get)
+    monkeypatch.setattr(scaling, "time", SimpleNamespace(monotonic=lambda: world.now))
+    return world
+
+
+def targets(world, policy, loads, target=1, names=None, capacity=MOST_REPLICAS):
+    """After each second, with that many requests."""
+    found = []
+    for load in loads:
+        world.now += 1
+        running = [SimpleNamespace(unique_id=name) for name in names or range(target)]
+        context = SimpleNamespace(target_num_replicas=target, total_num_requests=load, running_replicas=running)
+        context.current_num_replicas, context.capacity_adjusted_max_replicas = len(running), capacity
+        context.config = SimpleNamespace(target_ongoing_requests=6)
+        found.append(target := policy(context)[0])
+    return found
+
+
+def test_load_must_last_for_the_delay_and_the_limits_hold(world):
+    policy = ScalingPolicy("k", (1, 3), upscale_delay_s=2, downscale_delay_s=3)
+    assert targets(world, policy, [7, 7, 6, 7, 7, 7, 99, 99, 99, 0, 0, 0, 0]) == [1, 1, 1, 1, 1, 2, 2, 2, 3, 3, 3, 3, 1]
+
+
+def test_new_limits_apply_at_once(world):
+    policy = ScalingPolicy("k", (1, 1), 600, 600)
+    set_limits("k", Limits(3, 4))
+    assert targets(world, policy, [0]) == [3]
+    set_limits("k", Limits(0, 2))
+    assert targets(world, policy, [99], target=3) == [2]
+    assert targets(world, policy, [99], target=2, capacity=MOST_REPLICAS // 2) == [1]
+
+
+def test_a_roll_out_keeps_one_place_free_until_the_old_replicas_have_gone(world):
+    policy = ScalingPolicy("k", (1, 4), 0, 0, outgoing=["old"], most_beside_outgoing=3)
+    assert [targets(world, policy, [99], names=[name]) for name in ("old", "new")] == [[3], [4]]
+
+
+@pytest.mark.parametrize(
+    ("least", "most", "expected"), [(5, None, (5, 5)), (0, None, (0, 4)), (None, 1, (1, 1)), (None, None, (2, 4))]
+)
+def test_a_limit_that_is_not_given_moves_only_as_it_must(least, most, expected):
+    assert changed(Limits(2, 4), least, most) == expected
+
+
+def test_a_replica_needs_its_gpus_on_one_node():
+    assert replicas_that_fit({"a": 1, "b": 1}, [("a", 2)], 2) == 0
+    assert replicas_that_fit({"a": 1, "b": 3}, [("a", 1), ("c", 1)], 2) == 2
+
+
+@pytest.mark.parametrize(
+    ("free", "running", "least", "expected"),
+    [(1, 1, 1, (1, 100)), (0, 2, 1, (2, 0)), (1, 1, 2, (2, 0)), (2, 3, 1, (3, 100))],
+)
+def test_a_roll_out_keeps_its_size_and_surges_only_if_it_can_finish(monkeypatch, free, running, least, expected):
+    monkeypatch.setattr(ray_internals, "free_gpus_by_node", lambda: {"a": free})
+    old = SimpleNamespace(node_id="a", replica_metadata={"reserved_gpus": 1}, replica_id=SimpleNamespace(unique_id="r"))
+    config, surge = scaling_options(Settings(), Limits(least, 4), None, 1, Predecessor(None, [old] * running))
+    assert (config["initial_replicas"], surge) == expected
+
+
+def test_scaled_limits_outlast_a_deploy_unless_it_changes_the_settings_limits(monkeypatch):
+    monkeypatch.setattr(ray_internals, "free_gpus_by_node", dict)
+    first, _ = scaling_options(Settings(), Limits(1, 1), None, 1, Predecessor())
+    set_limits(first["policy"].policy_kwargs["key"], Limits(3, 3))
+    running = Predecessor(SimpleNamespace(autoscaling_config=SimpleNamespace(**first)))
+    deploys = [(Settings(), running), (Settings(max_replicas=1), running), (Settings(), Predecessor())]
+    assert [scaling_options(each, Limits(1, 1), None, 1, old)[0]["initial_replicas"] for each, old in deploys] == [
+        3,
+        1,
+        1,
+    ]
+
+
+def test_rays_private_names_are_in_one_module():
+    private = re.compile(r"ray[\w.]*\.(_\w|experimental)|from ray\S* import _|\b_blocking")
+    assert [each.name for each in (ROOT / "deployments").glob("*.py") if private.search(each.read_text())] == [
+        "ray_internals.py"
+    ]
