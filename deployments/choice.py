@@ -5,22 +5,13 @@ from collections.abc import Sequence
 
 from deployments.nodes import Node, inspect_nodes
 from serve_app.checkpoint import DEMO_MODEL, PUBLISHED_MODEL, Checkpoint
+from serve_app.configuration import SMALL_MODEL, may_use_cpu, named_checkpoint
 from serve_app.errors import StartupError
 from serve_app.model_files import footprint
-from serve_app.model_files.adapter import Adapter
 from serve_app.model_files.footprint import Room
 from serve_app.settings import Settings
 
 logger = logging.getLogger(__name__)
-
-_SMALL_MODEL = 2_000_000_000  # parameters
-
-
-def named_checkpoint(settings: Settings, model: str) -> Checkpoint:
-    adapters = tuple(Adapter.of(name, location) for name, location in settings.adapters.items())
-    checkpoint = Checkpoint(model, settings.config_dir, settings.revision, adapters).pinned()
-    checkpoint.check()
-    return checkpoint
 
 
 def choose(settings: Settings) -> tuple[Checkpoint, Settings]:
@@ -28,7 +19,7 @@ def choose(settings: Settings) -> tuple[Checkpoint, Settings]:
     on_cpu = settings.device == "cpu"
     if settings.model:  # A named model never falls back.
         checkpoint, reason = named_checkpoint(settings, settings.model), "it was named"
-        if not on_cpu or checkpoint.facts().parameters >= _SMALL_MODEL:
+        if not on_cpu or checkpoint.facts().parameters >= SMALL_MODEL:
             require_room(settings, checkpoint, inspect_nodes(with_gpus=not on_cpu))
     else:
         nodes = (
@@ -94,10 +85,6 @@ def gpus_for_replica(settings: Settings, checkpoint: Checkpoint, cluster_gpus: f
             cluster_gpus,
         )
     return settings.gpus_per_replica
-
-
-def may_use_cpu(settings: Settings, checkpoint: Checkpoint) -> bool:
-    return settings.device == "auto" and checkpoint.facts().parameters < _SMALL_MODEL
 
 
 def _room_on(node: Node, settings: Settings) -> Room | None:

@@ -2,7 +2,9 @@
 
 import os
 from importlib.metadata import version
-from typing import Annotated
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 from rich.console import Console
@@ -11,10 +13,16 @@ from deployments.logs import FAILURE_MARK
 from serve_app.blocks import Decoding
 from serve_app.errors import StartupError
 
+if TYPE_CHECKING:
+    from serve_app.configuration import Configuration
+
 app = typer.Typer(no_args_is_help=True, add_completion=False)
 app.pretty_exceptions_enable = False
 _PASS_THROUGH = {"allow_extra_args": True, "ignore_unknown_options": True, "help_option_names": []}
 _LAUNCH_VARIABLES = ("EASEL_HOST", "EASEL_PORT")
+Device = Annotated[str | None, typer.Option(help="auto, cuda or cpu.")]
+Quantization = Annotated[str | None, typer.Option(help="fp8 for a 40 or 48 GB card, nvfp4 for 24 GB.")]
+OtherSettings = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any other setting.")]
 
 
 def _print_version(wanted: bool) -> None:
@@ -40,29 +48,43 @@ def serve(
     host: Annotated[str, typer.Option(envvar="EASEL_HOST")] = "127.0.0.1",
     port: Annotated[int, typer.Option(envvar="EASEL_PORT", min=1, max=65535)] = 9999,
     api_key: Annotated[list[str] | None, typer.Option(help="Require this key. May be repeated.")] = None,
-    device: Annotated[str | None, typer.Option(help="auto, cuda or cpu.")] = None,
-    quantization: Annotated[str | None, typer.Option(help="fp8 for a 40 or 48 GB card, nvfp4 for 24 GB.")] = None,
-    set_: Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any other setting.")] = None,
+    device: Device = None,
+    quantization: Quantization = None,
+    set_: OtherSettings = None,
 ) -> None:
     """Serve a model until Ctrl-C. Flags win over EASEL_* variables, and both reach a running cluster."""
-    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    os.environ.setdefault("PYTHONWARNINGS", "ignore::DeprecationWarning")  # Ray's processes warn about Ray.
-    from serve_app.configuration import configure
-
-    flags = {"model": model, "api_keys": api_key, "device": device, "quantization": quantization}
-    console = Console()
     try:
-        if malformed := [pair for pair in set_ or [] if "=" not in pair]:
-            raise StartupError(f"--set takes KEY=VALUE, and {malformed[0][:40]} has no value")
-        flags |= {key.replace("-", "_"): value for key, _, value in (pair.partition("=") for pair in set_ or [])}
-        environment = {name: value for name, value in os.environ.items() if name not in _LAUNCH_VARIABLES}
-        configuration = configure({}, environment, flags)
+        configuration = _configured(set_, model=model, api_keys=api_key, device=device, quantization=quantization)
         from deployments.launch import launch
 
-        launch(configuration, host, port, console)
+        launch(configuration, host, port, Console())
     except StartupError as error:
-        typer.echo(f"{FAILURE_MARK}{error}", err=True)
-        raise typer.Exit(1) from None
+        _fail(f"{FAILURE_MARK}{error}")
+
+
+@app.command()
+def batch(
+    source: Annotated[Path, typer.Argument(metavar="IN.jsonl", help="Requests in OpenAI's batch format.")],
+    target: Annotated[Path, typer.Argument(metavar="OUT.jsonl", help="The results. Its finished rows are kept.")],
+    model: Annotated[str, typer.Option(help="A folder, a hub id or easel-demo.")],
+    device: Device = None,
+    quantization: Quantization = None,
+    set_: OtherSettings = None,
+) -> None:
+    """Answer a file of requests, with one engine for each GPU. After a crash, run it again to do the rest."""
+    from serve_app.offline.batch_input import BatchError
+
+    if not all(map(find_spec, ("pandas", "pyarrow"))):
+        _fail("easel batch needs Ray Data. Install Easel with its extra: pip install '.[batch]'")
+    try:
+        settings = _configured(set_, model=model, device=device, quantization=quantization).settings
+        from deployments.batch import run_batch
+
+        typer.echo(run_batch(source, target, settings))
+    except (StartupError, BatchError) as error:
+        _fail(f"The batch cannot go on: {error}")
+    except KeyboardInterrupt:
+        _fail("Stopped. The finished rows are kept, and the same command does the rest.")
 
 
 @app.command()
@@ -78,8 +100,7 @@ def scale(
     try:
         typer.echo(rescale(least, most, name, address))
     except ScalingError as error:
-        typer.echo(f"Easel cannot scale: {error}", err=True)
-        raise typer.Exit(1) from None
+        _fail(f"Easel cannot scale: {error}")
 
 
 @app.command()
@@ -118,6 +139,23 @@ def config(markdown: Annotated[bool, typer.Option(help="Print the settings refer
     from serve_app.terminal.reference import config_file, settings_page
 
     typer.echo(settings_page() if markdown else config_file(), nl=False)
+
+
+def _configured(pairs: list[str] | None, **flags: object) -> "Configuration":
+    """For a command that starts Ray."""
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    os.environ.setdefault("PYTHONWARNINGS", "ignore::DeprecationWarning")  # Ray's processes warn about Ray.
+    from serve_app.configuration import configure
+
+    if malformed := [pair for pair in pairs or [] if "=" not in pair]:
+        raise StartupError(f"--set takes KEY=VALUE, and {malformed[0][:40]} has no value")
+    flags |= {key.replace("-", "_"): value for key, _, value in (pair.partition("=") for pair in pairs or [])}
+    return configure({}, {name: value for name, value in os.environ.items() if name not in _LAUNCH_VARIABLES}, flags)
+
+
+def _fail(message: str) -> NoReturn:
+    typer.echo(message, err=True)
+    raise typer.Exit(1)
 
 
 if __name__ == "__main__":

@@ -2,14 +2,9 @@
 
 import ipaddress
 import json
-import logging
-import os
-import re
-import signal
 import socket
 import time
 from contextlib import suppress
-from types import FrameType
 from typing import Any
 
 import ray
@@ -17,21 +12,19 @@ from ray import serve
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from deployments import ray_internals
 from deployments.addresses import addresses, reachable
 from deployments.app import announce, graph
-from deployments.choice import named_checkpoint
-from deployments.logs import FAILURE_MARK, RAY_LOGGING, use_serve_log
+from deployments.connection import connect
+from deployments.logs import RAY_LOGGING, cause_in
 from deployments.rollout import Predecessor
 from deployments.stopping import drain, withdraw
 from serve_app.api.keys_file import read_keys_file
 from serve_app.api.service import served_name
 from serve_app.checkpoint import DEMO_MODEL, Checkpoint
-from serve_app.configuration import Configuration
+from serve_app.configuration import Configuration, named_checkpoint
 from serve_app.errors import StartupError
 
 APPLICATION = "easel"
-_HUB_VARIABLES = ("HF_TOKEN", "HF_ENDPOINT", "HF_HUB_OFFLINE")
 
 
 def launch(configuration: Configuration, host: str, port: int, console: Console) -> None:
@@ -46,7 +39,7 @@ def launch(configuration: Configuration, host: str, port: int, console: Console)
         read_keys_file(settings.api_keys_file)
     deployed, ingress = False, None
     try:
-        own_cluster = _connect()
+        own_cluster = connect("easel serve")
         settings, checkpoint = announce(configuration)
         if own_cluster:
             _require_free(host, port)
@@ -70,25 +63,6 @@ def launch(configuration: Configuration, host: str, port: int, console: Console)
         ray.shutdown()
 
 
-def _connect() -> bool:
-    """Returns whether it had to start a cluster."""
-    carried = {name: os.environ[name] for name in _HUB_VARIABLES if name in os.environ}
-    ray_internals.set_command_line("easel serve")  # Its flags may hold keys.
-    try:
-        ray.init(logging_level=logging.ERROR, runtime_env={"env_vars": carried})
-    except ConnectionError as error:
-        raise StartupError(f"the Ray cluster cannot be reached: {error}") from None
-    for number in (signal.SIGINT, signal.SIGTERM):  # after Ray has set its own
-        signal.signal(number, _interrupt)
-    logging.getLogger("ray.serve").setLevel(logging.WARNING)
-    use_serve_log(logging.StreamHandler())
-    return ray_internals.owns_the_cluster()
-
-
-def _interrupt(number: int, frame: FrameType | None) -> None:
-    raise KeyboardInterrupt
-
-
 def _deploy(application: object, host: str, port: int, console: Console) -> Any:
     """Returns a handle to the ingress."""
     columns = SpinnerColumn(), TextColumn("{task.description}"), TimeElapsedColumn()
@@ -100,9 +74,7 @@ def _deploy(application: object, host: str, port: int, console: Console) -> Any:
             )
             return serve.run(application, name=APPLICATION)
     except Exception as error:
-        text = re.sub(r"\x1b\[[0-9;]*m", "", "\n".join([str(error), *_failure_messages()])).strip()
-        cause = text.rpartition(FAILURE_MARK)[2].splitlines()[0] if FAILURE_MARK in text else text.rpartition("\n")[2]
-        raise StartupError(cause or type(error).__name__) from None
+        raise StartupError(cause_in("\n".join([str(error), *_failure_messages()])) or type(error).__name__) from None
 
 
 def _failure_messages() -> list[str]:

@@ -1,6 +1,7 @@
 """Send Easel's log lines where Ray Serve sends its own: the replica's file, and the console."""
 
 import logging
+import re
 
 FAILURE_MARK = "Easel cannot start: "
 RAY_LOGGING = {"log_level": "WARNING", "enable_access_log": False}  # The ingress logs one line a request itself.
@@ -13,3 +14,9 @@ def use_serve_log(instead: logging.Handler | None = None) -> None:
         logger = logging.getLogger(name)
         logger.handlers, logger.propagate = list(handlers), False
         logger.setLevel(logging.INFO)
+
+
+def cause_in(failure: str) -> str:
+    """The line that matters in what Ray says of a worker's failure."""
+    text = re.sub(r"\x1b\[[0-9;]*m", "", failure).strip()
+    return text.rpartition(FAILURE_MARK)[2].splitlines()[0] if FAILURE_MARK in text else text.rpartition("\n")[2]

@@ -3,20 +3,19 @@
 import logging
 from collections.abc import AsyncIterator
 from contextlib import aclosing
-from dataclasses import fields, replace
 from typing import Any
 
 import ray
 from ray import serve
 from ray.serve.exceptions import RayServeException
 
-from deployments.choice import may_use_cpu
 from deployments.logs import FAILURE_MARK, use_serve_log
 from deployments.metrics import EngineMetrics
 from deployments.model_version import ModelVersion
 from serve_app.api.service import served_name
 from serve_app.blocks import Accepted, Job, Update
 from serve_app.checkpoint import Checkpoint
+from serve_app.configuration import may_use_cpu
 from serve_app.engine.options import EngineOptions
 from serve_app.errors import ReplicaClosed, RequestError, StartupError
 from serve_app.settings import Settings
@@ -30,21 +29,12 @@ _WORTH_THREADS = 20_000_000
 class Model:
     def __init__(self, checkpoint: Checkpoint, settings: Settings, gpus: int) -> None:
         # Imported here so that torch is loaded by replicas alone, not by all who build the graph.
-        import torch
-
         from serve_app.engine.engine import Engine
 
         use_serve_log()
-        on_gpu, self._gpus, self._name = gpus > 0, gpus, serve.get_replica_context().replica_tag
-        if on_gpu and not torch.cuda.is_available() and may_use_cpu(settings, checkpoint):
-            logger.warning(
-                "Ray gave this replica a GPU, but torch %s sees none. It runs on the CPU.", torch.__version__
-            )
-            on_gpu = False
-        if not on_gpu:  # Ray limits a replica that reserves no CPU to one thread.
-            share = max(_node_cpus() // (settings.max_replicas or 1), 1)
-            torch.set_num_threads(share if checkpoint.facts().parameters > _WORTH_THREADS else 1)
-        options, self._metrics = _options(settings, on_gpu), EngineMetrics(served_name(settings, checkpoint))
+        self._gpus, self._name = gpus, serve.get_replica_context().replica_tag
+        self._metrics = EngineMetrics(served_name(settings, checkpoint))
+        options = EngineOptions.of(settings, settle_device(checkpoint, settings, gpus))
         try:
             checkpoint.check()
             self._version = ModelVersion.of(checkpoint, settings)
@@ -80,12 +70,20 @@ class Model:
 def check_replicas_can_start(checkpoint: Checkpoint, settings: Settings, gpus: int) -> None:
     from serve_app.engine.preflight import preflight
 
-    preflight(checkpoint, _options(settings, gpus > 0))
+    preflight(checkpoint, EngineOptions.of(settings, "cuda" if gpus else "cpu"))
 
 
-def _options(settings: Settings, on_gpu: bool) -> EngineOptions:
-    options = EngineOptions(**{field.name: getattr(settings, field.name) for field in fields(EngineOptions)})
-    return replace(options, device="cuda" if on_gpu else "cpu")
+def settle_device(checkpoint: Checkpoint, settings: Settings, gpus: int) -> str:
+    """For a worker that Ray has given that many GPUs. On a CPU this also sets its threads."""
+    import torch
+
+    if gpus and (torch.cuda.is_available() or not may_use_cpu(settings, checkpoint)):
+        return "cuda"
+    if gpus:
+        logger.warning("Ray gave this replica a GPU, but torch %s sees none. It runs on the CPU.", torch.__version__)
+    share = max(_node_cpus() // (settings.max_replicas or 1), 1)  # Ray gives one thread to a worker with no CPU.
+    torch.set_num_threads(share if checkpoint.facts().parameters > _WORTH_THREADS else 1)
+    return "cpu"
 
 
 def _node_cpus() -> int:

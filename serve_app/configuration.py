@@ -8,10 +8,13 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from serve_app.checkpoint import Checkpoint
 from serve_app.errors import StartupError
+from serve_app.model_files.adapter import Adapter
 from serve_app.settings import Settings
 
 PREFIX = "EASEL_"
+SMALL_MODEL = 2_000_000_000  # parameters
 # The variables of the single-file server that many users come from.
 PLAIN_VARIABLES = {
     "MODEL_PATH": "model",
@@ -56,6 +59,17 @@ def configure(args: Mapping[str, Any], environment: Mapping[str, str], flags: Ma
     if changed.get("api_keys") == "args":
         warnings.append("Ray shows `args` in its dashboard and in `serve config`. Prefer api_keys_file.")
     return Configuration(settings, changed, warnings)
+
+
+def named_checkpoint(settings: Settings, model: str) -> Checkpoint:
+    adapters = tuple(Adapter.of(name, location) for name, location in settings.adapters.items())
+    checkpoint = Checkpoint(model, settings.config_dir, settings.revision, adapters).pinned()
+    checkpoint.check()
+    return checkpoint
+
+
+def may_use_cpu(settings: Settings, checkpoint: Checkpoint) -> bool:
+    return settings.device == "auto" and checkpoint.facts().parameters < SMALL_MODEL
 
 
 def _given(values: Mapping[str, Any], source: str) -> dict[str, tuple[Any, str]]:

@@ -185,3 +185,10 @@ class Settings(BaseModel):
     @property
     def stores_in_redis(self) -> bool:
         return (self.store or "").startswith(("redis://", "rediss://"))
+
+
+SERVER_ONLY = frozenset(
+    {"min_replicas", "max_replicas", "min_ingress_replicas", "max_ingress_replicas", "upscale_delay_s"}
+    | {"downscale_delay_s", "drain_timeout_s", "max_queued_requests", "replica_wait_s", "max_resumes"}
+    | {"api_keys", "api_keys_file", "cors_allow_origins", "store", "store_ttl_s", "store_max_mb"}
+)

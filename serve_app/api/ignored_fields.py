@@ -19,7 +19,7 @@ def log_ignored(schema: type[BaseModel], body: JsonObject) -> None:
     for name in (name[:80] for name, value in body.items() if name not in _known(schema) and value is not None):
         if name not in _logged and len(_logged) < _MOST_NAMES:
             _logged.add(name)
-            logger.info("Ignoring the unknown field %r, first seen in a %s.", name, schema.__name__)
+            logger.warning("Ignoring the unknown field %r, first seen in a %s.", name, schema.__name__)
 
 
 @cache

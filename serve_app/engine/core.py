@@ -110,6 +110,9 @@ class Core:
         self._sequences.pop(sequence.request, None)
         self.scheduler.remove(sequence.request)
 
+    def close(self) -> None:
+        self._workers.shutdown(wait=False, cancel_futures=True)
+
     @torch.inference_mode()
     def step(self) -> None:
         """Raises only if the device is beyond use."""

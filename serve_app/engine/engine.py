@@ -115,6 +115,7 @@ class Engine:
     def close(self) -> None:
         self._stop("The engine was shut down.")
         self._thread.join(timeout=10)
+        self.core.close()
 
     def _stop(self, reason: str) -> None:
         """Jobs are told at once, so that they can go on elsewhere without waiting for this replica to be replaced."""

@@ -1,6 +1,6 @@
 """How to run the engine. serve_app/settings.py explains each option."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 
 @dataclass(frozen=True)
@@ -17,3 +17,8 @@ class EngineOptions:
     compile: bool | None = None
     cuda_graphs: bool = True
     image_convention: str = "google"
+
+    @classmethod
+    def of(cls, settings: object, device: str) -> "EngineOptions":
+        """From the settings of the same names."""
+        return cls(**{field.name: getattr(settings, field.name) for field in fields(cls)} | {"device": device})

@@ -42,6 +42,25 @@ class Store(Protocol):
         """Notes for good that these owners' records are `owner`'s too, and returns all that have been noted."""
 
 
+class NoStore:
+    """For a model that runs without a server, where no request stores its response."""
+
+    async def put(self, owner: str, record: Record, aliases: Sequence[str] = ()) -> None:
+        raise InvalidRequest("Only a server stores responses.", "store")
+
+    async def get(self, owner: str, id: str) -> Record | None:
+        return None
+
+    async def find(self, owner: str, alias: str) -> Record | None:
+        return None
+
+    async def delete(self, owner: str, id: str) -> bool:
+        return False
+
+    async def link(self, owner: str, former: Sequence[str]) -> list[str]:
+        return []
+
+
 @dataclass(frozen=True)
 class Retention:
     seconds: float

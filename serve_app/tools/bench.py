@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from serve_app.errors import StartupError
+from serve_app.tools.batch_race import race
 from serve_app.tools.load_test import Traffic, load_test
 from serve_app.tools.report import Report, Row
 
@@ -20,7 +21,8 @@ _CONTEXTS = {"cpu": [1000, 4000], "cuda": [1000, 4000, 32_000, 128_000]}
 def main(arguments: list[str] | None = None) -> int:
     args, report = _parser().parse_args(arguments), Report()
     try:
-        for row in _load_test(args) if args.url else _dry_run(args) if args.dry_run else _benchmark(args):
+        run = _load_test if args.url else _batch_race if args.batch else _dry_run if args.dry_run else _benchmark
+        for row in run(args):
             report.add(row)
             if args.json:  # after every row, so that a run that is cut short leaves what it has
                 args.json.write_text(json.dumps(report.rows, indent=2) + "\n")
@@ -54,6 +56,8 @@ def _parser() -> argparse.ArgumentParser:
     engine.add_argument("--cuda-graphs", action=argparse.BooleanOptionalAction, default=True)
     engine.add_argument("--steps", type=_at_least(2), default=6, help="in each timed round")
     engine.add_argument("--repeats", type=_at_least(1), default=3, help="rounds")
+    batch = parser.add_argument_group("easel batch, beside the same rows over HTTP")
+    batch.add_argument("--batch", type=_at_least(1), metavar="ROWS", help="on --model, which defaults to easel-demo")
     server = parser.add_argument_group("any OpenAI-compatible server")
     server.add_argument("--url")
     server.add_argument("--api-key")
@@ -83,6 +87,10 @@ def _context(text: str) -> int:
 
 def _load_test(args: argparse.Namespace) -> Iterator[Row]:
     yield load_test(Traffic(**{name: getattr(args, name) for name in Traffic.__dataclass_fields__}))
+
+
+def _batch_race(args: argparse.Namespace) -> Iterator[Row]:
+    yield race(args.model or "easel-demo", args.batch, args.max_tokens)
 
 
 def _dry_run(args: argparse.Namespace) -> Iterator[Row]:

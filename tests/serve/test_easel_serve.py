@@ -1,5 +1,6 @@
 """`easel serve`, installed from a wheel and run outside the checkout."""
 
+import os
 import shutil
 import signal
 import subprocess
@@ -14,6 +15,7 @@ from serve_app.tools.local_server import free_port, isolated_environment, runnin
 from tests.support import cluster as clusters
 from tests.support.cluster import ROOT, is_gone, program
 from tests.support.demo import slowly, text_of
+from tests.support.manual import recipes
 from tests.support.serving import Clients, eventually, frames
 
 ENDLESS = {"messages": [{"role": "user", "content": "Hello"}], "stream": True, "max_tokens": 9999, "ignore_eos": True}
@@ -24,11 +26,11 @@ ENDLESS |= slowly(256) | {"stream_options": {"include_drafts": True}}
 def installed(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
     ignored = shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__", "tests")
-    source, pip = shutil.copytree(ROOT, folder / "source", ignore=ignored), [sys.executable, "-m", "pip", "-q"]
-    subprocess.run([*pip, "wheel", "--no-deps", "--no-index", "--no-build-isolation", "-w", folder, source], check=True)
-    subprocess.run(
-        [*pip, "install", "--no-deps", "--no-index", "--target", folder / "site", *folder.glob("*.whl")], check=True
-    )
+    source = shutil.copytree(ROOT, folder / "source", ignore=ignored)
+    # The manual's recipe for a closed network, but without Easel's dependencies, which are installed already.
+    alone = {"PIP_NO_DEPS": "1", "PIP_NO_INDEX": "1", "PIP_NO_BUILD_ISOLATION": "0", "PIP_TARGET": str(folder / "site")}
+    for command, *_ in recipes("operations.md", "With no internet"):
+        subprocess.run([sys.executable, "-m", *command.split()], cwd=source, env=os.environ | alone, check=True)
     shutil.rmtree(source)
     return folder / "site"
 

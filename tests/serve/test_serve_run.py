@@ -1,17 +1,16 @@
 """`serve run serve_config.yaml`, with the official clients."""
 
 import json
-import re
 import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from serve_app.demo import lessons
-from tests.support.cluster import ROOT, serve_run
+from tests.support.cluster import serve_run
 from tests.support.demo import CHAT_TOOLS, WEATHER, slowly, text_of
 from tests.support.images import data_url, encoded, noise
+from tests.support.manual import examples
 from tests.support.serving import eventually
 
 
@@ -47,15 +46,26 @@ def test_a_streamed_answer_of_several_blocks(server):
     assert sum(bool(chunk.choices[0].delta.content) for chunk in chunks) == chunks[-1].timings["blocks"] > 2
 
 
-def test_the_readmes_examples(server):
-    readme = (ROOT / "README.md").read_text().replace("http://127.0.0.1:9999", server.url)
-    (curl,) = re.findall(r"```sh\n(curl .*?)\n```", readme, re.DOTALL)
-    (python,) = re.findall(r"```python\n(.*?)```", readme, re.DOTALL)
-    streamed = subprocess.run(f"{curl} -s -H 'x-api-key: unused'", shell=True, capture_output=True, text=True).stdout
-    assert "noise" in streamed
-    assert streamed.endswith("data: [DONE]\n\n")
-    printed = subprocess.run([sys.executable, "-c", python], capture_output=True, text=True, check=True).stdout
-    assert printed == "The forecast says: sunny, 18 C\n"
+def test_the_manuals_examples(server, capsys):
+    def here(start):
+        return [
+            each.replace("http://127.0.0.1:9999", server.url)
+            for each in examples("sh|python")
+            if each.startswith(start)
+        ]
+
+    outputs = [
+        subprocess.run(
+            f"{curl.strip()} -sf -H 'x-api-key: unused'", shell=True, capture_output=True, text=True, check=True
+        ).stdout
+        for curl in here("curl ")
+    ]
+    assert ("noise" in outputs[0], outputs[0].endswith("data: [DONE]\n\n")) == (True, True)
+    assert all(json.loads(each)["timings"]["prompt_n"] for each in outputs[1:])
+    for code in here(("from openai", "from typesafe_sdk")):
+        exec(code, {})
+    forecast, decisions = capsys.readouterr().out.splitlines()
+    assert (forecast, "choice='rain'" in decisions) == ("The forecast says: sunny, 18 C", True)
 
 
 def test_a_tool_loop_over_stored_responses_and_over_messages(server):

@@ -16,3 +16,10 @@ def blocks(page, heading, language):
 def recipes(page, heading):
     """Each block's commands, without their comments."""
     return [[line.partition("  #")[0].strip() for line in block.splitlines()] for block in blocks(page, heading, "sh")]
+
+
+def examples(languages):
+    pages = [DOCS.parent / "README.md", *sorted(DOCS.glob("*.md"))]
+    return [
+        each for page in pages for each in re.findall(rf"```(?:{languages})\n(.*?)```", page.read_text(), re.DOTALL)
+    ]

@@ -1,0 +1,129 @@
+"""`easel batch`: answer a file of requests, on this machine or on the running cluster."""
+
+import hashlib
+import json
+import tempfile
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import TextIO
+
+import ray
+from filelock import FileLock, Timeout
+from ray.exceptions import RayError
+from tqdm import tqdm
+
+from deployments import ray_internals
+from deployments.batch_engines import answer_chunks, chunks_in_flight
+from deployments.choice import choose, gpus_for_replica
+from deployments.connection import connect
+from deployments.logs import cause_in
+from deployments.rollout import replicas_that_fit
+from serve_app.checkpoint import Checkpoint
+from serve_app.configuration import named_checkpoint
+from serve_app.conversation import JsonObject
+from serve_app.offline.batch_input import BatchError, Line, read_requests
+from serve_app.offline.batch_output import keep_finished, refused_row
+from serve_app.settings import Settings
+
+# A chunk costs Ray some milliseconds, and is written only when all its rows are done.
+_LARGEST_CHUNK = 32
+
+
+@dataclass
+class Summary:
+    kept: int = 0  # from an earlier run
+    succeeded: int = 0
+    failed: int = 0
+    tokens: int = 0
+    seconds: float = 0
+    first_error: str = ""
+
+    def __str__(self) -> str:
+        counts = f"{self.succeeded:,} succeeded, {self.failed:,} failed and {self.kept:,} were done before."
+        speed = f"{self.tokens:,} tokens were written in {self.seconds:,.1f} s, start-up included."
+        return f"{counts} {speed}" + (f"\nThe first failure: {self.first_error}" if self.first_error else "")
+
+
+def run_batch(source: Path, target: Path, settings: Settings) -> Summary:
+    started, summary = time.monotonic(), Summary()
+    total = sum(1 for _ in read_requests(source))
+    if target.exists() and (target.samefile(source) or not target.is_file()):
+        raise BatchError(f"{target} is the input, or is not a plain file. Name another for the results")
+    named_checkpoint(settings, settings.model or "")  # before Ray starts, so that a mistake costs no wait
+    try:
+        with ExitStack() as stack:
+            stack.enter_context(_lock_on(target))
+            finished = keep_finished(target)
+            results = stack.enter_context(target.open("a", encoding="utf-8", newline="\n"))
+            pending = sum(1 for _ in _sorted_out(read_requests(source), finished, results, summary))
+            if pending:
+                lines = (line for line in read_requests(source) if not line.problem and line.custom_id not in finished)
+                with tqdm(total=total, initial=total - pending, unit="row", mininterval=1, smoothing=0) as bar:
+                    for rows in _answers(lines, pending, settings, stack):
+                        _write(rows, results, summary)
+                        bar.update(len(rows))
+    except Timeout:
+        raise BatchError(f"another run is writing {target}") from None
+    except OSError as error:
+        raise BatchError(f"{error.filename or target} cannot be written: {error.strerror}") from None
+    except RayError as error:
+        raise BatchError(f"{cause_in(str(error)).rstrip('.')}. The finished rows are kept") from None
+    summary.seconds = time.monotonic() - started
+    return summary
+
+
+def _lock_on(target: Path) -> FileLock:
+    name = hashlib.sha256(bytes(target.resolve())).hexdigest()[:16]
+    return FileLock(Path(tempfile.gettempdir(), f"easel-batch-{name}.lock"), timeout=0)
+
+
+def _sorted_out(lines: Iterable[Line], finished: set[str | int], results: TextIO, summary: Summary) -> Iterator[Line]:
+    """Writes the bad lines' rows at once, and yields the lines that need the model."""
+    for line in lines:
+        if line.problem:
+            _write([refused_row(line)], results, summary)
+        elif line.custom_id in finished:
+            summary.kept += 1
+        else:
+            yield line
+
+
+def _answers(lines: Iterator[Line], count: int, settings: Settings, stack: ExitStack) -> Iterator[list[JsonObject]]:
+    stack.callback(ray.shutdown)
+    connect("easel batch")
+    checkpoint, settings = choose(settings)
+    engines, gpus = _engines(settings, checkpoint)
+    # Small chunks for a small file, so that every engine gets its part.
+    size = min(max(count // (4 * engines * chunks_in_flight(settings)), 1), _LARGEST_CHUNK)
+    folder, chunks = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="easel-batch-"))), 0
+    while chunk := list(islice(lines, size)):
+        (folder / str(chunks)).write_text("\n".join(json.dumps(vars(line)) for line in chunk), "ascii")
+        chunks += 1
+    settings = settings.model_copy(update={"max_replicas": engines, "api_keys": []})
+    return answer_chunks(folder, chunks, checkpoint, settings, min(engines, chunks), gpus)
+
+
+def _engines(settings: Settings, checkpoint: Checkpoint) -> tuple[int, int]:
+    """How many, and the GPUs of each."""
+    if not (gpus := gpus_for_replica(settings, checkpoint, ray.cluster_resources().get("GPU", 0))):
+        return settings.max_replicas or 1, 0
+    if not (room := replicas_that_fit(ray_internals.free_gpus_by_node(), [], gpus)):
+        raise BatchError(f"an engine needs {gpus} free GPUs on one node, and none has them. Or pass --device cpu")
+    return min(room, settings.max_replicas or room), gpus
+
+
+def _write(rows: list[JsonObject], results: TextIO, summary: Summary) -> None:
+    for row in rows:
+        results.write(json.dumps(row) + "\n")
+        if row["error"]:
+            summary.failed += 1
+            summary.first_error = summary.first_error or row["error"]["message"]
+        else:
+            usage = row["response"]["body"]["usage"]
+            summary.succeeded += 1
+            summary.tokens += usage.get("completion_tokens", usage.get("output_tokens"))
+    results.flush()

@@ -1,0 +1,1 @@
+"""The model without a server: `LLM`, and the files of `easel batch`."""

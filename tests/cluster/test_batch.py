@@ -1,0 +1,66 @@
+"""`easel batch`, and `LLM` in a pipeline of one's own, on a cluster with two logical GPUs."""
+
+import json
+import shlex
+import sys
+
+from serve_app.tools.local_server import running
+from tests.support.cluster import program
+from tests.support.manual import blocks
+from tests.support.serving import eventually
+
+WORDS = ["red", "green", "blue", "tide", "lamp"]
+ROWS = 300
+
+
+def request(number):
+    text = f"Repeat: {WORDS[number % 5]}"
+    messages = {"messages": [{"role": "user", "content": text}]}
+    url, body = [
+        ("/v1/chat/completions", messages | {"stream": True}),
+        ("/v1/completions", {"prompt": f"<|turn>user\n{text}<turn|>\n<|turn>model\n"}),
+        ("/v1/responses", {"input": text}),
+        ("/v1/messages", messages),
+    ][number % 4]
+    return json.dumps({"custom_id": str(number), "url": url, "body": body | {"max_tokens": 16, "temperature": 0}})
+
+
+def text_in(body):
+    match body:
+        case {"choices": [{"message": {"content": text}} | {"text": text}]}:
+            return text
+        case {"output": [{"content": [{"text": text}]}]} | {"content": [{"text": text}]}:
+            return text
+
+
+def test_a_run_that_is_killed_goes_on_from_its_finished_rows(cluster):
+    cluster.deploy_all([])
+    eventually(lambda: not cluster.application())
+    *make_file, command = blocks("offline.md", "A file of requests", "sh")[0].splitlines()
+    cluster.run("\n".join(make_file))
+    source, target = cluster.home / "in.jsonl", cluster.home / "out.jsonl"
+    bad = ["{oops", json.dumps({"custom_id": "hot", "url": "/v1/responses", "body": {"input": "Hi", "temperature": 9}})]
+    lines = [*source.read_text().splitlines(), *bad, *map(request, range(ROWS))]
+    source.write_bytes("\r\n".join(lines).encode("utf-8-sig"))
+
+    with running([program("easel"), *shlex.split(command)[1:]], cluster.environment, cluster.home) as child:
+        eventually(lambda: (target.exists() and target.read_text().count("\n") > 20) or child.process.poll(), 240)
+        assert len(cluster.worker.descendants("BatchEngine")) == 2, child.log
+        child.process.kill()
+    eventually(lambda: not cluster.worker.descendants("BatchEngine"))
+    finished = [line for line in target.read_text().splitlines() if line.endswith('"error": null}')]
+    assert 0 < len(finished) < ROWS
+
+    summary = cluster.run(f"{command} --set max_replicas=1")
+    assert f"{ROWS + 2 - len(finished)} succeeded, 2 failed and {len(finished)} were done before" in summary
+    assert target.read_text().splitlines()[: len(finished)] == finished
+    rows = list(map(json.loads, target.read_text().splitlines()))
+    assert sorted(row["error"]["line"] for row in rows if row["error"]) == [3, 4]
+    texts = {row["custom_id"]: text_in(row["response"]["body"]) for row in rows if not row["error"]}
+    assert (len(rows), len(texts)) == (len(lines), ROWS + 2)
+    assert [texts[str(number)] for number in range(ROWS)] == WORDS * (ROWS // 5)
+
+
+def test_the_manuals_pipeline(cluster):
+    (cluster.home / "pipeline.py").write_text(blocks("offline.md", "In your own Ray Data pipeline", "python")[0])
+    assert "'answer': 'blue'" in cluster.run(f"{sys.executable} pipeline.py")
