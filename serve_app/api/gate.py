@@ -8,6 +8,7 @@ from fastapi import Request
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from serve_app.api import playground
 from serve_app.api.exchange import Exchange
 from serve_app.api.failures import as_request_error, error_response
 from serve_app.api.keys import Keys
@@ -56,6 +57,9 @@ class Gate:
 
     async def _serve(self, exchange: Exchange, scope: Scope, receive: Receive, send: Send) -> None:
         try:
+            if _route(scope) == "/":
+                exchange.headers["vary"] = "accept"
+                scope["path"] += "playground" if playground.is_wanted_by(exchange.request) else ""
             if _route(scope) not in _PROBES and not f"{_route(scope)}/".startswith("/playground/"):
                 exchange.identity = self._keys.identify(exchange.request.headers)
             admitting = exchange.service.drain.admitting() if scope["method"] == "POST" else nullcontext()

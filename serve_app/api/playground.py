@@ -20,6 +20,11 @@ _HEADERS = {
 }
 
 
+def is_wanted_by(request: Request) -> bool:
+    """Browsers ask for HTML by name, and other clients do not."""
+    return request.method == "GET" and "text/html" in request.headers.get("accept", "").lower()
+
+
 @router.get("/playground")
 @router.get("/playground/")
 async def page(request: Request) -> Response:

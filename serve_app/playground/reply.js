@@ -1,6 +1,7 @@
 // One reply on the page, built from a stream's chunks.
 
-import { element } from "./dom.js";
+import { markdown } from "./markdown.js";
+import { element, offerFocus } from "./dom.js";
 import { Painting } from "./painting.js";
 import { showPasses } from "./passes.js";
 
@@ -10,6 +11,19 @@ export class Reply {
   constructor() {
     this.node = document.querySelector("#reply").content.firstElementChild.cloneNode(true);
     this.painting = new Painting(this.#part(".painting"));
+  }
+
+  /** As it was when it ended, without its drafts. */
+  static restored(message, note, results) {
+    const reply = new Reply();
+    reply.take({ choices: [{ delta: message }] });
+    reply.note(note);
+    reply.node.querySelectorAll(".calls textarea").forEach((box, at) => (box.value = results[at] ?? ""));
+    return reply;
+  }
+
+  get noted() {
+    return this.#part(".stats").textContent;
   }
 
   get isEmpty() {
@@ -27,7 +41,7 @@ export class Reply {
     }
     if (delta.content) {
       this.message.content += delta.content;
-      this.#part(".answer").append(delta.content);
+      this.#showAnswer();
     }
     for (const call of delta.tool_calls ?? []) this.#addCall(call);
     if (chunk.timings) this.note(statsOf(chunk.timings) + (finish_reason === "length" ? " · cut by the token limit" : ""));
@@ -40,7 +54,7 @@ export class Reply {
   /** Calls `submit` with the tool messages when the user sends the results. */
   askForResults(submit) {
     const form = this.#part(".calls");
-    form.querySelector("textarea").focus();
+    offerFocus(form.querySelector("textarea"));
     form.onsubmit = (event) => {
       event.preventDefault();
       const boxes = [...form.querySelectorAll("textarea")];
@@ -52,6 +66,15 @@ export class Reply {
   lock() {
     for (const box of this.#part(".calls").querySelectorAll("textarea")) box.readOnly = true;
     this.#part(".calls button").hidden = true;
+  }
+
+  /** Blocks that have not changed stay as they are, and so does a selection in them. */
+  #showAnswer() {
+    const [answer, nodes] = [this.#part(".answer"), markdown(this.message.content)];
+    let same = 0;
+    while (same < nodes.length && nodes[same].isEqualNode(answer.children[same] ?? null)) same++;
+    while (answer.children.length > same) answer.lastChild.remove();
+    answer.append(...nodes.slice(same));
   }
 
   #addCall(call) {

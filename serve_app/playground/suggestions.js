@@ -10,7 +10,7 @@ export const SUGGESTIONS = [
   { prompt: "Who are you?" },
   { prompt: "Paint me a picture", decoding: "diffusion" },
   { prompt: "Describe yourself in JSON", decoding: "causal" },
-  { prompt: "How do you write?", think: true },
+  { prompt: "How do you write?", enable_thinking: true },
   { prompt: "Repeat: paint it all at once" },
   { prompt: "What is the weather in Lisbon?", tools: [{ type: "function", function: WEATHER }] },
 ];

@@ -1,6 +1,9 @@
 """The page in headless Chromium. Screenshots are left in pytest's temporary folder."""
 
+import asyncio
+import base64
 import json
+import re
 import shutil
 import subprocess
 
@@ -38,7 +41,7 @@ def visit(browser):
         page.on(
             "request", lambda request: request.url.startswith((server.url, "data:")) or problems.append(request.url)
         )
-        page.goto(f"{server.url}/playground")
+        page.goto(server.url)
         return page
 
     yield open_page
@@ -151,3 +154,147 @@ def test_causal_decoding_shows_the_drafts_that_it_kept(visit, demo, tmp_path):
     page.get_by_label("Decoding").select_option("diffusion")
     say(page, "Hello")
     expect(page.locator(".painting").last).to_be_visible()
+
+
+@pytest.fixture
+def plain(tmp_path):
+    """Scripted too, but without keys, and with an adapter that exists only by name."""
+    backend = ScriptedBackend(Vocabulary.of(Checkpoint(DEMO_MODEL)), block_size=256)
+    with serving(DEMO_MODEL, backend, tmp_path, adapters={"poet": str(tmp_path)}) as server:
+        yield server
+
+
+def test_only_a_browser_gets_the_page_at_the_root(scripted):
+    page = scripted.http.get("/", headers={"accept": "text/html,*/*;q=0.8"})
+    assert ("<title>Easel" in page.text, page.headers["vary"]) == (True, "accept")
+    assert scripted.http.get("/").status_code == 401
+    assert scripted.http.get("/", headers={"x-api-key": "key"}).json()["name"] == "easel"
+
+
+def test_it_says_what_the_server_is_doing_and_recovers_by_itself(visit, plain):
+    plain.health = "unavailable"
+    page = visit(plain)
+    expect(page.get_by_role("status")).to_contain_text("The model is loading")
+    page.context.set_offline(True)
+    say(page, "Hello")
+    expect(page.get_by_role("alert")).to_contain_text("Once it is back, try again")
+    expect(page.get_by_role("status")).to_contain_text("cannot be reached")
+    expect(page.get_by_label("Message")).to_have_value("Hello")
+    plain.health = "ok"
+    page.context.set_offline(False)
+    expect(page.locator("#status")).to_be_hidden()
+    page.get_by_role("button", name="Send").click()
+    expect(page.locator(".answer")).to_have_text("Fine.")
+
+
+def test_a_double_click_sends_once_and_the_end_of_a_reply_takes_no_focus(visit, plain):
+    plain.model.say([go_on := asyncio.Event(), "Done.<turn|>"], [asyncio.Event()])
+    page = visit(plain)
+    page.get_by_label("Message").fill("First")
+    page.get_by_role("button", name="Send").dblclick()
+    page.get_by_label("API key").press_sequentially("se")
+    plain.loop.call_soon_threadsafe(go_on.set)
+    expect(page.locator(".stats")).to_contain_text("tokens/s")
+    page.keyboard.type("same")
+    expect(page.get_by_label("API key")).to_have_value("sesame")
+
+    say(page, "Unanswered")
+    page.get_by_role("button", name="Stop").click()
+    expect(page.get_by_label("Message")).to_have_value("Unanswered")
+    eventually(lambda: plain.model.open_jobs == 0)
+    plain.model._scripts.clear()  # if the stop came before the job did
+    say(page, "Second")
+    expect(page.locator(".answer")).to_have_text(["Done.", "Fine."])
+    assert re.findall(r"<\|turn>\w+\n(.*?)<turn", plain.model.prompt) == ["First", "Done.", "Second"]
+
+
+def test_a_suggestion_leaves_the_draft_and_the_tools(visit, plain):
+    page = visit(plain)
+    page.get_by_label("Message").fill("My draft")
+    page.get_by_label("Tools").fill('[{"name": "mine"}]')
+    page.get_by_role("button", name="What is the weather in Lisbon?").click()
+    expect(page.locator(".answer")).to_have_text("Fine.")
+    expect(page.get_by_label("Message")).to_have_value("My draft")
+    expect(page.get_by_label("Tools")).to_have_value('[{"name": "mine"}]')
+    assert re.findall(r"declaration:(\w+)", plain.model.prompt) == ["mine", "get_weather"]
+
+
+@pytest.mark.parametrize("size", [(1100, 600), (360, 700)])
+def test_a_whole_block_leaves_the_answer_in_sight(visit, plain, size):
+    plain.model.say("The answer." + " " * 600 + "<turn|>")
+    page = visit(plain, *size)
+    say(page, "Hello")
+    expect(page.locator(".stats")).to_contain_text("tokens/s")
+    page.get_by_role("combobox", name="Block").select_option("0")
+    expect(page.locator(".painting .canvas span")).to_have_count(256)
+    page.evaluate("document.querySelectorAll('.canvas span').forEach(each => each.textContent = ' token')")
+    page.evaluate("scroller.scrollTop = scroller.scrollHeight")
+    expect(page.locator(".answer")).to_be_in_viewport(ratio=1)
+
+
+def test_a_reload_keeps_the_conversation_the_settings_and_the_adapter(visit, plain):
+    plain.model.say("Looking." + calling("f"))
+    page = visit(plain)
+    page.get_by_label("Model").select_option("poet")
+    page.get_by_label("Tools").fill('[{"name": "f"}]')
+    page.get_by_label("Seed").fill("7")
+    paste = """data => {
+        const clipboardData = new DataTransfer();
+        clipboardData.items.add(new File([Uint8Array.from(atob(data), c => c.charCodeAt())], "a.png", {type: "image/png"}));
+        document.activeElement.dispatchEvent(new ClipboardEvent("paste", {clipboardData}));
+    }"""
+    page.get_by_label("Message").focus()
+    page.evaluate(paste, base64.b64encode(encoded(noise(1))).decode())
+    expect(page.get_by_label("Remove this image")).to_be_visible()
+    say(page, "What is this?")
+    expect(page.get_by_placeholder("The tool's result")).to_be_focused()
+    page.get_by_label("Message").fill("A draft")
+    page.reload()
+    expect(page.locator(".question img")).to_be_visible()
+    expect(page.locator(".stats")).to_contain_text("tokens/s")
+    expect(page.get_by_label("Message")).to_have_value("A draft")
+    page.get_by_placeholder("The tool's result").fill("a gull")
+    page.get_by_role("button", name="Send results").click()
+    expect(page.locator(".answer")).to_have_text(["Looking.", "Fine."])
+    job = plain.model.jobs[-1]
+    assert (job.adapter, job.sampling.seed, len(job.images), "a gull" in plain.model.prompt) == ("poet", 7, 1, True)
+    page.get_by_role("button", name="New chat").click()
+    page.get_by_label("Model").select_option("easel-demo")
+    page.reload()
+    say(page, "Afresh")
+    expect(page.locator(".answer")).to_have_text(["Fine."])
+    assert plain.model.jobs[-1].adapter is None
+
+
+MARKDOWN = """# Plan
+Use **bold**, *slant*, `a<b`, snake_case_name and 2 * 3 * 4.
+
+1. First
+   - inner
+2. [docs](https://docs.example/a) and [bad](javascript:alert(1)) and ![pic](https://docs.example/p.png)
+
+> Quoted
+
+| A | B |
+|---|---|
+| 1 | <b>2</b> |
+
+```python
+if a:
+    print("**x**")
+```"""
+
+
+def test_markdown_is_shown_and_its_code_can_be_copied(visit, plain, tmp_path):
+    plain.model.say(f"{MARKDOWN}<turn|>")
+    plain.model.block_size = 9
+    page = visit(plain)
+    say(page, "Hello")
+    expect(page.locator(".stats")).to_contain_text("tokens/s")
+    shown = {"h2": ["Plan"], "strong": ["bold"], "em": ["slant"], "p code": ["a<b"], "ol > li > ul": ["inner"]}
+    shown |= {"a": ["docs", "pic"], "blockquote": ["Quoted"], "td": ["1", "<b>2</b>"], "img, b": []}
+    assert {part: page.locator(".answer").locator(part).all_text_contents() for part in shown} == shown
+    page.get_by_role("button", name="Copy", exact=True).click()
+    expect(page.get_by_role("button", name="Copied")).to_be_visible()
+    assert page.evaluate("navigator.clipboard.readText()") == 'if a:\n    print("**x**")'
+    page.screenshot(path=tmp_path / "markdown.png")
