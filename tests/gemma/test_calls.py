@@ -9,6 +9,7 @@ from serve_app.gemma.calls import CallReader
 from serve_app.gemma.readings import QUOTE
 from serve_app.gemma.values import write_value
 
+STRING, INTEGER = {"type": "string"}, {"type": "integer"}
 PROPERTIES = {
     "query": {"type": "string"},
     "path": {"type": "string"},
@@ -71,6 +72,8 @@ def read(text, closed=True):
         ("(query='it's')", {"query": "it's"}),
         ("{map:{Price (USD):1,og:title:§a§}}", {"map": {"Price (USD)": 1, "og:title": "a"}}),
         ("", {}),
+        ("{query:§§,path:'''a'''}", {"query": "", "path": "a"}),
+        ('{query:"§}', {"query": ""}),
     ],
 )
 def test_slips_are_mended(text, arguments):
@@ -106,6 +109,10 @@ def test_names_are_mended(text):
         ("call:search{query:§a§,tags:[§b§,@,,],path:§c§}", True),
         ("call:search{limit:1} and more", True),
         ("call:any{a:" + "[" * 5000, True),
+        *(
+            (f"call:search{{{text}}}", True)
+            for text in ("query:a lang:en§", "query:f(a§", "query:a:§", 'query:"a,limit:2§', 'query:§a\\"')
+        ),
     ],
 )
 def test_what_would_be_a_guess_is_not_run(text, closed):
@@ -134,3 +141,42 @@ def test_what_is_written_is_read_back(arguments):
 def test_any_text_gives_json_or_nothing(pieces, closed):
     call = read("call:search{" + "".join(pieces), closed)
     assert call is None or json.loads(call.json.encode()) == call.arguments
+
+
+def requiring(key, **properties):
+    return {"type": "object", "properties": properties, "required": [key]}
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"enum": [1, 2]}, "§2§", 2),
+        ({"enum": ["1", "2"]}, "2", "2"),
+        ({"anyOf": [{"type": "string", "enum": ["all"]}, INTEGER]}, "§3§", 3),
+        ({"items": INTEGER}, "§[1]§", [1]),
+        ({"prefixItems": [STRING, INTEGER]}, "[1,§2§]", ["1", 2]),
+        ({"type": "array", "items": INTEGER}, "[+1,+2]", [1, 2]),
+        (STRING, "{b:[§é§,1]}", '{"b": ["é", 1]}'),
+        ({"type": "array", "items": STRING}, "§{b:1}§", "{b:1}"),
+        ({"type": "array", "items": STRING}, "§[a, b]§", "[a, b]"),
+        ({"anyOf": [STRING, {"type": "array", "items": INTEGER}]}, "1", 1),
+        ({"anyOf": [requiring("x", n=STRING), requiring("y", n=INTEGER)]}, "{y:0,n:§1§}", {"y": 0, "n": 1}),
+        ({"anyOf": [requiring("x", x=STRING), requiring("y", y=INTEGER)]}, "{y:+1}", {"y": 1}),
+        ({"type": ["string", "null"]}, "7", "7"),
+        ({"type": ["string", "null"]}, "7 up", "7 up"),
+        ({"type": "array", "prefixItems": [STRING, INTEGER]}, "§b§", ["b"]),
+        (INTEGER | {"minimum": "none"}, "§3§", 3),
+        ({"properties": {"n": INTEGER}}, '§{"n": 1}§', {"n": 1}),
+        (STRING, "f{x, y}", "f{x, y}"),
+    ],
+)
+def test_a_value_takes_its_schemas_type_only_where_there_is_one_way(schema, text, value):
+    reader = CallReader([Tool("f", parameters={"properties": {"a": schema}})])
+    (call,) = reader.read(f"call:f{{a:{text}}}".replace("§", QUOTE), closed=True)
+    assert call.json == json.dumps({"a": value}, ensure_ascii=False)
+
+
+def test_a_search_for_mends_is_given_up_when_it_has_cost_too_much(monkeypatch):
+    monkeypatch.setattr("serve_app.gemma.arguments._MAX_WORK", 50)
+    few, many = (f"call:search{{tags:[{'§a§,' * count}]" for count in (2, 99))
+    assert [read(text) is not None for text in (few, many, many + "}")] == [True, False, True]

@@ -442,3 +442,63 @@ def test_an_agents_whole_catalogue_can_be_enforced(published_folder, published_v
         assert matcher._matcher.compute_logit_bias()[tokens[end]]
         done = end
     assert matcher.accept(tokens[done:]) == len(tokens) - done
+
+
+@pytest.mark.parametrize(
+    ("conversation", "opening"),
+    [
+        (answering(obj()), "{"),
+        (answering(LIST), "["),
+        (answering(STRING), ""),
+        (answering(obj() | {"nullable": True}), ""),
+        (answering(obj(), tools=[Tool("f")]), ""),
+        (answering(obj(), thinking=True), ""),
+        (forcing(obj()), "<|tool_call>call:f{"),
+        (replace(forcing({}), tools=[Tool("f"), Tool("g")]), "<|tool_call>call:"),
+    ],
+)
+def test_a_reply_is_opened_for_the_model_as_far_as_it_is_certain(rig, conversation, opening):
+    assert rig.vocabulary.spell(list(rig.constraint(conversation).opening)) == opening
+    assert not (opening and rig.accepts(conversation, "<|channel>thought\n"))
+
+
+def test_a_plain_schema_needs_no_validator_so_its_reply_can_be_streamed(rig):
+    assert rig.demands(answering(TREE)).exact and rig.demands(forcing(TREE)).exact
+
+
+@pytest.mark.parametrize(
+    ("part", "good", "bad"),
+    [
+        (STRING | {"maxLength": 0}, [""], ["a"]),
+        ({"type": ["string", "null"], "minLength": 3, "maxLength": 2}, [None], ["ab", "abc"]),
+        (STRING | {"minLength": 1, "maxLength": 2**31}, ["a"], [""]),
+        (STRING | {"format": "uuid"}, ["01234567-89ab-cdef-0123-456789abcdef"], ["0123"]),
+        (STRING | {"pattern": r"^\d$"}, ["7"], ["\N{ARABIC-INDIC DIGIT SEVEN}"]),
+        (STRING | {"pattern": "(?:^ab$|^cd)"}, ["ab", "cde"], ["abc", "xcd", "b"]),
+        (STRING | {"pattern": "(ab|cd)"}, ["xab", "cd"], ["b", "c"]),
+        (STRING | {"pattern": "(?:ab|cd)"}, ["xab", "cd"], ["b", "c"]),
+        (STRING | {"pattern": r"^a\Bb$"}, ["ab"], ["b"]),
+        ({"type": ["integer", "null"], "minimum": 3, "maximum": 1}, [None], [2]),
+    ],
+)
+def test_the_edges_of_strings_and_numbers(rig, part, good, bad):
+    for conversation in (forcing(obj(a=part)), answering(obj(a=part))):
+        verdicts = [rig.accepts(conversation, written(conversation, {"a": each})) for each in good + bad]
+        assert verdicts == [True] * len(good) + [False] * len(bad)
+
+
+def test_beside_too_many_required_keys_to_count_the_others_may_stand_anywhere(rig):
+    names = [f"k{n:02}" for n in range(65)]
+    conversation = answering(obj(names, False, extra=STRING, **dict.fromkeys(names, INTEGER)))
+    whole = dict.fromkeys(names, 1)
+    values = {"extra": ""} | whole | {"other": 1}, whole | {"extra": 1}, dict.fromkeys(names[1:], 1)
+    assert [rig.accepts(conversation, written(conversation, each)) for each in values] == [True, False, False]
+
+
+def test_a_tool_that_is_not_strict_may_be_called_with_any_object_if_its_schema_is_too_large(rig, monkeypatch):
+    monkeypatch.setattr("serve_app.gemma.value_grammar._MAX_RULES", 30)
+    schema = obj(**{f"k{n}": {"const": n} for n in range(40)})
+    with pytest.raises(InvalidRequest, match="too large"):
+        rig.constraint(forcing(schema))
+    loose = replace(forcing({}), tools=[Tool("f", parameters=schema), Tool("g", parameters=schema)])
+    assert [rig.accepts(loose, calling("g", arguments)) for arguments in ("x:1", "1")] == [True, False]

@@ -32,6 +32,11 @@ FUNCTION = "def f(x):\n    "
         ("a = b", "\n", "b + 1", "b + 1"),
         ("The ", "d\n", "end", "end"),
         ("Use ", " for that.", "`ls`", "`ls`"),
+        ("x = ", "\nprint(total)", "1\nprint(total)\nprint(x)\n", "1"),
+        ("x = ", "\nprint(x)", "1\nprint(x)\ny = 2", "1\nprint(x)\ny = 2"),
+        ("x = [", "\nend\n", "[1,\nend", "[1,"),
+        ("total = ab", "\n", "ab + 1", "ab + 1"),
+        ("x = ", "\n", "1 + X\n", "1 + X\n"),
         ("", "", "one\n\ntwo\n", "one\n\ntwo\n"),
     ],
 )
@@ -41,3 +46,9 @@ def test_a_fence_and_repeats_are_cut_and_nothing_else_whole_or_streamed(vocabula
     parser = MiddleParser(vocabulary, gap)
     fragments = [fragment for token in vocabulary.encode([reply]) for fragment in parser.feed(token)]
     assert "".join(each.text for each in (*fragments, *parser.finish(1))) == middle
+
+
+def test_a_thought_that_is_never_closed_is_the_middle(vocabulary):
+    parser, tokens = MiddleParser(vocabulary, Gap("x = ", "\n")), vocabulary.encode_raw("<|channel>thought\n1")
+    fragments = [fragment for token in tokens for fragment in parser.feed(token)]
+    assert [each.text for each in (*fragments, *parser.finish(1))] == ["1"]

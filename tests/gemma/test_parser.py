@@ -102,6 +102,7 @@ def test_plain_text_is_never_changed(vocabulary, text, opening, cuts):
         ("<|tool_call>call:now{a:1<tool_call|>Done (ok).<turn|>", False, "", "Done (ok).", 1),
         ("<|tool_call>call:now{a:1<tool_call|>", False, "", "", 1),
         ("<|tool_call>call:now{a:1<tool_call|>2}<tool_call|><turn|>", False, "", "call:now{a:12}", 0),
+        (f"<|tool_call>call:now{{a:{Q}b}}<tool_call|>", False, "", 'call:now{a:"b}', 0),
         ("<|turn>model\nHello<turn|>", False, "", "Hello", 0),
     ],
 )
@@ -130,3 +131,18 @@ def test_a_character_cut_by_the_limit_is_left_out(vocabulary):
 )
 def test_stop_strings_apply_to_the_answer(vocabulary, raw, stop, content):
     assert read(vocabulary, raw, stop=stop).content == content
+
+
+@pytest.mark.parametrize(
+    ("raw", "reasoning", "content", "calls"),
+    [
+        (f"{THOUGHT}Try <|tool_call>call:now<channel|>No.<turn|>", "Try call:now", "No.", 0),
+        ("<|tool_call>call:now{a:1<tool_call|><channel|>Done {}.<turn|>", "", "Done {}.", 1),
+        (f"<|tool_call>call:now{{a:1}}{calling('now')}", "", "", 2),
+        (f"{call('now')}Say {Q}{{}}{Q}.<turn|>", "", 'Say "{}".', 1),
+        ("call:now{}<|tool_response>", "", "", 1),
+    ],
+)
+def test_where_a_call_ends_and_what_becomes_of_the_rest(vocabulary, raw, reasoning, content, calls):
+    found = read(vocabulary, raw, NOW)
+    assert (found.reasoning, found.content, len(found.calls)) == (reasoning, content, calls)

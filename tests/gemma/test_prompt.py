@@ -8,7 +8,7 @@ from serve_app.checkpoint import Checkpoint
 from serve_app.errors import InvalidRequest
 from serve_app.gemma.prompt import render
 from serve_app.gemma.template import template_warning
-from serve_app.gemma.tool_schema import check_size, simplify
+from serve_app.gemma.tool_schema import MAX_SCHEMA_DEPTH, check_size, simplify
 from serve_app.gemma.vocabulary import Control
 from tests.support.cases import each_case
 from tests.support.scripts import Q
@@ -136,3 +136,71 @@ def test_a_template_that_differs_is_noticed(tiny_folder, tmp_path, vocabulary, t
     if template:
         (tmp_path / "chat_template.jinja").write_text(template)
     assert bool(template_warning(Checkpoint(str(tiny_folder), str(tmp_path)), vocabulary)) == warns
+
+
+@pytest.mark.parametrize(
+    ("schema", "expected"),
+    [
+        ({"type": ["string", "integer"]}, {"anyOf": [{"type": "STRING"}, {"type": "INTEGER"}]}),
+        ({"oneOf": [{"const": "a"}, {"enum": ["b", "c"]}]}, {"type": "STRING", "enum": ["a", "b", "c"]}),
+        ({"prefixItems": [{"type": "string"}]}, {"type": "ARRAY", "prefixItems": [{"type": "STRING"}]}),
+        (
+            {
+                "allOf": [{"properties": {"a": {"type": "integer"}, "b": {"type": "string"}}, "required": ["a"]}],
+                "properties": {"a": {"minimum": 1}},
+                "required": ["b"],
+            },
+            {
+                "type": "OBJECT",
+                "properties": {"a": {"type": "INTEGER", "minimum": 1}, "b": {"type": "STRING"}},
+                "required": ["b", "a"],
+            },
+        ),
+    ],
+)
+def test_choices_tuples_and_extended_objects_are_shown_in_their_plainest_form(schema, expected):
+    assert simplify(schema) == expected
+
+
+def test_a_schema_may_be_nested_only_so_deep_by_itself_or_through_references():
+    def nested(depth):
+        return {"items": nested(depth - 1)} if depth else {}
+
+    def chained(depth):
+        return {"$ref": "#/$defs/1", "$defs": {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(1, depth + 1)}}
+
+    for form in (nested, chained):
+        simplify(form(MAX_SCHEMA_DEPTH))
+        with pytest.raises(InvalidRequest, match="too large"):
+            simplify(form(MAX_SCHEMA_DEPTH + 1))
+
+
+def test_a_recursive_part_keeps_its_type():
+    assert simplify({"type": "array", "items": {"$ref": "#"}})["items"]["type"] == "ARRAY"
+
+
+def test_only_the_system_messages_at_the_start_share_a_turn(text_of):
+    first, second = ({"role": "system", "content": text} for text in "AB")
+    assert text_of(first, second, user("1"), first, second) == (
+        "<bos><|turn>system\nA\nB<turn|>\n<|turn>user\n1<turn|>\n"
+        "<|turn>system\nA<turn|>\n<|turn>system\nB<turn|>\n<|turn>model\n"
+    )
+
+
+def test_the_model_is_told_the_grammar_of_its_answer(text_of):
+    assert "must match this regex grammar:\n[0-9]+<turn|>" in text_of(user("Go"), guided_regex="[0-9]+")
+
+
+def test_a_value_with_no_call_is_shown_as_json_under_its_tools_name(text_of):
+    orphan = {"role": "assistant", "tool_responses": [{"name": "tides", "response": {"port": "Côte"}}]}
+    assert '<|turn>user\nResult of tides:\n{"port": "Côte"}<turn|>' in text_of(user("Go"), orphan)
+
+
+def test_only_the_text_that_is_continued_keeps_its_last_space(text_of):
+    said = {"role": "assistant", "reasoning": "Hm. ", "content": "Once "}
+    text = text_of(user("Go"), said, continue_final_message=True, enable_thinking=True)
+    assert text.endswith("thought\nHm.\n<channel|>Once ")
+
+
+def test_a_think_block_counts_as_a_thought_only_in_an_assistants_message(text_of):
+    assert "user\n<think>Hm.</think>Go<turn|>" in text_of(user("<think>Hm.</think>Go"), enable_thinking=True)
