@@ -5,8 +5,9 @@ from contextlib import aclosing
 
 import pytest
 
-from serve_app.blocks import Block, SeedCanvas
+from serve_app.blocks import Block, Sampling, SeedCanvas
 from serve_app.errors import ReplicaLost
+from serve_app.generation.decoding import split_model_name
 from tests.support import adapters
 from tests.support.checkpoints import CANVAS
 from tests.support.driving import causal_job
@@ -181,3 +182,13 @@ def test_causal_choices_and_later_requests_share_a_raw_prompt(real):
     eventually(lambda: len(real.exchanges[-1].tallies) == 3)
     assert sorted(tally.cached_tokens for tally in real.exchanges[-1].tallies) == [0, 99, 99]
     assert real.post("/v1/completions", body).json()["timings"]["cache_n"] == 99
+
+
+def test_only_the_last_colon_of_a_name_sets_off_a_decoding():
+    names = ["gemma:26b:causal", "gemma:26b"]
+    assert list(map(split_model_name, names)) == [("gemma:26b", "causal"), ("gemma:26b", None)]
+
+
+def test_under_diffusion_no_penalty_reaches_the_engine_whatever_its_value(server):
+    server.post("/chat", HI | {"frequency_penalty": 9, "presence_penalty": 9, "repetition_penalty": 0})
+    assert server.model.jobs[0].sampling == Sampling(seed=1)

@@ -8,6 +8,7 @@ from fastapi import FastAPI
 from PIL import Image, ImageOps
 from starlette.responses import RedirectResponse, Response
 
+from serve_app import conversation
 from serve_app.gemma.images import MAX_IMAGE_BYTES, decode
 from serve_app.gemma.vocabulary import Control
 from serve_app.generation import images
@@ -173,3 +174,18 @@ def test_only_allowed_hosts_are_fetched_from_and_redirects_cannot_leave_them(sta
             assert "image_hosts" in show(server, url).text
         assert show(start(), f"{allowed}/secret.png").status_code == 400
     assert "secret.png" not in asked
+
+
+async def test_an_image_that_is_shown_again_takes_no_more_room_among_the_decoded(monkeypatch):
+    small, decoded = {"max_soft_tokens": 4}, []
+    monkeypatch.setattr(images, "_CACHE_BYTES", sum(len(decode(each, small).rgb) for each in (PNG, OTHER)))
+    monkeypatch.setattr(images, "decode", lambda data, settings: decoded.append(data) or decode(data, settings))
+    loader, third = images.ImageLoader([], small, 4096), encoded(noise(3))
+    for data in (PNG, OTHER, PNG, PNG, OTHER, third, PNG):
+        await loader.load([conversation.Image(data_url(data))])
+    assert decoded == [PNG, OTHER, third, PNG]
+
+
+def test_an_image_is_resized_with_the_checkpoints_filter():
+    nearest, bicubic = (decode(PNG, {"max_soft_tokens": 4, "resample": each}).rgb for each in (0, 3))
+    assert nearest != bicubic == decode(PNG, {"max_soft_tokens": 4}).rgb

@@ -1,6 +1,7 @@
 """Hosted web search, against a stand-in for SearXNG's documented JSON API: GET /search?q=...&format=json."""
 
 import asyncio
+import re
 
 import pytest
 from fastapi import FastAPI
@@ -10,7 +11,7 @@ from serve_app.api.responses.citations import citations
 from serve_app.conversation import WebSearch
 from serve_app.events import Source
 from serve_app.gemma.vocabulary import Control
-from serve_app.generation.searxng import _is_wanted
+from serve_app.generation.searxng import Searxng, _is_wanted, _source
 from tests.support.scripts import Q, call, calling
 from tests.support.serving import listening
 
@@ -181,6 +182,9 @@ def test_domains_and_limits_reach_the_search_in_both_protocols(server, searxng):
     response = server.respond(tools=[{"type": "web_search", "filters": only}], max_tool_calls=1)
     assert ([item.status for item in response.output[:2]], len(searxng[1])) == (["completed", "failed"], 2)
     assert ("news.example" in server.model.prompt, "tides.example" in server.model.prompt) == (True, False)
+    server.model.say(searching(), "Done.<turn|>")
+    server.respond(tools=[{"type": "web_search", "filters": {"blocked_domains": ["news.example"]}}])
+    assert ("news.example" in server.model.prompt, "tides.example" in server.model.prompt) == (False, True)
 
 
 def test_the_token_limit_spans_the_rounds(server, vocabulary):
@@ -191,3 +195,31 @@ def test_the_token_limit_spans_the_rounds(server, vocabulary):
         message = server.message(tools=FOR_MESSAGES, max_tokens=first + spare)
         assert (message.stop_reason, message.usage.output_tokens) == ("max_tokens", first + spare)
         assert len(server.model.jobs) == rounds
+
+
+def test_the_model_is_told_what_a_search_found_or_why_it_found_nothing(server):
+    server.model.say(searching(" "), searching(), searching(), "Done.<turn|>")
+    server.message(tools=FOR_MESSAGES, max_tokens=999)
+    empty, found, refused = re.findall(r"response:web_search(.*?)<tool_response\|>", server.model.prompt.replace(Q, ""))
+    assert empty == "{error:The search needs a query.}"
+    assert found == (
+        "{results:[{snippet:High at 4 <turn|>,title:Cork tides,url:https://tides.example/cork},"
+        "{snippet:,title:News,url:https://news.example/}]}"
+    )
+    assert refused.startswith("{error:No more searches are allowed.")
+
+
+def test_a_result_may_be_plain_http_and_lack_a_title():
+    assert _source({"url": "http://tides.example/"}) == Source("http://tides.example/", "http://tides.example/", "")
+
+
+async def test_search_url_may_name_the_search_page_itself(searxng):
+    found = await Searxng(f"{searxng[0]}/search/", timeout_s=60).search("cork", WebSearch())
+    assert (found.query, len(found.sources)) == ("cork", 2)
+
+
+def test_after_a_search_the_model_sees_all_that_it_has_written(server):
+    server.model.say(call("web_search", f"query:{Q}cork{Q}") + "One moment.<|tool_response>", "Done.<turn|>")
+    server.message(tools=FOR_MESSAGES)
+    assert f"call:web_search{{query:{Q}cork{Q}}}<tool_call|>" in server.model.prompt
+    assert "<tool_response|>One moment." in server.model.prompt
