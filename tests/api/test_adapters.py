@@ -39,3 +39,8 @@ def test_server_info_shows_no_adapters_path(start, tmp_path):
     (folder := tmp_path / "secret" / "run-7").mkdir(parents=True)
     info = start(adapters={"sql": str(folder)}).http.get("/server_info")
     assert (info.json()["settings"]["adapters"], "secret" in info.text) == ({"sql": "run-7"}, False)
+
+
+def test_a_decision_takes_an_adapter_too(server):
+    reply = server.post("/v1/systemone", {"model": "sql", "state": "a", "questions": {"q": {"type": "noul"}}}).json()
+    assert server.model.jobs[0].adapter == reply["model"] == "SQL"

@@ -43,3 +43,29 @@ def test_tokenize_and_detokenize(server):
     chat = {"messages": [{"role": "user", "content": "Hi"}], "tools": [{"name": "f"}], "enable_thinking": True}
     server.post("/chat", chat)
     assert server.post("/tokenize", chat).json()["tokens"] == server.model.jobs[0].tokens
+
+
+def test_add_special_tokens_decides_on_bos(server, vocabulary):
+    for fields, prompt in (({}, "<bos>a"), ({"add_special_tokens": False}, "a"), ({"prompt": "<bos>a"}, "<bos>a")):
+        server.post("/v1/completions", {"prompt": "a"} | fields)
+        assert server.model.prompt == prompt
+    for fields, prompt in (({}, "a"), ({"add_special_tokens": True}, "<bos>a")):
+        assert vocabulary.spell(server.post("/tokenize", {"prompt": "a"} | fields).json()["tokens"]) == prompt
+
+
+def test_a_completion_ends_at_a_stop_string_or_else_after_sixteen_tokens(server):
+    server.model.say(*["0123456789" * 3] * 2)
+    choices = [complete(server, "a", **fields).choices[0] for fields in ({"stop": "45"}, {})]
+    assert [(each.text, each.finish_reason) for each in choices] == [("0123", "stop"), ("0123456789012345", "length")]
+
+
+def test_logprob_token_ids_take_the_place_of_the_likeliest(real):
+    body = {"prompt": "a", "max_tokens": 2, "decoding": "causal", "logit_bias": {40: 100}}
+    reply = real.post("/v1/completions", body | {"logprob_token_ids": [7, 9], "return_tokens_as_token_ids": True})
+    listed = [set(each) - {"token_id:40"} for each in reply.json()["choices"][0]["logprobs"]["top_logprobs"]]
+    assert listed == [{"token_id:7", "token_id:9"}] * 2
+
+
+def test_a_raw_prompts_schema_has_the_same_limit_as_any_other(server):
+    huge = {"guided_json": {"description": "x" * 2**21}}
+    assert "too large" in server.post("/v1/completions", {"prompt": "a"} | huge).json()["error"]["message"]

@@ -1,6 +1,7 @@
 """System One, through TypeSafe's own SDK."""
 
 import base64
+import math
 
 import pytest
 from typesafe_sdk import Image, TypeSafeAPIError, TypeSafeClient
@@ -114,3 +115,17 @@ def test_a_form_needs_its_request_and_may_not_come_from_any_page(start):
     assert "part named `request`" in server.http.post("/v1/systemone", files={"other": b"1"}).text
     for kind in ("multipart/form-data", "multipart/form-data; boundary=x"):
         assert server.http.post("/v1/systemone", content=b"?", headers={"content-type": kind}).status_code == 422
+
+
+def test_the_label_mass_the_confidence_and_the_usage(server):
+    reply = server.post("/v1/systemone", BODY).json()
+    (job,), each = server.model.jobs, math.exp(-5)  # the scripted probability of any label
+    masses = {"billing": 2 * each, "tone": 2 * each, "urgency": 3 * each}
+    assert reply["diagnostics"]["label_mass"] == pytest.approx(masses)
+    assert reply["answers"]["urgency"]["confidence"] == pytest.approx(each)
+    assert reply["usage"]["input_tokens"] == len(job.tokens) + sum(len(branch.tokens) for branch in job.branches)
+
+
+def test_both_criteria_of_a_noul_reach_the_question(server, vocabulary):
+    answers(server, questions={"q": {"type": "noul", "criteria": {"true": "A charge", "false": "All else"}}})
+    assert "A. yes: A charge\nB. no: All else\n" in vocabulary.spell(server.model.jobs[0].branches[0].tokens)

@@ -7,12 +7,22 @@ import re
 
 import pytest
 
+from serve_app.blocks import Sampling
+from tests.support.scripts import calling
 from tests.support.serving import eventually, frames
 
 HI = {"messages": [{"role": "user", "content": "Hi"}]}
 PAIR = {"type": "array", "items": {"enum": [1, 2]}, "minItems": 2, "maxItems": 2}
 DECODINGS = pytest.mark.parametrize("decoding", ["diffusion", "causal"])
 QUICK = {"seed": 0, "num_inference_steps": 1, "max_tokens": 400}
+ROUTES = {
+    "/chat": HI,
+    "/v1/messages": HI | {"max_tokens": 99},
+    "/v1/responses": {"input": "Hi"},
+    "/v1/completions": {"prompt": "a"},
+    "/v1/fim/completions": {"prompt": "a"},
+    "/infill": {"input_prefix": "a", "input_suffix": ""},
+}
 
 
 def answer(reply):
@@ -146,6 +156,11 @@ def test_descriptions_examples_and_failures_reach_the_prompt(server):
         ("/v1/messages", HI | {"tools": [tool], "max_tokens": 9}, '{"port": "Cork"}'),
         ("/v1/responses", {"input": [call, output | {"output": "No", "status": "failed"}]}, "response:f{error:"),
         ("/chat", {"messages": [called, {"role": "tool", "content": "No", "status": "error"}]}, "response:f{error:"),
+        ("/chat", {"messages": [called, {"role": "tool", "content": "No", "is_error": True}]}, "response:f{error:"),
+        ("/v1/responses", {"input": [call, output | {"output": "No", "status": "incomplete"}]}, "response:f{error:"),
+        ("/v1/responses", {"input": [call, output | {"output": "No"}]}, "response:f{value:"),
+        ("/chat", {"messages": [{"role": "developer", "content": "Be brief."}]}, "system\nBe brief."),
+        ("/v1/responses", {"input": [{"role": "developer", "content": "Be brief."}]}, "system\nBe brief."),
     ]:
         server.post(path, body)
         assert expected in server.model.prompt
@@ -157,3 +172,102 @@ def test_an_unknown_field_is_logged_once_as_text(server, caplog):
             server.post("/chat", HI | {"mirostat\n": 2, "max_denoising_steps": 3})
         eventually(lambda: len(server.exchanges) == 2)
     assert re.findall("unknown field (.*),", caplog.text) == [r"'mirostat\n'"]
+
+
+def test_each_way_to_ask_for_thinking_comes_before_the_next(server):
+    def ways(on):
+        effort = "high" if on else "minimal"
+        return [
+            {"enable_thinking": on},
+            {"chat_template_kwargs": {"enable_thinking": on}},
+            {"thinking": {"type": "enabled" if on else "disabled"}},
+            {"reasoning": {"enabled": on}},
+            {"think": on},
+            {"reasoning_effort": effort},
+            {"reasoning": {"effort": effort}},
+        ]
+
+    for on in (True, False):
+        for earlier, later in zip(ways(on)[:-1], ways(not on)[1:], strict=True):
+            server.post("/chat", HI | earlier | later)
+            assert ("<|think|>" in server.model.prompt) == on, earlier
+
+
+def test_thinking_in_responses_and_messages(server):
+    for path, fields, thinks in [
+        ("/v1/responses", {}, False),
+        ("/v1/responses", {"reasoning": {"effort": "low"}}, True),
+        ("/v1/responses", {"reasoning": {"effort": "none"}}, False),
+        ("/v1/responses", {"reasoning": {"effort": "minimal", "summary": "auto"}}, False),
+        ("/v1/responses", {"reasoning": {"summary": "auto"}}, True),
+        ("/v1/messages", {}, False),
+        ("/v1/messages", {"thinking": {"type": "disabled"}}, False),
+        ("/v1/messages", {"thinking": {"type": "adaptive"}}, True),
+    ]:
+        server.post(path, ROUTES[path] | fields)
+        assert ("<|think|>" in server.model.prompt) == thinks, fields
+
+
+def test_openrouters_budget_closes_a_thought_too(server):
+    server.model.say("<|channel>thought\nabcdefghij", "Done<turn|>")
+    message = server.post("/chat", HI | {"reasoning": {"max_tokens": 12}}).json()["choices"][0]["message"]
+    assert (message["reasoning"], message["content"]) == ("abc", "Done")
+
+
+def test_a_final_assistant_message_is_continued_only_on_request(server):
+    messages = [*HI["messages"], {"role": "assistant", "content": "Once "}]
+    for asked, ending in ((True, "model\nOnce "), (False, "model\nOnce<turn|>\n<|turn>model\n")):
+        server.post("/chat", {"messages": messages, "continue_final_message": asked})
+        assert server.model.prompt.endswith(ending)
+
+
+def test_every_route_hands_the_fields_for_sampling_and_decoding_to_the_engine(server):
+    sampling = {"seed": 3, "temperature": 0.5, "top_p": 0.9, "top_k": 5, "canvas_length": 4, "entropy_bound": 1}
+    sampling |= {"confidence_threshold": 0.1, "late_confidence_threshold": 0.2}
+    sampling |= {"frequency_penalty": 0.3, "presence_penalty": 0.4, "repetition_penalty": 1.5}
+    others = {"decoding": "causal", "draft_sources": ("context",), "min_tokens": 2, "ignore_eos": True}
+    for path, body in ROUTES.items():
+        server.post(path, body | sampling | others | {"max_denoising_steps": 7})
+        job = server.model.jobs.pop()
+        assert job.sampling == Sampling(**sampling, max_steps=7), path
+        assert {name: getattr(job, name) for name in others} == others, path
+
+
+def test_prompt_cache_key_names_the_conversation(server):
+    for text, key in (("A", "one"), ("B", "one"), ("A", "two")):
+        server.chat(text, prompt_cache_key=key)
+    assert [server.model.sessions.index(session) for session in server.model.sessions] == [0, 0, 2]
+
+
+def test_what_nothing_here_can_honour_is_refused_by_name(server):
+    for path, name, value in [
+        ("/chat", "functions", [{"name": "f"}]),
+        ("/chat", "audio", {"voice": "alloy"}),
+        ("/chat", "web_search_options", {}),
+        ("/v1/messages", "mcp_servers", [{"name": "port"}]),
+        ("/v1/responses", "prompt", {"id": "pmpt_1"}),
+    ]:
+        assert server.post(path, ROUTES[path] | {name: value}).json()["error"]["message"] == f"{name} is not supported."
+    assert not server.model.jobs
+
+
+def test_instructions_and_tools_that_were_found_reach_a_responses_prompt(server):
+    found = {"type": "tool_search_output", "tools": [{"type": "function", "name": "tides"}]}
+    server.model.say(calling("tides"))
+    response = server.respond([*HI["messages"], found], instructions="Be brief.")
+    assert server.model.prompt.startswith("<bos><|turn>system\nBe brief.<turn|>")
+    assert ("declaration:tides" in server.model.prompt, response.output[0].name) == (True, "tides")
+
+
+def test_a_response_has_logprobs_and_an_encrypted_thought_only_when_they_are_wanted(server):
+    for fields, alternatives, is_encrypted in [
+        ({}, set(), False),
+        ({"include": ["message.output_text.logprobs"]}, {0}, False),
+        ({"top_logprobs": 1}, {1}, False),
+        ({"include": ["reasoning.encrypted_content"]}, set(), True),
+        ({"store": False}, set(), True),
+    ]:
+        server.model.say("<|channel>thought\nHm.<channel|>Yes<turn|>")
+        thought, message = server.respond(reasoning={"effort": "low"}, **fields).output
+        assert {len(each.top_logprobs) for each in message.content[0].logprobs} == alternatives
+        assert bool(thought.encrypted_content) == is_encrypted

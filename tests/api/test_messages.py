@@ -190,3 +190,16 @@ def test_disable_parallel_tool_use_ends_the_reply_at_its_first_call(server):
         server.model.say("<|tool_call>call:tides{}call:tides{}<tool_call|><|tool_response>")
         message = server.message(tools=[TIDES], tool_choice={"type": "auto", "disable_parallel_tool_use": disabled})
         assert [block.type for block in message.content] == ["tool_use"] * count
+
+
+def test_search_results_and_a_compaction_are_shown_and_a_redacted_thought_is_not(server):
+    found = {"type": "search_result", "title": "Cork", "source": "log 7", "content": [{"type": "text", "text": "Fog."}]}
+    said = [{"type": "redacted_thinking", "data": "secret"}, {"type": "compaction", "content": "We spoke of tides."}]
+    server.message(messages=[user(found), {"role": "assistant", "content": said}, *HI["messages"]], thinking=ADAPTIVE)
+    assert "user\nCork (log 7)\nFog.<turn|>\n<|turn>model\nWe spoke of tides.<turn|>" in server.model.prompt
+
+
+def test_a_deferred_tool_that_nothing_could_find_is_declared_at_the_start(server):
+    for finders in ([], [{"type": "tool_search_tool_regex_20251119", "name": "search"}, {"name": "other"}]):
+        server.message(tools=[*finders, TIDES | {"defer_loading": True}])
+        assert "declaration:tides" in server.model.prompt

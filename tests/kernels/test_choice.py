@@ -141,3 +141,12 @@ def test_compiled_references_agree_and_no_request_recompiles(tiny, workload, mon
     warm_up(core_of(tiny, backends), EngineOptions())
     with torch.compiler.set_stance("fail_on_recompile"):
         assert_same_replies(*(run_together(core_of(tiny, each), JOBS) for each in (backends, Backends())))
+
+
+@pytest.mark.parametrize(
+    ("device", "setting", "compiles"), [("cpu", None, False), ("meta", None, True), ("meta", False, False)]
+)
+def test_unless_it_is_set_compile_is_on_everywhere_but_on_a_cpu(workload, device, setting, compiles):
+    elsewhere = replace(workload, embedding=workload.embedding.to(device))
+    found = candidates(elsewhere, Target.card(90, 132), "torch", setting)
+    assert bool(found["norms"]) == compiles
