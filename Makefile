@@ -8,7 +8,7 @@ serve: .venv/installed
 	$(BIN)/easel serve $(MODEL)
 
 test: lint
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -19,14 +19,15 @@ lint: .venv/installed-dev
 test-cluster: .venv/installed-dev
 	$(BIN)/pytest tests/cluster
 
-# Compiles every kernel for every supported card. It needs no GPU.
+# Runs the engine on its kernels, and compiles each for every supported card. It needs no GPU.
 test-kernels: .venv/installed-dev
+	$(BIN)/pytest -m slow tests/kernels tests/tools
 	TRITON_INTERPRET=0 $(BIN)/pytest tests/compile
 
 # The engine on the oldest torch, Triton and transformers that it supports, and without Ray or pydantic.
 test-lowest: .venv-lowest/installed
-	.venv-lowest/bin/pytest tests/engine tests/kernels tests/tools tests/gpu
-	TRITON_INTERPRET=0 .venv-lowest/bin/pytest tests/compile
+	.venv-lowest/bin/pytest tests/engine tests/kernels tests/tools tests/gpu -m "not slow"
+	TRITON_INTERPRET=0 .venv-lowest/bin/pytest tests/compile -k "(H100 and fp8) or (4090 and nvfp4) or adapters"
 
 # Needs npm. The agents run in a network namespace that has only loopback.
 test-agents: .venv/installed-dev

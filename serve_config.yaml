@@ -61,7 +61,8 @@ applications:
       # or scores its prompt.
       decoding: null
 
-      # Where causal decoding may take drafts from. They change its speed, never its reply. [] turns them off.
+      # Where causal decoding may take drafts from. They change its speed, and its reply only by rounding. [] turns
+      # them off.
       draft_sources: ["prediction", "context", "canvas"]
 
       # A looser confidence_threshold for a canvas's 12th step and later ones, such as 0.05. Unset: none.
@@ -78,7 +79,7 @@ applications:
       # checkpoint in float16.
       dtype: "auto"
 
-      # Quantises the experts while loading: fp8 fits a 40 GB card, and nvfp4 a 24 GB one. A checkpoint that is
+      # Quantises the experts while loading: fp8 fits a 32 GB card, and nvfp4 a 24 GB one. A checkpoint that is
       # quantised already needs no setting.
       quantization: null
 
@@ -89,7 +90,7 @@ applications:
       # Spread each replica's layers over this many cards of one node.
       gpus_per_replica: 1
 
-      # The most requests in one step of a replica.
+      # The most requests in one step of a replica. Each choice or prompt of a request counts as one.
       max_batch_size: 8
 
       # The most prompt tokens in one step, shared evenly between prompts; half as many while other requests are
@@ -100,7 +101,7 @@ applications:
       # the GPU has free, or a quarter of the host's free memory.
       kv_cache_gb: null
 
-      # The most GiB of that for the prefix cache; 0 turns it off. Unset: whatever running requests leave.
+      # The most GiB of the KV cache for the prefix cache; 0 turns it off. Unset: whatever running requests leave.
       prefix_cache_gb: null
 
       # auto takes Triton's kernels on a GPU, and warns and falls back if one fails its self-check. triton stops
@@ -116,8 +117,8 @@ applications:
       # The fewest model replicas, until easel scale changes it. With 0 the first request starts one.
       min_replicas: 1
 
-      # The most model replicas, likewise. Unset: as many as the cluster's GPUs hold at start-up, and at least
-      # min_replicas.
+      # The most model replicas, until easel scale changes it. Unset: as many as the cluster's GPUs hold at start-
+      # up, and at least min_replicas.
       max_replicas: null
 
       # The fewest ingress replicas.
@@ -135,7 +136,8 @@ applications:
       # How long streams may go on when their replica is being removed, or easel serve is stopping.
       drain_timeout_s: 600
 
-      # The most requests that each ingress replica keeps waiting for a model replica. More get 429.
+      # The most requests that each ingress replica keeps waiting for a model replica. More get 429, or 529 in
+      # Messages.
       max_queued_requests: 128
 
       # How long a request waits for a model replica, at first or after losing one.

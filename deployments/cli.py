@@ -21,7 +21,7 @@ app.pretty_exceptions_enable = False
 _PASS_THROUGH = {"allow_extra_args": True, "ignore_unknown_options": True, "help_option_names": []}
 _LAUNCH_VARIABLES = ("EASEL_HOST", "EASEL_PORT")
 Device = Annotated[str | None, typer.Option(help="auto, cuda or cpu.")]
-Quantization = Annotated[str | None, typer.Option(help="fp8 for a 40 or 48 GB card, nvfp4 for 24 GB.")]
+Quantization = Annotated[str | None, typer.Option(help="fp8 for a card of 32 GB or more, nvfp4 for 24 GB.")]
 OtherSettings = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any other setting.")]
 
 

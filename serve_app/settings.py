@@ -76,7 +76,8 @@ class Settings(BaseModel):
     """How a request is decoded unless it chooses. Unset: `diffusion`, but `causal` for a request that has a
     `prediction` or scores its prompt."""
     draft_sources: Annotated[list[DraftName], BeforeValidator(_listed)] = list(DRAFT_SOURCES)
-    """Where causal decoding may take drafts from. They change its speed, never its reply. `[]` turns them off."""
+    """Where causal decoding may take drafts from. They change its speed, and its reply only by rounding. `[]` turns
+    them off."""
     late_confidence_threshold: float | None = Field(None, ge=0, le=100)
     """A looser `confidence_threshold` for a canvas's 12th step and later ones, such as 0.05. Unset: none."""
     on_incomplete: Annotated[OnIncomplete, BeforeValidator(_lower_case)] = "finish"
@@ -89,7 +90,7 @@ class Settings(BaseModel):
     """The precision of the weights that are not quantised. `auto` is the checkpoint's, but bfloat16 for a 4-bit
     checkpoint in float16."""
     quantization: Annotated[Literal["fp8", "nvfp4"] | None, BeforeValidator(_lower_case)] = None
-    """Quantises the experts while loading: `fp8` fits a 40 GB card, and `nvfp4` a 24 GB one. A checkpoint that is
+    """Quantises the experts while loading: `fp8` fits a 32 GB card, and `nvfp4` a 24 GB one. A checkpoint that is
     quantised already needs no setting."""
     image_convention: Literal["google", "transformers"] = "google"
     """`google` shows images as Google's own code does: between blank lines, with their tokens seeing each other in
@@ -97,7 +98,7 @@ class Settings(BaseModel):
     gpus_per_replica: int = Field(1, ge=1)
     """Spread each replica's layers over this many cards of one node."""
     max_batch_size: int = Field(8, ge=1)
-    """The most requests in one step of a replica."""
+    """The most requests in one step of a replica. Each choice or prompt of a request counts as one."""
     prefill_chunk: int = Field(2048, ge=16)
     """The most prompt tokens in one step, shared evenly between prompts; half as many while other
     requests are streaming."""
@@ -105,7 +106,7 @@ class Settings(BaseModel):
     """GiB for a replica's keys and values, the prefix cache included. They are allocated at start-up. Unset:
     what the GPU has free, or a quarter of the host's free memory."""
     prefix_cache_gb: float | None = Field(None, ge=0)
-    """The most GiB of that for the prefix cache; 0 turns it off. Unset: whatever running requests leave."""
+    """The most GiB of the KV cache for the prefix cache; 0 turns it off. Unset: whatever running requests leave."""
     kernels: Literal["auto", "triton", "torch"] = "auto"
     """`auto` takes Triton's kernels on a GPU, and warns and falls back if one fails its self-check. `triton` stops
     start-up instead. `torch` does without them."""
@@ -117,8 +118,8 @@ class Settings(BaseModel):
     min_replicas: int = Field(1, ge=0, le=1000)
     """The fewest model replicas, until `easel scale` changes it. With 0 the first request starts one."""
     max_replicas: int | None = Field(None, ge=1, le=1000)
-    """The most model replicas, likewise. Unset: as many as the cluster's GPUs hold at start-up, and at least
-    `min_replicas`."""
+    """The most model replicas, until `easel scale` changes it. Unset: as many as the cluster's GPUs hold at start-up,
+    and at least `min_replicas`."""
     min_ingress_replicas: int = Field(1, ge=1)
     """The fewest ingress replicas."""
     max_ingress_replicas: int = Field(4, ge=1)
@@ -130,7 +131,8 @@ class Settings(BaseModel):
     drain_timeout_s: float = Field(600, gt=0)
     """How long streams may go on when their replica is being removed, or `easel serve` is stopping."""
     max_queued_requests: int = Field(128, ge=1)
-    """The most requests that each ingress replica keeps waiting for a model replica. More get 429."""
+    """The most requests that each ingress replica keeps waiting for a model replica. More get 429, or 529 in
+    Messages."""
     replica_wait_s: float = Field(900, gt=0)
     """How long a request waits for a model replica, at first or after losing one."""
     max_resumes: int = Field(2, ge=0)

@@ -36,6 +36,7 @@ def isolated_environment() -> Iterator[dict[str, str]]:
             "RAY_TMPDIR": home,  # so that it does not join a cluster that is already running
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # which makes the node's address 127.0.0.1
+            "RAY_worker_niceness": "0",  # By default any other busy process starves Ray's workers.
             "HF_HUB_OFFLINE": "1",
             "PYTHONUNBUFFERED": "1",
         }

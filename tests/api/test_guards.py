@@ -58,7 +58,7 @@ def test_keys_share_neither_stored_responses_nor_prefixes(start):
         (BODY.encode(), {"content-type": "Application/JSON; charset=ISO-8859-1"}),
         (BODY.encode("latin-1"), {"content-type": "application/json; charset=ISO-8859-1"}),
         (BODY.encode(), {}),
-        (gzip.compress(BODY.encode()), JSON | {"content-encoding": "gzip"}),
+        (gzip.compress(BODY.encode(), mtime=0), JSON | {"content-encoding": "gzip"}),
     ],
 )
 def test_bodies_as_people_send_them(server, content, headers):

@@ -240,7 +240,8 @@ def test_a_reload_keeps_the_conversation_the_settings_and_the_adapter(visit, pla
     page.get_by_label("Seed").fill("7")
     paste = """data => {
         const clipboardData = new DataTransfer();
-        clipboardData.items.add(new File([Uint8Array.from(atob(data), c => c.charCodeAt())], "a.png", {type: "image/png"}));
+        const bytes = Uint8Array.from(atob(data), c => c.charCodeAt());
+        clipboardData.items.add(new File([bytes], "a.png", {type: "image/png"}));
         document.activeElement.dispatchEvent(new ClipboardEvent("paste", {clipboardData}));
     }"""
     page.get_by_label("Message").focus()

@@ -20,6 +20,9 @@ from tests.support.interpreter import DEVICE
 IMAGE = PlacedImage(5, DecodedImage(bytes(range(256)) * 162, 144, 96, token_count=6, digest=b"a"))
 
 
+pytestmark = pytest.mark.slow
+
+
 @pytest.fixture(scope="module")
 def model(tiny_folder):
     return load(Checkpoint(str(tiny_folder)), EngineOptions(DEVICE.type, kernels="triton"))

@@ -24,7 +24,8 @@ def engine_of(llm):
 
 
 def test_importing_the_package_loads_nothing_and_the_api_no_ray():
-    code = "import sys, serve_app; assert not {'torch', 'pydantic'} & set(sys.modules); serve_app.LLM; assert 'ray' not in sys.modules"
+    code = "import sys, serve_app; assert not {'torch', 'pydantic'} & set(sys.modules)"
+    code += "; serve_app.LLM; assert 'ray' not in sys.modules"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
@@ -132,4 +133,5 @@ def test_the_manuals_examples(capsys):
         if code.startswith("from serve_app"):
             exec(code, {})
     printed = capsys.readouterr().out
-    assert (printed.count("Easel") >= 2, "['Oslo', 'Lisbon', 'Cork']" in printed) == (True, True)
+    assert printed.startswith(lessons.GREETING)
+    assert "['Oslo', 'Lisbon', 'Cork']" in printed

@@ -9,7 +9,7 @@ from serve_app.tools.bench import _parser
 from tests.support.manual import DOCS, examples
 
 ELSEWHERE = {
-    "make serve": "test_easel_serve.py runs its command, and .ci/run runs `make test`",
+    "make serve": "tests/cluster/test_command.py runs its command, and .ci/run runs `make test`",
     "export ": "tests/agents",
     "# For a closed network:\nexport": "tests/agents",
     "from agents": "tests/agents",
@@ -17,8 +17,8 @@ ELSEWHERE = {
     "from openai": "test_serve_run.py",
     "from typesafe_sdk": "test_serve_run.py",
     "from serve_app import LLM": "tests/offline",
-    "pip wheel": "test_easel_serve.py",
-    "pip install --no-index": "test_easel_serve.py",
+    "pip wheel": "tests/cluster/test_command.py",
+    "pip install --no-index": "tests/cluster/test_command.py",
     "cat > in.jsonl": "tests/cluster/test_batch.py",
     "import ray": "tests/cluster/test_batch.py",
     "ray get-auth-token": "tests/support/cluster.py",

@@ -27,6 +27,9 @@ PUBLISHED_BYTES = {"fp8": 27.2e9, "nvfp4": 18.8e9, "int4": 17.2e9}
 TWO_LAYERS = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
 
 
+pytestmark = pytest.mark.slow
+
+
 @pytest.fixture(scope="module", params=["fp8", "nvfp4", "int4"])
 def counted(request, tmp_path_factory):
     path = tmp_path_factory.mktemp("dry-run") / "out.json"
