@@ -43,7 +43,7 @@ def answer_chunks(
     )
     arguments = reader, checkpoint, settings, gpus
     results = ray.data.range(count, override_num_blocks=count).map_batches(
-        BatchEngine, fn_constructor_args=arguments, compute=pool, batch_size=None, num_cpus=0, num_gpus=gpus
+        BatchEngine, fn_constructor_args=arguments, compute=pool, batch_size=1, num_cpus=0, num_gpus=gpus
     )
     for batch in results.iter_batches(batch_size=None, prefetch_batches=0):
         yield list(map(json.loads, batch["row"]))
