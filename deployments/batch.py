@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 import tempfile
 import time
 from collections.abc import Iterable, Iterator
@@ -50,20 +51,22 @@ class Summary:
 
 def run_batch(source: Path, target: Path, settings: Settings) -> Summary:
     started, summary = time.monotonic(), Summary()
+    if source.exists() and not source.is_file():  # A pipe would be empty the second time.
+        raise BatchError(f"{source} is not a plain file. Save the requests in one")
     total = sum(1 for _ in read_requests(source))
     if target.exists() and (target.samefile(source) or not target.is_file()):
         raise BatchError(f"{target} is the input, or is not a plain file. Name another for the results")
     named_checkpoint(settings, settings.model or "")  # before Ray starts, so that a mistake costs no wait
     try:
         with ExitStack() as stack:
-            stack.enter_context(_lock_on(target))
+            stack.enter_context(FileLock(_scratch_for(target).with_suffix(".lock"), timeout=0))
             finished = keep_finished(target)
             results = stack.enter_context(target.open("a", encoding="utf-8", newline="\n"))
             pending = sum(1 for _ in _sorted_out(read_requests(source), finished, results, summary))
             if pending:
                 lines = (line for line in read_requests(source) if not line.problem and line.custom_id not in finished)
                 with tqdm(total=total, initial=total - pending, unit="row", mininterval=1, smoothing=0) as bar:
-                    for rows in _answers(lines, pending, settings, stack):
+                    for rows in _answers(lines, pending, settings, _scratch_for(target), stack):
                         _write(rows, results, summary)
                         bar.update(len(rows))
     except Timeout:
@@ -76,9 +79,10 @@ def run_batch(source: Path, target: Path, settings: Settings) -> Summary:
     return summary
 
 
-def _lock_on(target: Path) -> FileLock:
+def _scratch_for(target: Path) -> Path:
+    """The same for each run that writes `target`, so that one clears up after another that was killed."""
     name = hashlib.sha256(bytes(target.resolve())).hexdigest()[:16]
-    return FileLock(Path(tempfile.gettempdir(), f"easel-batch-{name}.lock"), timeout=0)
+    return Path(tempfile.gettempdir(), f"easel-batch-{name}")
 
 
 def _sorted_out(lines: Iterable[Line], finished: set[str | int], results: TextIO, summary: Summary) -> Iterator[Line]:
@@ -92,14 +96,19 @@ def _sorted_out(lines: Iterable[Line], finished: set[str | int], results: TextIO
             yield line
 
 
-def _answers(lines: Iterator[Line], count: int, settings: Settings, stack: ExitStack) -> Iterator[list[JsonObject]]:
+def _answers(
+    lines: Iterator[Line], count: int, settings: Settings, folder: Path, stack: ExitStack
+) -> Iterator[list[JsonObject]]:
     stack.callback(ray.shutdown)
     connect("easel batch")
     checkpoint, settings = choose(settings)
     engines, gpus = _engines(settings, checkpoint)
     # Small chunks for a small file, so that every engine gets its part.
     size = min(max(count // (4 * engines * chunks_in_flight(settings)), 1), _LARGEST_CHUNK)
-    folder, chunks = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="easel-batch-"))), 0
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(mode=0o700)
+    stack.callback(shutil.rmtree, folder)
+    chunks = 0
     while chunk := list(islice(lines, size)):
         (folder / str(chunks)).write_text("\n".join(json.dumps(vars(line)) for line in chunk), "ascii")
         chunks += 1
@@ -111,7 +120,7 @@ def _engines(settings: Settings, checkpoint: Checkpoint) -> tuple[int, int]:
     """How many, and the GPUs of each."""
     if not (gpus := gpus_for_replica(settings, checkpoint, ray.cluster_resources().get("GPU", 0))):
         return settings.max_replicas or 1, 0
-    if not (room := replicas_that_fit(ray_internals.free_gpus_by_node(), [], gpus)):
+    if not (room := replicas_that_fit(ray_internals.free_gpus_by_node(), gpus)):
         raise BatchError(f"an engine needs {gpus} free GPUs on one node, and none has them. Or pass --device cpu")
     return min(room, settings.max_replicas or room), gpus
 

@@ -43,7 +43,15 @@ def answer_chunks(
     )
     arguments = reader, checkpoint, settings, gpus
     results = ray.data.range(count, override_num_blocks=count).map_batches(
-        BatchEngine, fn_constructor_args=arguments, compute=pool, batch_size=1, num_cpus=0, num_gpus=gpus
+        BatchEngine,
+        fn_constructor_args=arguments,
+        compute=pool,
+        batch_size=1,
+        num_cpus=0,
+        num_gpus=gpus,
+        # By default a row that kills its process would load the weights again without end.
+        max_restarts=0,
+        max_task_retries=0,
     )
     for batch in results.iter_batches(batch_size=None, prefetch_batches=0):
         yield list(map(json.loads, batch["row"]))
@@ -69,10 +77,10 @@ class BatchEngine:
             raise StartupError(f"{FAILURE_MARK}{error}") from None
 
     def __call__(self, batch: dict[str, Any]) -> dict[str, list[str]]:
+        if self._app.failure:  # The chunks that it was running have gone back, with an error for each unfinished row.
+            raise RuntimeError(self._app.failure)
         chunks = ray.get([self._reader.read.remote(int(number)) for number in batch["id"]])
         lines = [Line(**json.loads(each)) for chunk in chunks for each in chunk.splitlines()]
         answers = self._app.ask_all([(line.url, line.body) for line in lines])
-        if self._app.failure:
-            raise RuntimeError(self._app.failure)
         rows = (answered_row(line, **vars(answer)) for line, answer in zip(lines, answers, strict=True))
         return {"row": list(map(json.dumps, rows))}

@@ -144,6 +144,7 @@ def config(markdown: Annotated[bool, typer.Option(help="Print the settings refer
 def _configured(pairs: list[str] | None, **flags: object) -> "Configuration":
     """For a command that starts Ray."""
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    os.environ.setdefault("RAY_ENABLE_AUTO_CONNECT", "0")  # Or a thread of Ray's may start a new cluster as we stop.
     os.environ.setdefault("PYTHONWARNINGS", "ignore::DeprecationWarning")  # Ray's processes warn about Ray.
     from serve_app.configuration import configure
 

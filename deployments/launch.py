@@ -57,6 +57,7 @@ def launch(configuration: Configuration, host: str, port: int, console: Console)
         )
         if ingress:
             drain(ingress, settings.drain_timeout_s)
+            ingress.shutdown()
     finally:
         if deployed:
             withdraw(APPLICATION)

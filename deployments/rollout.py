@@ -2,7 +2,6 @@
 
 import logging
 import secrets
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -45,14 +44,18 @@ def scaling_options(
     key = _limits_key(settings, predecessor)
     initial = limits_under(key, starting).clamp(len(predecessor.replicas))
     room = _room(settings, checkpoint, gpus, predecessor.replicas)
-    surges = room > max(initial, len(predecessor.replicas))
+    has_room = room > max(initial, len(predecessor.replicas))
+    # If stopping them all would not make room either, the old replicas may as well serve until a GPU comes.
+    surges = has_room or (gpus > 0 and not replicas_that_fit(_reclaimable(predecessor.replicas), gpus))
     delays = {"upscale_delay_s": settings.upscale_delay_s, "downscale_delay_s": settings.downscale_delay_s}
     arguments: dict[str, Any] = {"key": key, "starting": list(starting), **delays}
     if predecessor.replicas and predecessor.is_replaced:
-        if surges:
+        if has_room:
             logger.info("Each old replica serves until its replacement is ready.")
             outgoing = [replica.replica_id.unique_id for replica in predecessor.replicas]
             arguments |= {"outgoing": outgoing, "most_beside_outgoing": room - 1}
+        elif surges:
+            logger.warning("No node has %d GPUs for a new replica. The old ones serve until one does.", gpus)
         else:
             logger.warning("There is no room for another replica, so each old one stops before its replacement starts.")
     cloudpickle.register_pickle_by_value(ray_internals)  # With a runtime_env, the controller may lack Easel.
@@ -65,14 +68,8 @@ def scaling_options(
     return config | dict.fromkeys(delays, 0), 100 if surges else 0
 
 
-def replicas_that_fit(free: Mapping[str, float], held: Sequence[tuple[str, int]], gpus: int) -> int:
-    """In the free GPUs and those that the old replicas hold, by node. 0 unless one fits while they all still run."""
-    total = Counter[str]({node: int(count) for node, count in free.items()})
-    if max(total.values(), default=0) < gpus:
-        return 0
-    for node, count in held:
-        total[node] += count
-    return sum(count // gpus for count in total.values())
+def replicas_that_fit(gpus_by_node: Mapping[str, float], gpus: int) -> int:
+    return sum(int(count) // gpus for count in gpus_by_node.values())
 
 
 def _limits_key(settings: Settings, predecessor: Predecessor) -> str:
@@ -83,8 +80,17 @@ def _limits_key(settings: Settings, predecessor: Predecessor) -> str:
 
 
 def _room(settings: Settings, checkpoint: Checkpoint, gpus: int, replicas: Sequence[Any]) -> int:
+    """How many replicas fit once the old ones have gone. 0 unless one fits while they all still run."""
     if gpus:
-        held = [(replica.node_id, replica.replica_metadata.get("reserved_gpus", 0)) for replica in replicas]
-        return replicas_that_fit(ray_internals.free_gpus_by_node(), held, gpus)
+        can_start = replicas_that_fit(ray_internals.free_gpus_by_node(), gpus) > 0
+        return replicas_that_fit(_reclaimable(replicas), gpus) if can_start else 0
     needed = _HOST_MEMORY_FACTOR * checkpoint.footprint().weight_bytes(settings.quantization, settings.dtype)
     return MOST_REPLICAS if psutil.virtual_memory().available >= needed * max(len(replicas), 1) else 0
+
+
+def _reclaimable(replicas: Sequence[Any]) -> dict[str, float]:
+    """Each node's GPUs that are free, or that an old replica holds."""
+    gpus = ray_internals.free_gpus_by_node()
+    for replica in replicas:
+        gpus[replica.node_id] = gpus.get(replica.node_id, 0) + replica.replica_metadata.get("reserved_gpus", 0)
+    return gpus

@@ -17,7 +17,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 LARGE_BYTES = 2**18
 MOST_WAITING_BYTES = 2**28  # of one owner's requests
-_THREADS = min(max((os.cpu_count() or 1) // 2, 1), 4)
+_THREADS = min(max((os.cpu_count() or 1) // 2, 1), 4)  # for one owner
 
 
 @dataclass
@@ -27,10 +27,10 @@ class _Share:
 
 
 class HeavyLane:
-    """An owner queues no more work than there are threads, so that owners take turns."""
+    """An owner queues only so much work, so that owners take turns, and it always leaves a thread for the others."""
 
     def __init__(self) -> None:
-        self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="heavy")
+        self._threads = ThreadPoolExecutor(_THREADS + 1, thread_name_prefix="heavy")
         self._shares: dict[str, _Share] = {}
 
     @contextmanager

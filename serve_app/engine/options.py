@@ -1,6 +1,6 @@
 """How to run the engine. serve_app/settings.py explains each option."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 
 
 @dataclass(frozen=True)
@@ -21,4 +21,4 @@ class EngineOptions:
     @classmethod
     def of(cls, settings: object, device: str) -> "EngineOptions":
         """From the settings of the same names."""
-        return cls(**{field.name: getattr(settings, field.name) for field in fields(cls)} | {"device": device})
+        return replace(cls(**{field.name: getattr(settings, field.name) for field in fields(cls)}), device=device)

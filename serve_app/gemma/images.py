@@ -35,6 +35,14 @@ def decode(data: bytes, settings: dict[str, Any]) -> DecodedImage:
     return DecodedImage(rgb, across * side, down * side, across * down, hashlib.sha256(data).digest())
 
 
+def pixel_count(data: bytes) -> int:
+    """From the header alone. If that is damaged it is 0, and `decode` says so."""
+    try:
+        return math.prod(Image.open(io.BytesIO(_without_notes(data)), formats=_FORMATS).size)
+    except Exception:
+        return 0
+
+
 def token_grid(width: int, height: int, side: int, most_tokens: int) -> tuple[int, int]:
     """The largest grid of about the image's shape.
 

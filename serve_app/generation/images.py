@@ -12,11 +12,12 @@ from serve_app import data_urls, lanes
 from serve_app.blocks import DecodedImage
 from serve_app.conversation import Image
 from serve_app.errors import ContextOverflow, InvalidRequest
-from serve_app.gemma.images import MAX_IMAGE_BYTES, decode
+from serve_app.gemma.images import MAX_IMAGE_BYTES, decode, pixel_count
 from serve_app.generation.fetching import TooLarge, new_client, read_at_most
 
 _CACHE_BYTES = 2**30  # about 550 images
 _HOPELESS_CONTEXTS = 8
+_PIXELS_AS_SLOW_AS_A_BYTE = 16  # of text. A small file can have a great many.
 _MAX_REDIRECTS = 3
 _FETCH_TIMEOUT_S = 20
 _TOO_LARGE = f"An image may have at most {MAX_IMAGE_BYTES // 2**20} MiB."
@@ -45,7 +46,9 @@ class ImageLoader:
     async def _load(self, url: str) -> DecodedImage:
         data = await (lanes.run(_inline, url) if url.startswith("data:") else self._fetch(url))
         digest = await lanes.run(lambda: hashlib.sha256(data).digest())
-        image = self._decoded.get(digest) or await lanes.run(decode, data, self._processor_settings)
+        if (image := self._decoded.get(digest)) is None:
+            lanes.weigh(await lanes.run(pixel_count, data) // _PIXELS_AS_SLOW_AS_A_BYTE)
+            image = await lanes.run(decode, data, self._processor_settings)
         self._decoded_bytes += 0 if self._decoded.pop(digest, None) else len(image.rgb)
         self._decoded[digest] = image
         while self._decoded_bytes > _CACHE_BYTES:

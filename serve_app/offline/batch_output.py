@@ -47,7 +47,8 @@ def keep_finished(path: Path) -> set[str | int]:
 def _succeeded(path: Path, number: int, text: str) -> Any:
     try:
         row = json.loads(text)
-        return row["custom_id"] if not row["error"] and row["response"]["status_code"] == 200 else None
+        custom_id, response = row["custom_id"], row["response"]
+        return custom_id if not row.get("error") and response and response["status_code"] == 200 else None
     except (ValueError, KeyError, TypeError):
         if _ROW_START.startswith(text.rstrip("\0")[: len(_ROW_START)]):  # A power cut can leave zeros.
             return None

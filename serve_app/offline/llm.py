@@ -1,6 +1,8 @@
 """The Python API."""
 
 import json
+import threading
+import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from queue import SimpleQueue
@@ -33,9 +35,12 @@ class LLM:
             raise StartupError(f'torch {torch.__version__} sees no GPU. To run on the CPU, slowly, pass device="cpu"')
         device = chosen.device if chosen.device != "auto" else "cuda" if has_gpu else "cpu"
         self._app: LocalApp | None = LocalApp(checkpoint, chosen, device)
+        # On a thread, since the collector may run on one of those that closing waits for.
+        self._when_dropped = weakref.finalize(self, threading.Thread(target=self._app.close).start)
+        self._when_dropped.atexit = False
 
     @overload
-    def chat(self, messages: str | Messages, **fields: Any) -> Reply: ...  # type: ignore[overload-overlap]
+    def chat(self, messages: str | Messages, **fields: Any) -> Reply: ...
     @overload
     def chat(self, messages: Iterable[str | Messages], **fields: Any) -> list[Reply]: ...
     def chat(self, messages: Any, *, progress: bool = True, **fields: Any) -> Reply | list[Reply]:
@@ -46,12 +51,12 @@ class LLM:
         return self._replies(_CHAT, bodies, fields, is_one, progress)
 
     @overload
-    def generate(self, prompts: str | list[int], **fields: Any) -> Reply: ...  # type: ignore[overload-overlap]
+    def generate(self, prompts: str | list[int], **fields: Any) -> Reply: ...
     @overload
     def generate(self, prompts: Iterable[str | list[int]], **fields: Any) -> list[Reply]: ...
     def generate(self, prompts: Any, *, progress: bool = True, **fields: Any) -> Reply | list[Reply]:
         """Continues a raw prompt, given as text or token ids, or a list of them."""
-        given = prompts if isinstance(prompts, str) else list(prompts)
+        given = prompts if isinstance(prompts, str) else _plain(list(prompts))
         is_one = isinstance(given, str) or (bool(given) and isinstance(given[0], int))
         bodies = [{"prompt": each} for each in ([given] if is_one else given)]
         return self._replies(_COMPLETIONS, bodies, fields, is_one, progress)
@@ -75,6 +80,7 @@ class LLM:
         """Frees the device."""
         app, self._app = self._app, None
         if app:
+            self._when_dropped.detach()
             app.close()
 
     def __enter__(self) -> Self:
@@ -99,6 +105,11 @@ class LLM:
         if self._app is None:
             raise ValueError("This LLM has been closed.")
         return self._app
+
+
+def _plain(prompts: list[Any]) -> list[Any]:
+    """Token ids often come as NumPy's or torch's arrays."""
+    return [each.tolist() if hasattr(each, "tolist") else each for each in prompts]
 
 
 def _conversation(given: Any) -> Any:

@@ -7,7 +7,7 @@ import sys
 import threading
 from collections.abc import AsyncGenerator, Callable, Coroutine, Sequence
 from concurrent.futures import Future
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -29,6 +29,7 @@ from serve_app.store.entries import NoStore
 T = TypeVar("T")
 # Enough to keep the batch full while prompts are prepared. The rest wait as they are, untokenised.
 _BATCHES_IN_FLIGHT = 2
+_WATCH_S = 0.5
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ class LocalApp:
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="easel", daemon=True)
         self._thread.start()
+        self.start(self._watch_engine())
 
     @property
     def failure(self) -> str | None:
@@ -110,9 +112,18 @@ class LocalApp:
         torch.cuda.empty_cache()
         sys.setswitchinterval(self._switch_interval)
 
+    async def _watch_engine(self) -> None:
+        """A step that outlasts `stall_timeout_s` fails its requests."""
+        with suppress(ReplicaLost):
+            while True:
+                self._engine.check_health()
+                await asyncio.sleep(_WATCH_S)
+
     async def _ask(self, path: str, body: JsonObject) -> Answer:
         messages: list[Message] = []
-        await self.post(path, body | {"stream": False, "store": False}, messages.append)
+        await self.post(
+            path, body | {"stream": False} | ({"store": False} if path == "/v1/responses" else {}), messages.append
+        )
         request_id = dict(messages[0]["headers"])[b"request-id"].decode()
         return Answer(messages[0]["status"], request_id, json.loads(b"".join(each["body"] for each in messages[1:])))
 

@@ -60,7 +60,7 @@ class Reply(Choice):
     @classmethod
     def of_response(cls, response: JsonObject) -> "Reply":
         choices = list(map(Choice.of, response["choices"]))
-        costs = {"usage": Usage.of(response["usage"]), "timings": response["timings"]}
+        costs: JsonObject = {"usage": Usage.of(response["usage"]), "timings": response["timings"]}
         return cls(**vars(choices[0]), **costs, choices=choices, response=response)
 
     @property
@@ -97,8 +97,11 @@ class Chunk(Choice):
     @classmethod
     def of_event(cls, event: JsonObject) -> "Chunk":
         (choice,) = event["choices"] or [{"index": 0}]
-        drafts = {"draft": event.get("draft") and Draft(**event["draft"]), "passes": event.get("passes", [])}
-        costs = {"usage": event["usage"] and Usage.of(event["usage"]), "timings": event.get("timings")}
+        drafts: JsonObject = {
+            "draft": event.get("draft") and Draft(**event["draft"]),
+            "passes": event.get("passes", []),
+        }
+        costs: JsonObject = {"usage": event["usage"] and Usage.of(event["usage"]), "timings": event.get("timings")}
         return cls(**vars(Choice.of(choice)), index=choice["index"], **drafts, **costs)
 
 

@@ -69,7 +69,9 @@ export async function* streamChat(body, key, signal) {
 export function asCurl(body, key) {
   const quoted = `'${JSON.stringify(body).replaceAll("'", "'\\''")}'`;
   const authorization = key ? ' -H "Authorization: Bearer $OPENAI_API_KEY"' : "";
-  return `curl ${CHAT} -H 'Content-Type: application/json'${authorization} -d ${quoted}`;
+  const curl = `curl ${CHAT} -H 'Content-Type: application/json'${authorization}`;
+  // Linux limits a program's argument to 128 KiB, and the shell's own printf has no such limit.
+  return new Blob([quoted]).size < 100_000 ? `${curl} -d ${quoted}` : `printf %s ${quoted} | ${curl} -d @-`;
 }
 
 function headersFor(key) {

@@ -8,10 +8,12 @@ const RULE = /^ {0,3}([-*_])( *\1){2,} *$/;
 const QUOTE = /^ {0,3}> ?/;
 const ITEM = /^(\s*)([-*+]|\d{1,9}[.)]) +/;
 const TABLE_RULE = /^(?=.*\|)(?=.*-)[\s|:-]+$/;
-const SPAN = /\\([\\`*_[\]|~#])|(`+)([^`].*?)\2(?!`)|\*\*(?=\S)(.+?\*?)\*\*|(?<![\w*])([*_])(?=[^\s*_])(.*?\S)\5(?![\w*])|!?\[([^\]\n]+)\]\((https?:\/\/[^\s)]+)\)/g;
+const SPAN = /\\([`*_|])|(`+)([^`].*?)\2(?!`)|(?<![\w)\]])\*\*(?=\S)(.*?\S\*?)\*\*(?!\w)|(?<![\w*)\]])([*_])(?=[^\s*_])(.*?\S)\5(?![\w*])|!?\[([^\]\n]+)\]\((https?:\/\/[^\s)]+)\)/g;
+const JSON_START = /^\s*(\{\s*("|\}|$)|\[\s*(["{[]|$)|\[[\d\s,.-]*\]\s*$|".*"\s*$)/;
 const DEEPEST = 20;
 
 export function markdown(text) {
+  if (JSON_START.test(text)) return [element("div", { className: "code text" }, text)];
   return blocks(text.split(/\r?\n/), 0);
 }
 

@@ -1,7 +1,7 @@
 // One reply on the page, built from a stream's chunks.
 
 import { markdown } from "./markdown.js";
-import { element, offerFocus } from "./dom.js";
+import { copyButton, element, offerFocus } from "./dom.js";
 import { Painting } from "./painting.js";
 import { showPasses } from "./passes.js";
 
@@ -11,6 +11,7 @@ export class Reply {
   constructor() {
     this.node = document.querySelector("#reply").content.firstElementChild.cloneNode(true);
     this.painting = new Painting(this.#part(".painting"));
+    copyButton("Copy reply", () => this.message.content, this.#part(".copy"));
   }
 
   /** As it was when it ended, without its drafts. */
@@ -42,6 +43,7 @@ export class Reply {
     if (delta.content) {
       this.message.content += delta.content;
       this.#showAnswer();
+      this.#part(".copy").hidden = false;
     }
     for (const call of delta.tool_calls ?? []) this.#addCall(call);
     if (chunk.timings) this.note(statsOf(chunk.timings) + (finish_reason === "length" ? " · cut by the token limit" : ""));

@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 import pytest
+from PIL import Image
 
 from serve_app import lanes
 from serve_app.api.chat.schema import ChatRequest
@@ -15,7 +16,9 @@ from serve_app.conversation import Conversation, Message, Text, Thought, ToolCal
 from serve_app.errors import ContextOverflow, Overloaded
 from serve_app.gemma.prompt import render
 from serve_app.gemma.vocabulary import Vocabulary
+from serve_app.generation import images
 from serve_app.generation.truncation import Truncation
+from tests.support.images import data_url, encoded
 from tests.support.serving import eventually
 
 HUGE = "word " * 200_000
@@ -125,17 +128,25 @@ def test_a_small_request_passes_large_ones_that_are_stuck(server, monkeypatch):
     assert {each.result().status_code for each in large} == {400}
 
 
-async def test_keys_take_turns_in_the_heavy_lane_and_each_may_queue_only_so_much(monkeypatch):
+async def test_a_key_leaves_the_others_a_thread_of_the_heavy_lane_and_may_queue_only_so_much(monkeypatch):
     monkeypatch.setattr(lanes, "_THREADS", 1)
-    lane, release, order = lanes.HeavyLane(), threading.Event(), []
+    lane, release = lanes.HeavyLane(), threading.Event()
 
     async def request(owner):
         with lane.serving(owner):
             lanes.weigh(lanes.MOST_WAITING_BYTES // 3 + 1)
-            await lanes.run(lambda: release.wait(60) and order.append(owner))
+            return await lanes.run(lambda: release.set() if owner == "b" else release.wait(20))
 
-    tasks = [asyncio.create_task(request(owner)) for owner in "aaaab"]
-    await asyncio.sleep(0)
-    release.set()
-    outcomes = await asyncio.gather(*tasks, return_exceptions=True)
-    assert ("".join(order), type(outcomes[3])) == ("abaa", Overloaded)
+    *waited, refused, _ = await asyncio.gather(*map(request, "aaaab"), return_exceptions=True)
+    assert (waited, type(refused)) == ([True] * 3, Overloaded)
+
+
+def test_a_small_file_of_many_pixels_takes_the_heavy_lane(server, monkeypatch):
+    threads, decode = [], images.decode
+    monkeypatch.setattr(
+        images, "decode", lambda *given: threads.append(threading.current_thread().name) or decode(*given)
+    )
+    for side in (100, 2100):
+        url = data_url(encoded(Image.new("L", (side, side))))
+        server.chat(messages=[{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}])
+    assert [name.startswith("heavy") for name in threads] == [False, True]

@@ -299,3 +299,27 @@ def test_markdown_is_shown_and_its_code_can_be_copied(visit, plain, tmp_path):
     expect(page.get_by_role("button", name="Copied")).to_be_visible()
     assert page.evaluate("navigator.clipboard.readText()") == 'if a:\n    print("**x**")'
     page.screenshot(path=tmp_path / "markdown.png")
+
+
+def test_what_only_looks_like_markdown_stays_as_it_was_written(visit, plain):
+    texts = ["x = 2**3 + (a)**2 + 4**2", r"\[ a \] in \\srv\share", r'{"a": "*b* \\_c_"}', "__init__ and a*b*c"]
+    plain.model.say(*(f"{text}<turn|>" for text in texts))
+    page = visit(plain)
+    for count, text in enumerate(texts, 1):
+        say(page, "Go on")
+        expect(page.locator(".stats", has_text="tokens/s")).to_have_count(count)
+        expect(page.get_by_role("button", name="Send")).to_be_visible()
+        assert page.locator(".answer").last.text_content() == text
+    page.get_by_role("button", name="Copy reply").first.click()
+    expect(page.get_by_role("button", name="Copied")).to_be_visible()
+    assert page.evaluate("navigator.clipboard.readText()") == texts[0]
+
+
+def test_a_large_request_can_be_copied_as_curl(visit, plain):
+    page = visit(plain)
+    page.get_by_label("Message").fill(" " * 140_000 + "It's 100%s")
+    page.get_by_role("button", name="Copy as curl").click()
+    expect(page.get_by_role("button", name="Copied")).to_be_visible()
+    command = page.evaluate("navigator.clipboard.readText()")
+    subprocess.run(["bash"], input=f"{command} -sf --noproxy '*'", text=True, capture_output=True, check=True)
+    assert "It's 100%s" in plain.model.prompt

@@ -60,7 +60,7 @@ def test_only_what_succeeded_is_kept(tmp_path, torn):
 
 
 def test_a_file_that_is_not_a_batchs_result_is_left_alone(tmp_path):
-    for text in (json.dumps(GOOD), "My notes"):
+    for text in (json.dumps(GOOD), "My notes", '{"error": "disk full"}'):
         (tmp_path / "out").write_text(text)
         with pytest.raises(BatchError, match="line 1 is not a batch's result"):
             keep_finished(tmp_path / "out")
@@ -72,6 +72,7 @@ def test_a_file_that_is_not_a_batchs_result_is_left_alone(tmp_path):
     [
         ("absent out", "absent cannot be read"),
         ("in in", "is the input"),
+        (". out", "not a plain file"),
         ("in no/out", "cannot be written"),
         ("in out --model=./no", "not a folder"),
     ],
@@ -83,6 +84,6 @@ def test_a_mistake_is_one_line_before_ray_starts(tmp_path, monkeypatch, argument
     result = CliRunner().invoke(
         app,
         ["batch", "--model=easel-demo", *arguments.split()],
-        env={"PYTHONWARNINGS": None, "RAY_USAGE_STATS_ENABLED": None},
+        env={"PYTHONWARNINGS": None, "RAY_ENABLE_AUTO_CONNECT": None, "RAY_USAGE_STATS_ENABLED": None},
     )
     assert (result.exit_code, cause in result.output, len(result.output.splitlines())) == (1, True, 1)

@@ -63,7 +63,7 @@ def test_raw_prompts_as_text_and_as_tokens(llm):
     one = llm.generate(RAW, temperature=0, max_tokens=99)
     assert (one.text, one.finish_reason) == (lessons.GREETING, "stop")
     assert [each.usage.prompt_tokens for each in llm.generate([[30, 31], RAW])] == [2, one.usage.prompt_tokens]
-    assert llm.generate([30, 31, 32], max_tokens=1).usage.prompt_tokens == 3
+    assert llm.generate(np.array([30, 31, 32]), max_tokens=1).usage.prompt_tokens == 3
 
 
 def test_a_stream_has_drafts_if_asked_and_leaving_it_stops_the_work(llm):
@@ -126,6 +126,18 @@ def test_closing_frees_the_weights_the_cache_and_the_threads():
     eventually(lambda: set(threading.enumerate()) <= before)
     with pytest.raises(ValueError, match="closed"):
         llm.chat("Hello")
+
+
+def test_a_stuck_step_fails_its_request_and_a_dropped_llm_frees_itself(caplog):
+    llm, release = LLM("easel-demo", kv_cache_gb=0.01, stall_timeout_s=0.2), threading.Event()
+    weights = weakref.ref(engine_of(llm).core.model.weights.embedding)
+    engine_of(llm).core.step = lambda: release.wait(60)
+    with pytest.raises(RequestFailed, match="stuck"):
+        llm.chat("Hello")
+    release.set()
+    assert "Ignoring" not in caplog.text
+    del llm
+    eventually(lambda: gc.collect() is None or weights() is None)
 
 
 def test_the_manuals_examples(capsys):

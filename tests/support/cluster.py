@@ -61,7 +61,7 @@ class Cluster(Clients):
     def __init__(self, environment, stack):
         self.port, dashboard, gcs = free_port(), free_port(), free_port()
         super().__init__(f"http://127.0.0.1:{self.port}")
-        self.environment = environment | {"PYTHONPATH": str(ROOT), "RAY_metrics_report_interval_ms": "1000"}
+        self.environment = environment | {"PYTHONPATH": str(ROOT), "RAY_metrics_report_interval_ms": "3000"}
         self.environment["PATH"] = f"{Path(sys.executable).parent}:{environment['PATH']}"
         self.home, self._stack = Path(environment["HOME"]), stack
         (make_token, start_head, _), *_ = recipes("operations.md", "A cluster by `ray start`")
@@ -105,7 +105,7 @@ class Cluster(Clients):
         return eventually(lambda: {self.application(name).get("status")} & {"RUNNING", "DEPLOY_FAILED"}, 240).pop()
 
     def application(self, name="easel"):
-        time.sleep(0.2)  # Callers poll, and an answer costs the dashboard much of a core.
+        time.sleep(0.8)  # Callers poll, and an answer costs the dashboard much of a core.
         return self.dashboard.get("/api/serve/applications/").json()["applications"].get(name, {})
 
     def replicas(self, deployment="Model", state="RUNNING", name="easel"):

@@ -59,7 +59,7 @@ class Traffic:
                 self._check(self._http.post("/chat", json=HELLO | {"stream": stream}), stream)
             except (httpx.HTTPError, KeyError) as error:
                 self.wrong.append(repr(error))
-            time.sleep(0.3)
+            time.sleep(0.6)
 
     def _check(self, response, stream):
         chunks = frames(response.raise_for_status()) if stream else [response.raise_for_status().json()]

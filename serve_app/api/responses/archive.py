@@ -51,12 +51,15 @@ class Archive:
                 message = f"Previous response with id {request.previous_response_id[:100]!r} not found."
                 raise PreviousResponseNotFound(message, "previous_response_id") from None
         known = {item["id"]: item for item in earlier}
-        context = await lanes.run(_validated, earlier) if earlier else []
-        for item in request.input:
-            if isinstance(item, schema.ReferenceItem) and item.id not in known:
-                known |= await self._neighbours(item.id)
-            context += _validated([known[item.id]]) if isinstance(item, schema.ReferenceItem) else [item]
-        return context
+        references = [item.id for item in request.input if isinstance(item, schema.ReferenceItem)]
+        for id in references:
+            if id not in known:
+                known |= await self._neighbours(id)
+        named = {id: known[id] for id in references}
+        stored = await lanes.run(_validated, [*earlier, *named.values()])
+        by_id = dict(zip(named, stored[len(earlier) :], strict=True))
+        own = [by_id[item.id] if isinstance(item, schema.ReferenceItem) else item for item in request.input]
+        return stored[: len(earlier)] + own
 
     async def _neighbours(self, item_id: str) -> dict[str, JsonObject]:
         """The items of the response that holds this one. Later references are likely to name them too."""
