@@ -46,7 +46,7 @@ def scaling_options(
     room = _room(settings, checkpoint, gpus, predecessor.replicas)
     has_room = room > max(initial, len(predecessor.replicas))
     # If stopping them all would not make room either, the old replicas may as well serve until a GPU comes.
-    surges = has_room or (gpus > 0 and not replicas_that_fit(_reclaimable(predecessor.replicas), gpus))
+    surges = has_room or (gpus > 0 and not replicas_that_fit(_reclaimable(predecessor.replicas, gpus), gpus))
     delays = {"upscale_delay_s": settings.upscale_delay_s, "downscale_delay_s": settings.downscale_delay_s}
     arguments: dict[str, Any] = {"key": key, "starting": list(starting), **delays}
     if predecessor.replicas and predecessor.is_replaced:
@@ -83,14 +83,14 @@ def _room(settings: Settings, checkpoint: Checkpoint, gpus: int, replicas: Seque
     """How many replicas fit once the old ones have gone. 0 unless one fits while they all still run."""
     if gpus:
         can_start = replicas_that_fit(ray_internals.free_gpus_by_node(), gpus) > 0
-        return replicas_that_fit(_reclaimable(replicas), gpus) if can_start else 0
+        return replicas_that_fit(_reclaimable(replicas, gpus), gpus) if can_start else 0
     needed = _HOST_MEMORY_FACTOR * checkpoint.footprint().weight_bytes(settings.quantization, settings.dtype)
     return MOST_REPLICAS if psutil.virtual_memory().available >= needed * max(len(replicas), 1) else 0
 
 
-def _reclaimable(replicas: Sequence[Any]) -> dict[str, float]:
-    """Each node's GPUs that are free, or that an old replica holds."""
+def _reclaimable(replicas: Sequence[Any], presumed: int) -> dict[str, float]:
+    """Each node's GPUs that are free, or that an old replica holds. One of an older release does not say how many."""
     gpus = ray_internals.free_gpus_by_node()
     for replica in replicas:
-        gpus[replica.node_id] = gpus.get(replica.node_id, 0) + replica.replica_metadata.get("reserved_gpus", 0)
+        gpus[replica.node_id] = gpus.get(replica.node_id, 0) + replica.replica_metadata.get("reserved_gpus", presumed)
     return gpus

@@ -65,10 +65,10 @@ def test_a_replica_needs_its_gpus_on_one_node():
     assert replicas_that_fit({"a": 1, "b": 1.0, "c": 5}, 2) == 2
 
 
-@pytest.mark.parametrize(("free", "held", "surge"), [(0, 0, 100), (0, 1, 100), (1, 1, 0), (0, 2, 0)])
+@pytest.mark.parametrize(("free", "held", "surge"), [(0, 0, 100), (0, 1, 100), (1, 1, 0), (0, 2, 0), (0, None, 0)])
 def test_old_replicas_stop_first_only_if_that_makes_room(monkeypatch, free, held, surge):
     monkeypatch.setattr(ray_internals, "free_gpus_by_node", lambda: {"a": free})
-    old = SimpleNamespace(node_id="a", replica_metadata={"reserved_gpus": held})
+    old = SimpleNamespace(node_id="a", replica_metadata={} if held is None else {"reserved_gpus": held})
     assert scaling_options(Settings(), Limits(1, 1), None, 2, Predecessor(None, [old]))[1] == surge
 
 
