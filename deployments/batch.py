@@ -32,6 +32,8 @@ from serve_app.settings import Settings
 
 # A chunk costs Ray some milliseconds, and is written only when all its rows are done.
 _LARGEST_CHUNK = 32
+# A CPU's cache takes memory as it fills. Left alone, each engine's finished rows would grow to a quarter of the host's.
+_CPU_PREFIX_CACHE_GB = 0.5
 
 
 @dataclass
@@ -112,8 +114,14 @@ def _answers(
     while chunk := list(islice(lines, size)):
         (folder / str(chunks)).write_text("\n".join(json.dumps(vars(line)) for line in chunk), "ascii")
         chunks += 1
-    settings = settings.model_copy(update={"max_replicas": engines, "api_keys": []})
+    settings = engine_settings(settings, engines, gpus)
     return answer_chunks(folder, chunks, checkpoint, settings, min(engines, chunks), gpus)
+
+
+def engine_settings(settings: Settings, engines: int, gpus: int) -> Settings:
+    if not gpus and settings.kv_cache_gb is None and settings.prefix_cache_gb is None:
+        settings = settings.model_copy(update={"prefix_cache_gb": _CPU_PREFIX_CACHE_GB})
+    return settings.model_copy(update={"max_replicas": engines, "api_keys": []})
 
 
 def _engines(settings: Settings, checkpoint: Checkpoint) -> tuple[int, int]:

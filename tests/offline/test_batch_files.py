@@ -3,9 +3,11 @@ import json
 import pytest
 from typer.testing import CliRunner
 
+from deployments.batch import engine_settings
 from deployments.cli import app
 from serve_app.offline.batch_input import BatchError, Line, read_requests
 from serve_app.offline.batch_output import answered_row, keep_finished, refused_row
+from serve_app.settings import Settings
 
 GOOD = {"custom_id": "é", "method": "POST", "url": "/v1/responses", "body": {"input": "Café\u2028"}}
 
@@ -87,3 +89,11 @@ def test_a_mistake_is_one_line_before_ray_starts(tmp_path, monkeypatch, argument
         env={"PYTHONWARNINGS": None, "RAY_ENABLE_AUTO_CONNECT": None, "RAY_USAGE_STATS_ENABLED": None},
     )
     assert (result.exit_code, cause in result.output, len(result.output.splitlines())) == (1, True, 1)
+
+
+@pytest.mark.parametrize(
+    ("given", "gpus", "bound"),
+    [({}, 0, 0.5), ({}, 1, None), ({"kv_cache_gb": 8}, 0, None), ({"prefix_cache_gb": 0}, 0, 0)],
+)
+def test_finished_rows_do_not_fill_a_hosts_memory_unless_the_user_sizes_the_cache(given, gpus, bound):
+    assert engine_settings(Settings(**given), 1, gpus).prefix_cache_gb == bound
