@@ -1,3 +1,4 @@
+import asyncio
 import io
 import re
 import struct
@@ -174,6 +175,22 @@ def test_only_allowed_hosts_are_fetched_from_and_redirects_cannot_leave_them(sta
             assert "image_hosts" in show(server, url).text
         assert show(start(), f"{allowed}/secret.png").status_code == 400
     assert "secret.png" not in asked
+
+
+def test_a_fetch_gives_up_on_a_fourth_redirect_and_on_a_host_that_is_silent(start, monkeypatch):
+    app = FastAPI()
+
+    @app.get("/{hops}")
+    async def serve(hops: int, wait_s: float = 0):
+        await asyncio.sleep(wait_s)
+        return RedirectResponse(f"/{hops - 1}") if hops else Response(PNG)
+
+    with listening(app) as (url, _):
+        server = start(image_hosts=url.removeprefix("http://"))
+        assert show(server, f"{url}/3").status_code == 200
+        assert "too many redirects" in show(server, f"{url}/4").text
+        monkeypatch.setattr(images, "_FETCH_TIMEOUT_S", 0.05)
+        assert "could not be fetched: TimeoutError" in show(server, f"{url}/0?wait_s=1").text
 
 
 async def test_an_image_that_is_shown_again_takes_no_more_room_among_the_decoded(monkeypatch):
