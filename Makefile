@@ -22,7 +22,7 @@ test-cluster: .venv/installed-dev
 # Runs the engine on its kernels, and compiles each for every supported card. It needs no GPU.
 test-kernels: .venv/installed-dev
 	$(BIN)/pytest -m slow tests/kernels tests/tools
-	TRITON_INTERPRET=0 $(BIN)/pytest tests/compile
+	TRITON_INTERPRET=0 $(BIN)/pytest --numprocesses 2 tests/compile
 
 # The engine on the oldest torch, Triton and transformers that it supports, and without Ray or pydantic.
 test-lowest: .venv-lowest/installed

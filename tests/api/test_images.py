@@ -5,7 +5,7 @@ import struct
 import zlib
 
 import pytest
-from fastapi import FastAPI
+from fastapi import FastAPI, Request
 from PIL import Image, ImageOps
 from starlette.responses import RedirectResponse, Response
 
@@ -181,8 +181,9 @@ def test_a_fetch_gives_up_on_a_fourth_redirect_and_on_a_host_that_is_silent(star
     app = FastAPI()
 
     @app.get("/{hops}")
-    async def serve(hops: int, wait_s: float = 0):
-        await asyncio.sleep(wait_s)
+    async def serve(request: Request, hops: int, silent: bool = False):
+        while silent and not await request.is_disconnected():
+            await asyncio.sleep(0.01)
         return RedirectResponse(f"/{hops - 1}") if hops else Response(PNG)
 
     with listening(app) as (url, _):
@@ -190,7 +191,7 @@ def test_a_fetch_gives_up_on_a_fourth_redirect_and_on_a_host_that_is_silent(star
         assert show(server, f"{url}/3").status_code == 200
         assert "too many redirects" in show(server, f"{url}/4").text
         monkeypatch.setattr(images, "_FETCH_TIMEOUT_S", 0.05)
-        assert "could not be fetched: TimeoutError" in show(server, f"{url}/0?wait_s=1").text
+        assert "could not be fetched: TimeoutError" in show(server, f"{url}/0?silent=1").text
 
 
 async def test_an_image_that_is_shown_again_takes_no_more_room_among_the_decoded(monkeypatch):
