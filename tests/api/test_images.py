@@ -1,4 +1,3 @@
-import asyncio
 import io
 import re
 import struct
@@ -182,8 +181,9 @@ def test_a_fetch_gives_up_on_a_fourth_redirect_and_on_a_host_that_is_silent(star
 
     @app.get("/{hops}")
     async def serve(request: Request, hops: int, silent: bool = False):
-        while silent and not await request.is_disconnected():
-            await asyncio.sleep(0.01)
+        if silent:
+            await request.body()
+            await request.receive()  # It returns when the client has left.
         return RedirectResponse(f"/{hops - 1}") if hops else Response(PNG)
 
     with listening(app) as (url, _):
