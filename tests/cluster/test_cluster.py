@@ -3,6 +3,7 @@
 import json
 import re
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -80,13 +81,22 @@ def test_a_reply_survives_the_death_of_every_replica(cluster):
     assert text_of(undisturbed[0]) == lessons.STORY
 
 
+def cause_rare_events(cluster, seed):
+    story = STORY | {"seed": seed}
+    empty = {"prompt": "<|turn>user\nRepeat: a<turn|>\n<|turn>model\na", "seed": seed}
+    cluster.post("/v1/completions", empty)  # a retry
+    cluster.post("/chat", story | {"response_format": {"type": "json_schema", "schema": {"const": 7}}})  # a repair
+    unfinished = {"type": "json_schema", "schema": {"type": "string", "minLength": 200}}
+    cluster.post("/chat", story | {"response_format": unfinished, "max_tokens": 120})  # an ending
+    cluster.post("/chat", story | {"prediction": {"content": lessons.STORY}, "temperature": 0})  # accepted drafts
+    with ThreadPoolExecutor(1) as pool:  # A request that has every place gives one up: a preemption.
+        crowd = pool.submit(cluster.post, "/chat", story | slowly(20) | {"n": 16, "prompt_cache_key": "one"})
+        while not crowd.done():
+            cluster.chat("Hello", prompt_cache_key="one", max_tokens=1)
+
+
 def test_the_grafana_dashboard_shows_every_metric_and_no_other(cluster):
     cluster.deploy(**TWO)
-    cluster.post("/v1/completions", {"prompt": "<|turn>user\nRepeat: a<turn|>\n<|turn>model\na"})  # an empty answer
-    cluster.post("/chat", STORY | {"response_format": {"type": "json_schema", "schema": {"const": 7}}})  # a repair
-    unfinished = {"type": "json_schema", "schema": {"type": "string", "minLength": 200}}
-    cluster.post("/chat", STORY | {"response_format": unfinished, "max_tokens": 120})  # an ending
-    cluster.post("/chat", STORY | {"prediction": {"content": lessons.STORY}, "temperature": 0})  # accepted drafts
     dashboard = json.loads((ROOT / "docs/deploy/grafana.json").read_text())
     queries = " ".join(target["expr"] for panel in dashboard["panels"] for target in panel["targets"])
 
@@ -94,12 +104,13 @@ def test_the_grafana_dashboard_shows_every_metric_and_no_other(cluster):
         return {re.sub("_(bucket|count|sum|total)$", "", name) for name in names if name.startswith("ray_easel")}
 
     shown = set(re.findall(r"ray_\w+", queries))
-    with ThreadPoolExecutor(1) as pool:  # A request that has every place gives one up: a preemption.
-        crowd = pool.submit(cluster.post, "/chat", STORY | slowly(20) | {"n": 16, "prompt_cache_key": "one"})
-        while not crowd.done():
-            cluster.chat("Hello", prompt_cache_key="one", max_tokens=1)
-    eventually(lambda: shown <= {name for name, _, _ in cluster.metrics()})
-    assert families(shown) == families(name for name, _, _ in cluster.metrics())
+    for seed in range(8):  # A counter appears with its first event, and a round may not cause them all.
+        cause_rare_events(cluster, seed)
+        time.sleep(4)  # Ray exports every three seconds.
+        if shown <= (exported := {name for name, _, _ in cluster.metrics()}):
+            break
+    assert not shown - exported
+    assert families(shown) == families(exported)
     assert total(cluster, "ray_easel_requests_total", protocol="chat", outcome="ok", model="easel-demo") > 0
     assert total(cluster, "ray_easel_finishes_total", reason="end") > 0
     assert total(cluster, "ray_easel_request_seconds_sum") > total(cluster, "ray_easel_first_block_seconds_sum") / 16
