@@ -7,8 +7,10 @@ controller gets it by value with the scaling policy.
 import inspect
 from typing import Any
 
+import psutil
 import ray
 from ray import serve
+from ray._common.utils import get_default_ray_temp_dir
 from ray._private.authentication.authentication_utils import is_token_auth_enabled
 from ray._private.authentication.http_token_authentication import get_auth_headers_if_auth_enabled
 from ray.experimental import internal_kv
@@ -33,6 +35,18 @@ def recall(key: str) -> bytes | None:
 
 def free_gpus_by_node() -> dict[str, float]:
     return {node: free.get("GPU", 0) for node, free in ray._private.state.available_resources_per_node().items()}
+
+
+def clusters_here() -> list[str]:
+    """The addresses of those with a node on this machine. If some are in this shell's Ray folder, only theirs."""
+    found = set()
+    for process in psutil.process_iter(["name", "cmdline"]):
+        if process.info["name"] == "raylet":
+            flags = dict(each.split("=", 1) for each in process.info["cmdline"] or () if "=" in each)
+            if address := flags.get("--gcs-address"):
+                found.add((address, flags.get("--temp_dir")))
+    own = {address for address, folder in found if folder == get_default_ray_temp_dir()}
+    return sorted(own or {address for address, _ in found})
 
 
 def owns_the_cluster() -> bool:

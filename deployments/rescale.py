@@ -6,7 +6,7 @@ import ray
 from ray import serve
 from ray.exceptions import RayError
 
-from deployments.ray_internals import Controller
+from deployments.ray_internals import Controller, clusters_here
 from deployments.rollout import MODEL
 from deployments.scaling import Limits, limits_of, policy_arguments, set_limits
 
@@ -20,7 +20,7 @@ def rescale(least: int | None, most: int | None, name: str | None, address: str 
     if least is not None and most is not None and least > most:
         raise ScalingError("--min is above --max")
     try:
-        ray.init(address or "auto", logging_level=logging.ERROR, log_to_driver=False)
+        ray.init(address or only_cluster(), logging_level=logging.ERROR, log_to_driver=False)
     except (ConnectionError, ValueError, RayError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise ScalingError(f"no Ray cluster can be reached. Run this on one of its nodes. {cause}") from None
@@ -28,6 +28,14 @@ def rescale(least: int | None, most: int | None, name: str | None, address: str 
         return _rescale(least, most, *_find(name))
     finally:
         ray.shutdown()
+
+
+def only_cluster() -> str:
+    """Left to itself, Ray would take any one of several."""
+    first, *others = clusters_here() or ["auto"]
+    if others:
+        raise ScalingError(f"several Ray clusters run here. Choose one with --address: {', '.join([first, *others])}")
+    return first
 
 
 def changed(limits: Limits, least: int | None, most: int | None) -> Limits:

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from deployments import ray_internals, scaling
-from deployments.rescale import changed
+from deployments.rescale import ScalingError, changed, only_cluster
 from deployments.rollout import Predecessor, replicas_that_fit, scaling_options
 from deployments.scaling import MOST_REPLICAS, Limits, ScalingPolicy, set_limits
 from serve_app.settings import Settings
@@ -101,3 +101,18 @@ def test_rays_private_names_are_in_one_module():
     assert [each.name for each in (ROOT / "deployments").glob("*.py") if private.search(each.read_text())] == [
         "ray_internals.py"
     ]
+
+
+def test_scaling_never_guesses_between_clusters(monkeypatch):
+    def run(*nodes):
+        commands = [["raylet", f"--gcs-address={address}", f"--temp_dir={folder}/ray"] for address, folder in nodes]
+        processes = [SimpleNamespace(info={"name": "raylet", "cmdline": each}) for each in (*commands, None)]
+        monkeypatch.setattr("psutil.process_iter", lambda attributes: processes)
+        return only_cluster()
+
+    monkeypatch.setenv("RAY_TMPDIR", "/own")
+    assert run() == "auto"
+    assert run(("a:1", "/other"), ("a:1", "/other")) == "a:1"
+    assert run(("a:1", "/other"), ("b:2", "/own")) == "b:2"
+    with pytest.raises(ScalingError, match=r"--address: a:1, b:2$"):
+        run(("b:2", "/own"), ("a:1", "/own"), ("c:3", "/other"))
