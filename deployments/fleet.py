@@ -71,7 +71,9 @@ class Fleet:
             await asyncio.sleep(POLL_S)
             try:
                 await self.refresh()
-            except Exception:
+            except Exception as error:
+                if "cannot schedule new futures" in str(error):  # This replica is exiting, and has no threads left.
+                    return
                 logger.exception("The model's replicas could not be looked up")
 
     async def refresh(self) -> None:

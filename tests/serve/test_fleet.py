@@ -1,6 +1,8 @@
 """Which checkpoint an ingress serves while replicas come and go, and what tells checkpoints apart."""
 
+import asyncio
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -104,3 +106,12 @@ def test_a_fingerprint_follows_the_files_and_not_the_name_they_are_served_under(
         shutil.rmtree(folder)
         others.append(version_of(overwrite(folder)))
     assert len({each.fingerprint for each in [first, *others]}) == 5
+
+
+async def test_following_ends_quietly_when_the_replica_exits(monkeypatch, caplog):
+    monkeypatch.setattr("deployments.fleet.POLL_S", 0)
+    own = SimpleNamespace(as_read_here=lambda: SimpleNamespace(fingerprint="own"))
+    with ThreadPoolExecutor() as closed:
+        asyncio.get_running_loop().set_default_executor(closed)
+    await asyncio.wait_for(Fleet(None, own, lambda version: None).follow(), 5)
+    assert not caplog.records
