@@ -76,6 +76,8 @@ class KVManager:
         for key in request.branch_keys:
             if start < key[0] <= request.encoded:
                 self.prefixes.add(key, request)
+                if key == request.branch_keys[-1]:
+                    self.prefixes.supersede(request)
         left = [page for table in request.tables for page in table.slide_to(request.encoded)]
         self._release(request, left)
         self.forget_progress(request)
