@@ -83,6 +83,14 @@ applications:
       # quantised already needs no setting.
       quantization: null
 
+      # fp8 also quantises attention and the dense MLP while loading, beside any format of experts. It saves 1.5 GiB
+      # and some of each step's time, and costs some accuracy.
+      dense_quantization: null
+
+      # Whether a GPU conditions each step only on the tokens that are at least e^-10 times as likely as the best.
+      # It saves a product over the whole vocabulary, and is an approximation.
+      sparse_conditioning: false
+
       # google shows images as Google's own code does: between blank lines, with their tokens seeing each other in
       # sliding layers only. transformers has no blank lines, and lets them see each other in every layer.
       image_convention: "google"
@@ -113,6 +121,10 @@ applications:
 
       # Whether to record steps as CUDA graphs, on a replica with one GPU.
       cuda_graphs: true
+
+      # Whether the first start on a GPU takes up to a minute to find the kernels' fastest tiles, for later starts
+      # to use too. With false every start takes the default tiles.
+      tune: true
 
       # The fewest model replicas, until easel scale changes it. With 0 the first request starts one.
       min_replicas: 1

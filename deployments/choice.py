@@ -39,10 +39,11 @@ def default_model(settings: Settings, nodes: Sequence[Node]) -> tuple[Settings, 
     """Google's checkpoint or the demo, and the reason. Another publisher's weights are never chosen unasked."""
     rooms = {node: room.with_a_cache for node in nodes if (room := _room_on(node, settings))}
     allowed = [settings.quantization] if settings.quantization else footprint.QUANTIZATIONS
+    published = footprint.PUBLISHED.with_dense(settings.dense_quantization)
     fits = {
         node: fitting
         for node, room in rooms.items()
-        if (fitting := [each for each in room.fitting(footprint.PUBLISHED, settings.dtype) if each in allowed])
+        if (fitting := [each for each in room.fitting(published, settings.dtype) if each in allowed])
     }
     if any(node.has_weights for node in fits):
         # Ray may place a replica on any of them, so the smallest decides.
@@ -54,7 +55,7 @@ def default_model(settings: Settings, nodes: Sequence[Node]) -> tuple[Settings, 
         obstacle = f"the weights of {PUBLISHED_MODEL} are neither cached nor reachable"
     elif rooms:
         largest = max(rooms.values(), key=lambda room: room.total_bytes)
-        obstacle = f"{PUBLISHED_MODEL} {largest.shortage(footprint.PUBLISHED, allowed[-1], settings.dtype)}"
+        obstacle = f"{PUBLISHED_MODEL} {largest.shortage(published, allowed[-1], settings.dtype)}"
     else:
         obstacle = f"there is no GPU for {PUBLISHED_MODEL}"
     if settings.adapters:
@@ -70,7 +71,10 @@ def require_room(settings: Settings, checkpoint: Checkpoint, nodes: Sequence[Nod
     """Before any weights are downloaded. With no node to judge by, the replica will check for itself."""
     rooms = [room for node in nodes if (room := _room_on(node, settings))]
     largest = max(rooms, key=lambda room: room.total_bytes, default=None)
-    if largest and (shortage := largest.shortage(checkpoint.footprint(), settings.quantization, settings.dtype)):
+    if largest is None:
+        return
+    needed = checkpoint.footprint().with_dense(settings.dense_quantization)
+    if shortage := largest.shortage(needed, settings.quantization, settings.dtype):
         raise checkpoint.repository.error(shortage)
 
 

@@ -14,7 +14,13 @@ from serve_app.settings import Settings
 
 # An ingress that serves another deploy's model takes these from that deploy, and keeps the rest of its own.
 _MODEL_SETTINGS = {"model", "revision", "config_dir", "adapters", "dtype", "quantization", "image_convention"}
-_MODEL_SETTINGS |= {"served_model_name", "model_aliases", "max_context_length"}
+_MODEL_SETTINGS |= {
+    "served_model_name",
+    "model_aliases",
+    "max_context_length",
+    "dense_quantization",
+    "sparse_conditioning",
+}
 _SAMPLES, _SAMPLE_BYTES = 256, 4096
 
 

@@ -84,7 +84,8 @@ def _room(settings: Settings, checkpoint: Checkpoint, gpus: int, replicas: Seque
     if gpus:
         can_start = replicas_that_fit(ray_internals.free_gpus_by_node(), gpus) > 0
         return replicas_that_fit(_reclaimable(replicas, gpus), gpus) if can_start else 0
-    needed = _HOST_MEMORY_FACTOR * checkpoint.footprint().weight_bytes(settings.quantization, settings.dtype)
+    footprint = checkpoint.footprint().with_dense(settings.dense_quantization)
+    needed = _HOST_MEMORY_FACTOR * footprint.weight_bytes(settings.quantization, settings.dtype)
     return MOST_REPLICAS if psutil.virtual_memory().available >= needed * max(len(replicas), 1) else 0
 
 

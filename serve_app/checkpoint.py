@@ -121,7 +121,7 @@ class Checkpoint:
                 vocabulary_size=text["vocab_size"],
                 stop_tokens=tuple(stops) if isinstance(stops, list) else (stops,),
                 pad_token=generation.get("pad_token_id") or 0,
-                parameters=sum(count_parameters(config)),
+                parameters=Footprint(*count_parameters(config)).parameters,
                 max_new_tokens=None if limit == _SHIPPED_MAX_NEW_TOKENS else limit,
             )
         except (KeyError, TypeError) as error:

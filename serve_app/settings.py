@@ -92,6 +92,12 @@ class Settings(BaseModel):
     quantization: Annotated[Literal["fp8", "nvfp4"] | None, BeforeValidator(_lower_case)] = None
     """Quantises the experts while loading: `fp8` fits a 32 GB card, and `nvfp4` a 24 GB one. A checkpoint that is
     quantised already needs no setting."""
+    dense_quantization: Annotated[Literal["fp8"] | None, BeforeValidator(_lower_case)] = None
+    """`fp8` also quantises attention and the dense MLP while loading, beside any format of experts. It saves 1.5 GiB
+    and some of each step's time, and costs some accuracy."""
+    sparse_conditioning: bool = False
+    """Whether a GPU conditions each step only on the tokens that are at least e^-10 times as likely as the best. It
+    saves a product over the whole vocabulary, and is an approximation."""
     image_convention: Literal["google", "transformers"] = "google"
     """`google` shows images as Google's own code does: between blank lines, with their tokens seeing each other in
     sliding layers only. `transformers` has no blank lines, and lets them see each other in every layer."""
@@ -114,6 +120,9 @@ class Settings(BaseModel):
     """Whether to use `torch.compile` for norms and the sampler, where Triton's are not in use. Unset: on a GPU only."""
     cuda_graphs: bool = True
     """Whether to record steps as CUDA graphs, on a replica with one GPU."""
+    tune: bool = True
+    """Whether the first start on a GPU takes up to a minute to find the kernels' fastest tiles, for later starts to
+    use too. With `false` every start takes the default tiles."""
 
     min_replicas: int = Field(1, ge=0, le=1000)
     """The fewest model replicas, until `easel scale` changes it. With 0 the first request starts one."""

@@ -10,7 +10,7 @@ from serve_app.blocks import Block, Job, Sampling
 from serve_app.engine.core import Core
 from serve_app.engine.decoding.costs import MAX_DRAFT, Costs
 from serve_app.engine.decoding.decoder import Progress
-from serve_app.engine.model.step import CanvasInput, StepInput, StepOutput, TokenInput
+from serve_app.engine.model.step import CanvasInput, PendingOutput, StepInput, StepOutput, TokenInput
 from serve_app.engine.sequence import Sequence
 
 _REPEATS = 4
@@ -26,16 +26,28 @@ def measure_costs(core: Core) -> Costs:
     def checking(rows: int) -> float:
         return _least_time(core, lambda: TokenInput(tokens(rows - 1), np.zeros(rows), Sampling()))
 
-    one, few = checking(1), checking(16)
+    two, few = checking(2), checking(16)
     if few > _PATIENCE_S or core.capacity() <= MAX_DRAFT + 2:
-        many, canvas = (max(few, one) * max(rows / 32, 1) for rows in (MAX_DRAFT + 1, 2 * width))
+        many, canvas = (max(few, two) * max(rows / 32, 1) for rows in (MAX_DRAFT + 1, 2 * width))
     else:
         many = checking(MAX_DRAFT + 1)
         canvas = _least_time(
             core, lambda: CanvasInput(np.array(tokens(width)), np.zeros(width), None, 1, 0, Sampling())
         )
-    passes = np.maximum.accumulate([one, few, many]) / one
-    return Costs((1, 16, MAX_DRAFT + 1), tuple(passes.tolist()), max(canvas / one, 1))
+    one = _time_of_a_plain_token(core) if core.runner.is_asynchronous else checking(1)
+    passes = np.maximum.accumulate([one, two, few, many]) / one
+    return Costs((1, 2, 16, MAX_DRAFT + 1), tuple(passes.tolist()), max(canvas / one, 1))
+
+
+def _time_of_a_plain_token(core: Core) -> float:
+    """Such passes overlap, while one that checks a draft waits for the host."""
+    job = Job([0], _REPEATS + 2, Sampling(seed=0), decoding="causal", draft_sources=(), ignore_eos=True)
+    core.add(core.prepare(job, lambda update: None))
+    ends = [time.perf_counter()]
+    while core.busy:
+        core.step()
+        ends.append(time.perf_counter())
+    return float(np.median(np.diff(ends)))
 
 
 def _least_time(core: Core, make_input: Callable[[], StepInput]) -> float:
@@ -51,10 +63,16 @@ def _least_time(core: Core, make_input: Callable[[], StepInput]) -> float:
 
 class _OnePass:
     def __init__(self, next_input: StepInput) -> None:
-        self.tokens, self.next_input = [0], next_input
+        self.next_input = next_input
+
+    def tokens_from(self, start: int) -> list[int]:
+        return []
 
     def start(self) -> Progress:
         return Progress()
+
+    def look_ahead(self, pending: PendingOutput) -> None:
+        return None
 
     def update(self, output: StepOutput) -> Progress:
         return Progress(block=Block([], 1, converged=True, finish="length"))

@@ -1,36 +1,36 @@
-"""The engine without its thread: add jobs, and call `step` until they are done. A step is schedule, run, update."""
+"""The engine without its thread: add jobs, and call `step` until they are done.
+
+A step is schedule, launch, read, update. Where the next pass does not depend on the host, it is launched before this
+one is read, so the device never waits for Python.
+"""
 
 import logging
 import secrets
-import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from serve_app.blocks import Job, Load
-from serve_app.engine.decoding.causal import CausalDecoder
+from serve_app.engine.decoders import Decoders
 from serve_app.engine.decoding.costs import Costs
-from serve_app.engine.decoding.decoder import Decoder, Progress
-from serve_app.engine.decoding.diffusion import DiffusionDecoder
+from serve_app.engine.decoding.decoder import Progress
 from serve_app.engine.decoding.scoring import PromptScorer
-from serve_app.engine.decoding.writer import Writer
 from serve_app.engine.loading.loader import LoadedModel
 from serve_app.engine.model.head import Head
+from serve_app.engine.model.step import StepInput, TokenInput
+from serve_app.engine.results import PassResults
 from serve_app.engine.runner import ModelRunner
 from serve_app.engine.scheduling.output import SchedulerOutput
-from serve_app.engine.scheduling.request import Request
+from serve_app.engine.scheduling.request import Request, awaiting_a_token
 from serve_app.engine.scheduling.scheduler import Scheduler
 from serve_app.engine.sequence import Deliver, Sequence
 from serve_app.errors import ContextOverflow, GenerationFailed, RequestError, Unavailable
-
-if TYPE_CHECKING:
-    from serve_app.engine.decoding.grammar import Grammars
 
 logger = logging.getLogger(__name__)
 
@@ -38,16 +38,29 @@ logger = logging.getLogger(__name__)
 _DEFERRED_WAIT_S = 0.002
 
 
+@dataclass(frozen=True)
+class _Pass:
+    scheduled: SchedulerOutput
+    inputs: Mapping[Request, StepInput]
+    results: PassResults
+    launched_at: float
+
+
 class Core:
-    def __init__(self, model: LoadedModel, scheduler: Scheduler, runner: ModelRunner) -> None:
+    def __init__(
+        self, model: LoadedModel, scheduler: Scheduler, runner: ModelRunner, tuning: dict[str, object] | None = None
+    ) -> None:
         self.model, self.scheduler, self.runner = model, scheduler, runner
+        self.tuning = tuning  # what it found, for `/server_info`
         self.costs = Costs()
+        self.decoders = Decoders(model)
+        self.discarded_steps = 0  # that were launched ahead, and then not needed
         self._sequences: dict[Request, Sequence] = {}
         self._workers = ThreadPoolExecutor(scheduler.limits.batch_size, thread_name_prefix="decoder")
         self._deferred: dict[Future[Progress], Sequence] = {}
         self._batch_size = 0
-        self._grammars: Grammars | None = None
-        self._grammars_lock = threading.Lock()
+        self._ahead: _Pass | None = None  # launched, and not yet read
+        self._last_read = 0.0
 
     @property
     def busy(self) -> bool:
@@ -65,19 +78,6 @@ class Core:
         fitting = self.scheduler.kv.capacity(self.model.denoising.canvas_length, widest_image)
         return min(fitting, self.model.weights.context_length)
 
-    def grammars(self) -> "Grammars":
-        """Building their tokenizer takes seconds, so a server calls this while it warms up."""
-        from serve_app.engine.decoding.grammar import Grammars  # needs llguidance, which the tools do without
-
-        model = self.model
-        assert model.tokenizer_file
-        with self._grammars_lock:
-            if self._grammars is None:
-                self._grammars = Grammars(
-                    model.tokenizer_file, len(model.weights.embedding), model.denoising.stop_tokens
-                )
-        return self._grammars
-
     def prepare(self, job: Job, deliver: Deliver) -> Sequence:
         """Safe on any thread, and slow for a new grammar."""
         if job.adapter is not None and job.adapter not in self.model.weights.adapters:
@@ -88,18 +88,8 @@ class Core:
         seed = secrets.randbits(63) if job.sampling.seed is None else job.sampling.seed
         max_tokens = min(job.max_tokens, capacity - len(job.tokens))
         job = replace(job, max_tokens=max_tokens, sampling=replace(job.sampling, seed=seed))
-        head = Head(self.model.weights)
-        scorer = None if job.prompt_logprobs is None else PromptScorer(job, head)
-        return Sequence(job, self._decoder_for(job, head), deliver, scorer)
-
-    def _decoder_for(self, job: Job, head: Head) -> Decoder:
-        config, vocabulary_size = self.model.denoising.for_job(job), len(self.model.weights.embedding)
-        reply_so_far = job.tokens[len(job.tokens) - job.produced :]
-        matcher = self.grammars().matcher(job.constraint, reply_so_far) if job.constraint else None
-        writer = Writer(job, config, head, matcher)
-        if job.decoding == "causal":
-            return CausalDecoder(job, config, writer, vocabulary_size, self.costs)
-        return DiffusionDecoder(job, config, writer, vocabulary_size)
+        scorer = None if job.prompt_logprobs is None else PromptScorer(job, Head(self.model.weights))
+        return Sequence(job, self.decoders.for_job(job, self.costs), deliver, scorer)
 
     def add(self, sequence: Sequence) -> None:
         self._sequences[sequence.request] = sequence
@@ -109,40 +99,91 @@ class Core:
     def remove(self, sequence: Sequence) -> None:
         self._sequences.pop(sequence.request, None)
         self.scheduler.remove(sequence.request)
+        self._discard_ahead(sequence.request)
 
     def close(self) -> None:
         self._workers.shutdown(wait=False, cancel_futures=True)
 
     @torch.inference_mode()
     def step(self) -> None:
-        """Raises only if the device is beyond use."""
+        """Reads one pass. Raises only if the device is beyond use."""
         self._collect_deferred()
+        current, self._ahead = self._ahead or self._launch_next(), None
+        if current is None:
+            return
+        self._batch_size = len(current.scheduled.requests)
+        if self.runner.is_asynchronous:
+            self._ahead = self._launch_ahead(current)
+        earlier = set(self._deferred)
+        self._update(current)
+        if newly_deferred := self._deferred.keys() - earlier:
+            wait(newly_deferred, _DEFERRED_WAIT_S)
+        self._collect_deferred()
+
+    def _launch_next(self) -> _Pass | None:
         scheduled = self.scheduler.schedule()
-        self._batch_size, started = len(scheduled.requests), time.monotonic()
+        self._batch_size = len(scheduled.requests)
         if not scheduled.requests:
             wait(self._deferred, _DEFERRED_WAIT_S, FIRST_COMPLETED)
-            return
-        for item in scheduled.requests:
-            self._sequences[item.request].mark_scheduled(started)
-        predicting = [item for item in scheduled.requests if item.predict]
-        inputs = {item.request: self._sequences[item.request].decoder.next_input for item in predicting}
+            return None
         try:
-            outputs, prompt_rows = self.runner.run(scheduled, inputs)
+            return self._launch(scheduled, {})
         except Exception as error:
             self._recover(scheduled, error)
-            return
-        self.scheduler.advance(scheduled)
-        for request, hidden in prompt_rows.items():
-            self._score(self._sequences[request], hidden)
-        elapsed, earlier = time.monotonic() - started, set(self._deferred)
-        for item in (item for item in predicting if item.request in self._sequences):
+            return None
+
+    def _launch_ahead(self, current: _Pass) -> _Pass | None:
+        """Only if every request can go on. One that had to sit the pass out would lose more than the wait costs."""
+        if self._deferred or self.scheduler.is_isolating or current.results.prompt_rows:
+            return None
+        steps: dict[Request, StepInput] = {}
+        for request, pending in current.results.pending.items():
+            steps[request] = self._sequences[request].decoder.look_ahead(pending)
+            if steps[request] is None:
+                return None
+        with awaiting_a_token([request for request, step in steps.items() if isinstance(step, TokenInput)]):
+            scheduled = self.scheduler.schedule()
+            with suppress(Exception):  # The same pass comes up again once nothing is running, and is dealt with then.
+                return self._launch(scheduled, steps) if scheduled.requests else None
+        return None
+
+    def _launch(self, scheduled: SchedulerOutput, steps_ahead: Mapping[Request, StepInput]) -> _Pass:
+        now, inputs = time.monotonic(), {}
+        for item in scheduled.requests:
             sequence = self._sequences[item.request]
+            sequence.mark_scheduled(now)
+            if item.predict:
+                inputs[item.request] = steps_ahead.get(item.request) or sequence.decoder.next_input
+        results = self.runner.launch(scheduled, inputs)
+        self.scheduler.advance(scheduled)
+        return _Pass(scheduled, inputs, results, now)
+
+    def _update(self, current: _Pass) -> None:
+        steps_ahead = self._ahead.inputs if self._ahead else {}
+        outputs = current.results.read(followed=steps_ahead)
+        for request, hidden in current.results.prompt_rows.items():
+            self._score(self._sequences[request], hidden)
+        started, self._last_read = max(current.launched_at, self._last_read), time.monotonic()
+        for item in current.scheduled.requests:
+            request = item.request
+            if request not in outputs or request not in self._sequences:
+                continue
+            sequence = self._sequences[request]
             # A prompt's last chunk shares its pass with the first step.
-            step_rows = item.request.lookahead or item.draft + 1
-            sequence.mark_prefilled(started + elapsed * item.encode / (item.encode + step_rows))
-            self._apply(sequence, partial(sequence.decoder.update, outputs[item.request]))
-        wait(self._deferred.keys() - earlier, _DEFERRED_WAIT_S)
-        self._collect_deferred()
+            prompt_share = item.encode / (item.encode + (request.lookahead or item.draft + 1))
+            sequence.mark_prefilled(started + prompt_share * (self._last_read - started))
+            self._apply(sequence, partial(sequence.decoder.update, outputs[request]))
+            if request in steps_ahead and not (request.ready and sequence.decoder.next_input is steps_ahead[request]):
+                self._discard_ahead(request)
+
+    def _discard_ahead(self, request: Request) -> None:
+        """The step has written only past the request's final tokens, where the next pass will write again."""
+        if self._ahead is None:
+            return
+        self.discarded_steps += request in self._ahead.results.pending
+        self._ahead.results.discard(request)
+        if not self._sequences:
+            self._ahead = None
 
     def _score(self, sequence: Sequence, hidden: Tensor) -> None:
         try:

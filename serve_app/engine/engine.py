@@ -74,7 +74,7 @@ class Engine:
         """The rest of a server's warm-up. It takes seconds, and needs packages that the tools do without."""
         model = self.core.model
         try:
-            self.core.grammars()
+            self.core.decoders.grammars()
             if model.vision:
                 model.vision.prepare()
         except Exception as error:

@@ -1,15 +1,18 @@
 """Whole steps as CUDA graphs. Each is recorded for a number of rows, and reads all else from its input buffers."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from serve_app.engine.model.batch import CanvasState, ForwardBatch
+from serve_app.engine.buffers import InputBuffers, PassInput
+from serve_app.engine.layout import BatchSize, Layout
+from serve_app.engine.model.batch import CanvasState
 from serve_app.engine.model.head import SamplerOutput
-from serve_app.engine.packing import BatchSize, Packed, Packer, Span
+from serve_app.engine.packing import Packed
 
 _FEW_TOKENS = (1, 4, 16, 64)  # for causal decoding: a token for each request, and their drafts
 _EXACT_CANVASES = 8  # Up to here a canvas of padding would be a large part of a step.
@@ -18,33 +21,34 @@ _EXACT_CANVASES = 8  # Up to here a canvas of padding would be a large part of a
 @dataclass(frozen=True)
 class PassOutput:
     hidden: Tensor  # [rows, hidden]
-    sampled: SamplerOutput | None  # if there were canvases
+    sampled: SamplerOutput | None = None  # if there were canvases
+    drawn: Tensor | None = None  # [2, draws], as `CausalSampler.draw` gives it
 
 
 Step = Callable[[], PassOutput]
 Recorder = Callable[[Step], Step]  # Its result replays the step, and returns the same tensors every time.
+Output = TypeVar("Output")
 
 
 def cuda_graph_recorder() -> Recorder:
     pool = torch.cuda.graph_pool_handle()  # Outputs are copied before the next replay, so graphs can share memory.
-    stream = torch.cuda.Stream()
+    return partial(record_graph, stream=torch.cuda.Stream(), pool=pool)
 
-    def record(step: Step) -> Step:
-        graph = torch.cuda.CUDAGraph()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            step()  # Compiling must be over before recording starts.
-        # By default a CUDA call on any other thread, such as a health probe's, would spoil the recording.
-        with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
-            output = step()
 
-        def replay() -> PassOutput:
-            graph.replay()
-            return output
+def record_graph(work: Callable[[], Output], stream: torch.cuda.Stream, pool: Any = None) -> Callable[[], Output]:
+    graph = torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        work()  # Compiling must be over before recording starts.
+    # By default a CUDA call on any other thread, such as a health probe's, would spoil the recording.
+    with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
+        output = work()
 
-        return replay
+    def replay() -> Output:
+        graph.replay()
+        return output
 
-    return record
+    return replay
 
 
 def graph_sizes(canvas_length: int, max_batch_size: int) -> list[BatchSize]:
@@ -66,51 +70,51 @@ def _ladder(top: int, next_rung: Callable[[int], int]) -> list[int]:
 class Graphs:
     def __init__(
         self,
-        sizes: Sequence[BatchSize],
-        forward: Callable[[ForwardBatch], PassOutput],
-        packer: Packer,
-        blank: CanvasState,  # as many rows as the largest size has on canvases
-        max_page_ids: int,
+        blanks: Sequence[Packed],  # a batch of padding for each size
+        buffers: InputBuffers,
+        masks: Tensor,  # as many as a graph may have draws
+        forward: Callable[[InputBuffers, Layout], PassOutput],
+        draw: Callable[[Tensor, InputBuffers, Layout, int, Tensor], Tensor],
         record: Recorder,
     ) -> None:
-        self.sizes = sizes
-        self._forward, self._packer, self._state = forward, packer, blank
-        empty = {size: packer.pack([], size) for size in sizes}
-        self._words = blank.kept_tokens.new_zeros(max(len(each.words) for each in empty.values()) + max_page_ids)
-        self._hidden = blank.conditioning.new_empty(max(size.rows for size in sizes), blank.conditioning.shape[1])
+        self.sizes = [blank.layout.size for blank in blanks]
+        self.buffers = buffers
+        self._masks, self._forward, self._draw = masks, forward, draw
+        like = buffers.state.conditioning
+        self._hidden = like.new_empty(max(size.rows for size in self.sizes), like.shape[1])
         self._replays: dict[BatchSize, Step] = {}
-        for size in sorted(sizes, key=lambda size: size.rows, reverse=True):  # The smaller reuse the largest's memory.
-            self._upload(empty[size])
-            self._replays[size] = record(partial(self._run, size, empty[size]))
+        # The smaller reuse the largest's memory.
+        for blank in sorted(blanks, key=lambda blank: blank.layout.size.rows, reverse=True):
+            buffers.fill(PassInput(blank))
+            self._replays[blank.layout.size] = record(partial(self._run, blank.layout))
 
-    def size_for(self, spans: Sequence[Span]) -> BatchSize | None:
-        needed = BatchSize.of(spans)
-        return next(
-            (size for size in self.sizes if size.canvas >= needed.canvas and size.causal >= needed.causal), None
-        )
+    def size_for(self, needed: BatchSize) -> BatchSize | None:
+        fitting = (size for size in self.sizes if size.canvas >= needed.canvas and size.causal >= needed.causal)
+        return next(fitting, None)
 
-    def replay(self, size: BatchSize, packed: Packed, states: Sequence[CanvasState]) -> PassOutput:
-        self._upload(packed)
-        if states:
-            rows = sum(len(state.kept_tokens) for state in states)
-            torch.cat([state.kept_tokens for state in states], out=self._state.kept_tokens[:rows])
-            torch.cat([state.conditioning for state in states], out=self._state.conditioning[:rows])
+    def replay(self, given: PassInput) -> PassOutput:
+        """The summary and the drawn tokens last only until the next replay."""
+        size = given.packed.layout.size
+        self.buffers.fill(given)
+        if given.masks is not None and self._has_draw(size):
+            self._masks[: len(given.masks)] = given.masks
         output = self._replays[size]()
-        # Decoders keep these, and the next replay would overwrite them.
-        if output.sampled is None:
-            return PassOutput(output.hidden.clone(), None)
-        state = CanvasState(output.sampled.state.kept_tokens.clone(), output.sampled.state.conditioning.clone())
-        return PassOutput(output.hidden.clone(), SamplerOutput(output.sampled.summary, state))
+        sampled = output.sampled and replace(output.sampled, state=output.sampled.state.clone())
+        return PassOutput(output.hidden.clone(), sampled, output.drawn)
 
-    def _upload(self, packed: Packed) -> None:
-        self._words[: len(packed.words)].copy_(torch.from_numpy(packed.words), non_blocking=True)
+    def _has_draw(self, size: BatchSize) -> bool:
+        """A graph must draw from every causal row. In a larger pass most are blocks and prompts, which need none."""
+        return not size.canvas and size.causal <= len(self._masks)
 
-    def _run(self, size: BatchSize, layout: Packed) -> PassOutput:
+    def _run(self, layout: Layout) -> PassOutput:
         """The large outputs go to buffers that all the graphs share. Each would otherwise keep its own for ever."""
-        state = CanvasState(self._state.kept_tokens[: size.canvas], self._state.conditioning[: size.canvas])
-        output = self._forward(self._packer.unpack(self._words, layout, state))
-        hidden, sampled = self._hidden[: size.rows].copy_(output.hidden), output.sampled
-        if sampled is None:
-            return PassOutput(hidden, None)
-        next_state = CanvasState(sampled.state.kept_tokens, state.conditioning.copy_(sampled.state.conditioning))
-        return PassOutput(hidden, SamplerOutput(sampled.summary, next_state))
+        size = layout.size
+        output = self._forward(self.buffers, layout)
+        hidden = self._hidden[: size.rows].copy_(output.hidden)
+        if self._has_draw(size):
+            return PassOutput(hidden, drawn=self._draw(hidden, self.buffers, layout, size.causal, self._masks))
+        if output.sampled is None:
+            return PassOutput(hidden)
+        state = output.sampled.state
+        conditioning = self.buffers.state.conditioning[: size.canvas].copy_(state.conditioning)
+        return PassOutput(hidden, SamplerOutput(output.sampled.summary, CanvasState(state.kept_tokens, conditioning)))

@@ -8,6 +8,8 @@ class EngineOptions:
     device: str = "cpu"
     dtype: str = "auto"
     quantization: str | None = None
+    dense_quantization: str | None = None
+    sparse_conditioning: bool = False
     gpus_per_replica: int = 1
     max_batch_size: int = 8
     prefill_chunk: int = 2048
@@ -16,6 +18,7 @@ class EngineOptions:
     kernels: str = "auto"
     compile: bool | None = None
     cuda_graphs: bool = True
+    tune: bool = True
     image_convention: str = "google"
 
     @classmethod

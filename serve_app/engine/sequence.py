@@ -45,7 +45,7 @@ class Sequence:
         request = self.request
         request.ready = progress.deferred is None
         if request.ready:
-            request.tokens.extend(self.decoder.tokens[len(request.tokens) :])
+            request.tokens.extend(self.decoder.tokens_from(len(request.tokens)))
             step = self.decoder.next_input
             request.lookahead = len(step) if isinstance(step, CanvasInput) else 0
             request.draft_length = len(step.draft) if isinstance(step, TokenInput) else 0

@@ -11,7 +11,6 @@ from serve_app.blocks import Job, Sampling, Update
 from serve_app.engine.core import Core
 from serve_app.engine.graphs import Recorder, cuda_graph_recorder
 from serve_app.engine.kernels.backends import Backends
-from serve_app.engine.kernels.choice import choose_backends
 from serve_app.engine.loading.loader import LoadedModel
 from serve_app.engine.loading.placement import cache_pages, keep_freed_memory, working_bytes
 from serve_app.engine.model.kv_cache import KVCache, PageLayout
@@ -22,6 +21,7 @@ from serve_app.engine.runner import ModelRunner
 from serve_app.engine.scheduling.kv_manager import KVManager
 from serve_app.engine.scheduling.limits import Limits
 from serve_app.engine.scheduling.scheduler import Scheduler
+from serve_app.engine.tuning.start import tuned_backends
 from serve_app.errors import RequestError, StartupError, describe
 from serve_app.model_files.footprint import GIB
 from serve_app.versions import versions_of
@@ -34,13 +34,13 @@ def build_core(model: LoadedModel, options: EngineOptions, backends: Backends | 
     weights, width = model.weights, model.denoising.canvas_length
     if weights.device.type == "cpu":
         keep_freed_memory()
-    backends = backends or choose_backends(workload_of(weights, width), options.kernels, options.compile)
+    backends, tuning = (backends, None) if backends else tuned_backends(workload_of(weights, width), options)
     layout = PageLayout.of(weights)
     cache = KVCache(weights, layout, cache_pages(layout, options.kv_cache_gb, working_bytes(options, width)))
     runner = ModelRunner(weights, model.vision, backends, cache, width, options)
     for_prefixes = cache.pages if options.prefix_cache_gb is None else options.prefix_cache_gb * GIB / layout.page_bytes
     kv = KVManager(runner.groups, cache.pages, int(for_prefixes))
-    return Core(model, Scheduler(Limits(options.max_batch_size, options.prefill_chunk), kv), runner)
+    return Core(model, Scheduler(Limits(options.max_batch_size, options.prefill_chunk), kv), runner, tuning)
 
 
 @torch.inference_mode()
@@ -95,4 +95,5 @@ def describe_engine(core: Core) -> dict[str, Any]:
         "activations": str(weights.dtype).removeprefix("torch."),
         "cache": {"bytes": core.load.budget_bytes, "pages": runner.cache.pages, "max_tokens": core.capacity()},
         "backends": runner.backends.names | {"graphs": len(runner.graphs.sizes) if runner.graphs else 0},
+        "tuning": core.tuning,
     }

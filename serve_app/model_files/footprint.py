@@ -18,21 +18,31 @@ _USEFUL_CACHE_BYTES = GIB  # A request of 32,000 tokens needs nearly this.
 class Footprint:
     expert_parameters: int
     other_parameters: int
+    dense_parameters: int  # those of the others that are in the layers' attention and dense MLP
     dtype: str = "bfloat16"
     expert_format: str = "plain"
     stored_bytes: int | None = None  # of a quantised checkpoint, which may have quantised more than its experts
+    dense_quantization: str | None = None
+
+    @property
+    def parameters(self) -> int:
+        return self.expert_parameters + self.other_parameters
+
+    def with_dense(self, quantization: str | None) -> "Footprint":
+        return replace(self, dense_quantization=quantization)
 
     def weight_bytes(self, quantization: str | None = None, dtype: str = "auto") -> int:
         plain = _ITEM_BYTES.get(self.dtype if dtype == "auto" else dtype, 2)
         stored = _BYTES.get(self.expert_format, plain)
         others = self.other_parameters * plain
+        others -= int(self.dense_parameters * (plain - _BYTES.get(self.dense_quantization or "", plain)))
         if self.stored_bytes is not None:
             others = min(others, max(self.stored_bytes - int(self.expert_parameters * stored), 0))
         return int(self.expert_parameters * min(stored, _BYTES.get(quantization or "", plain))) + others
 
 
 # google/diffusiongemma-26B-A4B-it, so that choosing a default needs no network
-PUBLISHED = Footprint(22_837_985_280, 2_984_077_312)
+PUBLISHED = Footprint(22_837_985_280, 2_984_077_312, 1_645_445_120)
 
 
 @dataclass(frozen=True)
@@ -76,8 +86,8 @@ class Room:
         return f"Even with quantization: nvfp4 the weights take {smallest:.1f} GiB, so {more}"
 
 
-def count_parameters(config: dict[str, Any]) -> tuple[int, int]:
-    """The experts', and the other matrices'."""
+def count_parameters(config: dict[str, Any]) -> tuple[int, int, int]:
+    """As the first fields of a `Footprint`."""
     text, vision = config["text_config"], config.get("vision_config") or {}
     hidden, layers, heads = text["hidden_size"], text["num_hidden_layers"], text["num_attention_heads"]
     full_layers = (text.get("layer_types") or []).count("full_attention")
@@ -85,9 +95,11 @@ def count_parameters(config: dict[str, Any]) -> tuple[int, int]:
     full_head_dim = text.get("global_head_dim", 2 * text["head_dim"])
     full = (2 * heads + (text.get("num_global_key_value_heads") or 1)) * full_head_dim
     attention = (layers - full_layers) * sliding + full_layers * full
-    dense = 3 * text["intermediate_size"] * (layers + 1) + layers * text["num_experts"]
+    mlp = 3 * text["intermediate_size"]
+    dense = attention + layers * mlp
+    conditioning_and_routers = mlp + layers * text["num_experts"]
     width = vision.get("hidden_size", 0)
     tower = vision.get("num_hidden_layers", 0) * (4 * width + 3 * vision.get("intermediate_size", 0))
     tower += 2 * vision.get("position_embedding_size", 0) + hidden
     experts = layers * text["num_experts"] * 3 * hidden * text["moe_intermediate_size"]
-    return experts, hidden * (text["vocab_size"] + attention + dense) + width * tower
+    return experts, hidden * (text["vocab_size"] + dense + conditioning_and_routers) + width * tower, hidden * dense

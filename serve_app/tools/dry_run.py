@@ -8,6 +8,7 @@ from serve_app.engine.core import Core
 from serve_app.engine.kernels.backends import Backends
 from serve_app.engine.kernels.choice import candidates
 from serve_app.engine.kernels.target import Target
+from serve_app.engine.kernels.tiles import TileTable
 from serve_app.engine.loading.loader import LoadedModel
 from serve_app.engine.model.workload import workload_of
 from serve_app.engine.options import EngineOptions
@@ -27,11 +28,14 @@ class DryRun:
         self.tracer = Tracer()
         options = replace(options, kv_cache_gb=options.kv_cache_gb or 40)
         # Without values there is nothing for a self-check to compare, so each operation gets its first candidate.
-        found = candidates(workload_of(model.weights, shapes.CANVAS), target, options.kernels, compile=False)
+        found = candidates(
+            workload_of(model.weights, shapes.CANVAS), replace(options, compile=False), TileTable(target)
+        )
         backends = Backends(**{operation: each[0].build() for operation, each in found.items() if each})
         self.core: Core = build_core(model, options, backends)
         with self.tracer.tracing() as self.warm_up:
             warm_up(self.core, options, lambda: self.tracer.record)
+        self.core.runner.is_asynchronous = False  # so that each step launches the very pass that it reads
 
     def step(self) -> Trace:
         with self.tracer.tracing() as trace:

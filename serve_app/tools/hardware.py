@@ -49,7 +49,7 @@ def floor_ms(weights: Weights, limits: Limits, batch: int, width: int, context: 
         keys = min(context, shape.window or context) + width
         size += sum(each.nbytes for each in tensors_in(layer.linears))
         size += experts_reached * sum(each.nbytes for each in tensors_in(experts))
-        size += batch * keys * 2 * shape.kv_heads * shape.head_dim * weights.dtype.itemsize
+        size += batch * keys * shape.kv_heads * (shape.key_dim + shape.head_dim) * weights.dtype.itemsize
         products += sum(prod(linear.matrix.shape) for linear in layer.linears)
         products += (
             layer.moe.top_k * sum(prod(each.shape) for each in experts) + 2 * shape.heads * shape.head_dim * keys

@@ -13,7 +13,7 @@ from serve_app.blocks import Block, Job, PlacedImage, Sampling
 from serve_app.engine.core import Core
 from serve_app.engine.decoding.decoder import Progress
 from serve_app.engine.model.head import Head
-from serve_app.engine.model.step import CanvasInput, StepOutput
+from serve_app.engine.model.step import CanvasInput, PendingOutput, StepOutput
 from serve_app.engine.sequence import Sequence
 from serve_app.errors import ContextOverflow
 from serve_app.tools.contestants import Easel
@@ -73,9 +73,15 @@ def our_logits(core: Core, prompt: list[int], canvas: list[int], **job_fields: A
 
 class _SameCanvasTwice:
     def __init__(self, prompt: list[int], canvas: list[int]) -> None:
-        self.tokens = prompt
+        self._prompt = prompt
         self.next_input = CanvasInput(np.array(canvas), np.zeros(len(canvas)), None, _TEMPERATURE, 0, Sampling())
         self.hidden: list[Tensor] = []
+
+    def tokens_from(self, start: int) -> list[int]:
+        return self._prompt[start:]
+
+    def look_ahead(self, pending: PendingOutput) -> None:
+        return None
 
     def start(self) -> Progress:
         return Progress()

@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from serve_app.engine.graphs import PassOutput, Step
+from serve_app.engine.model.transfer import Download
 
 aten = torch.ops.aten
 _BLOCK_BYTES = 512  # torch rounds each allocation on a GPU up to this.
@@ -92,7 +93,14 @@ class Tracer(TorchDispatchMode):
                 TritonLaunch(kernel, grid, tuple(map(_for_the_compiler, arguments)), constants)
             )
 
-        with self._own_trace() as trace, patch.object(KernelInterface, "__getitem__", launcher), self:
+        wait = Download.wait
+
+        def counted_wait(download: Download) -> Any:
+            self._trace.host_syncs += 1
+            return wait(download)
+
+        launching = patch.object(KernelInterface, "__getitem__", launcher)
+        with self._own_trace() as trace, launching, patch.object(Download, "wait", counted_wait), self:
             yield trace
 
     def record(self, step: Step) -> Step:

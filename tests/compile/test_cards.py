@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from functools import cache
 
 import pytest
 import torch
@@ -16,9 +17,12 @@ from serve_app.tools.layouts import LAYOUTS
 from serve_app.tools.shapes import model_without_storage
 from serve_app.tools.tracing import Tracer
 from tests.support.cards import CARDS, compile_launches
+from tests.support.machine_code import MachineCode
 
 ONE_PERIOD = {"num_hidden_layers": 6, "layer_types": ["sliding_attention"] * 5 + ["full_attention"]}
-PRODUCTS = ("attention_kernel", "grouped_kernel", "dense_kernel")
+ATTENTION = ("attention_kernel", "wide_attention_kernel")
+PRODUCTS = ("grouped_kernel", "dense_kernel")
+MOST_SPILLED_BYTES = 64
 HALF_INSTRUCTIONS = r"mma\S*(bf16|kind::f16)"
 FP8_INSTRUCTIONS = {
     89: r"mma\.sync\S*e4m3\.e4m3",
@@ -33,23 +37,70 @@ def dry_run(target, layout, **options):
     return DryRun(model_without_storage("full", layout, **ONE_PERIOD), EngineOptions(kv_cache_gb=4, **options), target)
 
 
+@cache
+def start_up_launches(card, layout):
+    # `auto` chooses these too, but leaves dense FP8 products to torch where it can. One layout is enough for the
+    # sparse sampler, since no other kernel depends on it.
+    options = {"kernels": "triton", "cuda_graphs": False, "sparse_conditioning": layout == "int4"}
+    return dry_run(CARDS[card], layout, **options).warm_up.triton_launches
+
+
+@cache
+def machine_code(kernel):
+    return MachineCode(kernel)
+
+
+def loops_that_wait(kernel):
+    return [loop for loop in machine_code(kernel).loops if not loop.loads_ahead]
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("card", CARDS)
-def test_every_kernel_compiles_within_shared_memory_and_uses_the_tensor_cores(card, layout):
-    # `auto` chooses these too, but leaves dense FP8 products to torch where it can.
+def test_every_kernel_fits_its_card_and_wastes_nothing(card, layout):
     target = CARDS[card]
-    run = dry_run(target, layout, kernels="triton", cuda_graphs=False)
-    kernels = compile_launches(run.warm_up.triton_launches, target)
-    assert {"attention_kernel", "merge_kernel", "grouped_kernel", "draw_kernel"} <= {each.name for each in kernels}
-    assert any(each.name == "dense_kernel" for each in kernels) == ("self_attn" in LAYOUTS[layout])
-    for kernel in kernels:
-        assert kernel.metadata.shared <= target.shared_memory, kernel.name
-        if kernel.name in PRODUCTS:
-            native = layout == "fp8" and target.native_fp8 and kernel.name != "attention_kernel"
-            assert re.search(FP8_INSTRUCTIONS[target.capability] if native else HALF_INSTRUCTIONS, kernel.asm["ptx"])
-            assert "cp.async" in kernel.asm["ptx"], f"{kernel.name} does not load ahead"
+    kernels = compile_launches(start_up_launches(card, layout), target)
+    names = {kernel.name for kernel in kernels}
+    assert names >= {*ATTENTION, "merge_kernel", "grouped_kernel", "draw_kernel", "race_kernel"}
+    assert ("dense_kernel" in names) == ("self_attn" in LAYOUTS[layout])
+    assert [each.name for each in kernels if each.metadata.shared > target.shared_memory] == []
+    assert [each.name for each in kernels if machine_code(each).serialises_wgmma] == []
+    spills = [(each.name, machine_code(each).spilled_bytes) for each in kernels]
+    assert [(name, size) for name, size in spills if size > MOST_SPILLED_BYTES] == []
+    assert [each.name for each in kernels if loops_that_wait(each)] == []
+    for kernel in (each for each in kernels if each.name in ATTENTION + PRODUCTS):
+        assert machine_code(kernel).loops, f"no loop of {kernel.name} was found"
+        native = layout == "fp8" and target.native_fp8 and kernel.name in PRODUCTS
+        assert re.search(FP8_INSTRUCTIONS[target.capability] if native else HALF_INSTRUCTIONS, kernel.asm["ptx"])
         if kernel.name == "grouped_kernel" and layout == "nvfp4":  # The code for 0.5 is unpacked as a subnormal.
             assert not re.search(r"mul\S*\.ftz", kernel.asm["ptx"])
+
+
+def at_a_full_canvas(card, name):
+    """The last launch of a warm-up is of a canvas."""
+    return [launch for launch in start_up_launches(card, "fp8") if launch.kernel.__name__ == name][-1]
+
+
+@pytest.mark.parametrize("name", ATTENTION)
+@pytest.mark.parametrize("card", CARDS, ids=lambda card: f"{card}-fp8")
+def test_attention_issues_no_more_tensor_instructions_than_its_arithmetic_needs(card, name):
+    launch = at_a_full_canvas(card, name)
+    (kernel,) = compile_launches([launch], CARDS[card])
+    tiles = launch.constants
+    sides = ("TILE_KEYS", "HEAD_DIM") if name == "attention_kernel" else ("TILE_COLUMNS", "TILE_DEPTH")
+    two_products = 2 * tiles["TILE_QUERIES"] * tiles[sides[0]] * tiles[sides[1]]
+    assert tiles["TILE_QUERIES"] >= 32
+    assert machine_code(kernel).multiply_adds == two_products
+
+
+def test_the_checks_find_what_they_look_for():
+    def compiled(**changes):
+        launch = at_a_full_canvas("H100", "attention_kernel")
+        (kernel,) = compile_launches([replace(launch, constants=launch.constants | changes)], CARDS["H100"])
+        return kernel
+
+    assert loops_that_wait(compiled(num_stages=3))
+    assert machine_code(compiled(num_warps=4)).spilled_bytes > MOST_SPILLED_BYTES
+    assert machine_code(compiled(TILE_QUERIES=64)).multiply_adds > 2 * 64 * 32 * 256
 
 
 @pytest.mark.parametrize("card", CARDS)
@@ -64,6 +115,9 @@ def test_the_adapters_kernel_compiles_once_for_any_rows_and_ranks(card):
     (kernel,) = compile_launches(trace.triton_launches, CARDS[card])
     assert kernel.metadata.shared <= CARDS[card].shared_memory
     assert re.search(HALF_INSTRUCTIONS, kernel.asm["ptx"])
+    assert machine_code(kernel).spilled_bytes <= MOST_SPILLED_BYTES
+    assert not machine_code(kernel).serialises_wgmma
+    assert not loops_that_wait(kernel)
 
 
 @pytest.mark.parametrize("graphs", [True, False])

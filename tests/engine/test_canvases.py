@@ -103,8 +103,8 @@ def test_branches_share_their_prompt_and_one_pass_and_do_not_see_each_other(tiny
     job, core, updates, batches = Job(prompt_of(37), 4, branches=branches), core_of(tiny), [], []
     for each in split(job, updates.append):
         core.add(core.prepare(*each))
-    run = core.runner.run
-    core.runner.run = lambda scheduled, inputs: batches.append(scheduled.requests) or run(scheduled, inputs)
+    run = core.runner.launch
+    core.runner.launch = lambda scheduled, inputs: batches.append(scheduled.requests) or run(scheduled, inputs)
     finish(core)
     assert [[item.encode for item in batch] for batch in batches] == [[38], [5, 6, 7, 8]]
     (block,) = updates

@@ -109,7 +109,7 @@ def test_a_prompts_scores_are_the_encoders_in_tiles_whatever_is_cached(tiny, ref
         torch.testing.assert_close(torch.tensor([score.logprob for score in scores]), own[:, 0], atol=1e-3, rtol=0)
         assert [[token for token, _ in score.top] for score in scores] == expected.topk(2).indices.tolist()
         assert (torch.tensor([score.rank for score in scores]) - (expected > own).sum(-1) - 1).abs().max() <= 1
-    assert max(rows) <= head.TILE_ROWS
+    assert max(rows) <= head._TILE_ROWS
     assert run_alone(core, replace(job, prompt_logprobs=None, max_tokens=1)).cached == 149
 
 

@@ -3,18 +3,13 @@
 import random
 import re
 from dataclasses import replace
-from types import SimpleNamespace
 from unittest.mock import patch
 
-import numpy as np
 import pytest
-import torch
 
-from serve_app.blocks import Constraint, DraftCounts, Sampling
+from serve_app.blocks import Constraint, DraftCounts
 from serve_app.engine.calibration import measure_costs
 from serve_app.engine.decoding.costs import Costs
-from serve_app.engine.model.drawing import draw_tokens
-from serve_app.engine.model.step import TokenInput
 from serve_app.engine.scheduling.kv_manager import pages_for
 from tests.support.checkpoints import CANVAS
 from tests.support.driving import assert_same_replies, causal_job, core_of, prompt_of, run_alone, run_together
@@ -108,29 +103,22 @@ def test_a_reply_goes_on_the_same_from_any_token(tiny):
 
 def test_a_draft_that_runs_out_of_memory_is_shortened(tiny):
     job, core = causal_job(20, 120), core_of(tiny)
-    tokens, run = run_alone(core, job).tokens, core.runner.run
+    tokens, run = run_alone(core, job).tokens, core.runner.launch
 
     def within_memory(scheduled, inputs):
         if any(item.draft > 40 for item in scheduled.requests):
             raise MemoryError
         return run(scheduled, inputs)
 
-    core.runner.run = within_memory
+    core.runner.launch = within_memory
     drafted = run_alone(core, replace(job, prediction=tuple(tokens)))
     assert (drafted.tokens, drafted.steps < 10) == (tokens, True)
 
 
-def test_a_little_rounding_changes_no_draw_from_a_flat_distribution():
-    logits = torch.randn(64, 30_000, generator=torch.Generator().manual_seed(0)) / 10
-    step = TokenInput([0] * 63, np.random.default_rng(0).random(64), Sampling())
-    head, rounded = SimpleNamespace(logits=torch.clone), logits + torch.linspace(0, 1e-3, 30_000)
-    assert draw_tokens(head, [(logits, step)]) == draw_tokens(head, [(rounded, step)])
-
-
 def test_calibration_times_the_longest_draft(tiny):
     core, drafts = core_of(tiny), set()
-    run = core.runner.run
-    core.runner.run = lambda scheduled, inputs: drafts.add(scheduled.requests[0].draft) or run(scheduled, inputs)
+    run = core.runner.launch
+    core.runner.launch = lambda scheduled, inputs: drafts.add(scheduled.requests[0].draft) or run(scheduled, inputs)
     with patch("serve_app.engine.calibration._PATIENCE_S", 99):
         costs = measure_costs(core)
     assert drafts == {rows - 1 for rows in costs.rows}

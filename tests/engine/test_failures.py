@@ -18,7 +18,7 @@ def failing_midway(fault):
     """Backends that call `fault(rows)` in each layer, once it has written its cache."""
 
     class Failing(Attention):
-        def attend(self, queries, cache, metadata):
+        def attend(self, queries, cache, metadata, format):
             fault(len(queries))
             return super().attend(queries, cache, metadata)
 
@@ -39,7 +39,7 @@ def undisturbed(tiny):
 
 
 def test_what_does_not_fit_waits_its_turn(tiny, undisturbed):
-    core = core_of(tiny, pages=9)
+    core = core_of(tiny, pages=8)
     runs, most = [Run(core, job) for job in JOBS], 0
     while core.busy:
         core.step()

@@ -60,7 +60,7 @@ def test_the_published_config_and_tokenizer_load(published_folder):
     assert shapes_of(vision._tower) == shapes_of(benchmarked.vision._tower)
     assert checkpoint.footprint() == PUBLISHED
     layout = PageLayout.of(published)
-    assert (list(layout.page_sizes.values()), layout.page_bytes) == ([16, 160], 3200 * 1024)
+    assert (list(layout.page_sizes.values()), layout.page_bytes) == ([16, 256], 3200 * 1024)
 
 
 def test_config_dir_overrides_the_checkpoint_and_may_be_saved_on_windows(tiny_folder, tmp_path):

@@ -37,7 +37,7 @@ def test_a_request_takes_pages_as_it_grows_and_returns_those_that_leave_its_wind
         core.step()
     sliding, full = zip(*held[1:], strict=True)
     assert max(sliding) <= 3
-    assert (full[0], full[-1]) == (1, 13)
+    assert (full[0], full[-1]) == (1, 8)
     assert core.load.request_bytes == 0
 
 
@@ -90,10 +90,10 @@ def test_no_reply_depends_on_the_size_of_a_page_the_cache_or_a_chunk(tiny, undis
 
 
 def test_a_reply_is_cut_to_what_fits_and_a_prompt_that_does_not_is_refused(tiny):
-    core = holding_one(tiny, 56)
-    assert len(run_alone(core, job_of(46, max_tokens=999)).tokens) == 10
-    with pytest.raises(ContextOverflow, match="56 tokens > 55 maximum"):
-        Run(core, job_of(56))
+    core = holding_one(tiny, 43)
+    assert len(run_alone(core, job_of(33, max_tokens=999)).tokens) == 10
+    with pytest.raises(ContextOverflow, match="43 tokens > 42 maximum"):
+        Run(core, job_of(43))
 
 
 class Allocations(TorchDispatchMode):

@@ -33,17 +33,17 @@ def test_each_turn_goes_on_from_the_one_before(tiny):
 def test_requests_share_a_prefixs_pages_and_copy_only_the_one_it_ends_in(tiny):
     core, first = core_of(tiny), job_of(420, branch_points=(410,))
     run_alone(core, first)
-    assert core.scheduler.kv.pool.cached_only == 13 + 2  # full pages of 32 tokens, and the window's pages of 16
+    assert core.scheduler.kv.pool.cached_only == 9 + 2  # full pages of 51 tokens, and the window's pages of 16
     runs = [Run(core, branch(first, 410, seed)) for seed in range(8)]
     assert len(core.scheduler.schedule().page_copies) == 2 * 8
-    assert len({tuple(run.sequence.request.tables[1].pages[:12]) for run in runs}) == 1
-    assert core.scheduler.kv.pool.in_use == 15 + 8 * 4
+    assert len({tuple(run.sequence.request.tables[1].pages[:8]) for run in runs}) == 1
+    assert core.scheduler.kv.pool.in_use == 11 + 8 * 3
 
 
 def test_a_conversations_prefixes_share_their_history_and_keep_a_window_each(tiny):
     core = core_of(tiny)
     run_alone(core, job_of(200, branch_points=(64, 128, 192)))
-    assert core.load.prefix_bytes == (6 + 3) * core.runner.cache.layout.page_bytes
+    assert core.load.prefix_bytes == (4 + 3) * core.runner.cache.layout.page_bytes
 
 
 def test_the_least_recently_used_goes_first(tiny):

@@ -52,17 +52,18 @@ def test_every_mix_of_canvases_and_blocks_has_a_graph():
     assert len(sizes) <= 125
 
 
-def test_padding_changes_no_reply_and_only_a_prompts_chunk_goes_without_a_graph(tiny, monkeypatch):
+def test_padding_changes_no_reply_and_only_a_pass_that_no_graph_can_hold_goes_without(tiny, monkeypatch):
     narrow = job_of(6, seed=1, top_logprobs=0, first_canvas_length=3)
     left_to_right = job_of(3, seed=2, steps=1, constraint=Constraint("start: /[a-f]{30}/"))
-    jobs = [job_of(40, top_logprobs=0), narrow, left_to_right]
     core, launched = recorded(tiny, lambda step: step, stops=True, max_batch_size=3), []
-    launch = core.runner._launch
-    monkeypatch.setattr(core.runner, "_launch", lambda *inputs: launched.append(inputs) or launch(*inputs))
-    runs = run_together(core, jobs)
-    assert_same_replies(runs, run_together(core_of(tiny, stops=True), jobs))
-    assert runs[2].blocks[0].repairs >= 3
-    assert len(launched) == 1
+    forward = core.runner._forward
+    monkeypatch.setattr(core.runner, "_forward", lambda *inputs: launched.append(inputs) or forward(*inputs))
+    for length, without_a_graph in ((15, 0), (16, 1)):  # The largest graph has 24 causal rows.
+        jobs = [job_of(length, top_logprobs=0), narrow, left_to_right]
+        runs = run_together(core, jobs)
+        assert_same_replies(runs, run_together(core_of(tiny, stops=True), jobs))
+        assert runs[2].blocks[0].repairs >= 3
+        assert len(launched) == without_a_graph
 
 
 def test_graphs_that_replay_stale_results_are_dropped_or_stop_start_up(tiny, caplog):

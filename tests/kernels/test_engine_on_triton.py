@@ -64,9 +64,13 @@ def test_one_replay_a_step_whatever_the_context_or_the_settings(tiny, model, bac
     ]
     runs = [Run(core, job) for job in jobs]
     core.step()  # the prompts
-    monkeypatch.setattr(core.runner, "_launch", None)
+    monkeypatch.setattr(core.runner, "_forward", None)
     finish(core)
     assert_same_replies(runs, run_together(core_of(tiny), jobs))
+    shown = job_of(14, max_tokens=2, seed=2, steps=1, top_logprobs=0, images=(IMAGE,))
+    penalised = [causal_job(3, 4, seed, frequency_penalty=-9, top_k=5) for seed in range(2)]
+    for jobs in ([shown], [replace(job, draft_sources=(), min_tokens=2) for job in penalised]):
+        assert_same_replies(run_together(core, jobs), run_together(core_of(tiny), jobs))
     drafted = replace(causal_job(2, 4), prediction=(40, 41), draft_sources=("prediction",), top_logprobs=0)
     assert_same_replies(run_together(core, [drafted]), run_together(core_of(tiny), [drafted]))
     assert describe_engine(core)["backends"]["graphs"] == 10
@@ -85,7 +89,7 @@ def test_adapters_over_4_bit_weights_share_one_replay(quantized_folders, tmp_pat
     monkeypatch.setattr(runner, "graph_sizes", lambda *inputs: graph_sizes(*inputs)[-1:])  # The interpreter is slow.
     with torch.inference_mode():
         record_graphs(core.runner, cuda_graph_recorder() if DEVICE.type == "cuda" else replay.record, "triton")
-    monkeypatch.setattr(core.runner, "_launch", None)
+    monkeypatch.setattr(core.runner, "_forward", None)
     jobs = [job_of(2, max_tokens=CANVAS, steps=2, top_logprobs=0, adapter=name) for name in (None, *made)]
     assert_same_replies(run_together(core, jobs), run_together(core_of(adapters.load_with(twin, **made)), jobs), 5e-3)
     assert describe_engine(core)["backends"]["lora"] == "triton"

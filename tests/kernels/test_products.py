@@ -2,8 +2,6 @@
 
 import pytest
 import torch
-import triton.language as tl
-from triton.runtime import interpreter
 
 from serve_app.engine.kernels import routing_triton
 from serve_app.engine.kernels.experts import Experts, GroupedMmExperts
@@ -12,28 +10,15 @@ from serve_app.engine.kernels.experts_triton import TritonExperts
 from serve_app.engine.kernels.linear import DenseProducts
 from serve_app.engine.kernels.linear_triton import ScaledMmProducts, TritonProducts
 from serve_app.engine.kernels.matrix import FP8, QUANTIZERS, Matrix, quantize_fp8, quantize_int4
-from serve_app.engine.kernels.products_triton import quantize_rows
+from serve_app.engine.kernels.rows import widened
+from serve_app.engine.kernels.rows_triton import in_fp8
 from serve_app.engine.kernels.self_check import require_agreement, worst_row_error
 from serve_app.engine.kernels.target import Target
-from tests.support.interpreter import DEVICE
+from tests.support.interpreter import DEVICE, needs_fp8
 from tests.support.routing import FORMATS, ROUTINGS, routed
 
 TARGET = Target.of([DEVICE])
-needs_fp8 = pytest.mark.skipif(DEVICE.type == "cuda" and not TARGET.native_fp8, reason="this card has no FP8")
 NATIVE = pytest.param("fp8", True, marks=needs_fp8)
-
-
-@pytest.fixture(autouse=True)
-def true_fp8_rounding(monkeypatch):
-    """The interpreter loses the carry when a value rounds up to a power of two. A GPU does not."""
-    convert = interpreter._convert_float
-
-    def exactly(values, source, target, rounding):
-        if (source, target) != (tl.float32, tl.float8e4nv):
-            return convert(values, source, target, rounding)
-        return torch.tensor(values).to(FP8).view(torch.uint8).numpy()
-
-    monkeypatch.setattr(interpreter, "_convert_float", exactly)
 
 
 def summed(backend, inputs):
@@ -84,7 +69,7 @@ def test_dense_products(rows, format, native, dtype, tolerance):
     inputs, matrix = torch.randn(rows, 224).to(DEVICE, dtype), QUANTIZERS[format](torch.randn(144, 224, device=DEVICE))
     found = TritonProducts(TARGET, {format}, native).multiply(inputs, matrix)
     # With the rows rounded to FP8 beforehand, even the native product must be nearly exact.
-    rounded = Matrix(*quantize_rows(inputs)).decoded(dtype) if native else inputs
+    rounded = widened(in_fp8(inputs)).to(dtype) if native else inputs
     require_agreement(found, DenseProducts().multiply(rounded, matrix), max(tolerance, 2e-3 * native))
     require_agreement(rounded, inputs, 0.08)
 
@@ -131,4 +116,6 @@ def test_torchs_scaled_product_gets_its_operands_as_it_wants_them(monkeypatch):
         monkeypatch.setattr(torch, "_scaled_mm", by_rows)
     inputs = torch.randn(5, 64).to(DEVICE, torch.bfloat16)
     matrix = quantize_fp8(torch.randn(32, 64, device=DEVICE) * torch.rand(32, 1, device=DEVICE))
-    require_agreement(ScaledMmProducts().multiply(inputs, matrix), DenseProducts().multiply(inputs, matrix), 0.1)
+    require_agreement(
+        ScaledMmProducts(TARGET, {"fp8"}).multiply(inputs, matrix), DenseProducts().multiply(inputs, matrix), 0.1
+    )

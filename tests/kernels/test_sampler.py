@@ -50,9 +50,9 @@ def test_a_requests_settings_shape_the_draw(sampling, expected):
     assert probs.equal(PROBS)  # Conditioning still needs them.
 
 
-def test_top_p_leaves_a_flat_row_whole():
+def test_top_p_cuts_a_flat_row_too():
     probs = torch.linspace(1, 0.9, 4096)[None]
-    assert shaped(probs, Sampling(top_p=0.9)).equal(probs)
+    assert shaped(probs, Sampling(top_p=0.9)).count_nonzero() == (probs.cumsum(1) < 0.9 * probs.sum()).sum() + 1
 
 
 def test_each_row_has_its_own_settings():

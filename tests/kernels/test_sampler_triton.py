@@ -1,11 +1,15 @@
 """Triton's sampler against the reference, on logits that the test chooses."""
 
+import math
+
 import pytest
 import torch
 
-from serve_app.engine.kernels import nucleus_triton, sampler, sampler_triton
+from serve_app.engine.kernels import sampler, sampler_triton
 from serve_app.engine.kernels.sampler import Sampler, SamplingMetadata
-from serve_app.engine.kernels.sampler_triton import TritonSampler
+from serve_app.engine.kernels.sampler_check import sparse_expectation
+from serve_app.engine.kernels.sampler_triton import SparseTritonSampler, TritonSampler
+from serve_app.engine.kernels.self_check import require_agreement
 from tests.support.interpreter import DEVICE
 
 
@@ -60,11 +64,9 @@ def test_extreme_settings_and_ties():
     assert_same(products, [0.93] * 5, top_k=[1, 0, 2**31 - 1, 25, 25], top_p=[1.0, 0.0, 1.0, 1.0, 0.95])
 
 
-def test_top_p_leaves_a_flat_row_whole(monkeypatch):
-    monkeypatch.setattr(sampler, "NUCLEUS_CANDIDATES", 10)
-    monkeypatch.setattr(nucleus_triton, "_CANDIDATES", type(nucleus_triton.NO_FLOOR)(10))
-    products = torch.linspace(0.1, 0, 90).half()[None]  # No other test has this width, so a GPU compiles it anew.
-    assert assert_same(products, [0.999], top_p=0.5) == [89]
+def test_top_p_cuts_a_flat_row_too(monkeypatch):
+    monkeypatch.setattr(sampler, "_FIRST_CANDIDATES", 10)
+    assert assert_same(torch.linspace(0.1, 0, 90).half()[None], [0.999], top_p=0.5) == [42]
 
 
 def test_the_ends_of_the_interval_draw_tokens_that_are_possible():
@@ -81,3 +83,23 @@ def test_nan_reaches_the_entropy_and_not_the_tokens(top_k):
     summary, _ = sample(TritonSampler(), products, [0.5] * 3, top_k=top_k)
     assert summary[3].isnan().tolist() == [True, True, False]
     assert all(0 <= token < 100 for token in summary[[0, 2]].flatten().tolist())
+
+
+@pytest.mark.parametrize(("rows", "vocabulary", "width"), [(3, 100, 24), (70, 600, 136)])
+def test_sparse_conditioning_is_off_by_at_most_the_probability_that_it_drops(rows, vocabulary, width, monkeypatch):
+    monkeypatch.setattr(sampler_triton, "_TILE_ELEMENTS", 4096)
+    embedding = torch.randn(vocabulary, width, device=DEVICE) * width**-0.5
+    hidden = torch.randn(rows, width, device=DEVICE) * torch.linspace(0.1, 4, rows, device=DEVICE)[:, None]
+    ones = torch.ones(rows, device=DEVICE)
+    sampling = SamplingMetadata(0.6 * ones, 0.5 * ones, ones, (0 * ones).int(), ones)
+    (summary, sparse), (expected, exact) = (
+        each.sample(hidden, embedding, 30.0, sampling) for each in (SparseTritonSampler(), Sampler())
+    )
+    torch.testing.assert_close(summary, expected, atol=1e-4, rtol=1e-3)
+    require_agreement(sparse, sparse_expectation(hidden, embedding, 30.0, sampling), 1e-4)
+
+    probs = ((hidden @ embedding.T / 30).tanh() * 30 / 0.6).softmax(dim=1)
+    dropped = probs.where(probs < probs.amax(dim=1, keepdim=True) * math.exp(-10), 0).sum(dim=1)
+    errors = (sparse - exact).norm(dim=1)
+    assert (errors <= dropped * embedding.norm(dim=1).max() + 1e-5).all()
+    assert errors.max() > 1e-5

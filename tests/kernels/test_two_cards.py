@@ -10,6 +10,7 @@ from triton.runtime.jit import KernelInterface
 from serve_app.engine.kernels.backends import Backends
 from serve_app.engine.kernels.choice import candidates
 from serve_app.engine.kernels.target import Target
+from serve_app.engine.kernels.tiles import TileTable
 from serve_app.engine.loading.assembly import Recipe, assemble
 from serve_app.engine.loading.loader import empty_model, shapes_of
 from serve_app.engine.loading.source import Source
@@ -40,7 +41,7 @@ def test_every_kernel_gets_tensors_of_one_card(quantization):
             for name, each in model.state_dict().items()
         }
         weights = assemble(model, Source(tensors, shapes, torch.bfloat16, CARDS[0]), CARDS, recipe)
-        found = candidates(workload_of(weights, 8), Target.card(90, 132), "triton", compile=False)
+        found = candidates(workload_of(weights, 8), EngineOptions(kernels="triton"), TileTable(Target.card(90, 132)))
         backends = Backends(**{operation: each[0].build() for operation, each in found.items() if each})
         cache = KVCache(weights, PageLayout.of(weights), 9)
         ModelRunner(weights, None, backends, cache, 8, EngineOptions()).compile_kernels(prefill_chunk=16)

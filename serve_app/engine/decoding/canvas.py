@@ -1,18 +1,22 @@
 """One block on its way from noise to text."""
 
 import hashlib
+import math
 
 import numpy as np
-import torch
 
 from serve_app.blocks import Draft, Sampling, SeedCanvas
 from serve_app.engine.decoding.config import DenoisingConfig
 from serve_app.engine.model.batch import CanvasState
 from serve_app.engine.model.step import CanvasInput, CanvasOutput
+from serve_app.engine.model.transfer import upload
 from serve_app.errors import NanLogits
 
 LATE_STEP = 12  # From here on the looser threshold holds.
 SURE = 0.9  # a token's probability
+# A block is far from converging while its entropy is this many times the threshold, and this many of its tokens are
+# expected to be wrong.
+_FAR_ENTROPY, _FAR_WRONG_TOKENS = 20, 4
 
 
 class Noise:
@@ -34,7 +38,7 @@ class Noise:
 
 
 class Canvas:
-    """Only `advance` changes it, so a forward pass that failed can be run again."""
+    """Only `advance` moves it on, so a forward pass that failed can be run again."""
 
     def __init__(
         self, config: DenoisingConfig, sampling: Sampling, noise: Noise, seed: SeedCanvas | None = None
@@ -47,24 +51,46 @@ class Canvas:
         self.steps = 0
         self.converged = False
         self._repeats = 0
-        self.next_input = self._input(None)
+        self._entropy = math.inf
+        self._following: CanvasInput | None = None
+        self.next_input = self._input(0, None)
 
     @property
     def done(self) -> bool:
         return self.converged or self.steps in (self._config.max_steps, self._config.step_cap)
 
+    @property
+    def may_end_next(self) -> bool:
+        """Whether the next step is the last that is allowed, or has a fair chance to converge."""
+        config, step = self._config, self.steps + 1
+        if step in (config.max_steps, config.step_cap):
+            return True
+        most_repeats = self._repeats + 1 if self.steps else 0
+        if most_repeats < config.stability_threshold or not self._threshold(step):
+            return False
+        is_far = (
+            self._entropy > _FAR_ENTROPY * self._threshold(step) and (1 - self.confidence).sum() > _FAR_WRONG_TOKENS
+        )
+        return not is_far
+
+    def input_after(self, state: CanvasState) -> CanvasInput:
+        """The input after `next_input`, whose step leaves this state. Its noise is drawn once."""
+        if self._following is None:
+            self._following = self._input(self.steps + 1, self._without_pins(state))
+        return self._following
+
     def advance(self, output: CanvasOutput) -> None:
         require_finite(output.entropy)
+        self.next_input = self.input_after(output.state)
+        self._following = None
         self.steps += 1
-        self.next_input = self._input(self._without_pins(output.state))
         previous, self.best = self.best, self._with_pins(output.best.astype(np.int64)).tolist()
         self.confidence = output.confidence.copy()
         self.confidence[self._pinned] = 1
         self._repeats = self._repeats + 1 if self.best == previous else 0
-        config = self._config
-        threshold = max(config.confidence_threshold, config.late_confidence_threshold * (self.steps >= LATE_STEP))
-        stable = self._repeats >= config.stability_threshold
-        self.converged = stable and max(float(output.entropy.mean()), 0) < threshold
+        self._entropy = max(float(output.entropy.mean()), 0)
+        stable = self._repeats >= self._config.stability_threshold
+        self.converged = stable and self._entropy < self._threshold(self.steps)
 
     def proposal(self) -> list[int]:
         """An unconverged block can start a loop of one token, which later blocks would copy. It is cut there."""
@@ -80,9 +106,13 @@ class Canvas:
         accepted[self._pinned] = True
         return Draft(self.steps, self.best, self.confidence.tolist(), accepted.tolist())
 
-    def _input(self, state: CanvasState | None) -> CanvasInput:
+    def _threshold(self, step: int) -> float:
+        config = self._config
+        return max(config.confidence_threshold, config.late_confidence_threshold * (step >= LATE_STEP))
+
+    def _input(self, steps_done: int, state: CanvasState | None) -> CanvasInput:
         config, noise = self._config, self._noise
-        temperature = config.t_min + (config.t_max - config.t_min) * (config.max_steps - self.steps) / config.max_steps
+        temperature = config.t_min + (config.t_max - config.t_min) * (config.max_steps - steps_done) / config.max_steps
         tokens = self._with_pins(noise.tokens())
         if state is None:
             tokens[: len(self._seed)] = self._seed
@@ -96,7 +126,7 @@ class Canvas:
         """A pinned position keeps no draw, so it gets its token with the noise. It is conditioned on zeros."""
         if not len(self._pinned):
             return state
-        pinned = torch.from_numpy(self._pinned).to(state.kept_tokens.device, non_blocking=True)
+        pinned = upload(self._pinned, state.kept_tokens.device)
         return CanvasState(state.kept_tokens.index_fill(0, pinned, -1), state.conditioning.index_fill(0, pinned, 0))
 
 

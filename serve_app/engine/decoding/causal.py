@@ -7,7 +7,6 @@ changes how many passes a reply takes, and never the reply.
 import hashlib
 from dataclasses import replace
 from functools import partial
-from itertools import takewhile
 
 import numpy as np
 
@@ -17,28 +16,30 @@ from serve_app.engine.decoding.config import DenoisingConfig
 from serve_app.engine.decoding.costs import Costs
 from serve_app.engine.decoding.decoder import Progress
 from serve_app.engine.decoding.drafter import Drafter
-from serve_app.engine.decoding.penalties import Penalties
 from serve_app.engine.decoding.writer import Writer
-from serve_app.engine.model.step import CanvasOutput, StepInput, StepOutput, TokenInput
+from serve_app.engine.model.step import CanvasOutput, PendingOutput, StepInput, StepOutput, TokenInput
+from serve_app.engine.model.tallies import Tally
 from serve_app.errors import NanLogits
 
 _CANVAS_STEPS = 4  # Structured text is reported to converge in about so many, and prose makes a poor draft.
 _WORTH_DRAFTING = 0.5  # a canvas token's probability
+_ANY_TOKEN = 0  # Without a grammar, a mask depends only on the position.
 
 
 class CausalDecoder:
     def __init__(self, job: Job, config: DenoisingConfig, writer: Writer, vocabulary_size: int, costs: Costs) -> None:
         self._job, self._config, self._writer, self._vocabulary_size = job, config, writer, vocabulary_size
-        self._drafter, self._penalties = Drafter(job, writer.tokens, costs), Penalties.of(job, vocabulary_size)
+        self._drafter = Drafter(job, writer.tokens, costs)
+        self._tally = Tally.of(job, writer.tokens)
+        self._ahead: TokenInput | None = None
         self._canvas: Canvas | None = None
         self._source: DraftSource | None = None
         self._counts, self._checks = DraftCounts(), tuple[Check, ...]()  # of the passes since the last block
         self._step = self._next_step()
 
-    @property
-    def tokens(self) -> list[int]:
+    def tokens_from(self, start: int) -> list[int]:
         """A canvas holds the last token itself, so that the pass that checks the draft still has it to encode."""
-        return self._writer.tokens[:-1] if self._canvas else self._writer.tokens
+        return self._writer.tokens[start:-1] if self._canvas else self._writer.tokens[start:]
 
     @property
     def next_input(self) -> StepInput:
@@ -47,6 +48,19 @@ class CausalDecoder:
     def start(self) -> Progress:
         """A grammar's opening tokens may already have reached the limit."""
         return Progress(block=replace(self._writer.take_block(), causal=True) if self._writer.finish else None)
+
+    def look_ahead(self, pending: PendingOutput) -> TokenInput | None:
+        """Only from one token to the next. A draft or a canvas starts from tokens that the host must know."""
+        writer, drafter = self._writer, self._drafter
+        if pending.token is None or writer.is_slow or writer.room < 2:
+            return None
+        if (self._step and self._step.draft) or drafter.best or drafter.wants_canvas(writer.room):
+            return None
+        masks = writer.masks_along([_ANY_TOKEN], self._vocabulary_size)
+        allowed = None if masks is None else masks[1:]
+        uniforms = _uniforms(self._job.sampling.seed or 0, len(writer.tokens) + 1, 1)
+        self._ahead = TokenInput([], uniforms, self._job.sampling, self._tally, allowed, pending.token)
+        return self._ahead
 
     def update(self, output: StepOutput) -> Progress:
         if not self._writer.room:  # The job was only to encode its prompt.
@@ -69,7 +83,9 @@ class CausalDecoder:
         written = writer.tokens[before:]
         counts = DraftCounts(len(draft), kept, self._drafter.follow(written, source, len(draft)))
         checks = (Check(source if draft else None, draft, kept, written[kept]),) if self._job.drafts else ()
-        if not self._writer.finish and self._drafter.wants_canvas(self._writer.room):
+        if output.is_followed and not writer.finish:
+            self._step, self._source = self._ahead, None
+        elif not writer.finish and self._drafter.wants_canvas(writer.room):
             self._canvas = self._open_canvas()
         else:
             self._step = self._next_step()
@@ -89,8 +105,7 @@ class CausalDecoder:
         allowed = writer.masks_along(draft, self._vocabulary_size)
         draft = draft if allowed is None else draft[: len(allowed) - 1]
         uniforms = _uniforms(self._job.sampling.seed or 0, len(writer.tokens), len(draft) + 1)
-        adjustments = self._penalties.along(writer.tokens, draft) if self._penalties else None
-        return TokenInput(draft, uniforms, self._job.sampling, adjustments, allowed)
+        return TokenInput(draft, uniforms, self._job.sampling, self._tally, allowed)
 
     def _open_canvas(self) -> Canvas:
         tokens, config = self._writer.tokens, replace(self._config, step_cap=_CANVAS_STEPS)
@@ -110,12 +125,13 @@ class CausalDecoder:
         return Progress()
 
     def _before_stop(self, tokens: list[int]) -> list[int]:
-        return list(takewhile(lambda token: token not in self._config.stop_tokens, tokens))
+        stops = (tokens.index(stop) for stop in self._config.stop_tokens if stop in tokens)
+        return tokens[: min(stops, default=len(tokens))]
 
 
 def _uniforms(seed: int, start: int, count: int) -> np.ndarray:
     """One for each position. They depend on nothing else, so any replica draws the same."""
-    digests = (
-        hashlib.sha256(f"causal {seed} {position}".encode()).digest() for position in range(start, start + count)
-    )
-    return np.array([int.from_bytes(digest[:6]) / 2**48 for digest in digests])
+    texts = (b"causal %d %d" % (seed, position) for position in range(start, start + count))
+    digests = b"".join([hashlib.sha256(text).digest() for text in texts])
+    first_48_bits = np.frombuffer(digests, ">u8")[::4] >> 16
+    return first_48_bits / 2**48

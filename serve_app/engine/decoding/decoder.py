@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from serve_app.blocks import Block, Draft
-from serve_app.engine.model.step import StepInput, StepOutput
+from serve_app.engine.model.step import PendingOutput, StepInput, StepOutput
 
 
 @dataclass(frozen=True)
@@ -18,9 +18,8 @@ class Progress:
 
 
 class Decoder(Protocol):
-    @property
-    def tokens(self) -> list[int]:
-        """The prompt and the final tokens. The engine encodes whichever are new before the next step."""
+    def tokens_from(self, start: int) -> list[int]:
+        """Of the prompt and the final tokens. The engine encodes whichever are new before the next step."""
 
     @property
     def next_input(self) -> StepInput:
@@ -28,6 +27,12 @@ class Decoder(Protocol):
 
     def start(self) -> Progress:
         """What can be said before any step."""
+
+    def look_ahead(self, pending: PendingOutput) -> StepInput:
+        """The step after the one that is running, or None if that is likely to depend on its result.
+
+        The step's output is used only if, after `update`, this very object is the `next_input`.
+        """
 
     def update(self, output: StepOutput) -> Progress:
         """Called on the step's thread. The request ends with a block that has a `finish`."""

@@ -8,7 +8,7 @@ from serve_app.engine.decoding.canvas import Canvas, Noise
 from serve_app.engine.decoding.config import DenoisingConfig
 from serve_app.engine.decoding.decoder import Progress
 from serve_app.engine.decoding.writer import Writer
-from serve_app.engine.model.step import CanvasInput, StepOutput
+from serve_app.engine.model.step import CanvasInput, PendingOutput, StepOutput
 
 
 class DiffusionDecoder:
@@ -17,9 +17,8 @@ class DiffusionDecoder:
         self._width = min(job.first_canvas_length or config.canvas_length, config.canvas_length)
         self._canvas = self._open_canvas()
 
-    @property
-    def tokens(self) -> list[int]:
-        return self._writer.tokens
+    def tokens_from(self, start: int) -> list[int]:
+        return self._writer.tokens[start:]
 
     @property
     def next_input(self) -> CanvasInput | None:
@@ -28,6 +27,11 @@ class DiffusionDecoder:
     def start(self) -> Progress:
         """A grammar's opening tokens may already have reached the limit."""
         return Progress(block=self._writer.take_block() if self._writer.finish else None)
+
+    def look_ahead(self, pending: PendingOutput) -> CanvasInput | None:
+        if self._canvas is None or pending.state is None or self._canvas.may_end_next:
+            return None
+        return self._canvas.input_after(pending.state)
 
     def update(self, output: StepOutput) -> Progress:
         writer, canvas = self._writer, self._canvas
@@ -57,6 +61,7 @@ class DiffusionDecoder:
     def _open_canvas(self) -> Canvas | None:
         if self._writer.left_to_right or self._writer.finish:
             return None
-        noise = Noise(self._job.sampling.seed or 0, len(self.tokens), self._width, self._vocabulary_size)
-        is_first = len(self.tokens) == len(self._job.tokens) - self._job.produced
+        position = len(self._writer.tokens)
+        noise = Noise(self._job.sampling.seed or 0, position, self._width, self._vocabulary_size)
+        is_first = position == len(self._job.tokens) - self._job.produced
         return Canvas(self._config, self._job.sampling, noise, self._job.seed_canvas if is_first else None)

@@ -11,7 +11,7 @@ import numpy as np
 
 from serve_app.blocks import DraftSource, Job
 from serve_app.engine.decoding.costs import MAX_DRAFT, Costs
-from serve_app.engine.decoding.matching import ALIGNED, Guess, longest_matches
+from serve_app.engine.decoding.matching import ALIGNED, Guess, latest_longest_match
 
 _MEMORY = 0.8  # the share of a record that outlasts a miss
 # In passes of one token: what canvases may lose at first, and for each token written.
@@ -112,9 +112,9 @@ class Drafter:
                 yield Proposal(source, guess.is_aligned, guess.rest)
         if "context" in self._sources:
             context = self._context[: self._length]
-            ends, matched = longest_matches(context[:-1], context)
-            if matched:  # The latest. If that is near the end, the text is repeating itself and may go on so.
-                yield Proposal("context", matched >= ALIGNED, np.resize(context[ends[-1] :][:MAX_DRAFT], MAX_DRAFT))
+            end, matched = latest_longest_match(context[:-1], context)
+            if matched:  # If it is near the end, the text is repeating itself and may go on so.
+                yield Proposal("context", matched >= ALIGNED, np.resize(context[end:][:MAX_DRAFT], MAX_DRAFT))
 
 
 def _is_aligned_prediction(proposal: Proposal) -> bool:

@@ -1,21 +1,44 @@
 """Attention over a paged cache, and the norms, rotation and cache write that come before it."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, fields
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from serve_app.engine.kernels.norms import rms_norm
+from serve_app.engine.kernels.rows import RowFormat, Rows
 
 _QUERY_TILE = 256  # so that a mask is never prompt by prompt
 
 
 @dataclass(frozen=True)
 class LayerCache:
-    keys: Tensor  # [pages, page_size, kv_heads, head_dim]
-    values: Tensor
+    """Both have the same strides.
+
+    Where one projection gives both the key and the value, the numbers of a key that are not rotated are the value's,
+    times the weight of the key's norm. The queries then take that weight, and `keys` has only the rotated numbers:
+    those that open the first half of a head, and then those that open the second.
+    """
+
+    keys: Tensor  # [pages, page_size, kv_heads, head_dim or fewer]
+    values: Tensor  # [pages, page_size, kv_heads, head_dim]
+
+    @classmethod
+    def within(cls, memory: Tensor, key_dim: int) -> "LayerCache":
+        """`memory` is [pages, page_size, kv_heads, key_dim + head_dim]."""
+        return cls(memory[..., :key_dim], memory[..., key_dim:])
+
+    @property
+    def rotated_pairs(self) -> int:
+        return self.keys.shape[-1] // 2
+
+    @property
+    def shares_values(self) -> bool:
+        return self.keys.shape[-1] < self.values.shape[-1]
 
 
 @dataclass(frozen=True)
@@ -36,6 +59,11 @@ class AttentionMetadata:
 
     def to(self, device: torch.device) -> "AttentionMetadata":
         return AttentionMetadata(*(getattr(self, field.name).to(device) for field in fields(self)))
+
+    @cached_property
+    def plans(self) -> dict[Hashable, Any]:
+        """What a backend has worked out in the pass's first layer of this kind, for the others."""
+        return {}
 
     @cached_property
     def spans(self) -> list[tuple[slice, int, list[int], list[int]]]:
@@ -65,19 +93,29 @@ class Attention:
         """Write the keys and values to their slots, and return the queries [rows, heads, head_dim]."""
         _, page_size, kv_heads, _ = cache.keys.shape
         normed = rms_norm(qkv.float(), None, eps)
-        queries = _rotate(normed[:, :heads], norms[0], rotation).to(qkv.dtype)
-        keys = _rotate(normed[:, heads : heads + kv_heads], norms[1], rotation).to(qkv.dtype)
+        queries = _rotate(normed[:, :heads], norms[0], rotation)
+        keys = _rotate(normed[:, heads : heads + kv_heads], norms[1], rotation)
+        if cache.shares_values:
+            pairs = cache.rotated_pairs
+            unrotated_weights = _halves(norms[1]) * rotation[:, :1]  # Their cosine is the rotation's scale.
+            _halves(queries)[..., pairs:] *= unrotated_weights[:, None, :, pairs:]
+            keys = _halves(keys)[..., :pairs].flatten(-2)
         for rows, *_ in metadata.spans:
             slots = metadata.slots[rows] // page_size, metadata.slots[rows] % page_size
-            cache.keys[slots], cache.values[slots] = keys[rows], normed[rows, -kv_heads:].to(qkv.dtype)
-        return queries
+            cache.keys[slots] = keys[rows].to(qkv.dtype)
+            cache.values[slots] = normed[rows, -kv_heads:].to(qkv.dtype)
+        return queries.to(qkv.dtype)
 
-    def attend(self, queries: Tensor, cache: LayerCache, metadata: AttentionMetadata) -> Tensor:
-        """[rows, heads, head_dim], at a scale of 1."""
+    def attend(
+        self, queries: Tensor, cache: LayerCache, metadata: AttentionMetadata, format: RowFormat = "plain"
+    ) -> Rows:
+        """[rows, heads, head_dim], at a scale of 1. Rounded rows are [rows, heads * head_dim]."""
         attended = torch.zeros_like(queries)
         for rows, offset, starts, stops in metadata.spans:
             seen = range(starts[0], stops[-1])  # Neither bound ever falls from one row to the next.
             keys, values = (_gather(pages, metadata.page_ids, offset, seen) for pages in (cache.keys, cache.values))
+            if cache.shares_values:
+                keys = _whole_keys(keys, values)
             if (starts[0], stops[0]) == (starts[-1], stops[-1]):
                 _attend_to_all(queries[rows], keys, values, attended[rows])
                 continue
@@ -99,6 +137,16 @@ def _rotate(heads: Tensor, weight: Tensor, rotation: Tensor) -> Tensor:
     rotated[..., :half].addcmul_(heads[..., half:], sin[:, :, 1], value=-1)
     rotated[..., half:].addcmul_(heads[..., :half], sin[:, :, 0])
     return rotated
+
+
+def _halves(heads: Tensor) -> Tensor:
+    return heads.unflatten(-1, (2, -1))
+
+
+def _whole_keys(rotated: Tensor, values: Tensor) -> Tensor:
+    keys = values.clone()
+    _halves(keys)[..., : rotated.shape[-1] // 2] = _halves(rotated)
+    return keys
 
 
 def _gather(pages: Tensor, page_ids: Tensor, offset: int, positions: range) -> Tensor:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from serve_app.engine.kernels.attention import Attention
+from serve_app.engine.kernels.causal_sampler import CausalSampler
 from serve_app.engine.kernels.experts import Experts
 from serve_app.engine.kernels.linear import DenseProducts
 from serve_app.engine.kernels.lora import Lora
@@ -20,6 +21,7 @@ class Backends:
     lora: Lora = field(default_factory=Lora)
     norms: Norms = field(default_factory=Norms)
     sampler: Sampler = field(default_factory=Sampler)
+    causal_sampler: CausalSampler = field(default_factory=CausalSampler)
 
     @property
     def names(self) -> dict[str, str]:

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -15,8 +15,11 @@ from serve_app.engine.kernels.compiled import CompiledNorms, CompiledSampler
 from serve_app.engine.kernels.experts import GroupedMmExperts
 from serve_app.engine.kernels.experts_cpu import BatchedExperts
 from serve_app.engine.kernels.sampler_cpu import TiledSampler
-from serve_app.engine.kernels.self_check import SelfCheck, Workload
+from serve_app.engine.kernels.self_check import SelfCheck
 from serve_app.engine.kernels.target import Target
+from serve_app.engine.kernels.tiles import TileTable
+from serve_app.engine.kernels.workload import Workload
+from serve_app.engine.options import EngineOptions
 from serve_app.errors import StartupError, describe
 
 logger = logging.getLogger(__name__)
@@ -34,7 +37,9 @@ class Candidate:
 
 
 @torch.inference_mode()
-def choose_backends(workload: Workload, kernels: str = "auto", compile: bool | None = None) -> Backends:
+def choose_backends(workload: Workload, options: EngineOptions, table: TileTable | None = None) -> Backends:
+    """The backends go on reading `table`, so tuning can change it afterwards."""
+    kernels, table = options.kernels, table or TileTable(Target.of(workload.devices))
     on_cpu = workload.embedding.device.type == "cpu"
     if kernels == "triton" and on_cpu and os.environ.get("TRITON_INTERPRET", "0").lower() in ("", "0", "false", "off"):
         raise StartupError("kernels: triton needs a GPU. On a CPU, TRITON_INTERPRET=1 runs it slowly, for testing")
@@ -47,31 +52,34 @@ def choose_backends(workload: Workload, kernels: str = "auto", compile: bool | N
         operation: _first_that_works(
             operation, each, getattr(check, operation), getattr(references, operation), kernels
         )
-        for operation, each in candidates(workload, Target.of(workload.devices), kernels, compile).items()
+        for operation, each in candidates(workload, replace(options, kernels=kernels), table).items()
     }
+    if options.sparse_conditioning and kernels == "torch":
+        logger.warning("sparse_conditioning has no effect without Triton's kernels, so the conditioning is exact.")
     return Backends(**chosen)
 
 
-def candidates(workload: Workload, target: Target, kernels: str, compile: bool | None) -> dict[str, list[Candidate]]:
+def candidates(workload: Workload, options: EngineOptions, table: TileTable) -> dict[str, list[Candidate]]:
     """For each operation, fastest first. The reference comes after all of them."""
-    triton = _triton_candidates(workload, target)
+    kernels, triton = options.kernels, _triton_candidates(workload, table, options.sparse_conditioning)
     if kernels == "triton":
         return {operation: [each for each in found if each.is_triton][:1] for operation, found in triton.items()}
-    plain = _torch_candidates(workload, compile)
+    plain = _torch_candidates(workload, options.compile)
     return {operation: (triton[operation] if kernels == "auto" else []) + plain[operation] for operation in plain}
 
 
-def _triton_candidates(workload: Workload, target: Target) -> dict[str, list[Candidate]]:
-    def ours(name: str, loss: str, *arguments: Any, native: bool = False) -> Candidate:
-        label = "Triton's FP8 products" if native else "Triton"
-        return Candidate(
-            label, partial(_build, name, *arguments), loss, True, {"rounds_to_fp8": True} if native else {}
-        )
+def _triton_candidates(workload: Workload, table: TileTable, sparse_conditioning: bool) -> dict[str, list[Candidate]]:
+    target = table.target
+
+    def ours(name: str, loss: str, *arguments: Any, label: str = "Triton", **check_options: bool) -> Candidate:
+        return Candidate(label, partial(_build, name, *arguments), loss, True, check_options)
 
     def products(name: str, loss: str, formats: set[str]) -> list[Candidate]:
         half_speed = "the products run on 16-bit tensor cores, at half the rate"
-        native = [ours(name, half_speed, target, formats, True, native=True)]
-        return native * (target.native_fp8 and "fp8" in formats) + [ours(name, loss, target, formats, False)]
+        native = [
+            ours(name, half_speed, target, formats, True, table, label="Triton's FP8 products", rounds_to_fp8=True)
+        ]
+        return native * (target.native_fp8 and "fp8" in formats) + [ours(name, loss, target, formats, False, table)]
 
     expert_formats: set[str] = {matrix.format for pair in workload.experts for matrix in pair}
     experts = products(
@@ -82,21 +90,34 @@ def _triton_candidates(workload: Workload, target: Target) -> dict[str, list[Can
         "linear_triton.TritonProducts", "the weights are widened in memory for every product", dense_formats
     )
     if target.native_fp8 and dense_formats == {"fp8"} and workload.dtype == torch.bfloat16:
-        scaled_mm, loss = partial(_build, "linear_triton.ScaledMmProducts"), "the tiles are not tuned for this card"
+        scaled_mm, loss = (
+            partial(_build, "linear_triton.ScaledMmProducts", target, dense_formats, table),
+            "the tiles are not tuned for this card",
+        )
         linear.insert(0, Candidate("torch's _scaled_mm", scaled_mm, loss, False, {"rounds_to_fp8": True}))
+    samplers = [ours("sampler_triton.TritonSampler", f"the logits are read about ten times, {_NO_GRAPHS}")]
+    if sparse_conditioning:
+        loss, label = "the conditioning is exact, and reads the whole embedding", "Triton's sparse conditioning"
+        samplers.insert(0, ours("sampler_triton.SparseTritonSampler", loss, label=label, is_sparse=True))
+    writes_fp8 = target.native_fp8 and "fp8" in expert_formats | dense_formats
     return {
         "attention": [
             ours(
                 "attention_triton.TritonAttention",
                 f"each request is attended to apart, over a copy of its cache, {_NO_GRAPHS}",
                 target,
+                table,
+                writes_fp8=writes_fp8,
             )
         ],
         "experts": experts,
         "linear": linear if dense_formats else [],
         "lora": [ours("lora_triton.TritonLora", "every row is multiplied by every adapter")] if workload.lora else [],
-        "norms": [ours("norms_triton.TritonNorms", "each norm takes several launches")],
-        "sampler": [ours("sampler_triton.TritonSampler", f"the logits are read about ten times, {_NO_GRAPHS}")],
+        "norms": [ours("norms_triton.TritonNorms", "each norm takes several launches", writes_fp8=writes_fp8)],
+        "sampler": samplers,
+        "causal_sampler": [
+            ours("causal_sampler_triton.TritonCausalSampler", f"a draw takes dozens of launches, {_NO_GRAPHS}")
+        ],
     }
 
 
@@ -117,6 +138,7 @@ def _torch_candidates(workload: Workload, compile: bool | None) -> dict[str, lis
         "lora": [],
         "norms": [Candidate("torch.compile", CompiledNorms, unfused)] if compile else [],
         "sampler": [Candidate("torch.compile", CompiledSampler, unfused)] if compile else tiled,
+        "causal_sampler": [],
     }
 
 

@@ -9,7 +9,7 @@ import triton.language as tl
 _TILE_ELEMENTS = 4096
 
 
-def _interpreted_range(*bounds: Any) -> range:
+def _interpreted_range(*bounds: Any, **pipelining: Any) -> range:
     """Triton 3.6's interpreter cannot turn its own scalars into integers under numpy 2.4."""
     return range(*(each.handle.data.item() if isinstance(each, tl.tensor) else each for each in bounds))
 

@@ -32,7 +32,7 @@ def _compiled(function: Callable[..., Any], row_arguments: tuple[int, ...]) -> C
     """Compiled once for any number of rows, so that no request waits for the compiler."""
     fast = torch.compile(function, dynamic=False, fullgraph=True)
 
-    def call(*arguments: Any) -> Any:
+    def call(*arguments: Any, **formats: Any) -> Any:  # A reference gives plain rows, whatever is asked for.
         if len(arguments[0]) == 1:  # torch would compile a single row as a case of its own.
             return function(*arguments)
         for index in row_arguments:

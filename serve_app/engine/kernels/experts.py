@@ -6,6 +6,7 @@ from torch.nn.functional import grouped_mm
 
 from serve_app.engine.kernels.matrix import Matrix
 from serve_app.engine.kernels.norms import gated_gelu
+from serve_app.engine.kernels.rows import RowFormat, Rows, unrounded
 
 _UNPACKED_AT_ONCE = 16  # experts. A whole layer's would need another 2 GiB, which a 24 GB card does not have.
 
@@ -16,6 +17,9 @@ class Experts:
     name = "torch (one expert at a time)"
     capturable = False
 
+    def input_format(self, matrix: Matrix) -> RowFormat:
+        return "plain"
+
     def route(self, scores: Tensor, expert_scales: Tensor, top_k: int, positions: Tensor) -> tuple[Tensor, Tensor]:
         """From the router's scores [rows, experts] to `topk_ids` and `topk_weights`, each [rows, top_k].
 
@@ -25,8 +29,9 @@ class Experts:
         # A softmax over the chosen experts equals one over all of them, renormalised.
         return topk_ids, best.softmax(dim=-1, dtype=torch.float32) * expert_scales[topk_ids]
 
-    def apply(self, rows: Tensor, topk_ids: Tensor, topk_weights: Tensor, gate_up: Matrix, down: Matrix) -> Tensor:
+    def apply(self, rows: Rows, topk_ids: Tensor, topk_weights: Tensor, gate_up: Matrix, down: Matrix) -> Tensor:
         """[rows, parts, hidden], whose parts add up to the weighted sum of each row's experts."""
+        rows = unrounded(rows)
         total = torch.zeros_like(rows, dtype=torch.float32)
         for expert in topk_ids.unique().tolist():
             row, rank = torch.where(topk_ids == expert)
@@ -40,7 +45,8 @@ class GroupedMmExperts(Experts):
 
     name = "torch (grouped_mm)"
 
-    def apply(self, rows: Tensor, topk_ids: Tensor, topk_weights: Tensor, gate_up: Matrix, down: Matrix) -> Tensor:
+    def apply(self, rows: Rows, topk_ids: Tensor, topk_weights: Tensor, gate_up: Matrix, down: Matrix) -> Tensor:
+        rows = unrounded(rows)
         by_expert, order = topk_ids.flatten().sort()
         experts = torch.arange(len(down.values), device=rows.device, dtype=by_expert.dtype)
         ends = torch.searchsorted(by_expert, experts, right=True, out_int32=True)

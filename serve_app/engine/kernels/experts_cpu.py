@@ -11,6 +11,7 @@ from torch.nn.functional import embedding_bag
 from serve_app.engine.kernels.experts import Experts
 from serve_app.engine.kernels.matrix import Matrix
 from serve_app.engine.kernels.norms import gated_gelu
+from serve_app.engine.kernels.rows import Rows, unrounded
 
 _WIDENED_BYTES = 2**21  # of one group's weights: about what the cores' own caches hold
 _PLAIN_GROUP = 16  # experts, when their weights need no conversion
@@ -23,7 +24,8 @@ Group = tuple[range, int]  # experts, and the rows that each is padded to
 class BatchedExperts(Experts):
     name = "torch (batched products)"
 
-    def apply(self, rows: Tensor, topk_ids: Tensor, topk_weights: Tensor, gate_up: Matrix, down: Matrix) -> Tensor:
+    def apply(self, rows: Rows, topk_ids: Tensor, topk_weights: Tensor, gate_up: Matrix, down: Matrix) -> Tensor:
+        rows = unrounded(rows)
         choices = topk_ids.flatten().numpy()  # numpy takes a fraction of torch's time over so few integers.
         counts, weights = np.bincount(choices, minlength=len(down.values)), gate_up.values
         size = _PLAIN_GROUP if weights.dtype == rows.dtype else max(1, _WIDENED_BYTES // (4 * prod(gate_up.shape[1:])))

@@ -1,58 +1,84 @@
 """The experts in Triton: two grouped products, with no padding in memory and no host sync, so they fit in a graph.
 
-The first product gathers its rows and applies the gated GELU. The second applies the routing weights.
+The first product gathers its rows and applies the gated GELU, and for FP8 tensor cores it rounds what it writes. The
+second applies the routing weights.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from serve_app.engine.kernels import routing_triton
+from serve_app.engine.kernels import products_triton, routing_triton
 from serve_app.engine.kernels.common_triton import find_tile, gelu, launch
 from serve_app.engine.kernels.experts import Experts
-from serve_app.engine.kernels.matrix import Matrix
+from serve_app.engine.kernels.matrix import FP8, Matrix
 from serve_app.engine.kernels.products_triton import backend_name, product_operands, tile_product
+from serve_app.engine.kernels.rows import Fp8Rows, RowFormat, Rows, tensors_of
+from serve_app.engine.kernels.rows_triton import fp8_scale
 from serve_app.engine.kernels.target import Target
+from serve_app.engine.kernels.tiles import TileTable, product_entry
+
+_INPUT_GROUP = tl.constexpr(products_triton.INPUT_GROUP)
 
 
 class TritonExperts(Experts):
     capturable = True
 
-    def __init__(self, target: Target, formats: set[str], native_fp8: bool) -> None:
+    def __init__(self, target: Target, formats: set[str], native_fp8: bool, table: TileTable | None = None) -> None:
         self.name = backend_name(formats, native_fp8)
-        self._target, self._native_fp8 = target, native_fp8
+        self.native_fp8 = native_fp8
+        self._table = table or TileTable(target)
+
+    def input_format(self, matrix: Matrix) -> RowFormat:
+        return "fp8" if self.native_fp8 and matrix.format == "fp8" else "plain"
 
     def route(self, scores: Tensor, expert_scales: Tensor, top_k: int, positions: Tensor) -> tuple[Tensor, Tensor]:
         return routing_triton.route(scores, expert_scales, top_k, positions)
 
-    def apply(self, rows: Tensor, topk_ids: Tensor, topk_weights: Tensor, gate_up: Matrix, down: Matrix) -> Tensor:
-        order, counts = routing_triton.sort_by_expert(topk_ids, len(down.values))
-        inner = self._multiply(rows, gate_up, order, counts, None)
-        return self._multiply(inner, down, order, counts, topk_weights).view(*topk_ids.shape, -1)
+    def apply(self, rows: Rows, topk_ids: Tensor, topk_weights: Tensor, gate_up: Matrix, down: Matrix) -> Tensor:
+        experts, hidden, width = down.shape
+        order, counts = routing_triton.sort_by_expert(topk_ids, experts)
+        inner: Rows
+        if self.input_format(gate_up) == self.input_format(down) == "fp8":
+            # A program has only some of a row's columns, so each group of them gets a scale of its own.
+            groups = triton.cdiv(width, products_triton.INPUT_GROUP)
+            scales = order.new_empty(len(order), groups, dtype=torch.float32)
+            inner = Fp8Rows(order.new_empty(len(order), width, dtype=FP8), scales, rows.dtype)
+        else:
+            inner = order.new_empty(len(order), width, dtype=rows.dtype)
+        outputs = order.new_empty(len(order), hidden, dtype=rows.dtype)
+        self._multiply(rows, gate_up, inner, order, counts, None, len(topk_ids))
+        self._multiply(inner, down, outputs, order, counts, topk_weights, len(topk_ids))
+        return outputs.view(*topk_ids.shape, hidden)
 
     def _multiply(
-        self, rows: Tensor, matrix: Matrix, order: Tensor, counts: Tensor, topk_weights: Tensor | None
-    ) -> Tensor:
-        experts, columns, _ = matrix.values.shape
-        choices, gated = len(order), topk_weights is None
-        outputs = rows.new_empty(choices, columns // 2 if gated else columns)
-        # Each tile reads its expert's weights again, so it should hold all the rows of a typical expert.
-        tile_rows = 16 if choices <= 4 * experts else 32 if choices <= 16 * experts else 64
-        # One token reaches only a few experts, and wide tiles would make too few programs to occupy a card.
-        tile_columns = 64 if 8 * choices <= experts else 128
-        operands, constants = product_operands(rows, matrix, self._target, self._native_fp8, tile_rows, tile_columns)
+        self,
+        inputs: Rows,
+        matrix: Matrix,
+        outputs: Rows,
+        order: Tensor,
+        counts: Tensor,
+        topk_weights: Tensor | None,
+        rows_in_pass: int,
+    ) -> None:
+        experts, columns, _ = matrix.shape
+        choices = len(order)
+        entry = product_entry("experts", matrix.format, self.native_fp8, rows_in_pass)
+        tiles = self._table.chosen(entry, inputs.dtype)
+        operands, constants = product_operands(inputs, matrix, self.native_fp8, tiles)
+        plain, values, scales = tensors_of(outputs)
         launch(
             grouped_kernel,
-            (triton.cdiv(columns, tile_columns), choices // tile_rows + min(experts, choices)),
-            *(*operands, outputs, order, counts, topk_weights),
+            (triton.cdiv(columns, tiles.columns), choices // tiles.rows + min(experts, choices)),
+            *(*operands, plain if values is None else values, scales, order, counts, topk_weights),
             EXPERTS=experts,
             EXPERT_STRIDE=matrix.values.stride(0),
             COLUMNS=columns,
-            CHOICES_PER_ROW=choices // len(rows),
+            CHOICES_PER_ROW=choices // inputs.shape[0],
             TILE_EXPERTS=triton.next_power_of_2(experts),
             **constants,
         )
-        return outputs
 
 
 @triton.jit
@@ -63,6 +89,7 @@ def grouped_kernel(
     weight_scales: tl.tensor,
     group_scales: tl.tensor,
     outputs: tl.tensor,  # one row for each choice
+    output_scales: tl.tensor,  # if those are in FP8, else None
     order: tl.tensor,
     counts: tl.tensor,
     topk_weights: tl.tensor,  # None in the first product, whose columns are gates and then ups
@@ -71,6 +98,7 @@ def grouped_kernel(
     COLUMNS: tl.constexpr,
     CHOICES_PER_ROW: tl.constexpr,
     DEPTH: tl.constexpr,
+    INPUT_GROUPS: tl.constexpr,
     GROUP: tl.constexpr,
     COLUMN_STRIDE: tl.constexpr,
     DEPTH_STRIDE: tl.constexpr,
@@ -78,6 +106,7 @@ def grouped_kernel(
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
     TILE_DEPTH: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     # Neighbouring programs share a tile of rows, and then an expert, so both are read from the cache.
     experts = tl.arange(0, TILE_EXPERTS)
@@ -107,19 +136,39 @@ def grouped_kernel(
         choices // CHOICES_PER_ROW,
         read,
         DEPTH,
+        INPUT_GROUPS,
         GROUP,
         COLUMN_STRIDE,
         DEPTH_STRIDE,
         TILE_DEPTH,
+        STAGES,
     )
     total = tl.trans(total)
 
     if topk_weights is None:
         gate, up = tl.split(tl.reshape(total, (TILE_ROWS, TILE_COLUMNS // 2, 2)))
         pairs = tl.program_id(0) * (TILE_COLUMNS // 2) + tl.arange(0, TILE_COLUMNS // 2)
-        _store_tile(outputs, gelu(gate) * up, choices, exists, pairs, COLUMNS // 2)
+        inner = gelu(gate) * up
+        if output_scales is not None:
+            inner = _scale_groups(
+                tl.where(pairs[None, :] < COLUMNS // 2, inner, 0.0), output_scales, choices, exists, COLUMNS // 2
+            )
+        _store_tile(outputs, inner, choices, exists, pairs, COLUMNS // 2)
     else:
         _store_tile(outputs, total * tl.load(topk_weights + choices)[:, None], choices, exists, columns, COLUMNS)
+
+
+@triton.jit
+def _scale_groups(
+    tile: tl.tensor, scales_out: tl.tensor, rows: tl.tensor, exists: tl.tensor, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """Stores each group's scale, and returns the tile in FP8's range."""
+    GROUPS: tl.constexpr = tile.shape[1] // _INPUT_GROUP
+    grouped = tl.reshape(tile, (tile.shape[0], GROUPS, _INPUT_GROUP))
+    scales = fp8_scale(tl.max(tl.abs(grouped), 2))
+    groups = tl.program_id(0) * GROUPS + tl.arange(0, GROUPS)
+    _store_tile(scales_out, scales, rows, exists, groups, (WIDTH + _INPUT_GROUP - 1) // _INPUT_GROUP)
+    return tl.reshape(grouped * (1 / scales)[:, :, None], tile.shape)
 
 
 @triton.jit
@@ -127,4 +176,4 @@ def _store_tile(
     outputs: tl.tensor, tile: tl.tensor, rows: tl.tensor, exists: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr
 ) -> None:
     mask = exists[:, None] & (columns < WIDTH)[None, :]
-    tl.store(outputs + rows.to(tl.int64)[:, None] * WIDTH + columns[None, :], tile, mask)
+    tl.store(outputs + rows.to(tl.int64)[:, None] * WIDTH + columns[None, :], tile.to(outputs.dtype.element_ty), mask)

@@ -4,6 +4,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from serve_app.engine.kernels.matrix import Matrix
+from serve_app.engine.kernels.rows import RowFormat, Rows, unrounded
 
 
 class DenseProducts:
@@ -12,10 +13,13 @@ class DenseProducts:
     name = "torch"
     capturable = True
 
-    def multiply(self, rows: Tensor, matrix: Matrix) -> Tensor:
+    def input_format(self, matrix: Matrix) -> RowFormat:
+        return "plain"
+
+    def multiply(self, rows: Rows, matrix: Matrix) -> Tensor:
         if matrix.format == "plain":
-            return linear(rows, matrix.values.to(rows.dtype))
+            return linear(unrounded(rows), matrix.values.to(rows.dtype))
         return self.multiply_quantized(rows, matrix)
 
-    def multiply_quantized(self, rows: Tensor, matrix: Matrix) -> Tensor:
-        return linear(rows, matrix.decoded(rows.dtype))
+    def multiply_quantized(self, rows: Rows, matrix: Matrix) -> Tensor:
+        return linear(unrounded(rows), matrix.decoded(rows.dtype))

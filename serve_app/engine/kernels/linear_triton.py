@@ -8,34 +8,46 @@ from torch import Tensor
 from serve_app.engine.kernels.common_triton import launch
 from serve_app.engine.kernels.linear import DenseProducts
 from serve_app.engine.kernels.matrix import Matrix
-from serve_app.engine.kernels.products_triton import backend_name, product_operands, quantize_rows, tile_product
+from serve_app.engine.kernels.products_triton import backend_name, product_operands, tile_product
+from serve_app.engine.kernels.rows import RowFormat, Rows
+from serve_app.engine.kernels.rows_triton import in_fp8
 from serve_app.engine.kernels.target import Target
+from serve_app.engine.kernels.tiles import TileTable, product_entry
 
 
 class TritonProducts(DenseProducts):
-    def __init__(self, target: Target, formats: set[str], native_fp8: bool) -> None:
+    def __init__(self, target: Target, formats: set[str], native_fp8: bool, table: TileTable | None = None) -> None:
         self.name = backend_name(formats, native_fp8)
-        self._target, self._native_fp8 = target, native_fp8
+        self.native_fp8 = native_fp8
+        self._table = table or TileTable(target)
 
-    def multiply_quantized(self, rows: Tensor, matrix: Matrix) -> Tensor:
-        columns = len(matrix.values)
-        outputs = rows.new_empty(len(rows), columns)
-        tile_rows, tile_columns = (16, 64) if len(rows) <= 16 else (64, 64) if len(rows) <= 256 else (128, 128)
-        operands, constants = product_operands(rows, matrix, self._target, self._native_fp8, tile_rows, tile_columns)
-        grid = triton.cdiv(len(rows), tile_rows), triton.cdiv(columns, tile_columns)
-        launch(dense_kernel, grid, *operands, outputs, len(rows), COLUMNS=columns, **constants)
+    def input_format(self, matrix: Matrix) -> RowFormat:
+        return "fp8" if self.native_fp8 and matrix.format == "fp8" else "plain"
+
+    def multiply_quantized(self, rows: Rows, matrix: Matrix) -> Tensor:
+        count, columns = rows.shape[0], len(matrix.values)
+        outputs = matrix.values.new_empty(count, columns, dtype=rows.dtype)
+        tiles = self._table.chosen(product_entry("dense", matrix.format, self.native_fp8, count), rows.dtype)
+        operands, constants = product_operands(rows, matrix, self.native_fp8, tiles)
+        grid = triton.cdiv(count, tiles.rows), triton.cdiv(columns, tiles.columns)
+        launch(dense_kernel, grid, *operands, outputs, count, COLUMNS=columns, **constants)
         return outputs
 
 
-class ScaledMmProducts(DenseProducts):
-    """torch's FP8 product comes tuned for each card, so only quantising its rows is ours."""
+class ScaledMmProducts(TritonProducts):
+    """torch's FP8 product comes tuned for each card, so it is used unless tuning has found faster tiles."""
 
-    name = "torch (_scaled_mm on FP8 tensor cores)"
+    def __init__(self, target: Target, formats: set[str], table: TileTable | None = None) -> None:
+        super().__init__(target, formats, True, table)
+        self.name = "torch (_scaled_mm on FP8 tensor cores)"
 
-    def multiply_quantized(self, rows: Tensor, matrix: Matrix) -> Tensor:
-        assert matrix.scales is not None and not matrix.packed
-        values, scales = quantize_rows(rows)
-        return torch._scaled_mm(values, matrix.values.T, scales, matrix.scales.view(1, -1), out_dtype=rows.dtype)
+    def multiply_quantized(self, rows: Rows, matrix: Matrix) -> Tensor:
+        if product_entry("dense", "fp8", True, rows.shape[0]) in self._table.tuned:
+            return super().multiply_quantized(rows, matrix)
+        assert matrix.scales is not None
+        rounded = in_fp8(rows)
+        weight_scales = matrix.scales.view(1, -1)
+        return torch._scaled_mm(rounded.values, matrix.values.T, rounded.scales, weight_scales, out_dtype=rows.dtype)
 
 
 @triton.jit(do_not_specialize=["row_count"])
@@ -49,12 +61,14 @@ def dense_kernel(
     row_count: tl.tensor,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
+    INPUT_GROUPS: tl.constexpr,
     GROUP: tl.constexpr,
     COLUMN_STRIDE: tl.constexpr,
     DEPTH_STRIDE: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
     TILE_DEPTH: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     rows = tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS)
     columns = tl.program_id(1) * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)
@@ -67,10 +81,12 @@ def dense_kernel(
         tl.minimum(rows, row_count - 1),
         tl.minimum(columns, COLUMNS - 1),
         DEPTH,
+        INPUT_GROUPS,
         GROUP,
         COLUMN_STRIDE,
         DEPTH_STRIDE,
         TILE_DEPTH,
+        STAGES,
     )
     mask = (rows < row_count)[:, None] & (columns < COLUMNS)[None, :]
     tl.store(outputs + rows.to(tl.int64)[:, None] * COLUMNS + columns[None, :], tl.trans(total), mask)

@@ -6,10 +6,13 @@ import triton.language as tl
 
 @triton.jit
 def shifted_logits(products: tl.tensor, peak: tl.tensor, softcap: tl.tensor, temperature: tl.tensor) -> tl.tensor:
-    """Soft-capped and divided by the temperature, less the same of `peak`. It uses tanh(x) = 1 - 2 / (1 + e^2x)."""
-    own = 1 / (1 + tl.exp(products.to(tl.float32) * (2 / softcap)))
-    highest = 1 / (1 + tl.exp(peak * (2 / softcap)))
-    logits = (highest - own) * (2 * softcap / temperature)
+    """Soft-capped and divided by the temperature, less the same of `peak`. With no `softcap`, only divided."""
+    if softcap is None:
+        logits = (products - peak) / temperature
+    else:  # tanh(x) = 1 - 2 / (1 + e^2x)
+        own = 1 / (1 + tl.exp(products.to(tl.float32) * (2 / softcap)))
+        highest = 1 / (1 + tl.exp(peak * (2 / softcap)))
+        logits = (highest - own) * (2 * softcap / temperature)
     return tl.where(logits > 0, 0.0, logits)  # Unlike a minimum, this keeps a NaN.
 
 
@@ -32,7 +35,6 @@ def ranked_probs(
     row: tl.tensor, tile: tl.tensor, VOCABULARY: tl.constexpr, TILE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The ranks of a tile's tokens, and their probs for the draw. `row` holds what `shifted_logits` takes."""
-    products, peak, softcap, temperature = row
-    values = load_tile(products, tile, VOCABULARY, TILE)
-    probs = tl.exp(shifted_logits(values, peak, softcap, temperature))
+    values = load_tile(row[0], tile, VOCABULARY, TILE)
+    probs = tl.exp(shifted_logits(values, row[1], row[2], row[3]))
     return rank_of(values), tl.where(tile * TILE + tl.arange(0, TILE) < VOCABULARY, probs, 0.0)

@@ -1,10 +1,14 @@
 """The row-wise arithmetic between a layer's products: norms, residual sums and the gated GELU.
 
-Norm weights are float32, and so is the arithmetic.
+Norm weights are float32, and so is the arithmetic. Each `format` is what the next product would like: see rows.py.
 """
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+
+from serve_app.engine.kernels.rows import RowFormat, Rows
 
 
 def rms_norm(rows: Tensor, weight: Tensor | None, eps: float) -> Tensor:
@@ -26,18 +30,24 @@ class Norms:
     name = "torch"
     capturable = True
 
-    def rms_norm(self, rows: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    def rms_norm(self, rows: Tensor, weight: Tensor | None, eps: float, format: RowFormat = "plain") -> Rows:
         return rms_norm(rows, weight, eps)
 
-    def gated_gelu(self, gate_up: Tensor) -> Tensor:
+    def gated_gelu(self, gate_up: Tensor, format: RowFormat = "plain") -> Rows:
         return gated_gelu(gate_up)
 
     def after_attention(
-        self, hidden: Tensor, attended: Tensor, post_norm: Tensor, next_norms: Tensor, eps: float
-    ) -> tuple[Tensor, Tensor]:
-        """Add attention's output to the stream. Returns the stream, and [n, rows, hidden] for the n `next_norms`."""
+        self,
+        hidden: Tensor,
+        attended: Tensor,
+        post_norm: Tensor,
+        next_norms: Tensor,  # [3, hidden]: for the inputs of the dense MLP, the router and the experts
+        eps: float,
+        formats: Sequence[RowFormat] = ("plain",) * 3,
+    ) -> tuple[Tensor, Sequence[Rows]]:
+        """Add attention's output to the stream. Returns the stream, and the stream under each of `next_norms`."""
         stream = _normed(attended.float(), post_norm, eps).add_(hidden)
-        return stream.to(hidden.dtype), (_normed(stream, None, eps) * next_norms[:, None]).to(hidden.dtype)
+        return stream.to(hidden.dtype), (_normed(stream, None, eps) * next_norms[:, None]).to(hidden.dtype).unbind()
 
     def after_feedforward(
         self,
@@ -49,7 +59,8 @@ class Norms:
         is_canvas: Tensor,  # [rows]: 0 or 1
         next_norm: Tensor,
         eps: float,
-    ) -> tuple[Tensor, Tensor]:
+        format: RowFormat = "plain",
+    ) -> tuple[Tensor, Rows]:
         """End a layer. Returns the stream, and the stream normed for whatever reads it next."""
         summed = routed[:, 0].float() if routed.shape[1] == 1 else routed.sum(dim=1, dtype=torch.float32)
         both = _normed(dense.float(), post_norms[0], eps).add_(_normed(summed, post_norms[1], eps))

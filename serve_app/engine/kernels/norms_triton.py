@@ -1,5 +1,7 @@
 """norms.py in Triton: one launch for each function, with a row held in registers throughout."""
 
+from collections.abc import Sequence
+
 import torch
 import triton
 import triton.language as tl
@@ -7,30 +9,40 @@ from torch import Tensor
 
 from serve_app.engine.kernels.common_triton import gelu, launch, row_tile, row_tiling
 from serve_app.engine.kernels.norms import Norms
+from serve_app.engine.kernels.rows import RowFormat, Rows, empty_rows, tensors_of
+from serve_app.engine.kernels.rows_triton import store_rows
 
 
 class TritonNorms(Norms):
     name = "triton"
 
-    def rms_norm(self, rows: Tensor, weight: Tensor | None, eps: float) -> Tensor:
-        normed = torch.empty_like(rows)
+    def rms_norm(self, rows: Tensor, weight: Tensor | None, eps: float, format: RowFormat = "plain") -> Rows:
+        normed = empty_rows(rows, rows.shape, format)
         programs, tiles = row_tiling(*rows.shape)
-        launch(rms_norm_kernel, (programs,), rows, weight, eps, normed, len(rows), **tiles)
+        launch(rms_norm_kernel, (programs,), rows, weight, eps, *tensors_of(normed), len(rows), **tiles)
         return normed
 
-    def gated_gelu(self, gate_up: Tensor) -> Tensor:
-        gated = gate_up.new_empty(len(gate_up), gate_up.shape[1] // 2)
+    def gated_gelu(self, gate_up: Tensor, format: RowFormat = "plain") -> Rows:
+        gated = empty_rows(gate_up, (len(gate_up), gate_up.shape[1] // 2), format)
         programs, tiles = row_tiling(*gated.shape)
-        launch(gated_gelu_kernel, (programs,), gate_up, gated, len(gated), **tiles)
+        launch(gated_gelu_kernel, (programs,), gate_up, *tensors_of(gated), len(gate_up), **tiles)
         return gated
 
     def after_attention(
-        self, hidden: Tensor, attended: Tensor, post_norm: Tensor, next_norms: Tensor, eps: float
-    ) -> tuple[Tensor, Tensor]:
-        stream, normed = torch.empty_like(hidden), hidden.new_empty(len(next_norms), *hidden.shape)
+        self,
+        hidden: Tensor,
+        attended: Tensor,
+        post_norm: Tensor,
+        next_norms: Tensor,
+        eps: float,
+        formats: Sequence[RowFormat] = ("plain",) * 3,
+    ) -> tuple[Tensor, Sequence[Rows]]:
+        stream = torch.empty_like(hidden)
+        normed = [empty_rows(hidden, hidden.shape, format) for format in formats]
         programs, tiles = row_tiling(*hidden.shape)
-        arguments = hidden, attended, post_norm, next_norms, eps, stream, normed, len(hidden)
-        launch(after_attention_kernel, (programs,), *arguments, NORMS=len(next_norms), **tiles)
+        outputs = [tensor for rows in normed for tensor in tensors_of(rows)]
+        arguments = hidden, attended, post_norm, next_norms, eps, stream, *outputs, len(hidden)
+        launch(after_attention_kernel, (programs,), *arguments, **tiles)
         return stream, normed
 
     def after_feedforward(
@@ -43,8 +55,10 @@ class TritonNorms(Norms):
         is_canvas: Tensor,
         next_norm: Tensor,
         eps: float,
-    ) -> tuple[Tensor, Tensor]:
-        stream, normed = torch.empty_like(hidden), torch.empty_like(hidden)
+        format: RowFormat = "plain",
+    ) -> tuple[Tensor, Rows]:
+        stream = torch.empty_like(hidden)
+        normed = empty_rows(hidden, hidden.shape, format)
         programs, tiles = row_tiling(*hidden.shape)
         arguments = (
             hidden,
@@ -56,7 +70,7 @@ class TritonNorms(Norms):
             next_norm,
             eps,
             stream,
-            normed,
+            *tensors_of(normed),
             len(hidden),
         )
         launch(after_feedforward_kernel, (programs,), *arguments, PARTS=routed.shape[1], **tiles)
@@ -78,7 +92,9 @@ def rms_norm_kernel(
     inputs: tl.tensor,
     weight: tl.tensor,
     eps: tl.tensor,
-    outputs: tl.tensor,
+    plain: tl.tensor,
+    values: tl.tensor,
+    scales: tl.tensor,
     row_count: tl.tensor,
     WIDTH: tl.constexpr,
     TILE_ROWS: tl.constexpr,
@@ -88,13 +104,15 @@ def rms_norm_kernel(
     normed = _normed(_load(inputs + rows * WIDTH + columns, mask), eps, WIDTH)
     if weight is not None:
         normed *= _load(weight + columns, columns < WIDTH)
-    tl.store(outputs + rows * WIDTH + columns, normed, mask)
+    store_rows(normed, plain, values, scales, rows, columns, row_count, WIDTH)
 
 
 @triton.jit(do_not_specialize=["row_count"])
 def gated_gelu_kernel(
     gate_up: tl.tensor,
-    outputs: tl.tensor,
+    plain: tl.tensor,
+    values: tl.tensor,
+    scales: tl.tensor,
     row_count: tl.tensor,
     WIDTH: tl.constexpr,
     TILE_ROWS: tl.constexpr,
@@ -102,7 +120,8 @@ def gated_gelu_kernel(
 ) -> None:
     rows, columns, mask = row_tile(row_count, WIDTH, TILE_ROWS, TILE_WIDTH)
     gates = gate_up + rows * (2 * WIDTH) + columns
-    tl.store(outputs + rows * WIDTH + columns, gelu(_load(gates, mask)) * _load(gates + WIDTH, mask), mask)
+    gated = gelu(_load(gates, mask)) * _load(gates + WIDTH, mask)
+    store_rows(gated, plain, values, scales, rows, columns, row_count, WIDTH)
 
 
 @triton.jit(do_not_specialize=["row_count"])
@@ -113,9 +132,16 @@ def after_attention_kernel(
     next_norms: tl.tensor,
     eps: tl.tensor,
     stream_out: tl.tensor,
-    normed_out: tl.tensor,
+    dense_plain: tl.tensor,
+    dense_values: tl.tensor,
+    dense_scales: tl.tensor,
+    router_plain: tl.tensor,
+    router_values: tl.tensor,
+    router_scales: tl.tensor,
+    expert_plain: tl.tensor,
+    expert_values: tl.tensor,
+    expert_scales: tl.tensor,
     row_count: tl.tensor,
-    NORMS: tl.constexpr,
     WIDTH: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_WIDTH: tl.constexpr,
@@ -126,9 +152,12 @@ def after_attention_kernel(
     stream = _load(hidden + at, mask) + added
     tl.store(stream_out + at, stream, mask)
     normed = _normed(stream, eps, WIDTH)
-    for index in tl.static_range(NORMS):
-        weight = _load(next_norms + index * WIDTH + columns, in_width)
-        tl.store(normed_out + (index * row_count + rows) * WIDTH + columns, normed * weight, mask)
+    for_dense = normed * _load(next_norms + columns, in_width)
+    for_router = normed * _load(next_norms + WIDTH + columns, in_width)
+    for_experts = normed * _load(next_norms + 2 * WIDTH + columns, in_width)
+    store_rows(for_dense, dense_plain, dense_values, dense_scales, rows, columns, row_count, WIDTH)
+    store_rows(for_router, router_plain, router_values, router_scales, rows, columns, row_count, WIDTH)
+    store_rows(for_experts, expert_plain, expert_values, expert_scales, rows, columns, row_count, WIDTH)
 
 
 @triton.jit(do_not_specialize=["row_count"])
@@ -142,7 +171,9 @@ def after_feedforward_kernel(
     next_norm: tl.tensor,
     eps: tl.tensor,
     stream_out: tl.tensor,
-    normed_out: tl.tensor,
+    plain: tl.tensor,
+    values: tl.tensor,
+    scales: tl.tensor,
     row_count: tl.tensor,
     PARTS: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -160,4 +191,5 @@ def after_feedforward_kernel(
     scalar = tl.load(layer_scalars + tl.load(is_canvas + rows, rows < row_count, other=0))
     stream = (_load(hidden + at, mask) + added) * scalar
     tl.store(stream_out + at, stream, mask)
-    tl.store(normed_out + at, _normed(stream, eps, WIDTH) * _load(next_norm + columns, in_width), mask)
+    normed = _normed(stream, eps, WIDTH) * _load(next_norm + columns, in_width)
+    store_rows(normed, plain, values, scales, rows, columns, row_count, WIDTH)

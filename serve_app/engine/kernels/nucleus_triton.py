@@ -1,4 +1,4 @@
-"""top_k and top_p without sorting: search for the lowest rank that they keep, as `sampler.shape_probs` decides it.
+"""top_k and top_p without sorting: search for the lowest rank that they keep, as `sampler.truncate` decides it.
 
 The search reads the tiles with the highest peaks first, and never one that peaks too low to matter. So a position of
 which the model is sure costs a few reads of one tile, and only a flat one has all its tiles read.
@@ -7,11 +7,9 @@ which the model is sure costs a few reads of one tile, and only a flat one has a
 import triton
 import triton.language as tl
 
-from serve_app.engine.kernels import sampler
 from serve_app.engine.kernels.logits_triton import ranked_probs
 
 NO_FLOOR = tl.constexpr(-(2**31))
-_CANDIDATES = tl.constexpr(sampler.NUCLEUS_CANDIDATES)
 _UNLIMITED = tl.constexpr(1e30)
 _PROBES = tl.constexpr(8)  # floors that one round of the search tries together
 
@@ -26,21 +24,18 @@ def nucleus_floor(
     VOCABULARY: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:
-    candidates = tl.minimum(tl.where(top_k > 0, top_k, _CANDIDATES), VOCABULARY).to(tl.float32)
+    candidates = tl.minimum(tl.where(top_k > 0, top_k, VOCABULARY), VOCABULARY).to(tl.float32)
     floor = tl.max(peak_ranks)
     if top_p * total > 1:  # Otherwise the best token, whose prob is 1, is enough alone.
         wanted = tl.where(top_k > 0, _UNLIMITED, top_p * total)
         floor = _search(row, peak_ranks, candidates, wanted, VOCABULARY, TILE)
-        if top_p < 1:
+        if (top_k > 0) & (top_p < 1):
+            # Several tokens may tie at the floor, and only some of them are among the candidates.
             count, masses = kept_by(row, peak_ranks, floor, VOCABULARY, TILE)
-            if count >= candidates:
-                # Several tokens may tie at the floor, and only some of them are among the candidates.
-                above, masses_above = kept_by(row, peak_ranks, floor + 1, VOCABULARY, TILE)
-                mass = tl.sum(masses_above) + tl.sum(masses - masses_above) * (candidates - above) / (count - above)
-                if top_k > 0:
-                    floor = _search(row, peak_ranks, candidates, top_p * mass, VOCABULARY, TILE)
-                elif mass < wanted:  # A row so flat that the candidates do not reach top_p is left whole.
-                    floor = tl.full((), NO_FLOOR, tl.int32)
+            above, masses_above = kept_by(row, peak_ranks, floor + 1, VOCABULARY, TILE)
+            tied_share = tl.minimum((candidates - above) / tl.maximum(count - above, 1.0), 1.0)
+            mass = tl.sum(masses_above) + tl.sum(masses - masses_above) * tied_share
+            floor = _search(row, peak_ranks, candidates, top_p * mass, VOCABULARY, TILE)
     return floor
 
 

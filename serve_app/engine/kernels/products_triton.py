@@ -9,14 +9,14 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from serve_app.engine.kernels.common_triton import launch, row_tile, row_tiling
-from serve_app.engine.kernels.matrix import FP8, FP8_MAX, SMALLEST_SCALE, Matrix
-from serve_app.engine.kernels.target import Target
+from serve_app.engine.kernels.matrix import FP8, Matrix
+from serve_app.engine.kernels.rows import Rows, unrounded
+from serve_app.engine.kernels.rows_triton import in_fp8
+from serve_app.engine.kernels.tiles import Tiles
 
-_TILE_DEPTH_BYTES = 128
-_MAX_STAGES = 4
+INPUT_GROUP = 64  # FP8 inputs that share a scale, where a row has several
+_SHALLOWEST_TILE = 64
 _E2M1_BITS = tl.constexpr(0x81C00000 - 2**32)  # as a signed integer
 
 
@@ -27,54 +27,53 @@ def backend_name(formats: set[str], native_fp8: bool) -> str:
     return f"triton ({used})" if used else "triton"
 
 
-def quantize_rows(rows: Tensor) -> tuple[Tensor, Tensor]:
-    values, scales = torch.empty_like(rows, dtype=FP8), rows.new_empty(len(rows), 1, dtype=torch.float32)
-    programs, tiles = row_tiling(*rows.shape)
-    limits = {"LARGEST": FP8_MAX, "SMALLEST_SCALE": SMALLEST_SCALE}
-    launch(quantize_kernel, (programs,), rows, values, scales, len(rows), **limits, **tiles)
-    return values, scales
-
-
 def product_operands(
-    rows: Tensor, matrix: Matrix, target: Target, native_fp8: bool, tile_rows: int, tile_columns: int
+    rows: Rows, matrix: Matrix, native_fp8: bool, tiles: Tiles
 ) -> tuple[tuple[Any, ...], dict[str, int]]:
     """The first five arguments of a kernel that calls `tile_product`, and the constants that go with them."""
-    native = native_fp8 and matrix.format == "fp8"
-    inputs, input_scales = quantize_rows(rows) if native else (rows, None)
-    # Cards before sm_89 have no FP8 type, so whatever the kernel decodes itself goes as bytes.
-    matrix = matrix if native else matrix.map(lambda each: each.view(torch.uint8) if each.dtype == FP8 else each)
+    if native_fp8 and matrix.format == "fp8":
+        rounded = in_fp8(rows)
+        inputs, input_scales = rounded.values, rounded.scales
+    else:
+        inputs, input_scales = unrounded(rows), None
+        # Cards before sm_89 have no FP8 type, so whatever the kernel decodes itself goes as bytes.
+        matrix = matrix.map(lambda each: each.view(torch.uint8) if each.dtype == FP8 else each)
     weights, group_scales = matrix.values, matrix.group_scales
-    depth, tile_depth = rows.shape[1], _TILE_DEPTH_BYTES // inputs.element_size()
-    if depth % tile_depth and not depth % (tile_depth // 2):  # A depth that the tiles divide needs no mask.
+    depth = inputs.shape[1]
+    input_groups = 1 if input_scales is None else input_scales.shape[1]
+    tile_depth = tiles.depth if input_groups == 1 else INPUT_GROUP
+    while depth % tile_depth and tile_depth > _SHALLOWEST_TILE:  # A depth that the tiles divide needs no mask.
         tile_depth //= 2
-    stage_bytes = tile_depth * (tile_rows * inputs.element_size() + tile_columns * weights.element_size())
     return (inputs, input_scales, weights, matrix.scales, group_scales), {
         "DEPTH": depth,
+        "INPUT_GROUPS": input_groups,
         "GROUP": 0 if group_scales is None else depth // group_scales.shape[-1],
         "COLUMN_STRIDE": weights.stride(-2),
         "DEPTH_STRIDE": weights.stride(-1),
-        "TILE_ROWS": tile_rows,
-        "TILE_COLUMNS": tile_columns,
+        "TILE_ROWS": tiles.rows,
+        "TILE_COLUMNS": tiles.columns,
         "TILE_DEPTH": tile_depth,
-        "num_warps": 8 if tile_rows * tile_columns >= 128 * 128 else 4,
-        "num_stages": min(target.shared_memory // stage_bytes, _MAX_STAGES),
+        "num_warps": tiles.warps,
+        "STAGES": tiles.stages,
     }
 
 
 @triton.jit
 def tile_product(
     inputs: tl.tensor,  # [rows, DEPTH]
-    input_scales: tl.tensor,  # one for each row if the inputs are FP8, else None
+    input_scales: tl.tensor,  # [rows, INPUT_GROUPS] if the inputs are FP8, else None
     weights: tl.tensor,  # These three are a `Matrix` of [columns, DEPTH].
     weight_scales: tl.tensor,
     group_scales: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
     DEPTH: tl.constexpr,
+    INPUT_GROUPS: tl.constexpr,  # 1, or one for each tile of the depth
     GROUP: tl.constexpr,
     COLUMN_STRIDE: tl.constexpr,
     DEPTH_STRIDE: tl.constexpr,
     TILE_DEPTH: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> tl.tensor:
     """[columns, rows] in float32. The indices must all exist.
 
@@ -83,7 +82,8 @@ def tile_product(
     weights += columns[:, None] * COLUMN_STRIDE
     inputs += rows.to(tl.int64)[None, :] * DEPTH
     total = tl.zeros((columns.shape[0], rows.shape[0]), tl.float32)
-    for tile in range((DEPTH + TILE_DEPTH - 1) // TILE_DEPTH):
+    # Named on the loop, the stages apply to the inputs' scales too, and not only to what the tensor cores read.
+    for tile in tl.range((DEPTH + TILE_DEPTH - 1) // TILE_DEPTH, num_stages=STAGES):
         depth = tile * TILE_DEPTH + tl.arange(0, TILE_DEPTH)
         row = _load_along(inputs, depth[:, None], 1, DEPTH, DEPTH % TILE_DEPTH)
         if group_scales is not None:
@@ -92,13 +92,19 @@ def tile_product(
             )
         else:
             weight = _load_along(weights, depth[None, :], DEPTH_STRIDE, DEPTH, DEPTH % TILE_DEPTH)
-        if input_scales is not None:  # FP8 tensor cores sum in less than float32, so each tile is added apart.
-            total = tl.dot(weight, row, total, max_num_imprecise_acc=TILE_DEPTH)
+        # FP8 tensor cores sum in less than float32, so each tile is added apart. Triton's own option for that,
+        # max_num_imprecise_acc, makes ptxas serialise Hopper's instructions.
+        if INPUT_GROUPS > 1:
+            total += tl.dot(weight, row) * tl.load(input_scales + rows * INPUT_GROUPS + tile)[None, :]
+        elif input_scales is not None:
+            total += tl.dot(weight, row)
         elif weight.dtype == tl.uint8:
             total = tl.dot(_decode_fp8(weight).to(row.dtype), row, total, input_precision="ieee")
         else:
             total = tl.dot(weight.to(row.dtype), row, total, input_precision="ieee")
-    if input_scales is not None:
+    if INPUT_GROUPS > 1:
+        total *= tl.load(weight_scales + columns)[:, None]
+    elif input_scales is not None:
         total *= tl.load(weight_scales + columns)[:, None] * tl.load(input_scales + rows)[None, :]
     elif weight_scales is not None:
         total *= 256 * tl.load(weight_scales + columns)[:, None]  # for `_decode_fp8`
@@ -145,22 +151,3 @@ def _decode_fp8(bits: tl.tensor) -> tl.tensor:
     """e4m3's bits, moved into a float16, give its value over 256."""
     wide = bits.to(tl.uint16)
     return (((wide & 0x80) << 8) | ((wide & 0x7F) << 7)).to(tl.uint16).to(tl.float16, bitcast=True)
-
-
-@triton.jit(do_not_specialize=["row_count"])
-def quantize_kernel(
-    inputs: tl.tensor,
-    values: tl.tensor,
-    scales: tl.tensor,
-    row_count: tl.tensor,
-    LARGEST: tl.constexpr,
-    SMALLEST_SCALE: tl.constexpr,
-    WIDTH: tl.constexpr,
-    TILE_ROWS: tl.constexpr,
-    TILE_WIDTH: tl.constexpr,
-) -> None:
-    rows, columns, mask = row_tile(row_count, WIDTH, TILE_ROWS, TILE_WIDTH)
-    x = tl.load(inputs + rows * WIDTH + columns, mask, other=0.0).to(tl.float32)
-    scale = tl.maximum(tl.max(tl.abs(x), 1) / LARGEST, SMALLEST_SCALE)[:, None]
-    tl.store(values + rows * WIDTH + columns, (x * (1 / scale)).to(values.dtype.element_ty), mask)
-    tl.store(scales + rows, scale, rows < row_count)

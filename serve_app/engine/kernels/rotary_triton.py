@@ -13,6 +13,7 @@ def rotate_and_cache(
 ) -> Tensor:
     rows, projected_heads, head_dim = qkv.shape
     _, page_size, kv_heads, _ = cache.keys.shape
+    page_stride, token_stride, head_stride, _ = cache.values.stride()
     queries = qkv.new_empty(rows, heads, head_dim)
     programs, tiles = row_tiling(rows, head_dim // 2, elements=2048)
     launch(
@@ -23,7 +24,10 @@ def rotate_and_cache(
         KV_HEADS=kv_heads,
         PROJECTED_HEADS=projected_heads,
         PAGE_SIZE=page_size,
-        PAGE_STRIDE=cache.keys.stride(0),
+        PAGE_STRIDE=page_stride,
+        TOKEN_STRIDE=token_stride,
+        HEAD_STRIDE=head_stride,
+        ROTATED=cache.rotated_pairs,
         **tiles,
     )
     return queries
@@ -45,6 +49,9 @@ def rotate_and_cache_kernel(
     PROJECTED_HEADS: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     PAGE_STRIDE: tl.constexpr,
+    TOKEN_STRIDE: tl.constexpr,
+    HEAD_STRIDE: tl.constexpr,
+    ROTATED: tl.constexpr,  # pairs that the cache holds of a key. The others are the value's: see `LayerCache`.
     WIDTH: tl.constexpr,  # half a head, since the rotation pairs each element with one in the other half
     TILE_ROWS: tl.constexpr,
     TILE_WIDTH: tl.constexpr,
@@ -67,15 +74,21 @@ def rotate_and_cache_kernel(
         low, high = low * cos - high * sin, high * cos + low * sin
 
     if head < HEADS:
+        if ROTATED < WIDTH:
+            is_shared = mask & (columns >= ROTATED)
+            unrotated = tl.load(rotation + rows * (2 * WIDTH) + columns, is_shared, other=1.0)  # the rotation's scale
+            in_key = (columns >= ROTATED) & (columns < WIDTH)
+            low *= unrotated * tl.load(norms + 2 * WIDTH + columns, in_key, other=1.0)
+            high *= unrotated * tl.load(norms + 3 * WIDTH + columns, in_key, other=1.0)
         _store_head(queries + (rows * HEADS + head) * (2 * WIDTH) + columns, low, high, mask, WIDTH)
     else:
         slot = tl.load(slots + rows, rows < row_count, other=-1).to(tl.int64)
-        in_page = (slot % PAGE_SIZE * KV_HEADS + (head - HEADS) % KV_HEADS) * (2 * WIDTH)
+        in_page = slot % PAGE_SIZE * TOKEN_STRIDE + (head - HEADS) % KV_HEADS * HEAD_STRIDE
         at = slot // PAGE_SIZE * PAGE_STRIDE + in_page + columns
         if is_value:
             _store_head(values + at, low, high, mask & (slot >= 0), WIDTH)
         else:
-            _store_head(keys + at, low, high, mask & (slot >= 0), WIDTH)
+            _store_head(keys + at, low, high, mask & (slot >= 0) & (columns < ROTATED), ROTATED)
 
 
 @triton.jit

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-NUCLEUS_CANDIDATES = 1024
+SPARSE_CUTOFF = -10.0  # Sparse conditioning drops the tokens whose logit is further than this below the best.
+_FIRST_CANDIDATES = 1024  # for top_p. Only a row that they do not settle is sorted whole.
 LOWEST_TEMPERATURE = 1e-6
 _LOWEST_LOGIT = -60.0  # Lower logits add nothing to a sum, and their denormal exponentials are slow on a CPU.
 # Every tile reads the whole embedding again. A GPU needs many rows to make up for that, and a CPU's cache holds few.
@@ -43,9 +44,21 @@ class Sampler:
         summary, expected = hidden.new_empty(4, len(hidden), dtype=torch.float32), torch.empty_like(hidden)
         size = self._tile_rows(hidden.device)
         for rows in (slice(start, start + size) for start in range(0, len(hidden), size)):
-            probs = self._sample_tile(hidden[rows] @ embedding.T, softcap, sampling[rows], summary[:, rows])
-            torch.mm(probs, embedding, out=expected[rows])
+            products = hidden[rows] @ embedding.T
+            self._condition_tile(products, embedding, softcap, sampling[rows], summary[:, rows], expected[rows])
         return summary, expected
+
+    def _condition_tile(
+        self,
+        products: Tensor,
+        embedding: Tensor,
+        softcap: float,
+        sampling: SamplingMetadata,
+        summary: Tensor,
+        expected: Tensor,
+    ) -> None:
+        """Fills `summary` and `expected`."""
+        torch.mm(self._sample_tile(products, softcap, sampling, summary), embedding, out=expected)
 
     def _tile_rows(self, device: torch.device) -> int:
         return _CPU_TILE_ROWS if device.type == "cpu" else _GPU_TILE_ROWS
@@ -88,15 +101,25 @@ def shape_rows(probs: Tensor, sampling: SamplingMetadata) -> Tensor:
 def shape_probs(probs: Tensor, temperature: float, top_k: int, top_p: float) -> Tensor:
     if temperature != 1:
         probs = probs.log().div_(max(temperature, LOWEST_TEMPERATURE)).clamp_(min=_LOWEST_LOGIT).exp_()
+    return truncate(probs, top_k, top_p)
+
+
+def truncate(probs: Tensor, top_k: int, top_p: float) -> Tensor:
+    """Keep the `top_k` likeliest, and of those the fewest that hold `top_p` of their mass. Ties are all kept."""
     if top_k == 0 and top_p == 1:
         return probs
-    likeliest = probs.topk(min(top_k or NUCLEUS_CANDIDATES, probs.shape[1]), dim=-1).values
-    mass = (likeliest if top_k else probs).sum(dim=-1, keepdim=True)
-    needed = (likeliest.cumsum(dim=-1) < top_p * mass).sum(dim=-1, keepdim=True)
-    floor = likeliest.gather(1, needed.clamp(max=likeliest.shape[1] - 1))
-    if not top_k:  # A row so flat that the candidates do not reach top_p is left whole.
-        floor = floor * (needed < likeliest.shape[1])
+    vocabulary_size = probs.shape[1]
+    likeliest = probs.topk(min(top_k or _FIRST_CANDIDATES, vocabulary_size), dim=-1).values
+    wanted = top_p * (likeliest if top_k else probs).sum(dim=-1, keepdim=True)
+    floor = _floor_for(likeliest, wanted)
+    if not top_k and (is_flat := likeliest.sum(dim=-1) < wanted[:, 0]).any():
+        floor[is_flat] = _floor_for(probs[is_flat].sort(dim=-1, descending=True).values, wanted[is_flat])
     return probs * (probs >= floor)
+
+
+def _floor_for(likeliest: Tensor, mass: Tensor) -> Tensor:
+    before = (likeliest.cumsum(dim=-1) < mass).sum(dim=-1, keepdim=True)
+    return likeliest.gather(1, before.clamp(max=likeliest.shape[1] - 1))
 
 
 def draw(probs: Tensor, uniforms: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from serve_app.engine.kernels import sampler
 from serve_app.engine.kernels.common_triton import launch
+from serve_app.engine.kernels.conditioning_triton import condition_sparsely
 from serve_app.engine.kernels.logits_triton import load_tile, rank_of, ranked_probs, shifted_logits
 from serve_app.engine.kernels.nucleus_triton import NO_FLOOR, kept_by, nucleus_floor
 from serve_app.engine.kernels.sampler import Sampler, SamplingMetadata
@@ -31,26 +32,60 @@ class TritonSampler(Sampler):
         return _TILE_ROWS
 
     def _sample_tile(self, products: Tensor, softcap: float, sampling: SamplingMetadata, summary: Tensor) -> Tensor:
-        rows, vocabulary = products.shape
-        tile = min(triton.next_power_of_2(vocabulary), _TILE_ELEMENTS)
-        tile_rows, tiles = _TILE_ELEMENTS // tile, triton.cdiv(vocabulary, tile)
-        stats = summary.new_empty(rows, 4, tiles)
-        peaks = summary.new_empty(rows)
-        grid = triton.cdiv(rows, tile_rows), tiles
-        common = products, softcap, sampling.scheduled_temperatures
-        shape = {"VOCABULARY": vocabulary, "TILE": tile, "num_warps": 8}
-        launch(weigh_kernel, grid, *common, sampling.temperatures, stats, rows, TILE_ROWS=tile_rows, **shape)
-        launch(
-            draw_kernel,
-            (rows,),
-            *(*common, sampling.temperatures, sampling.top_k, sampling.top_p, sampling.uniforms),
-            *(stats, peaks, summary, summary.stride(0)),
-            TILES=tiles,
-            PADDED_TILES=max(triton.next_power_of_2(tiles), 2),
-            **shape,
-        )
-        launch(normalize_kernel, grid, *common, peaks, summary, summary.stride(0), rows, TILE_ROWS=tile_rows, **shape)
+        peaks = _summarize(products, softcap, sampling, summary)
+        grid, shape = _tiling(products)
+        operands = products, softcap, sampling.scheduled_temperatures, peaks, summary, summary.stride(0), len(products)
+        launch(normalize_kernel, grid, *operands, **shape)
         return products
+
+
+class SparseTritonSampler(TritonSampler):
+    name = "triton (sparse conditioning)"
+
+    def _tile_rows(self, device: torch.device) -> int:
+        return _TILE_ROWS // 2  # The listed probabilities take as much memory again.
+
+    def _condition_tile(
+        self,
+        products: Tensor,
+        embedding: Tensor,
+        softcap: float,
+        sampling: SamplingMetadata,
+        summary: Tensor,
+        expected: Tensor,
+    ) -> None:
+        peaks = _summarize(products, softcap, sampling, summary)
+        condition_sparsely(products, softcap, sampling.scheduled_temperatures, peaks, summary, embedding, expected)
+
+
+def _tiling(products: Tensor) -> tuple[tuple[int, int], dict[str, int]]:
+    rows, vocabulary = products.shape
+    tile = min(triton.next_power_of_2(vocabulary), _TILE_ELEMENTS)
+    tile_rows = _TILE_ELEMENTS // tile
+    grid = triton.cdiv(rows, tile_rows), triton.cdiv(vocabulary, tile)
+    return grid, {"VOCABULARY": vocabulary, "TILE_ROWS": tile_rows, "TILE": tile, "num_warps": 8}
+
+
+def _summarize(products: Tensor, softcap: float, sampling: SamplingMetadata, summary: Tensor) -> Tensor:
+    """Fills `summary`, and returns each row's highest product."""
+    rows, vocabulary = products.shape
+    grid, shape = _tiling(products)
+    _, tiles = grid
+    stats = summary.new_empty(rows, 4, tiles)
+    peaks = summary.new_empty(rows)
+    common = products, softcap, sampling.scheduled_temperatures, sampling.temperatures
+    launch(weigh_kernel, grid, *common, stats, rows, **shape)
+    launch(
+        draw_kernel,
+        (rows,),
+        *(*common, sampling.top_k, sampling.top_p, sampling.uniforms, stats, peaks, summary, summary.stride(0)),
+        VOCABULARY=vocabulary,
+        TILES=tiles,
+        PADDED_TILES=max(triton.next_power_of_2(tiles), 2),
+        TILE=shape["TILE"],
+        num_warps=8,
+    )
+    return peaks
 
 
 @triton.jit(do_not_specialize=["row_count"])

@@ -22,7 +22,13 @@ class Recipe:
     activation_dtype: torch.dtype
     dense_dtype: torch.dtype  # of plain dense weights
     quantization: str | None = None  # of the experts
+    dense_quantization: str | None = None  # of attention and the dense MLP
     adapters: Adapters = field(default_factory=Adapters)
+
+    @property
+    def as_stored(self) -> "Recipe":
+        """For the routers and the conditioning, which the published FP8 checkpoint does not quantise either."""
+        return replace(self, dense_quantization=None)
 
 
 def assemble(model: Any, source: Source, devices: list[torch.device], recipe: Recipe) -> Weights:
@@ -45,7 +51,7 @@ def assemble(model: Any, source: Source, devices: list[torch.device], recipe: Re
         embedding=embedding,
         embedding_scale=torch.tensor(config.hidden_size**0.5).to(source.dtype).item(),  # rounded as in training
         conditioning_norm=_norm(stack, "self_conditioning.pre_norm"),
-        conditioning=_mlp(stack.under("self_conditioning"), recipe),
+        conditioning=_mlp(stack.under("self_conditioning"), recipe.as_stored),
         layers=layers,
         rotaries=rotaries,
         final_norm=_norm(stack, "norm"),
@@ -69,6 +75,7 @@ def _layer(model: Any, index: int, root: Source, recipe: Recipe) -> Layer:
             heads=config.num_attention_heads,
             kv_heads=module.k_proj.out_features // module.head_dim,
             head_dim=module.head_dim,
+            key_dim=module.head_dim if sliding else _rotated_numbers(model, config.layer_types[index]),
             window=config.sliding_window if sliding else None,
         ),
         attention_norm=_norm(layer, "input_layernorm"),
@@ -79,7 +86,7 @@ def _layer(model: Any, index: int, root: Source, recipe: Recipe) -> Layer:
         feedforward_norms=torch.stack([dense_norm, router_norm, expert_norm]),
         dense=_mlp(layer.under("mlp"), recipe),
         moe=Moe(
-            _linear(layer, recipe, "router.proj"),
+            _linear(layer, recipe.as_stored, "router.proj"),
             layer.tensor("router.per_expert_scale").float(),
             config.top_k_experts,
             expert_matrix(experts, "gate_up_proj", ("gate_proj", "up_proj"), recipe.quantization),
@@ -88,6 +95,12 @@ def _layer(model: Any, index: int, root: Source, recipe: Recipe) -> Layer:
         post_feedforward_norms=torch.stack([_norm(layer, f"post_feedforward_layernorm{n}") for n in ("_1", "_2", "")]),
         scalars=torch.cat([encoder_scalar, layer.tensor("layer_scalar")]).float(),
     )
+
+
+def _rotated_numbers(model: Any, layer_type: str) -> int:
+    """Of each head. The pairs after the last that has a frequency are never turned."""
+    frequencies = getattr(model.model.decoder.rotary_emb, f"{layer_type}_inv_freq").tolist()
+    return 2 * max((index + 1 for index, frequency in enumerate(frequencies) if frequency), default=1)
 
 
 def _norm(source: Source, module: str) -> Tensor:
@@ -99,5 +112,5 @@ def _mlp(source: Source, recipe: Recipe) -> Mlp:
 
 
 def _linear(source: Source, recipe: Recipe, *modules: str) -> Linear:
-    matrix = dense_matrix(source, modules, recipe.dense_dtype)
+    matrix = dense_matrix(source, modules, recipe.dense_dtype, recipe.dense_quantization)
     return Linear(matrix, recipe.adapters.stacked(source, modules, recipe.activation_dtype))

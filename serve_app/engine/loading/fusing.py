@@ -18,11 +18,11 @@ _ELEMENTS_AT_ONCE = 2**24  # of experts that are stored as one tensor. Quantisin
 Piece = tuple[slice | tuple[int, slice], Matrix]  # where it goes, and what
 
 
-def dense_matrix(source: Source, modules: Sequence[str], plain_dtype: torch.dtype) -> Matrix:
+def dense_matrix(source: Source, modules: Sequence[str], plain_dtype: torch.dtype, quantization: str | None) -> Matrix:
     """The modules' weights, one above the other."""
     shapes = [source.shape(f"{module}.weight") for module in modules]
     edges = list(accumulate((shape[0] for shape in shapes), initial=0))
-    parts = (_as(plain_dtype, part) for part in _in_one_format(source, modules, shapes))
+    parts = (_as(plain_dtype, _narrowed(part, quantization)) for part in _in_one_format(source, modules, shapes))
     return _joined(zip(map(slice, edges, edges[1:]), parts, strict=True), edges[-1:])
 
 

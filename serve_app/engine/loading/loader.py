@@ -34,14 +34,17 @@ class LoadedModel:
 
 def load(checkpoint: Checkpoint, options: EngineOptions) -> LoadedModel:
     devices, dtype = devices_for(options), weight_dtype(checkpoint, options)
-    if shortage := room_on(devices).shortage(checkpoint.footprint(), options.quantization, options.dtype):
+    footprint = checkpoint.footprint().with_dense(options.dense_quantization)
+    if shortage := room_on(devices).shortage(footprint, options.quantization, options.dtype):
         raise checkpoint.repository.error(shortage)
     model = empty_model(_config(checkpoint), dtype)
     adapters = Adapters(checkpoint.adapters, shapes_of(model))
     activations = activation_dtype(dtype, devices[0], options.kernels)
     # A CPU that computes in float32 widens its dense weights once, unless 4 bits show that memory is short.
     is_packed = options.quantization == "nvfp4" or checkpoint.expert_format() in ("nvfp4", "int4")
-    recipe = Recipe(activations, dtype if is_packed else activations, options.quantization, adapters)
+    recipe = Recipe(
+        activations, dtype if is_packed else activations, options.quantization, options.dense_quantization, adapters
+    )
     try:
         tensors = TensorFiles(checkpoint.tensor_files())
         weights, vision = read_weights(model, tensors, devices, recipe, checkpoint.image_settings())

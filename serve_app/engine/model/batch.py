@@ -1,6 +1,5 @@
 """The input of one forward pass, as flat tensors. Every row is one token of some request, and canvases come first."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -18,6 +17,17 @@ class CanvasState:
     kept_tokens: Tensor  # [rows]: the drawn token where it was accepted, and -1 where noise takes its place
     conditioning: Tensor  # [rows, hidden]: the expected embedding, which is all that is needed of the last logits
 
+    @classmethod
+    def blank(cls, rows: int, embedding: Tensor) -> "CanvasState":
+        """A first step keeps nothing, and is conditioned on zeros."""
+        return cls(embedding.new_full((rows,), -1, dtype=torch.int32), embedding.new_zeros(rows, embedding.shape[1]))
+
+    def __getitem__(self, rows: slice) -> "CanvasState":
+        return CanvasState(self.kept_tokens[rows], self.conditioning[rows])
+
+    def clone(self) -> "CanvasState":
+        return CanvasState(self.kept_tokens.clone(), self.conditioning.clone())
+
 
 @dataclass(frozen=True)
 class CanvasBatch:
@@ -33,13 +43,19 @@ class CanvasBatch:
 
 
 @dataclass(frozen=True)
+class ImageRows:
+    is_image: Tensor  # [causal rows]
+    embeddings: Tensor  # [causal rows, hidden]: where a row is an image's, what replaces its token's
+
+
+@dataclass(frozen=True)
 class ForwardBatch:
     token_ids: Tensor  # [rows]; on a canvas, the noise for positions that were not kept
     positions: Tensor  # [rows]; -1 for padding
     is_canvas: Tensor  # [rows]: 1 for the decoder's rows and 0 for the encoder's
     attention: dict[AttentionShape, AttentionMetadata]
     canvases: CanvasBatch
-    images: Sequence[tuple[int, Tensor]] = ()  # a first row, and the embeddings that replace its tokens'
+    images: ImageRows | None = None
     adapter_slots: Tensor | None = None  # [rows], if the model has adapters
 
     def for_layers_on(self, device: torch.device) -> "ForwardBatch":

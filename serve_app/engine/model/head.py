@@ -12,7 +12,7 @@ from serve_app.engine.kernels.sampler import accept
 from serve_app.engine.model.batch import CanvasBatch, CanvasState
 from serve_app.engine.model.weights import Weights
 
-TILE_ROWS = 64  # 64 MiB of float32 logits at the published vocabulary
+_TILE_ROWS = 64  # 64 MiB of float32 logits at the published vocabulary
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Head:
             torch.tensor(each, dtype=torch.long, device=hidden.device) for each in (tokens, listed)
         )
         tiles = []
-        for rows, ids in zip(hidden.split(TILE_ROWS), token_ids.split(TILE_ROWS), strict=True):
+        for rows, ids in zip(hidden.split(_TILE_ROWS), token_ids.split(_TILE_ROWS), strict=True):
             logprobs = self.logits(rows).log_softmax(dim=-1)
             own = logprobs.gather(1, ids[:, None])
             others = listed_ids.expand(len(rows), -1) if listed else logprobs.topk(top_count, dim=-1).indices

@@ -51,7 +51,7 @@ class KVCache:
             start, length = taken[shape, layer.device], page_size * _token_elements(shape)
             taken[shape, layer.device] += length
             part = self.memory[layer.device][:, start : start + length]
-            self.layers.append(LayerCache(*part.view(pages, 2, page_size, shape.kv_heads, shape.head_dim).unbind(1)))
+            self.layers.append(LayerCache.within(part.unflatten(1, (page_size, shape.kv_heads, -1)), shape.key_dim))
 
     def copy_pages(self, copies: Iterable[tuple[int, int]]) -> None:
         for source, target in copies:
@@ -60,4 +60,4 @@ class KVCache:
 
 
 def _token_elements(shape: AttentionShape) -> int:
-    return 2 * shape.kv_heads * shape.head_dim
+    return shape.kv_heads * (shape.key_dim + shape.head_dim)

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from serve_app.engine.kernels.attention import LayerCache
 from serve_app.engine.kernels.backends import Backends
+from serve_app.engine.kernels.rows import RowFormat, Rows
 from serve_app.engine.model.batch import ForwardBatch
 from serve_app.engine.model.weights import Layer, Rotary
 
@@ -16,7 +17,7 @@ def rotation(positions: Tensor, rotary: Rotary) -> Tensor:
 
 
 def attention(
-    normed: Tensor,
+    normed: Rows,
     rotation: Tensor,
     batch: ForwardBatch,
     layer: Layer,
@@ -27,8 +28,9 @@ def attention(
     shape, metadata = layer.shape, batch.attention[layer.shape]
     qkv = layer.qkv(normed, batch.adapter_slots, backends).unflatten(1, (-1, shape.head_dim))
     queries = backends.attention.rotate_and_cache(qkv, layer.qk_norms, rotation, cache, metadata, shape.heads, eps)
-    attended = backends.attention.attend(queries, cache, metadata)
-    return layer.attention_output(attended.flatten(1), batch.adapter_slots, backends)
+    attended = backends.attention.attend(queries, cache, metadata, layer.attention_output.input_format(backends))
+    rows = attended.flatten(1) if isinstance(attended, Tensor) else attended
+    return layer.attention_output(rows, batch.adapter_slots, backends)
 
 
 def feedforward(
@@ -37,15 +39,31 @@ def feedforward(
     batch: ForwardBatch,
     layer: Layer,
     next_norm: Tensor,
+    next_format: RowFormat,
     eps: float,
     backends: Backends,
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Rows]:
     """The dense MLP and the experts, side by side. Returns the layer's output, both as it is and under `next_norm`."""
     norms = backends.norms
-    hidden, normed = norms.after_attention(hidden, attended, layer.post_attention_norm, layer.feedforward_norms, eps)
+    formats = (
+        layer.dense.gate_up.input_format(backends),
+        layer.moe.router.input_format(backends),
+        backends.experts.input_format(layer.moe.gate_up),
+    )
+    hidden, normed = norms.after_attention(
+        hidden, attended, layer.post_attention_norm, layer.feedforward_norms, eps, formats=formats
+    )
     dense_input, router_input, expert_input = normed
     dense = layer.dense(dense_input, batch.adapter_slots, backends)
     routed = layer.moe(router_input, expert_input, batch.positions, batch.adapter_slots, backends)
     return norms.after_feedforward(
-        hidden, dense, routed, layer.post_feedforward_norms, layer.scalars, batch.is_canvas, next_norm, eps
+        hidden,
+        dense,
+        routed,
+        layer.post_feedforward_norms,
+        layer.scalars,
+        batch.is_canvas,
+        next_norm,
+        eps,
+        format=next_format,
     )

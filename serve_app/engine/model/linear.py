@@ -7,6 +7,7 @@ from torch import Tensor
 from serve_app.engine.kernels.backends import Backends
 from serve_app.engine.kernels.lora import LowRank
 from serve_app.engine.kernels.matrix import Matrix
+from serve_app.engine.kernels.rows import RowFormat, Rows, unrounded
 
 
 def adapter_slot(adapter: int, is_canvas: bool) -> int:
@@ -19,9 +20,15 @@ class Linear:
     matrix: Matrix
     lora: LowRank | None = None
 
-    def __call__(self, rows: Tensor, slots: Tensor | None, backends: Backends) -> Tensor:
+    def __call__(self, rows: Rows, slots: Tensor | None, backends: Backends) -> Tensor:
         outputs = backends.linear.multiply(rows, self.matrix)
-        return outputs if self.lora is None or slots is None else backends.lora.add(outputs, rows, self.lora, slots)
+        if self.lora is None or slots is None:
+            return outputs
+        return backends.lora.add(outputs, unrounded(rows), self.lora, slots)
+
+    def input_format(self, backends: Backends) -> RowFormat:
+        format = backends.linear.input_format(self.matrix)
+        return "both" if format == "fp8" and self.lora is not None else format
 
 
 @dataclass(frozen=True)
@@ -29,5 +36,7 @@ class Mlp:
     gate_up: Linear
     down: Linear
 
-    def __call__(self, rows: Tensor, slots: Tensor | None, backends: Backends) -> Tensor:
-        return self.down(backends.norms.gated_gelu(self.gate_up(rows, slots, backends)), slots, backends)
+    def __call__(self, rows: Rows, slots: Tensor | None, backends: Backends) -> Tensor:
+        gate_up = self.gate_up(rows, slots, backends)
+        gated = backends.norms.gated_gelu(gate_up, format=self.down.input_format(backends))
+        return self.down(gated, slots, backends)

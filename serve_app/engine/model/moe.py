@@ -6,6 +6,7 @@ from torch import Tensor
 
 from serve_app.engine.kernels.backends import Backends
 from serve_app.engine.kernels.matrix import Matrix
+from serve_app.engine.kernels.rows import Rows
 from serve_app.engine.model.linear import Linear
 
 
@@ -18,7 +19,7 @@ class Moe:
     down: Matrix  # [experts, hidden, inner]
 
     def __call__(
-        self, router_input: Tensor, expert_input: Tensor, positions: Tensor, slots: Tensor | None, backends: Backends
+        self, router_input: Rows, expert_input: Rows, positions: Tensor, slots: Tensor | None, backends: Backends
     ) -> Tensor:
         """[rows, parts, hidden]. The parts are summed by the kernel that reads them next."""
         scores = self.router(router_input, slots, backends)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from serve_app.engine.kernels.backends import Backends
+from serve_app.engine.kernels.rows import RowFormat, unrounded
 from serve_app.engine.model import layers
 from serve_app.engine.model.batch import ForwardBatch
 from serve_app.engine.model.kv_cache import KVCache
@@ -16,15 +17,20 @@ def forward(batch: ForwardBatch, weights: Weights, cache: KVCache, backends: Bac
     hidden = _embed(batch, weights, backends)
     rotations = {shape: layers.rotation(batch.positions, rotary) for shape, rotary in weights.rotaries.items()}
     norms = [*(layer.attention_norm for layer in weights.layers), weights.final_norm]
-    normed = backends.norms.rms_norm(hidden, norms[0].to(device), eps)
-    for layer, layer_cache, next_norm in zip(weights.layers, cache.layers, norms[1:], strict=True):
+    formats: list[RowFormat] = [*(layer.qkv.input_format(backends) for layer in weights.layers), "plain"]
+    normed = backends.norms.rms_norm(hidden, norms[0].to(device), eps, formats[0])
+    for layer, layer_cache, next_norm, next_format in zip(
+        weights.layers, cache.layers, norms[1:], formats[1:], strict=True
+    ):
         if layer.device != device:
             device = layer.device
             hidden, normed, batch = hidden.to(device), normed.to(device), batch.for_layers_on(device)
             rotations = {shape: rotation.to(device) for shape, rotation in rotations.items()}
         attended = layers.attention(normed, rotations[layer.shape], batch, layer, layer_cache, eps, backends)
-        hidden, normed = layers.feedforward(hidden, attended, batch, layer, next_norm.to(device), eps, backends)
-    return normed.to(weights.device)
+        hidden, normed = layers.feedforward(
+            hidden, attended, batch, layer, next_norm.to(device), next_format, eps, backends
+        )
+    return unrounded(normed).to(weights.device)
 
 
 def _embed(batch: ForwardBatch, weights: Weights, backends: Backends) -> Tensor:
@@ -34,10 +40,12 @@ def _embed(batch: ForwardBatch, weights: Weights, backends: Backends) -> Tensor:
         token_ids = torch.cat([on_canvas, token_ids[count:]])
     rows = weights.embedding.index_select(0, token_ids).mul_(weights.embedding_scale)
     if count:
-        conditioning = backends.norms.rms_norm(state.conditioning, weights.conditioning_norm, weights.eps)
+        format = weights.conditioning.gate_up.input_format(backends)
+        conditioning = backends.norms.rms_norm(state.conditioning, weights.conditioning_norm, weights.eps, format)
         slots = None if batch.adapter_slots is None else batch.adapter_slots[:count]
         conditioned = weights.conditioning(conditioning, slots, backends).add_(rows[:count])
-        rows[:count] = backends.norms.rms_norm(conditioned, None, weights.eps)
-    for start, embeddings in batch.images:
-        rows[start : start + len(embeddings)] = embeddings
+        rows[:count] = unrounded(backends.norms.rms_norm(conditioned, None, weights.eps))
+    if batch.images:
+        causal = rows[count:]
+        torch.where(batch.images.is_image[:, None] > 0, batch.images.embeddings, causal, out=causal)
     return rows

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from serve_app.blocks import Sampling
 from serve_app.engine.model.batch import CanvasState
+from serve_app.engine.model.tallies import Tally
 
 
 @dataclass(frozen=True)
@@ -24,27 +25,26 @@ class CanvasInput:
 
 
 @dataclass(frozen=True)
-class Adjustments:
-    """Changes to the logits of a few tokens, in the order in which they are made."""
-
-    tokens: np.ndarray  # [count]
-    biases: np.ndarray  # [count]: added
-    divisors: np.ndarray  # [rows, count]: a positive logit is divided by it, and a negative one multiplied
-    penalties: np.ndarray  # [rows, count]: subtracted
-
-
-@dataclass(frozen=True)
 class TokenInput:
     """Draw the next token, and the one that would follow each token of the draft. That makes 1 + len(draft) rows."""
 
     draft: list[int]
     uniforms: np.ndarray  # [rows]
     sampling: Sampling
-    adjustments: Adjustments | None = None
+    tally: Tally | None = None
     allowed: np.ndarray | None = None  # [rows, vocabulary / 8]: a bit for each token, lowest first
+    last_token: Tensor | None = None  # [1]: the token before these, if only the device knows it yet
 
 
 StepInput = CanvasInput | TokenInput | None  # With None a decoder gets its last token's row, and nothing is drawn.
+
+
+@dataclass(frozen=True)
+class PendingOutput:
+    """What a step that is still running will hand to the next, without the host."""
+
+    state: CanvasState | None = None  # of a canvas
+    token: Tensor | None = None  # [1]: the first that a `TokenInput` draws
 
 
 @dataclass(frozen=True)
@@ -64,3 +64,4 @@ class StepOutput:
     canvas: CanvasOutput | None = None
     drawn: Sequence[int] = ()  # for a `TokenInput`. It is short if pages were, and has -1 where the logits were NaN.
     unmasked: Sequence[int] = ()  # beside each of those, the likeliest token before `allowed` was applied
+    is_followed: bool = False  # whether the step that `look_ahead` gave is queued already

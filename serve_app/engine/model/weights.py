@@ -18,6 +18,7 @@ class AttentionShape:
     heads: int
     kv_heads: int
     head_dim: int
+    key_dim: int  # the numbers of a key that the cache holds: see `LayerCache`
     window: int | None  # None in a full-attention layer
 
 

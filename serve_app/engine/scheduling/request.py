@@ -4,7 +4,8 @@ import hashlib
 import itertools
 import sys
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 from serve_app.blocks import Job, PlacedImage
 from serve_app.engine.scheduling.page_table import PageTable
@@ -61,3 +62,15 @@ class Request:
             # Images all have the same placeholder token, so their content counts too.
             images = b"".join(placed.image.digest for placed in self.images if placed.start < length)
             yield length, hashlib.sha256(digest.digest() + images).digest()
+
+
+@contextmanager
+def awaiting_a_token(requests: Sequence[Request]) -> Iterator[None]:
+    """Schedule them as if they had the token that a running pass is drawing. The device fills its value in."""
+    for request in requests:
+        request.tokens.append(0)
+    try:
+        yield
+    finally:
+        for request in requests:
+            request.tokens.pop()

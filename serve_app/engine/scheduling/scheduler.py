@@ -19,6 +19,10 @@ class Scheduler:
         self._waiting_for: dict[Request, set[Request]] = {}  # who was running when a request first lacked pages
         self._suspects: list[Request] = []
 
+    @property
+    def is_isolating(self) -> bool:
+        return bool(self._suspects)
+
     def add(self, request: Request) -> None:
         self.waiting.append(request)
 
@@ -43,7 +47,7 @@ class Scheduler:
         return SchedulerOutput(scheduled, [copy for request in active for copy in self.kv.copies(request)])
 
     def advance(self, output: SchedulerOutput) -> None:
-        """The pass has run. Until then nothing is advanced, so a pass that fails can be scheduled again."""
+        """The pass is launched. Until then nothing is advanced, so a pass that fails can be scheduled again."""
         for item in output.requests:
             self.kv.advance(item.request, item.encode)
             item.request.checked = item.draft

@@ -1,0 +1,95 @@
+"""A pass's input on the device. The graphs share one set of these buffers, and any other pass makes its own."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+
+import torch
+from torch import Tensor
+
+from serve_app.engine.kernels.attention import AttentionMetadata
+from serve_app.engine.kernels.causal_sampler import DrawMetadata
+from serve_app.engine.kernels.sampler import SamplingMetadata
+from serve_app.engine.layout import BatchSize, Layout
+from serve_app.engine.model.batch import CanvasBatch, CanvasState, ForwardBatch, ImageRows
+from serve_app.engine.model.transfer import staged
+from serve_app.engine.model.weights import Weights
+from serve_app.engine.packing import Packed
+
+
+@dataclass(frozen=True)
+class PassInput:
+    """The packed words, and what is on the device already. Each list is in the order of the spans."""
+
+    packed: Packed
+    states: Sequence[CanvasState] = ()
+    carried_tokens: Sequence[Tensor] = ()  # each [1], drawn by a pass that the host has not read yet
+    images: Sequence[tuple[slice, Tensor]] = ()  # rows, and the embeddings that replace their tokens'
+    masks: Tensor | None = None
+
+
+class InputBuffers:
+    def __init__(self, weights: Weights, canvas_length: int, size: BatchSize, words: int, takes_images: bool) -> None:
+        self._weights, self._canvas_length = weights, canvas_length
+        embedding = weights.embedding
+        self._words = embedding.new_empty(words, dtype=torch.int32)
+        self.state = CanvasState.blank(size.canvas, embedding)
+        self._images = embedding.new_zeros(size.causal, embedding.shape[1]) if takes_images else None
+
+    def fill(self, given: PassInput) -> None:
+        words, layout = given.packed.words, given.packed.layout
+        self._words[: len(words)].copy_(staged(words, self._words.device), non_blocking=True)
+        if given.states:
+            own = self.state[: sum(len(state.kept_tokens) for state in given.states)]
+            torch.cat([state.kept_tokens for state in given.states], out=own.kept_tokens)
+            torch.cat([state.conditioning for state in given.states], out=own.conditioning)
+        if given.carried_tokens:
+            rows = layout.tensor(self._words, "carried_rows")[: len(given.carried_tokens)]
+            self.token_ids(layout).index_copy_(0, rows.long(), torch.cat(list(given.carried_tokens)))
+        for within, embeddings in given.images:
+            assert self._images is not None
+            self._images[within.start - layout.size.canvas : within.stop - layout.size.canvas] = embeddings
+
+    def token_ids(self, layout: Layout) -> Tensor:
+        return layout.tensor(self._words, "token_ids")
+
+    def draws(self, layout: Layout) -> DrawMetadata:
+        return DrawMetadata(*(layout.tensor(self._words, f"draw.{each.name}") for each in fields(DrawMetadata)))
+
+    def batch(self, layout: Layout) -> ForwardBatch:
+        """Views, which show whichever pass of this size is filled in."""
+
+        def field(name: str) -> Tensor:
+            return layout.tensor(self._words, name)
+
+        attention = {
+            shape: AttentionMetadata(
+                slots=field(f"slots.{kind}"),
+                key_starts=field(f"key_starts.{kind}"),
+                key_stops=field(f"key_stops.{kind}"),
+                span_starts=field("span_starts"),
+                span_lengths=field("span_lengths"),
+                table_offsets=field(f"table_offsets.{kind}"),
+                page_ids=field("page_ids"),
+            )
+            for kind, shape in enumerate(self._weights.rotaries)
+        }
+        canvases = CanvasBatch(
+            state=self.state[: layout.size.canvas],
+            sampling=SamplingMetadata(*(field(each.name) for each in fields(SamplingMetadata))),
+            entropy_bounds=field("entropy_bounds"),
+            starts=field("canvas_starts"),
+            stops=field("canvas_stops"),
+            max_width=self._canvas_length,
+        )
+        images = None
+        if self._images is not None and layout.size.causal:
+            images = ImageRows(field("is_image"), self._images[: layout.size.causal])
+        return ForwardBatch(
+            token_ids=field("token_ids"),
+            positions=field("positions"),
+            is_canvas=field("is_canvas"),
+            attention=attention,
+            canvases=canvases,
+            images=images,
+            adapter_slots=field("adapter_slots") if self._weights.adapters else None,
+        )

@@ -1,0 +1,127 @@
+"""Draw causal tokens from hidden states. Every setting is data for each row, so one graph serves all requests.
+
+A draw is a race: the token whose probability is largest over its own exponential noise wins. Rounding then changes a
+token only in a near tie. A search of the cumulative sum would add up every token's rounding, and in a flat distribution
+land on a neighbour whenever a pass had another number of rows.
+"""
+
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from serve_app.engine.kernels.sampler import LOWEST_TEMPERATURE, truncate
+
+NOISE_PLACES = 2**20
+FAILED = -1  # in place of the unmasked token, if the logits were not finite
+# A tally has two numbers for each token: its count and its bias. A token of the prompt starts with this count, so that
+# it has been seen and yet has never been written.
+COUNTS, BIASES = 0, 1
+IN_PROMPT = 0.5
+_TILE_ROWS = 64  # 64 MiB of float32 logits at the published vocabulary
+
+
+@dataclass(frozen=True)
+class DrawMetadata:
+    """Each is [draws]."""
+
+    rows: Tensor  # of the pass
+    noise_places: Tensor
+    temperatures: Tensor  # 0 takes the best token
+    top_k: Tensor  # 0 is off
+    top_p: Tensor
+    mask_indices: Tensor  # -1 for none
+    tally_indices: Tensor  # -1 for none, and then the next four are not read
+    untallied: Tensor  # how many of the pass's tokens, up to its own row's, count as written too
+    repetition_penalties: Tensor
+    frequency_penalties: Tensor
+    presence_penalties: Tensor
+
+    def __getitem__(self, draws: slice | Tensor) -> "DrawMetadata":
+        return DrawMetadata(*(values[draws] for values in vars(self).values()))
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+
+@dataclass(frozen=True)
+class DrawTables:
+    token_ids: Tensor  # [rows of the pass]
+    masks: Tensor  # [count, vocabulary / 8]: a bit for each token that may be drawn, lowest first
+    tallies: Tensor  # [count, 2, vocabulary] in float32
+
+
+class CausalSampler:
+    name = "torch"
+    capturable = False
+    tile_rows = _TILE_ROWS
+
+    def draw(
+        self, hidden: Tensor, embedding: Tensor, softcap: float, draws: DrawMetadata, tables: DrawTables
+    ) -> Tensor:
+        """[2, draws] in int32: each token, and the likeliest without its mask. A token always exists, even for NaN."""
+        drawn = hidden.new_empty(2, len(draws), dtype=torch.int32)
+        hidden = hidden.index_select(0, draws.rows)
+        for start in range(0, len(draws), self.tile_rows):
+            tile = slice(start, start + self.tile_rows)
+            self._draw_tile(hidden[tile] @ embedding.T, softcap, draws[tile], tables, drawn[:, tile])
+        return drawn
+
+    def _draw_tile(
+        self, products: Tensor, softcap: float, draws: DrawMetadata, tables: DrawTables, drawn: Tensor
+    ) -> None:
+        logits = products.float().div_(softcap).tanh_().mul_(softcap)
+        if (penalised := draws.tally_indices >= 0).any():
+            logits[penalised] = _penalised(logits[penalised], draws[penalised], tables)
+        peak, tokens = logits.max(dim=-1)
+        unmasked = tokens.clone()
+        if (masked := draws.mask_indices >= 0).any():
+            logits[masked] = _masked(logits[masked], tables.masks[draws.mask_indices[masked]])
+            peak, tokens = logits.max(dim=-1)
+        if draws.temperatures.any():
+            tokens = torch.where(draws.temperatures > 0, _race(logits.sub_(peak[:, None]), draws), tokens)
+        drawn.copy_(torch.stack([tokens, unmasked.where(peak.isfinite(), FAILED)]))
+
+
+def mask_bytes(vocabulary_size: int) -> int:
+    return -(-vocabulary_size // 8)
+
+
+@cache
+def race_noise(vocabulary_size: int, device: torch.device) -> Tensor:
+    """A draw reads one number for each token, from its place on."""
+    noise = np.random.RandomState(0).standard_exponential(NOISE_PLACES + vocabulary_size).astype(np.float32)
+    return torch.from_numpy(noise).to(device, non_blocking=True)
+
+
+def _penalised(logits: Tensor, draws: DrawMetadata, tables: DrawTables) -> Tensor:
+    """As in OpenAI's API, frequency and presence count the reply. As in transformers, repetition counts all."""
+    tallies = tables.tallies[draws.tally_indices]
+    counts = tallies[:, COUNTS]
+    back = torch.arange(int(draws.untallied.max()), device=logits.device)
+    recent = tables.token_ids[(draws.rows[:, None] - back).clamp(min=0)].long()
+    counts.scatter_add_(1, recent, (back < draws.untallied[:, None]).float())
+    logits = logits + tallies[:, BIASES]
+    divisors = torch.where(counts > 0, draws.repetition_penalties[:, None], 1)
+    written = counts.floor()
+    penalties = draws.frequency_penalties[:, None] * written + draws.presence_penalties[:, None] * (written > 0)
+    return torch.where(logits > 0, logits / divisors, logits * divisors) - penalties
+
+
+def _masked(logits: Tensor, masks: Tensor) -> Tensor:
+    bits = masks[:, :, None] >> torch.arange(8, device=logits.device).byte()
+    return logits.masked_fill_(bits.flatten(1)[:, : logits.shape[1]] & 1 == 0, -torch.inf)
+
+
+def _race(shifted_logits: Tensor, draws: DrawMetadata) -> Tensor:
+    temperatures = draws.temperatures.where(draws.temperatures > 0, 1).clamp(min=LOWEST_TEMPERATURE)
+    probs = shifted_logits.div_(temperatures[:, None]).exp_()
+    limits = list(zip(draws.top_k.tolist(), draws.top_p.tolist(), strict=True))
+    for limit in set(limits) - {(0, 1)}:
+        rows = [row for row, own in enumerate(limits) if own == limit]
+        probs[rows] = truncate(probs[rows], *limit)
+    vocabulary_size = probs.shape[1]
+    noise = race_noise(vocabulary_size, probs.device).unfold(0, vocabulary_size, 1)
+    return probs.div_(noise[draws.noise_places]).argmax(dim=-1)

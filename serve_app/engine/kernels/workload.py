@@ -1,0 +1,78 @@
+"""A model as the kernels see it, and random inputs of its shapes, for checking and timing them."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from serve_app.engine.kernels.attention import AttentionMetadata
+from serve_app.engine.kernels.lora import LowRank
+from serve_app.engine.kernels.matrix import Matrix
+
+
+@dataclass(frozen=True)
+class AttentionWork:
+    device: torch.device
+    heads: int
+    kv_heads: int
+    head_dim: int
+    key_dim: int
+    page_size: int
+    window: int | None
+
+
+@dataclass(frozen=True)
+class Workload:
+    dtype: torch.dtype
+    canvas_length: int
+    embedding: Tensor
+    softcap: float
+    attention: list[AttentionWork]  # one for each kind of layer, on each device
+    dense: list[Matrix]  # of every layer
+    experts: list[tuple[Matrix, Matrix]]  # every layer's gate_up and down
+    top_k: int
+    lora: list[LowRank]  # one for each kind of matrix
+
+    @property
+    def devices(self) -> list[torch.device]:
+        return list(dict.fromkeys(each.device for each in self.attention))
+
+    @property
+    def dense_kinds(self) -> list[Matrix]:
+        return list({kind_of(matrix): matrix for matrix in self.dense}.values())
+
+    @property
+    def expert_kinds(self) -> list[tuple[Matrix, Matrix]]:
+        return list({tuple(map(kind_of, pair)): pair for pair in self.experts}.values())
+
+
+def kind_of(matrix: Matrix) -> tuple[tuple[torch.device, torch.dtype, torch.Size], ...]:
+    """Matrices of one kind run the same compiled kernel."""
+    return tuple((each.device, each.dtype, each.shape) for each in matrix.tensors)
+
+
+@dataclass(frozen=True)
+class SyntheticSpan:
+    context: int  # tokens before it
+    rows: int
+    is_canvas: bool
+    window: int | None = None
+
+
+def synthetic_metadata(spans: list[SyntheticSpan], page_size: int, device: torch.device) -> AttentionMetadata:
+    """Each span has pages of its own, out of order. The cache needs as many as there are `page_ids`."""
+    table_length = max(span.context + span.rows for span in spans) // page_size + 1
+    page_ids = torch.arange(len(spans) * table_length).flip(0)
+    offsets = torch.arange(len(spans)) * table_length
+    slots, key_starts, key_stops = [], [], []
+    for span, offset in zip(spans, offsets, strict=True):
+        positions = torch.arange(span.rows) + span.context
+        slots.append(page_ids[offset + positions // page_size] * page_size + positions % page_size)
+        first = torch.full_like(positions, span.context) if span.is_canvas else positions
+        last = torch.full_like(positions, span.context + span.rows - 1) if span.is_canvas else positions
+        key_starts.append((first - span.window + 1).clamp(min=0) if span.window else torch.zeros_like(first))
+        key_stops.append(last + 1)
+    lengths = torch.tensor([span.rows for span in spans])
+    by_row = map(torch.cat, (slots, key_starts, key_stops))
+    fields = *by_row, lengths.cumsum(0) - lengths, lengths, offsets, page_ids
+    return AttentionMetadata(*(each.to(device, torch.int32) for each in fields))

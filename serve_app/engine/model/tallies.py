@@ -1,0 +1,71 @@
+"""What `logit_bias` and the penalties need to know of each token. It stays on the device, and gets only what is new."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from serve_app.blocks import Job
+from serve_app.engine.kernels.causal_sampler import BIASES, COUNTS, IN_PROMPT
+from serve_app.engine.model.transfer import upload
+
+
+class Tally:
+    """One request's side of it."""
+
+    def __init__(self, job: Job, tokens: list[int]) -> None:
+        """`tokens` is the list to which its reply is being added."""
+        self.tokens = tokens
+        self.prompt_length = len(job.tokens) - job.produced
+        counts_prompt = job.sampling.repetition_penalty != 1
+        self.in_prompt = np.unique(np.array(job.tokens[: self.prompt_length] if counts_prompt else (), np.int64))
+        biases = dict(job.sampling.logit_bias)
+        self.biased = np.array(list(biases), np.int64)
+        self.biases = np.array(list(biases.values()), np.float32)
+
+    @classmethod
+    def of(cls, job: Job, tokens: list[int]) -> "Tally | None":
+        given = job.sampling
+        any_set = given.logit_bias or given.frequency_penalty or given.presence_penalty or given.repetition_penalty != 1
+        return cls(job, tokens) if any_set else None
+
+
+@dataclass
+class _Slot:
+    index: int
+    counted: int  # of the request's tokens
+
+
+class Tallies:
+    """A slot for each request of a batch. One that has lost its slot to another is counted again from the start."""
+
+    def __init__(self, slots: int, embedding: Tensor) -> None:
+        self.table = embedding.new_empty(slots, 2, len(embedding), dtype=torch.float32)
+        self._slots: dict[Tally, _Slot] = {}
+
+    def update(self, tallies: Sequence[Tally]) -> dict[Tally, int]:
+        """Returns the slot of each."""
+        places: list[np.ndarray] = []
+        for tally in tallies:
+            slot = self._slots.get(tally) or self._open(tally, in_use=tallies)
+            counts_start = slot.index * self.table.stride(0) + COUNTS * self.table.stride(1)
+            if new := tally.tokens[slot.counted :]:
+                places.append(np.array(new) + counts_start)
+        if places:
+            written = upload(np.concatenate(places), self.table.device)
+            self.table.view(-1).index_add_(0, written, self.table.new_ones(len(written)))
+        for tally in tallies:
+            self._slots[tally].counted = len(tally.tokens)
+        return {tally: self._slots[tally].index for tally in tallies}
+
+    def _open(self, tally: Tally, in_use: Sequence[Tally]) -> _Slot:
+        if len(self._slots) == len(self.table):
+            del self._slots[next(each for each in self._slots if each not in in_use)]
+        index = min(set(range(len(self.table))) - {slot.index for slot in self._slots.values()})
+        own, device = self.table[index].zero_(), self.table.device
+        own[COUNTS].index_fill_(0, upload(tally.in_prompt, device), IN_PROMPT)
+        own[BIASES].index_copy_(0, upload(tally.biased, device), upload(tally.biases, device))
+        self._slots[tally] = _Slot(index, tally.prompt_length)
+        return self._slots[tally]

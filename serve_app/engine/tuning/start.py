@@ -1,0 +1,35 @@
+"""Choose a replica's backends, and on a GPU tune them."""
+
+from importlib.util import find_spec
+
+from serve_app.engine.kernels.backends import Backends
+from serve_app.engine.kernels.choice import choose_backends
+from serve_app.engine.kernels.target import Target
+from serve_app.engine.kernels.tiles import TileTable
+from serve_app.engine.kernels.workload import Workload
+from serve_app.engine.options import EngineOptions
+from serve_app.engine.tuning.timing import timer_for
+
+_FOLDER = "easel-tuning"  # within Triton's cache, so that a volume that keeps the one keeps the other
+
+
+def tuned_backends(workload: Workload, options: EngineOptions) -> tuple[Backends, dict[str, object] | None]:
+    """Also returns what was tuned, if that was tried."""
+    table = TileTable(Target.of(workload.devices))
+    if not _compiles_for_a_card(workload, options):
+        return choose_backends(workload, options, table), None
+    # Imported only now, since torch's builds for a CPU come without Triton.
+    from serve_app.engine.kernels.triton_cache import prepare_triton_cache
+    from serve_app.engine.tuning.search import Search
+    from serve_app.engine.tuning.tuner import tune
+
+    folder = prepare_triton_cache() / _FOLDER
+    backends = choose_backends(workload, options, table)
+    if not options.tune:
+        return backends, None
+    search = Search(table, workload.dtype, timer_for(workload.embedding.device))
+    return backends, tune(workload, backends, table, search, folder)
+
+
+def _compiles_for_a_card(workload: Workload, options: EngineOptions) -> bool:
+    return workload.embedding.is_cuda and options.kernels != "torch" and find_spec("triton") is not None
