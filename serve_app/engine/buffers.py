@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -43,24 +44,21 @@ class InputBuffers:
             torch.cat([state.kept_tokens for state in given.states], out=own.kept_tokens)
             torch.cat([state.conditioning for state in given.states], out=own.conditioning)
         if given.carried_tokens:
-            rows = layout.tensor(self._words, "carried_rows")[: len(given.carried_tokens)]
-            self.token_ids(layout).index_copy_(0, rows.long(), torch.cat(list(given.carried_tokens)))
+            rows = self.field(layout, "carried_rows")[: len(given.carried_tokens)]
+            self.field(layout, "token_ids").index_copy_(0, rows.long(), torch.cat(list(given.carried_tokens)))
         for within, embeddings in given.images:
             assert self._images is not None
             self._images[within.start - layout.size.canvas : within.stop - layout.size.canvas] = embeddings
 
-    def token_ids(self, layout: Layout) -> Tensor:
-        return layout.tensor(self._words, "token_ids")
+    def field(self, layout: Layout, name: str) -> Tensor:
+        return layout.tensor(self._words, name)
 
     def draws(self, layout: Layout) -> DrawMetadata:
-        return DrawMetadata(*(layout.tensor(self._words, f"draw.{each.name}") for each in fields(DrawMetadata)))
+        return DrawMetadata(*(self.field(layout, f"draw.{each.name}") for each in fields(DrawMetadata)))
 
     def batch(self, layout: Layout) -> ForwardBatch:
         """Views, which show whichever pass of this size is filled in."""
-
-        def field(name: str) -> Tensor:
-            return layout.tensor(self._words, name)
-
+        field = partial(self.field, layout)
         attention = {
             shape: AttentionMetadata(
                 slots=field(f"slots.{kind}"),

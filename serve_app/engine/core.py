@@ -67,6 +67,10 @@ class Core:
         return bool(self._sequences)
 
     @property
+    def has_pass_ahead(self) -> bool:
+        return self._ahead is not None
+
+    @property
     def load(self) -> Load:
         pool, page_bytes = self.scheduler.kv.pool, self.runner.cache.layout.page_bytes
         counts = len(self.scheduler.running), len(self.scheduler.waiting), self._batch_size

@@ -123,7 +123,7 @@ class ModelRunner:
         return PassOutput(hidden, head.sample(hidden[:count], batch.canvases, self._weights, self.backends))
 
     def _draw(self, hidden: Tensor, buffers: InputBuffers, layout: Layout, count: int, masks: Tensor) -> Tensor:
-        tables = DrawTables(buffers.token_ids(layout), masks, self._tallies.table)
+        tables = DrawTables(buffers.field(layout, "token_ids"), masks, self._tallies.table)
         embedding, softcap = self._weights.embedding, self._weights.softcap
         return self.backends.causal_sampler.draw(hidden, embedding, softcap, buffers.draws(layout)[:count], tables)
 

@@ -13,7 +13,7 @@ from serve_app.tools.batch_race import race
 from serve_app.tools.load_test import Traffic, load_test
 from serve_app.tools.report import Report, Row
 
-_SCENARIOS = ("step", "prefill", "clients", "prefix", "long", "memory", "causal", "http")
+_SCENARIOS = ("step", "prefill", "clients", "prefix", "long", "memory", "causal", "profile", "host", "http")
 _LAYOUTS = ("bf16", "fp8", "nvfp4", "int4")
 _CONTEXTS = {"cpu": [1000, 4000], "cuda": [1000, 4000, 32_000, 128_000]}
 
@@ -37,9 +37,18 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--json", type=Path, help="also write the rows to this file")
     engine = parser.add_argument_group("the engine, on random weights")
     engine.add_argument("--dry-run", action="store_true", help="count a step's launches and memory; needs no GPU")
-    engine.add_argument("--shape", choices=["eighth", "full"], help="default: eighth, or full in a dry run")
+    engine.add_argument(
+        "--shape", choices=["eighth", "six-layers", "full"], help="default: eighth, or full in a dry run"
+    )
     engine.add_argument(
         "--scenarios", nargs="+", choices=[*_SCENARIOS, "all"], default=["step", "prefill"], help="http needs Ray"
+    )
+    engine.add_argument(
+        "--profile",
+        action="store_const",
+        dest="scenarios",
+        const=["profile"],
+        help="a step's time by kernel, beside its floor",
     )
     engine.add_argument("--contexts", nargs="+", type=_context, help="default: 1000 4000, and on a GPU 32000 128000")
     engine.add_argument("--device", choices=["cuda", "cpu"], help="default: cuda if there is one")
@@ -51,6 +60,9 @@ def _parser() -> argparse.ArgumentParser:
     engine.add_argument(
         "--fp8-dense", action="store_const", dest="layout", const="fp8", help="the same as --layout fp8"
     )
+    engine.add_argument("--dense-quantization", choices=["fp8"], help="as the setting does")
+    engine.add_argument("--sparse-conditioning", action="store_true", help="as the setting does")
+    engine.add_argument("--tune", action=argparse.BooleanOptionalAction, default=True)
     engine.add_argument("--kernels", choices=["auto", "triton", "torch"], default="auto")
     engine.add_argument("--compile", action=argparse.BooleanOptionalAction, help="default: on a GPU only")
     engine.add_argument("--cuda-graphs", action=argparse.BooleanOptionalAction, default=True)
@@ -85,6 +97,11 @@ def _context(text: str) -> int:
     return int(text)
 
 
+def _engine_settings(args: argparse.Namespace) -> dict[str, Any]:
+    names = ("dense_quantization", "sparse_conditioning", "kernels", "compile", "cuda_graphs", "tune")
+    return {name: getattr(args, name) for name in names}
+
+
 def _load_test(args: argparse.Namespace) -> Iterator[Row]:
     yield load_test(Traffic(**{name: getattr(args, name) for name in Traffic.__dataclass_fields__}))
 
@@ -104,7 +121,7 @@ def _dry_run(args: argparse.Namespace) -> Iterator[Row]:
     if args.kernels == "torch":
         raise StartupError("--dry-run cannot follow --kernels torch, whose launches depend on the tensors' values")
     layout = args.layout or ("bf16" if args.quantization else "fp8")
-    options = EngineOptions(quantization=args.quantization, kernels=args.kernels, cuda_graphs=args.cuda_graphs)
+    options = EngineOptions(quantization=args.quantization, **_engine_settings(args))
     target = RTX_4090 if {layout, args.quantization} & {"nvfp4", "int4"} else H100
     count = MemoryCount(args.shape or "full", layout, options, target)
     yield from count.run.rows()
@@ -118,6 +135,7 @@ def _benchmark(args: argparse.Namespace) -> Iterator[Row]:
 
     from serve_app.engine.options import EngineOptions
     from serve_app.tools.hardware import describe
+    from serve_app.tools.host import HOST_CONTEXTS, host_rows, look_ahead_rows
     from serve_app.tools.scenarios import Benchmark
     from serve_app.tools.workbench import Setup
 
@@ -128,17 +146,22 @@ def _benchmark(args: argparse.Namespace) -> Iterator[Row]:
     if "http" in scenarios and not find_spec("ray"):
         print("Leaving out the http scenario, which needs Ray.", file=sys.stderr)
         scenarios.remove("http")
-    paths = {"kernels": args.kernels, "compile": args.compile, "cuda_graphs": args.cuda_graphs}
     layout = args.layout or "bf16"
     if args.quantization and layout not in ("bf16", args.quantization):
         raise StartupError(f"--layout {layout} is quantised already, so leave out --quantization")
     if "http" in scenarios and layout == "int4":
         raise StartupError("the http scenario quantises while loading, which cannot make int4")
-    options = EngineOptions(device, args.dtype, args.quantization if layout == "bf16" else layout, **paths)
+    options = EngineOptions(
+        device, args.dtype, args.quantization if layout == "bf16" else layout, **_engine_settings(args)
+    )
     versions = {"torch": torch.__version__, "transformers": transformers.__version__}
     yield {"scenario": "setup", "shape": shape, "dtype": args.dtype, "on": describe(torch.device(device))} | versions
     contexts = args.contexts or _CONTEXTS[device]
-    yield from Benchmark(Setup(shape, options, layout, scenarios, contexts, args.steps, args.repeats)).rows()
+    if "host" in scenarios:
+        yield from host_rows(args.contexts or HOST_CONTEXTS)
+        yield from look_ahead_rows()
+    if set(scenarios) != {"host"}:  # which needs no weights
+        yield from Benchmark(Setup(shape, options, layout, scenarios, contexts, args.steps, args.repeats)).rows()
 
 
 if __name__ == "__main__":

@@ -72,6 +72,6 @@ class DryRun:
             "triton_launches": len(trace.triton_launches),
             "graph_replays": trace.graph_replays,
             "host_syncs": trace.host_syncs,
-            "ops_outside_graph": len(trace.ops),
+            "launches_outside_graph": trace.launches - trace.replayed_launches,
             "graphs_recorded": len(self.tracer.graphs),
         }

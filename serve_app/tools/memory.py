@@ -25,7 +25,9 @@ class MemoryCount:
     def __init__(self, shape: str, layout: str, options: EngineOptions, target: Target, **changes: Any) -> None:
         loading = Tracer()
         with loading.tracing():
-            model = shapes.model_without_storage(shape, layout, options.quantization, **changes)
+            model = shapes.model_without_storage(
+                shape, layout, options.quantization, options.dense_quantization, **changes
+            )
         self._loaded, self._loader_peak = loading.memory.live, loading.memory.peak
         self.run = DryRun(model, options, target)
         self._graphs = self.run.tracer.memory.live + self.run.tracer.graph_pool_bytes

@@ -15,6 +15,7 @@ from serve_app.gemma import blank
 from serve_app.tools import causal, hardware, shapes
 from serve_app.tools.contestants import OverHttp, random_job, seconds
 from serve_app.tools.local_server import local_server
+from serve_app.tools.profiling import profile
 from serve_app.tools.report import Row
 from serve_app.tools.workbench import BATCH, Setup, Workbench
 
@@ -35,8 +36,11 @@ class Benchmark:
             yield {"scenario": self._setup.options.quantization, "error_of_a_layers_experts": self._bench.error}
         described = describe_engine(self._bench.easel.core)
         yield {"scenario": "engine", "activations": described["activations"], **described["backends"]}
+        for tiles in (described["tuning"] or {}).get("tiles", ()):
+            yield {"scenario": "tiles", **tiles}
         measures = {"step": self._steps, "prefill": self._prefill, "clients": self._clients, "prefix": self._prefix}
-        measures |= {"long": self._long, "memory": self._memory, "causal": self._causal, "http": self._http}
+        measures |= {"long": self._long, "memory": self._memory, "causal": self._causal}
+        measures |= {"profile": self._profile, "http": self._http}
         for name in (name for name in measures if name in self._setup.scenarios):
             yield from measures[name]()
 
@@ -128,6 +132,16 @@ class Benchmark:
     def _causal(self) -> Iterator[Row]:
         yield from causal.causal_rows(self._bench.easel, self._setup.contexts[0], self._setup.repeats)
         yield from causal.demo_rows()
+
+    def _profile(self) -> Iterator[Row]:
+        weights, easel = self._bench.weights, self._bench.easel
+        limits = hardware.measure_limits(weights.device, weights.dtype)
+        yield {"scenario": "limits", "gb_per_s": limits.bytes_per_second / 1e9, "gflops": limits.flops / 1e9}
+        for context in self._setup.contexts:
+            causal_job = replace(random_job(context, 1, max_tokens=2), decoding="causal", draft_sources=())
+            for name, job in (("step", random_job(context, 2)), ("causal token", causal_job)):
+                rows = profile(easel, job, limits, self._setup.repeats)
+                yield from ({"scenario": f"profile of a {name} after {context:,} tokens", **row} for row in rows)
 
     def _http(self) -> Iterator[Row]:
         setup, model, context = self._setup, self._bench.model, self._setup.contexts[0]

@@ -1,4 +1,4 @@
-"""Random weights in the published model's layout: at full size, or with every width divided by eight."""
+"""Random weights in the published model's layout: at full size, with six layers, or with an eighth of each width."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from serve_app.engine.decoding.config import DenoisingConfig
-from serve_app.engine.kernels.matrix import QUANTIZERS
+from serve_app.engine.kernels.matrix import QUANTIZERS, Matrix
 from serve_app.engine.loading import loader
 from serve_app.engine.loading.assembly import Recipe
 from serve_app.engine.loading.fusing import quantized_experts
@@ -21,7 +21,9 @@ from serve_app.tools.layouts import stored_tensors
 
 CANVAS = 256
 PUBLISHED_VOCABULARY = 262_144
-SHAPES = {"eighth": 8, "full": 1}  # what the widths are divided by
+ONE_PERIOD: dict[str, Any] = {"num_hidden_layers": 6, "layer_types": ["sliding_attention"] * 5 + ["full_attention"]}
+# What the widths are divided by, and any other change.
+SHAPES: dict[str, tuple[int, dict[str, Any]]] = {"eighth": (8, {}), "six-layers": (1, ONE_PERIOD), "full": (1, {})}
 _EXPERTS_REACHED = 84  # by a canvas on the real weights, in Google's report
 _WIDTHS = {"hidden_size": 2816, "intermediate_size": 2112, "moe_intermediate_size": 704}
 _HEAD_WIDTHS = {"head_dim": 256, "global_head_dim": 512}
@@ -50,9 +52,9 @@ _VISION_TOWER = {
 
 def config_of(shape: str, **changes: Any) -> Any:
     widths = _WIDTHS | _HEAD_WIDTHS | {"vocab_size": PUBLISHED_VOCABULARY}
-    return blank.model_config(
-        CANVAS, **_LAYOUT | {name: width // SHAPES[shape] for name, width in widths.items()} | changes
-    )
+    divisor, layers = SHAPES[shape]
+    narrowed = {name: width // divisor for name, width in widths.items()}
+    return blank.model_config(CANVAS, **_LAYOUT | narrowed | layers | changes)
 
 
 def random_model(shape: str, device: str, dtype: torch.dtype, **changes: Any) -> Any:
@@ -77,30 +79,35 @@ def random_model(shape: str, device: str, dtype: torch.dtype, **changes: Any) ->
     return model
 
 
-def model_without_storage(shape: str, layout: str, quantization: str | None = None, **changes: Any) -> LoadedModel:
+def model_without_storage(
+    shape: str, layout: str, quantization: str | None = None, dense_quantization: str | None = None, **changes: Any
+) -> LoadedModel:
     """What the loader makes of a checkpoint in one of the published layouts, with the published vision tower."""
     config = config_of(shape, **changes)
     config.vision_config = type(config.vision_config)(**_VISION_TOWER)
     with _disable_current_modes():  # An empty model's tensors stand for none on the device.
         model = loader.empty_model(config, torch.bfloat16)
         stored = stored_tensors(model, layout)
-    recipe = Recipe(torch.bfloat16, torch.bfloat16, quantization)
+    recipe = Recipe(torch.bfloat16, torch.bfloat16, quantization, dense_quantization)
     weights, vision = loader.read_weights(model, stored, [torch.device("meta")], recipe, {})
     return LoadedModel(weights, DenoisingConfig(CANVAS, ()), vision)
 
 
 def quantized(layer: Layer, format: str, parts: Collection[str] = ("experts",)) -> Layer:
-    """The parts are those of `LAYOUTS`, and the experts are always among them."""
-    quantize = QUANTIZERS[format]
+    """The parts are those of `LAYOUTS`. One that is quantised already stays as it is."""
 
     def dense(part: str, linear: Linear) -> Linear:
-        return replace(linear, matrix=quantize(linear.matrix.values.contiguous())) if part in parts else linear
+        if part not in parts or linear.matrix.format != "plain":
+            return linear
+        return replace(linear, matrix=QUANTIZERS[format](linear.matrix.values.contiguous()))
 
-    gate_up, down = (quantized_experts(matrix.values, format) for matrix in (layer.moe.gate_up, layer.moe.down))
+    def experts(matrix: Matrix) -> Matrix:
+        return quantized_experts(matrix.values, format) if "experts" in parts else matrix
+
     return replace(
         layer,
         qkv=dense("self_attn", layer.qkv),
         attention_output=dense("self_attn", layer.attention_output),
         dense=Mlp(dense("mlp", layer.dense.gate_up), dense("mlp", layer.dense.down)),
-        moe=replace(layer.moe, gate_up=gate_up, down=down),
+        moe=replace(layer.moe, gate_up=experts(layer.moe.gate_up), down=experts(layer.moe.down)),
     )

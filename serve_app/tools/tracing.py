@@ -36,6 +36,7 @@ class Trace:
     triton_launches: list[TritonLaunch] = field(default_factory=list)
     host_syncs: int = 0
     graph_replays: int = 0
+    replayed_launches: int = 0
 
     @property
     def launches(self) -> int:
@@ -116,6 +117,7 @@ class Tracer(TorchDispatchMode):
         def replay() -> PassOutput:
             self._trace.ops.append("replay")
             self._trace.graph_replays += 1
+            self._trace.replayed_launches += graph.launches
             self._trace.torch_launches += graph.torch_launches
             self._trace.triton_launches += graph.triton_launches
             return output

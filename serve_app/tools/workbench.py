@@ -44,6 +44,9 @@ class Workbench:
         self.model = shapes.random_model(setup.shape, options.device, getattr(torch, options.dtype))
         self.weights = share_weights(self.model, options.kernels)
         self.error = self._quantize(options.quantization) if options.quantization else None
+        if format := options.dense_quantization:
+            for index, layer in enumerate(self.weights.layers):
+                self.weights.layers[index] = shapes.quantized(layer, format, ("self_attn", "mlp"))
         self.easel = self.new_engine(self.weights, max(setup.contexts), longest_prompt)
 
     def new_engine(self, weights: Weights, context: int, longest_prompt: int = 0, **changes: Any) -> Easel:
@@ -64,7 +67,7 @@ class Workbench:
     def transformers(self) -> Transformers:
         """At its fastest precision here. On a GPU that is 16 bits, and on a CPU it depends on the instructions."""
         same = Transformers(self.model)
-        if self.model.device.type != "cpu" or self._setup.shape == "full":  # A second full copy would not fit.
+        if self.model.device.type != "cpu" or self._setup.shape != "eighth":  # A second copy would not fit.
             same.step_ms(2, steps=2)
             return same
         other = copy.deepcopy(self.model).to(torch.bfloat16 if self.model.dtype == torch.float32 else torch.float32)
@@ -104,9 +107,8 @@ class Workbench:
         errors, theirs = [], [layer.experts for layer in self.model.model.decoder.layers]
         for index, experts in enumerate(theirs):
             plain = self.weights.layers[index].moe
-            self.weights.layers[index] = shapes.quantized(
-                self.weights.layers[index], format, LAYOUTS[self._setup.layout]
-            )
+            parts = LAYOUTS[self._setup.layout] or ("experts",)
+            self.weights.layers[index] = shapes.quantized(self.weights.layers[index], format, parts)
             errors.append(self._error(self.weights.layers[index].moe, plain))
             if self.model.device.type == "cuda" and self._setup.shape == "full":
                 # A card cannot hold both forms. One layer's experts are far larger than its cache, so reading the

@@ -19,7 +19,6 @@ from serve_app.tools.tracing import Tracer
 from tests.support.cards import CARDS, compile_launches
 from tests.support.machine_code import MachineCode
 
-ONE_PERIOD = {"num_hidden_layers": 6, "layer_types": ["sliding_attention"] * 5 + ["full_attention"]}
 ATTENTION = ("attention_kernel", "wide_attention_kernel")
 PRODUCTS = ("grouped_kernel", "dense_kernel")
 MOST_SPILLED_BYTES = 64
@@ -34,7 +33,7 @@ FP8_INSTRUCTIONS = {
 
 def dry_run(target, layout, **options):
     assert not triton.knobs.runtime.interpret, "set TRITON_INTERPRET=0"
-    return DryRun(model_without_storage("full", layout, **ONE_PERIOD), EngineOptions(kv_cache_gb=4, **options), target)
+    return DryRun(model_without_storage("six-layers", layout), EngineOptions(kv_cache_gb=4, **options), target)
 
 
 @cache

@@ -66,6 +66,23 @@ def test_each_layout_stays_packed_and_gives_its_twins_log_probabilities(quantize
         torch.testing.assert_close(found.log_softmax(-1), expected.log_softmax(-1), atol=2e-3, rtol=0)
 
 
+@pytest.mark.parametrize(
+    ("layout", "formats"),
+    [("nvfp4", ("nvfp4", "fp8", "fp8")), ("int4", ("int4", "int4", "fp8")), ("fp8", FORMATS["fp8"])],
+)
+def test_dense_quantization_goes_beside_any_experts_and_widens_nothing(quantized_folders, layout, formats):
+    folder = quantized_folders(layout)[0]
+    model = loaded(folder, dense_quantization="fp8")
+    assert formats_of(model) == formats
+    assert model.weights.layers[0].moe.router.matrix.format == model.weights.conditioning.down.matrix.format == "plain"
+    error = relative_error(logits_of(model), logits_of(loaded(folder)))
+    assert error == 0 if layout == "fp8" else 0.005 < error < 0.3
+
+
+def test_dense_quantization_leaves_plain_experts_alone(tiny_folder):
+    assert formats_of(loaded(tiny_folder, dense_quantization="fp8")) == ("plain", "fp8", "fp8")
+
+
 def test_nvfp4_is_unpacked_as_compressed_tensors_unpacks_it():
     package = pytest.importorskip("compressed_tensors.compressors.nvfp4.helpers")
     tensors, _ = layouts.encode("nvfp4-compressed", 24, 64)

@@ -14,10 +14,12 @@ from serve_app.engine.engine import Engine
 from serve_app.engine.kernels.choice import candidates
 from serve_app.engine.kernels.self_check import SelfCheck, require_agreement
 from serve_app.engine.kernels.target import Target
+from serve_app.engine.kernels.tiles import TileTable
 from serve_app.engine.loading.loader import LoadedModel, load, load_reference, share_weights
 from serve_app.engine.model.workload import workload_of
 from serve_app.engine.options import EngineOptions
 from serve_app.engine.startup import describe_engine, warm_up
+from serve_app.engine.tuning import start
 from serve_app.tools import shapes, verify
 from serve_app.tools.layouts import LAYOUTS
 from serve_app.tools.logits import our_logits, reference_logits
@@ -35,7 +37,7 @@ from tests.support.driving import (
 )
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
-ON_GPU = EngineOptions(device="cuda")
+ON_GPU = EngineOptions(device="cuda", tune=False)
 JOBS = [job_of(length, seed=length, top_logprobs=0, branch_points=(2,)) for length in (3, 21, 300)]
 
 
@@ -58,7 +60,7 @@ def published(request):
 
 
 def warm(model, pages=800, **options):
-    options = {"max_batch_size": 3, "prefill_chunk": 64} | options
+    options = {"max_batch_size": 3, "prefill_chunk": 64, "tune": False} | options
     core = core_of(model, pages=pages, **options)
     warm_up(core, replace(ON_GPU, **options))
     return core
@@ -87,7 +89,7 @@ def test_a_4_bit_checkpoint_with_adapters_matches_its_twin_on_the_cpu(quantized_
 
 def test_preemption_under_graphs(tiny, on_gpu):
     jobs = [job_of(30, max_tokens=150, seed=seed, steps=2) for seed in range(3)]
-    assert_same_replies(run_together(warm(on_gpu, pages=15), jobs), run_together(core_of(tiny), jobs))
+    assert_same_replies(run_together(warm(on_gpu, pages=12), jobs), run_together(core_of(tiny), jobs))
 
 
 def test_causal_decoding_drafts_and_scoring_match_the_cpu(tiny, on_gpu):
@@ -103,7 +105,7 @@ def test_causal_decoding_drafts_and_scoring_match_the_cpu(tiny, on_gpu):
 
 
 @pytest.mark.parametrize("decoding", ["diffusion", "causal"])
-def test_a_step_waits_for_the_device_once(on_gpu, decoding):
+def test_a_step_waits_for_nothing_but_its_own_results(on_gpu, decoding):
     core = warm(on_gpu)
     for seed in range(3):
         Run(core, replace(job_of(20, seed=seed, steps=2), decoding=decoding, draft_sources=()))
@@ -115,13 +117,16 @@ def test_a_step_waits_for_the_device_once(on_gpu, decoding):
                 core.step()
             finally:
                 torch.cuda.set_sync_debug_mode("default")
-        assert sum("called a synchronizing" in str(each.message) for each in caught) == 1
+        assert sum("called a synchronizing" in str(each.message) for each in caught) == 0  # An event is not one.
 
 
 @torch.inference_mode()
 def test_every_candidate_passes_its_self_check_at_the_published_widths(published):
     workload = workload_of(published.weights, shapes.CANVAS)
-    for operation, found in candidates(workload, Target.of(workload.devices), "auto", compile=False).items():
+    table = TileTable(Target.of(workload.devices))
+    for operation, found in candidates(
+        workload, replace(ON_GPU, compile=False, sparse_conditioning=True), table
+    ).items():
         for candidate in found:
             getattr(SelfCheck(workload), operation)(candidate.build(), **candidate.check_options)
 
@@ -136,6 +141,27 @@ def test_a_full_batch_at_the_published_widths_falls_back_nowhere_and_agrees_with
     require_agreement(our_logits(core, prompt, canvas)[0], our_logits(plain, prompt, canvas)[0], 0.5)
     runs = run_together(core, [job_of(100 * seed + 1, max_tokens=300, seed=seed) for seed in range(8)])
     assert [len(run.tokens) for run in runs] == [300] * 8
+
+
+def test_a_second_start_reads_what_the_first_one_tuned(published, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(start, "_FOLDER", tmp_path)
+    first, second = (warm(published, pages=6000, tune=True, max_batch_size=1) for _ in range(2))
+    assert (first.tuning["source"], second.tuning["source"]) == ("timed", "cache")
+    assert first.tuning["tiles"] == second.tuning["tiles"]
+    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
+    prompt, canvas = prompt_of(500), prompt_of(shapes.CANVAS, 1)
+    untuned = warm(published, pages=6000, max_batch_size=1)
+    require_agreement(our_logits(second, prompt, canvas)[0], our_logits(untuned, prompt, canvas)[0], 0.5)
+
+
+def test_passes_that_overlap_give_the_cpus_replies(tiny, on_gpu):
+    jobs = [
+        job_of(9, steps=5),
+        *(replace(causal_job(9, 30, seed, frequency_penalty=-1), draft_sources=()) for seed in (1, 2)),
+    ]
+    core = warm(on_gpu)
+    assert core.runner.is_asynchronous
+    assert_same_replies(run_together(core, jobs), run_together(core_of(tiny), jobs))
 
 
 def test_images(tiny, on_gpu):

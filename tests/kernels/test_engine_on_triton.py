@@ -10,6 +10,7 @@ from serve_app.checkpoint import Checkpoint
 from serve_app.engine import runner
 from serve_app.engine.graphs import cuda_graph_recorder, graph_sizes
 from serve_app.engine.loading.loader import load
+from serve_app.engine.model.transfer import Download
 from serve_app.engine.options import EngineOptions
 from serve_app.engine.startup import describe_engine, record_graphs
 from tests.support import adapters, layouts, replay
@@ -86,10 +87,30 @@ def test_adapters_over_4_bit_weights_share_one_replay(quantized_folders, tmp_pat
     }
     model = adapters.load_with(folder, EngineOptions(DEVICE.type, kernels="triton"), **made)
     core = core_of(model, kernels="triton", max_batch_size=3)
-    monkeypatch.setattr(runner, "graph_sizes", lambda *inputs: graph_sizes(*inputs)[-1:])  # The interpreter is slow.
+    monkeypatch.setattr(runner, "graph_sizes", lambda *inputs: graph_sizes(*inputs)[1::13])  # The interpreter is slow.
     with torch.inference_mode():
         record_graphs(core.runner, cuda_graph_recorder() if DEVICE.type == "cuda" else replay.record, "triton")
     monkeypatch.setattr(core.runner, "_forward", None)
     jobs = [job_of(2, max_tokens=CANVAS, steps=2, top_logprobs=0, adapter=name) for name in (None, *made)]
     assert_same_replies(run_together(core, jobs), run_together(core_of(adapters.load_with(twin, **made)), jobs), 5e-3)
     assert describe_engine(core)["backends"]["lora"] == "triton"
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_the_next_replay_comes_before_the_last_one_is_read(tiny, model, backends, monkeypatch):
+    events, wait = [], Download.wait
+    recorder = cuda_graph_recorder() if DEVICE.type == "cuda" else replay.record
+
+    def record(step):
+        recorded = recorder(step)
+        return lambda: events.append("replay") or recorded()
+
+    core = core_of(model, backends, max_batch_size=1)
+    with torch.inference_mode():
+        record_graphs(core.runner, record, "triton")
+    monkeypatch.setattr(Download, "wait", lambda download: events.append("sync") or wait(download))
+    for job in (job_of(3, CANVAS, steps=3), replace(causal_job(3, 3), draft_sources=())):
+        expected = run_together(core_of(tiny), [job])
+        events.clear()
+        assert_same_replies(run_together(core, [job]), expected)
+        assert events == ["replay", "replay", "sync", "replay", "sync", "sync"]

@@ -35,6 +35,8 @@ H100, L40S, A100, RTX_5090, RTX_4090, L4, T4 = 81_559, 46_068, 40_960, 32_607, 2
         ({"gpus_per_replica": 2}, [node(L40S, L40S), node(L4)], None),
         ({"quantization": "nvfp4"}, [node(H100)], "nvfp4"),
         ({"dtype": "float32"}, [node(H100)], "fp8"),
+        ({}, [node(31_000)], "nvfp4"),
+        ({"dense_quantization": "fp8"}, [node(31_000)], "fp8"),
     ],
 )
 def test_with_no_model_named_it_is_googles_with_the_lightest_quantization_that_fits(settings, nodes, quantization):
@@ -68,6 +70,8 @@ def test_otherwise_it_is_the_demo_and_says_why(settings, nodes, obstacle):
         ({}, [node(RTX_4090)], "Set quantization to nvfp4, or name an NVFP4 or int4 checkpoint"),
         ({"quantization": "nvfp4"}, [node(L4)], None),
         ({"quantization": "nvfp4", "dtype": "float32"}, [node(L4)], "and dtype to bfloat16"),
+        ({"quantization": "nvfp4"}, [node(20_480)], "use a larger card"),
+        ({"quantization": "nvfp4", "dense_quantization": "fp8"}, [node(20_480)], None),
         ({"gpus_per_replica": 2}, [node(A100, A100)], None),
         ({"device": "cpu"}, [Node((), 32 * 2**30)], "32.0 GiB of memory. Set quantization to fp8"),
     ],

@@ -42,7 +42,7 @@ def gb_of(model, pages):
 def core_of(model, backends=None, stops=False, pages=800, **options):
     """Unless `stops`, no token ends a reply. The cache starts as NaN, so a read of an unwritten slot fails a test."""
     model = model if stops else replace(model, denoising=replace(model.denoising, stop_tokens=()))
-    options = {"device": model.weights.device.type, "kv_cache_gb": gb_of(model, pages)} | options
+    options = {"device": model.weights.device.type, "kv_cache_gb": gb_of(model, pages), "tune": False} | options
     core = build_core(model, EngineOptions(**options), backends)
     with torch.inference_mode():
         for memory in core.runner.cache.memory.values():

@@ -1,6 +1,7 @@
 """A full-size replica's launches and memory, counted while the real engine runs on tensors without storage."""
 
 import json
+from collections import Counter
 from functools import partial
 from unittest.mock import patch
 
@@ -22,6 +23,7 @@ from serve_app.tools.tracing import Tracer
 from tests.support import adapters
 
 pytest.importorskip("triton")
+LAUNCHES, LAUNCHES_WITH_ADAPTERS = 550, 680
 L4_BYTES = 23_034 * 2**20  # the least that any "24 GB" card reports
 PUBLISHED_BYTES = {"fp8": 27.2e9, "nvfp4": 18.8e9, "int4": 17.2e9}
 TWO_LAYERS = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
@@ -43,14 +45,13 @@ def test_a_step_keeps_its_budget(counted):
     assert [(row["pass"], row["batch"]) for row in steps] == [
         (kind, n) for n in (1, 8) for kind in ("denoise", "commit")
     ]
-    for row in steps:
-        assert 30 * 9 < row["triton_launches"] < row["launches"] <= 750
+    assert [row["pass"] for row in (one_token, eight_tokens, prefill)] == ["causal", "causal", "prefill"]
+    for row in (*steps, one_token, eight_tokens, prefill):
+        assert 30 * 9 < row["triton_launches"] < row["launches"] <= LAUNCHES
         assert (row["graph_replays"], row["host_syncs"]) == (1, 1)
-        assert row["ops_outside_graph"] <= 25
+        assert row["launches_outside_graph"] <= 8
         assert row["graphs_recorded"] <= 48
-    for row in (one_token, eight_tokens):
-        assert (row["pass"], row["graph_replays"], row["host_syncs"], row["launches"] <= 750) == ("causal", 1, 1, True)
-    assert (prefill["graph_replays"], prefill["host_syncs"], prefill["launches"] <= 750) == (0, 1, True)
+    assert one_token["launches_outside_graph"] == eight_tokens["launches_outside_graph"] == 3  # in, out and a copy
 
 
 def test_4_bits_fit_a_24_gb_card_and_start_up_allows_for_all_that_is_counted(counted):
@@ -64,13 +65,13 @@ def test_4_bits_fit_a_24_gb_card_and_start_up_allows_for_all_that_is_counted(cou
     assert (0.95 * cache_left > gib["cache"]) == (layout != "fp8")
 
 
-@pytest.mark.parametrize("quantization", QUANTIZATIONS)
-def test_the_estimate_made_before_a_download_is_what_loading_takes(quantization):
+@pytest.mark.parametrize(("quantization", "dense"), [*((each, None) for each in QUANTIZATIONS), ("nvfp4", "fp8")])
+def test_the_estimate_made_before_a_download_is_what_loading_takes(quantization, dense):
     loading = Tracer()
     with loading.tracing():
-        model = model_without_storage("full", "bf16", quantization)
+        model = model_without_storage("full", "bf16", quantization, dense)
     assert model.vision
-    assert loading.memory.live == pytest.approx(PUBLISHED.weight_bytes(quantization), rel=0.003)
+    assert loading.memory.live == pytest.approx(PUBLISHED.with_dense(dense).weight_bytes(quantization), rel=0.003)
     assert loading.memory.peak < loading.memory.live + GIB / 2
 
 
@@ -84,9 +85,23 @@ def test_adapters_cost_four_launches_a_layer_in_the_same_one_graph(tmp_path):
     assert "lora_kernel" not in {launch.kernel.__name__ for launch in plain.triton_launches}
 
 
-def two_layer_step(context=1000, adapters=None, **options):
+def test_a_full_size_step_in_fp8_keeps_its_budget_with_adapters(tmp_path):
+    config = config_of("full")
+    folder = adapters.write(tmp_path, adapters.factors(config=config))
+    loaded = Adapters([Adapter.of("a", str(folder))], shapes_of(empty_model(config, torch.bfloat16)))
+    step = second_step("fp8", {}, adapters=loaded, cuda_graphs=False)
+    names = Counter(launch.kernel.__name__ for launch in step.triton_launches)
+    assert (names["lora_kernel"], names["quantize_kernel"]) == (30 * 4, 0)
+    assert step.launches <= LAUNCHES_WITH_ADAPTERS
+
+
+def two_layer_step(**options):
+    return second_step("nvfp4", TWO_LAYERS, **options)
+
+
+def second_step(layout, changes, context=1000, adapters=None, **options):
     with patch.object(shapes, "Recipe", partial(Recipe, adapters=adapters or Adapters())):
-        model = model_without_storage("full", "nvfp4", **TWO_LAYERS)
+        model = model_without_storage("full", layout, **changes)
     run = DryRun(model, EngineOptions(max_batch_size=1, **options))
     Easel(run.core).add_cached(random_job(context, steps=3))
     run.step()
@@ -97,14 +112,14 @@ def test_the_same_kernels_run_at_any_context_and_without_graphs():
     traces = two_layer_step(), two_layer_step(context=200_000), two_layer_step(cuda_graphs=False)
     assert [trace.graph_replays for trace in traces] == [1, 1, 0]
     assert len({tuple(launch.kernel.__name__ for launch in trace.triton_launches) for trace in traces}) == 1
-    assert len(traces[0].ops) == len(traces[1].ops) < 25 < len(traces[2].ops)
+    assert len(traces[0].ops) == len(traces[1].ops) < 30 < len(traces[2].ops)
 
 
 def test_the_count_follows_the_code(monkeypatch):
     before, right = two_layer_step(), TritonNorms.gated_gelu
-    monkeypatch.setattr(TritonNorms, "gated_gelu", lambda self, rows: right(self, rows + 0))
+    monkeypatch.setattr(TritonNorms, "gated_gelu", lambda self, rows, format: right(self, rows + 0))
     assert two_layer_step().launches == before.launches + 3  # two layers, and the conditioning
-    monkeypatch.setattr(TritonNorms, "gated_gelu", lambda self, rows: right(self, rows + rows.sum().item()))
+    monkeypatch.setattr(TritonNorms, "gated_gelu", lambda self, rows, format: right(self, rows + rows.sum().item()))
     waiting = two_layer_step()
     assert (waiting.graph_replays, waiting.host_syncs) == (0, 4)
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from serve_app.engine.kernels import attention
-from serve_app.tools import bench, causal, hardware, scenarios, shapes, verify
+from serve_app.tools import bench, causal, hardware, host, scenarios, shapes, verify
 from serve_app.tools.contestants import Easel, Transformers
 
 
@@ -79,11 +79,13 @@ def test_verify_fails_a_few_wrong_positions(short_prompts, monkeypatch, flag, co
 def small_benchmark(monkeypatch, tmp_path):
     layers = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"], "sliding_window": 32}
     monkeypatch.setattr(shapes, "_LAYOUT", shapes._LAYOUT | layers)
-    monkeypatch.setattr(shapes, "SHAPES", {"eighth": 16})
+    monkeypatch.setattr(shapes, "SHAPES", {"eighth": (16, {})})
     monkeypatch.setattr(shapes, "_WIDTHS", dict.fromkeys(shapes._WIDTHS, 512))
     monkeypatch.setattr(shapes, "CANVAS", 32)
     monkeypatch.setattr(shapes, "PUBLISHED_VOCABULARY", 2**14)
     monkeypatch.setattr(causal, "REPLY_TOKENS", 32)
+    monkeypatch.setattr(host, "_PASSES", 14)
+    monkeypatch.setattr(host, "_SEEDS", [0])
     monkeypatch.setattr(scenarios, "_SYSTEM_PROMPT", 100)
     monkeypatch.setattr(scenarios, "_LONG_PROMPTS", (200,))
     monkeypatch.setattr(scenarios, "_CLIENTS", [(5, 2), (9, 1)])
@@ -101,8 +103,22 @@ def test_the_benchmark_reports_every_figure_and_does_without_ray(small_benchmark
     rows = small_benchmark("--fp8-dense", "--repeats=1", "--contexts", "20", "70", "--scenarios", "all")
     steps, last = [row for row in rows if row["scenario"] == "step"], {row["scenario"]: row for row in rows}
     assert list(last) == [
-        *("setup", "fp8", "engine", "limits", "step", "prefill", "clients", "prefix", "long", "memory"),
+        *(
+            "setup",
+            "host",
+            "look-ahead",
+            "fp8",
+            "engine",
+            "limits",
+            "step",
+            "prefill",
+            "clients",
+            "prefix",
+            "long",
+            "memory",
+        ),
         *("costs", "causal", "drafts", "demo drafts"),
+        *(f"profile of a {kind} after {count} tokens" for count in (20, 70) for kind in ("step", "causal token")),
     ]
     useless, right = (row for row in rows if row["scenario"] == "drafts")
     assert useless["accepted"] < right["accepted"] == right["tokens"] - right["passes"]
@@ -112,6 +128,25 @@ def test_the_benchmark_reports_every_figure_and_does_without_ray(small_benchmark
     assert 0.01 < last["fp8"]["error_of_a_layers_experts"] < 0.08
     printed = capsys.readouterr()
     assert ("floor_ms" in printed.out, "needs Ray" in printed.err) == (True, True)
+
+
+def test_the_profile_has_each_kernel_of_a_step_beside_its_floor(small_benchmark):
+    flags = "--profile", "--contexts=20", "--repeats=1", "--quantization=nvfp4", "--dense-quantization=fp8"
+    *rows, total = (row for row in small_benchmark(*flags) if row["scenario"] == "profile of a step after 20 tokens")
+    by_kernel = {row["kernel"].strip(): row for row in rows}
+    assert by_kernel["nvfp4 experts"]["calls"] == by_kernel["fp8 product, 32 to 64"]["calls"] == 2
+    assert by_kernel["attention, heads of 16"]["calls"] == by_kernel["attention, heads of 32"]["calls"] == 1
+    head_flops = 2 * 2 * 32 * 32 * 1024
+    assert by_kernel["head, sampler and conditioning"]["floor_ms"] == pytest.approx(1000 * head_flops / 1e11)
+    assert [row["ms"] for row in rows] == sorted((row["ms"] for row in rows), reverse=True)
+    assert total["ms"] == pytest.approx(sum(row["ms"] for row in rows))
+
+
+def test_the_hosts_benchmark_does_the_work_that_it_names(small_benchmark):
+    rows = [row for row in small_benchmark("--scenarios=host", "--contexts=600") if row["scenario"] == "host"]
+    passes = {row["work"]: row["passes"] for row in rows if row["batch"] == 8}
+    assert passes["diffusion"] == 13 <= min(passes["causal"], passes["with penalties"])
+    assert max(passes["copied drafts"], passes["predicted drafts"]) < 600 / 15
 
 
 @pytest.mark.parametrize(("flag", "format"), [("--quantization=nvfp4", "nvfp4"), ("--layout=int4", "int4")])

@@ -16,7 +16,7 @@ LATE_STEP = 12  # From here on the looser threshold holds.
 SURE = 0.9  # a token's probability
 # A block is far from converging while its entropy is this many times the threshold, and this many of its tokens are
 # expected to be wrong.
-_FAR_ENTROPY, _FAR_WRONG_TOKENS = 20, 4
+_FAR_ENTROPY, _FAR_WRONG_TOKENS = 20, 2
 
 
 class Noise:

@@ -14,7 +14,7 @@ from serve_app.engine.kernels.causal_sampler import (
 )
 from serve_app.engine.kernels.sampler import SPARSE_CUTOFF, SamplingMetadata, shape_rows, weigh
 
-_SETTINGS = [(1, 0, 1), (0, 0, 1), (0.5, 0, 1), (1, 3, 1), (1, 0, 0.5), (1.5, 5, 0.9)]  # temperature, top_k, top_p
+_SETTINGS = [(1, 0, 1), (0, 0, 1), (0.5, 0, 1), (1, 3, 1), (1, 0, 0.2), (1.5, 5, 0.9)]  # temperature, top_k, top_p
 _PENALTIES = [(2, 0, 0), (1, 2, 0), (1, 0, 3)]  # repetition, frequency, presence
 _DRAW_TOLERANCE = 1e-3
 

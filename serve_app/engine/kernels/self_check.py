@@ -149,7 +149,7 @@ class SelfCheck:
 
     def causal_sampler(self, backend: CausalSampler) -> None:
         embedding, softcap = self._workload.embedding, self._workload.softcap
-        hidden = self._head_inputs(24)
+        hidden = self._head_inputs(48)
         draws, tables = random_draws(hidden @ embedding.T, self._generator)
         found, expected = (each.draw(hidden, embedding, softcap, draws, tables) for each in (backend, CausalSampler()))
         _require_draws((found != expected).any(dim=0))

@@ -75,7 +75,7 @@ class Weights:
 def tensors_in(value: object) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield value
-    elif isinstance(value, list):
+    elif isinstance(value, list | tuple):
         for item in value:
             yield from tensors_in(item)
     elif is_dataclass(value):
