@@ -15,7 +15,7 @@ from serve_app.conversation import Conversation, Message, Text
 from serve_app.engine.buffers import InputBuffers
 from serve_app.engine.core import Core
 from serve_app.engine.decoding.config import DenoisingConfig
-from serve_app.engine.graphs import PassOutput
+from serve_app.engine.graphs import PassOutput, Step
 from serve_app.engine.kernels.backends import Backends
 from serve_app.engine.layout import Layout
 from serve_app.engine.loading.loader import LoadedModel, load, share_weights
@@ -45,6 +45,16 @@ class _WithoutNetwork(ModelRunner):
     """It packs, uploads and hands out results as usual. In place of the network, it reads a text aloud."""
 
     text: Tensor
+    replay_seconds = 0.0  # of what the device would do
+
+    def record(self, step: Step) -> Step:
+        def replay() -> PassOutput:
+            started = time.perf_counter()
+            output = step()
+            self.replay_seconds += time.perf_counter() - started
+            return output
+
+        return replay
 
     def _forward(self, buffers: InputBuffers, layout: Layout) -> PassOutput:
         rows = layout.size.canvas
@@ -86,7 +96,13 @@ def host_rows(contexts: Sequence[int]) -> Iterator[Row]:
         for name, (job, spoken) in kinds.items():
             runner.text = torch.from_numpy(spoken).int()
             for batch in (1, BATCH):
-                yield {"scenario": "host", "work": name, "context": context, "batch": batch, **_time(core, job, batch)}
+                yield {
+                    "scenario": "host",
+                    "work": name,
+                    "context": context,
+                    "batch": batch,
+                    **_time(core, runner, job, batch),
+                }
 
 
 def _core_without_network() -> tuple[Core, _WithoutNetwork]:
@@ -97,21 +113,21 @@ def _core_without_network() -> tuple[Core, _WithoutNetwork]:
     with torch.inference_mode():
         runner = _WithoutNetwork(weights, None, Backends(), core.runner.cache, shapes.CANVAS, options)
         runner.text = torch.zeros(2 * shapes.CANVAS, dtype=torch.int32)
-        runner.record_graphs(lambda step: step)
+        runner.record_graphs(runner.record)
     core.runner = runner
     return core, runner
 
 
-def _time(core: Core, job: Job, batch: int) -> Row:
+def _time(core: Core, runner: _WithoutNetwork, job: Job, batch: int) -> Row:
     easel = Easel(core)
     for index in range(batch):
         easel.add_cached(replace(job, cache_salt=str(index)))
     core.step()  # It admits them, which hashes their prompts.
     seconds = []
     while core.busy:
-        started = time.perf_counter()
+        started, runner.replay_seconds = time.perf_counter(), 0
         core.step()
-        seconds.append(time.perf_counter() - started)
+        seconds.append(time.perf_counter() - started - runner.replay_seconds)
     easel.run()  # raises if a job failed
     return {
         "passes": len(seconds),

@@ -5,7 +5,9 @@ import random
 import numpy as np
 import pytest
 
-from serve_app.engine.decoding.matching import Guess, latest_longest_match, longest_matches
+from serve_app.engine.decoding import context
+from serve_app.engine.decoding.context import Context
+from serve_app.engine.decoding.matching import Guess, longest_matches
 
 
 def match_length(tokens, end, history):
@@ -21,9 +23,31 @@ def test_the_longest_matches_are_found_among_few_places_or_many(seed):
     lengths = {end: match_length(tokens, end, history) for end in range(1, len(tokens) + 1)}
     longest = max(lengths.values())
     expected = [end for end, length in lengths.items() if length == longest > 0]
-    ends, length = longest_matches(np.array(tokens), history)
+    ends, length = longest_matches(np.array(tokens), np.array(history))
     assert (ends.tolist(), length) == (expected, longest)
-    assert latest_longest_match(np.array(tokens), np.array(history)) == (max(expected, default=0), longest)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_context_goes_on_from_a_longest_match_of_its_own_end(seed, monkeypatch):
+    monkeypatch.setattr(context, "_MOST_UNINDEXED", 20)
+    rng = random.Random(seed)
+    vocabulary = [0, 262_143, *range(1, rng.choice([2, 30]))]
+    text = rng.choices(vocabulary, k=rng.choice([1, 2, 50]))
+    found = Context(text, 300)
+    for _ in range(20):
+        lengths = {end: match_length(text, end, text) for end in range(1, len(text))}
+        assert found.matched == max(lengths.values(), default=0)
+        if found.matched:
+            ends = [end for end, length in lengths.items() if length == found.matched]
+            assert found.continuation(9).tolist() in [(text[end:] * 9)[:9] for end in ends]
+        written = rng.choice([rng.choices(vocabulary), text[rng.randrange(len(text)) :][:10]])
+        text = text + written
+        found.extend(written)
+
+
+def test_of_equal_matches_the_latest_is_taken():
+    for text in ([7, 1, 2, 7, 3, 4, 7], [5, 7, 1, 5, 7, 3, 4, 5, 7]):
+        assert Context(text, 9).continuation(2).tolist() == [3, 4]
 
 
 @pytest.mark.parametrize("seed", range(30))

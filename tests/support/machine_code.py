@@ -12,6 +12,7 @@ from triton.backends.nvidia.compiler import get_ptxas
 
 _PRODUCT = re.compile(r"\b(tt\.dot|ttng\.warp_group_dot|ttng\.tc_gen5_mma) ")
 _TENSOR_INSTRUCTION = re.compile(r"\b(mma\.sync|wgmma\.mma_async)\S*\.m(\d+)n(\d+)k(\d+)")
+_BLACKWELL_INSTRUCTION = re.compile(r"tcgen05\.mma\S*kind::f16 .*, (%r\d+), %p\d+;")
 _WARPS_IN_AN_INSTRUCTION = {"mma.sync": 1, "wgmma.mma_async": 4}
 
 
@@ -57,10 +58,6 @@ class MachineCode:
         return int(re.search(r"(\d+) bytes spill stores", self.report)[1])
 
     @property
-    def registers(self):
-        return int(re.search(r"Used (\d+) registers", self.report)[1])
-
-    @property
     def serialises_wgmma(self):
         return "serialized" in self.report
 
@@ -72,12 +69,24 @@ class MachineCode:
 
     @property
     def multiply_adds(self):
-        """That a program's warps do if each of its tensor instructions runs once."""
+        """That a program's warps do if each innermost loop runs once. A peeled first round does not count."""
         warps = self.kernel.metadata.num_warps
-        total = 0
-        for name, *shape in _TENSOR_INSTRUCTION.findall(self.ptx):
+        in_loops, total = _innermost_loops(self.ptx), 0
+        for name, *shape in _TENSOR_INSTRUCTION.findall(in_loops):
             total += prod(map(int, shape)) * warps // _WARPS_IN_AN_INSTRUCTION[name]
+        for descriptor in _BLACKWELL_INSTRUCTION.findall(in_loops):  # One thread issues it for the whole program.
+            bits = int(re.search(rf"mov\.b32\s+{descriptor}, (\d+);", self.ptx)[1])
+            rows, columns = (bits >> 24 & 31) * 16, (bits >> 17 & 63) * 8
+            total += rows * columns * 16
         return total
+
+
+def _innermost_loops(ptx):
+    """LLVM opens each basic block with a comment that names its loop."""
+    blocks = re.split(r"^(?=\$L__BB|// %bb)", ptx, flags=re.MULTILINE)
+    headers = [block for block in blocks if "This Inner Loop Header" in block]
+    names = [re.match(r"\$L__(\w+)", header)[1] for header in headers]
+    return "".join(headers + [block for block in blocks if any(f"Header={name} " in block for name in names)])
 
 
 def _block_at(lines, start):

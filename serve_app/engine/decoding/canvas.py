@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -17,6 +18,7 @@ SURE = 0.9  # a token's probability
 # A block is far from converging while its entropy is this many times the threshold, and this many of its tokens are
 # expected to be wrong.
 _FAR_ENTROPY, _FAR_WRONG_TOKENS = 20, 2
+_ROWS_AT_ONCE = 16
 
 
 class Noise:
@@ -24,17 +26,20 @@ class Noise:
 
     def __init__(self, seed: int, position: int, width: int, vocabulary_size: int) -> None:
         digest = hashlib.sha256(f"{seed} {position}".encode()).digest()
-        self._generator = np.random.RandomState(int.from_bytes(digest[4:8]))  # numpy never changes this one's stream.
-        self._width, self._vocabulary_size = width, vocabulary_size
+        generator = np.random.RandomState(int.from_bytes(digest[4:8]))  # numpy never changes this one's stream.
+        self._words = _rows_of_words(generator, width)
+        self._vocabulary_size = vocabulary_size
 
     def tokens(self) -> np.ndarray:
-        return (self._words() % self._vocabulary_size).astype(np.int32)
+        return (next(self._words) % self._vocabulary_size).astype(np.int32)
 
     def uniforms(self) -> np.ndarray:
-        return (self._words() % 2**24).astype(np.float32) / 2**24
+        return (next(self._words) % 2**24).astype(np.float32) / 2**24
 
-    def _words(self) -> np.ndarray:
-        return self._generator.randint(2**32, size=self._width, dtype=np.uint32)
+
+def _rows_of_words(generator: np.random.RandomState, width: int) -> Iterator[np.ndarray]:
+    while True:  # A call costs more than a few thousand numbers do.
+        yield from generator.randint(2**32, size=(_ROWS_AT_ONCE, width), dtype=np.uint32)
 
 
 class Canvas:
@@ -88,7 +93,7 @@ class Canvas:
         self.confidence = output.confidence.copy()
         self.confidence[self._pinned] = 1
         self._repeats = self._repeats + 1 if self.best == previous else 0
-        self._entropy = max(float(output.entropy.mean()), 0)
+        self._entropy = max(float(output.entropy.sum() / len(output.entropy)), 0)
         stable = self._repeats >= self._config.stability_threshold
         self.converged = stable and self._entropy < self._threshold(self.steps)
 

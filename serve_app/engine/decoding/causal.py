@@ -4,9 +4,9 @@ Each position is drawn with its own random number, and a draft is kept only as f
 changes how many passes a reply takes, and never the reply.
 """
 
-import hashlib
 from dataclasses import replace
 from functools import partial
+from hashlib import sha256
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from serve_app.engine.decoding.config import DenoisingConfig
 from serve_app.engine.decoding.costs import Costs
 from serve_app.engine.decoding.decoder import Progress
 from serve_app.engine.decoding.drafter import Drafter
+from serve_app.engine.decoding.matching import agreement
 from serve_app.engine.decoding.writer import Writer
 from serve_app.engine.model.step import CanvasOutput, PendingOutput, StepInput, StepOutput, TokenInput
 from serve_app.engine.model.tallies import Tally
@@ -47,7 +48,7 @@ class CausalDecoder:
 
     def start(self) -> Progress:
         """A grammar's opening tokens may already have reached the limit."""
-        return Progress(block=replace(self._writer.take_block(), causal=True) if self._writer.finish else None)
+        return Progress(block=self._writer.take_block(causal=True) if self._writer.finish else None)
 
     def look_ahead(self, pending: PendingOutput) -> TokenInput | None:
         """Only from one token to the next. A draft or a canvas starts from tokens that the host must know."""
@@ -75,11 +76,12 @@ class CausalDecoder:
         drawn, source = list(output.drawn), self._source
         draft = self._step.draft[: len(drawn) - 1]
         writer, before = self._writer, len(self._writer.tokens)
-        wants_to_stop = list(map(writer.is_early_stop, output.unmasked, drawn))
-        kept = next((at for at, token in enumerate(draft) if token != drawn[at] or wants_to_stop[at]), len(draft))
+        kept = agreement(draft, drawn)
+        if writer.matcher:
+            kept = next((at for at in range(kept) if writer.is_early_stop(output.unmasked[at], drawn[at])), kept)
         if drawn[kept] < 0:
             raise NanLogits
-        writer.write_drawn(drawn[: kept + 1], output.hidden, wants_to_stop[kept])
+        writer.write_drawn(drawn[: kept + 1], output.hidden, writer.is_early_stop(output.unmasked[kept], drawn[kept]))
         written = writer.tokens[before:]
         counts = DraftCounts(len(draft), kept, self._drafter.follow(written, source, len(draft)))
         checks = (Check(source if draft else None, draft, kept, written[kept]),) if self._job.drafts else ()
@@ -92,7 +94,7 @@ class CausalDecoder:
         self._counts, self._checks = self._counts + counts, self._checks + checks
         if writer.block.early_stops and not writer.finish:  # A job that took over would not know how many there were.
             return Progress(kept=kept)
-        block = replace(writer.take_block(), causal=True, draft_counts=self._counts, checks=self._checks)
+        block = writer.take_block(causal=True, draft_counts=self._counts, checks=self._checks)
         self._counts, self._checks = DraftCounts(), ()
         return Progress(block=block, kept=kept)
 
@@ -125,13 +127,12 @@ class CausalDecoder:
         return Progress()
 
     def _before_stop(self, tokens: list[int]) -> list[int]:
-        stops = (tokens.index(stop) for stop in self._config.stop_tokens if stop in tokens)
-        return tokens[: min(stops, default=len(tokens))]
+        return tokens[: self._config.first_stop(tokens)]
 
 
 def _uniforms(seed: int, start: int, count: int) -> np.ndarray:
     """One for each position. They depend on nothing else, so any replica draws the same."""
-    texts = (b"causal %d %d" % (seed, position) for position in range(start, start + count))
-    digests = b"".join([hashlib.sha256(text).digest() for text in texts])
+    text = b"causal %d %%d" % seed
+    digests = b"".join([sha256(text % position).digest() for position in range(start, start + count)])
     first_48_bits = np.frombuffer(digests, ">u8")[::4] >> 16
     return first_48_bits / 2**48

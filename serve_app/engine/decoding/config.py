@@ -49,5 +49,9 @@ class DenoisingConfig:
             confidence_threshold=sampling.confidence_threshold,
         )
 
+    def first_stop(self, tokens: list[int]) -> int:
+        """Its index, or else the number of tokens."""
+        return min((tokens.index(stop) for stop in self.stop_tokens if stop in tokens), default=len(tokens))
+
     def _with(self, **changes: Any) -> "DenoisingConfig":
         return replace(self, **{name: value for name, value in changes.items() if value is not None})

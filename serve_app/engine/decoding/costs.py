@@ -1,10 +1,12 @@
 """What a draft costs on this device, and how long a draft is worth that."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 MAX_DRAFT = 255
+_LENGTHS = np.arange(MAX_DRAFT + 1)
 
 
 @dataclass(frozen=True)
@@ -15,11 +17,16 @@ class Costs:
     causal_passes: tuple[float, ...] = (1, 1.5, 3)  # of that many rows
     canvas_step: float = 2.5
 
-    def of_checking(self, drafted: int | np.ndarray) -> np.ndarray:
-        return np.asarray(np.interp(drafted + 1, self.rows, self.causal_passes))
+    def of_checking(self, drafted: int) -> float:
+        return float(self._by_length[drafted])
 
     def best_length(self, available: int, acceptance: float) -> tuple[int, float]:
         """If each token is kept with that probability: the length that writes fastest, and its speed-up."""
-        lengths = np.arange(min(available, MAX_DRAFT) + 1)
-        speedups = np.cumsum(acceptance**lengths) / self.of_checking(lengths)
-        return int(speedups.argmax()), float(speedups.max())
+        costs = self._by_length[: available + 1]
+        speedups = (acceptance ** _LENGTHS[: len(costs)]).cumsum() / costs
+        length = int(speedups.argmax())
+        return length, float(speedups[length])
+
+    @cached_property
+    def _by_length(self) -> np.ndarray:
+        return np.interp(_LENGTHS + 1, self.rows, self.causal_passes)

@@ -5,13 +5,14 @@ loses is dropped, and taken up again when it would win, at no cost. Only canvase
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from serve_app.blocks import DraftSource, Job
+from serve_app.engine.decoding.context import Context
 from serve_app.engine.decoding.costs import MAX_DRAFT, Costs
-from serve_app.engine.decoding.matching import ALIGNED, Guess, latest_longest_match
+from serve_app.engine.decoding.matching import ALIGNED, Guess, agreement
 
 _MEMORY = 0.8  # the share of a record that outlasts a miss
 # In passes of one token: what canvases may lose at first, and for each token written.
@@ -32,10 +33,9 @@ class Record:
         return self.hits / (self.hits + self.misses)
 
     def note(self, proposed: np.ndarray, written: list[int]) -> None:
-        compared = min(len(proposed), len(written))
-        wrong = np.flatnonzero(proposed[:compared] != written[:compared])
-        self.hits += wrong[0] if len(wrong) else compared
-        if len(wrong):
+        agreed = agreement(proposed[: len(written)].tolist(), written)
+        self.hits += agreed
+        if agreed < min(len(proposed), len(written)):
             self.hits, self.misses = _MEMORY * self.hits, _MEMORY * self.misses + 1
 
 
@@ -51,8 +51,8 @@ class Proposal:
     source: DraftSource
     aligned: bool
     tokens: np.ndarray
-    length: int = 0  # that is worth checking
-    speedup: float = 1
+    length: int  # that is worth checking
+    speedup: float
 
 
 class Drafter:
@@ -60,18 +60,13 @@ class Drafter:
         """`tokens` are the job's, and any that open its reply."""
         self._sources, self._costs = job.draft_sources, costs
         self._records = {kind: Record(hits) for kind, hits in _FIRST_HITS.items()}
-        self._context, self._length = np.empty(len(job.tokens) + job.max_tokens, np.int32), len(tokens)
-        self._context[: len(tokens)] = tokens
+        self._context = Context(tokens, len(job.tokens) + job.max_tokens) if "context" in self._sources else None
         self._prediction, self._canvas = Guess(job.prediction), Guess(())
         self._prediction.follow(job.tokens[len(job.tokens) - job.produced :])
         self._predicted = self._prediction.follow(tokens[len(job.tokens) :])
         self._credit = _FIRST_CREDIT
+        self.best: Proposal | None = None
         self._weigh()
-
-    @property
-    def best(self) -> Proposal | None:
-        worthwhile = [each for each in self._proposals if each.length]
-        return max(worthwhile, key=lambda each: (_is_aligned_prediction(each), each.speedup), default=None)
 
     def wants_canvas(self, room: int) -> bool:
         best, cost = self.best, self._costs.canvas_step
@@ -88,11 +83,11 @@ class Drafter:
         """Returns how many more tokens of the prediction have appeared."""
         for each in self._proposals:
             self._records[each.source, each.aligned].note(each.tokens, written)
-        saved = len(written) - float(self._costs.of_checking(drafted)) if source == "canvas" else 0
+        saved = len(written) - self._costs.of_checking(drafted) if source == "canvas" else 0
         most = max(_MOST_CREDIT * self._costs.canvas_step, _FIRST_CREDIT)
         self._credit = min(self._credit + saved + _CREDIT_PER_TOKEN * len(written), most)
-        self._context[self._length : self._length + len(written)] = written
-        self._length += len(written)
+        if self._context:
+            self._context.extend(written)
         self._canvas.follow(written)
         predicted, self._predicted = self._predicted + self._prediction.follow(written), 0
         self._weigh()
@@ -100,21 +95,19 @@ class Drafter:
 
     def _weigh(self) -> None:
         self._proposals = []
-        for each in self._candidates():
-            acceptance = self._records[each.source, each.aligned].acceptance
-            length, speedup = self._costs.best_length(len(each.tokens), acceptance)
-            self._proposals.append(replace(each, length=length, speedup=speedup))
+        for source, aligned, tokens in self._candidates():
+            length, speedup = self._costs.best_length(len(tokens), self._records[source, aligned].acceptance)
+            self._proposals.append(Proposal(source, aligned, tokens, length, speedup))
+        worthwhile = [each for each in self._proposals if each.length]
+        self.best = max(worthwhile, key=lambda each: (_is_aligned_prediction(each), each.speedup), default=None)
 
-    def _candidates(self) -> Iterator[Proposal]:
+    def _candidates(self) -> Iterator[tuple[DraftSource, bool, np.ndarray]]:
         guesses: dict[DraftSource, Guess] = {"prediction": self._prediction, "canvas": self._canvas}
         for source, guess in guesses.items():
             if source in self._sources and len(guess.rest):
-                yield Proposal(source, guess.is_aligned, guess.rest)
-        if "context" in self._sources:
-            context = self._context[: self._length]
-            end, matched = latest_longest_match(context[:-1], context)
-            if matched:  # If it is near the end, the text is repeating itself and may go on so.
-                yield Proposal("context", matched >= ALIGNED, np.resize(context[end:][:MAX_DRAFT], MAX_DRAFT))
+                yield source, guess.is_aligned, guess.rest
+        if self._context and self._context.matched:
+            yield "context", self._context.matched >= ALIGNED, self._context.continuation(MAX_DRAFT)
 
 
 def _is_aligned_prediction(proposal: Proposal) -> bool:

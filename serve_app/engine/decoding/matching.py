@@ -4,31 +4,29 @@ from collections.abc import Sequence
 
 import numpy as np
 
-_LONGEST_MATCH = 32
+LONGEST_MATCH = 32
 ALIGNED = 4  # tokens in a row. Fewer often match by chance.
 _FEW_PLACES = 64  # that are compared whole. More are first thinned out, a token at a time.
 
 
-def longest_matches(tokens: np.ndarray, history: Sequence[int] | np.ndarray) -> tuple[np.ndarray, int]:
+def agreement(expected: list[int], written: list[int]) -> int:
+    """How many tokens are the same, from the first on."""
+    count = min(len(expected), len(written))
+    if expected[:count] == written[:count]:
+        return count
+    return next(index for index in range(count) if expected[index] != written[index])
+
+
+def longest_matches(tokens: np.ndarray, history: np.ndarray) -> tuple[np.ndarray, int]:
     """The places in `tokens` that follow the longest match of the history's end, and the length of that match."""
-    backwards = np.asarray(history[-_LONGEST_MATCH:])[::-1]
-    return _longest_among(tokens, np.flatnonzero(tokens == backwards[0]) + 1, backwards)
+    return longest_among(tokens, (tokens == history[-1]).nonzero()[0] + 1, history)
 
 
-def latest_longest_match(tokens: np.ndarray, history: np.ndarray) -> tuple[int, int]:
-    """The last of `longest_matches`. A text that repeats itself has thousands, so the latest are tried first."""
-    backwards = history[-_LONGEST_MATCH:][::-1]
-    places = np.flatnonzero(tokens == backwards[0])
-    ends, length = _longest_among(tokens, places[-_FEW_PLACES:] + 1, backwards)
-    if len(places) > _FEW_PLACES and length < len(backwards):
-        ends, length = _longest_among(tokens, places + 1, backwards)
-    return int(ends[-1]) if length else 0, length
-
-
-def _longest_among(tokens: np.ndarray, ends: np.ndarray, backwards: np.ndarray) -> tuple[np.ndarray, int]:
-    """`backwards` is the history's end, last token first, and each of `ends` follows that token."""
+def longest_among(tokens: np.ndarray, ends: np.ndarray, history: np.ndarray) -> tuple[np.ndarray, int]:
+    """The same, among places that are known to follow the history's last token."""
     if not len(ends):
         return ends, 0
+    backwards = history[-LONGEST_MATCH:][::-1]
     length = 1
     while len(ends) > _FEW_PLACES:
         if length == len(backwards):
@@ -69,24 +67,22 @@ class Guess:
             return 0
         before = np.count_nonzero(self._appeared)
         history = [*self._recent, *written]
-        as_array, followed = np.array(history), len(self._recent)
+        followed = len(self._recent)
         while followed < len(history):
-            followed += self._go_along(as_array[followed:]) if self.is_aligned else 0
+            followed += self._go_along(history[followed:]) if self.is_aligned else 0
             if followed < len(history):
                 # A shorter match than one of its runs matters only after the last token.
                 ends = range(max(followed + 1, ALIGNED), len(history))
                 followed = next(
                     (end for end in ends if tuple(history[end - ALIGNED : end]) in self._runs), len(history)
                 )
-                self._realign(as_array[:followed])
-        self._recent = history[-_LONGEST_MATCH:]
+                self._realign(np.array(history[max(followed - LONGEST_MATCH, 0) : followed]))
+        self._recent = history[-LONGEST_MATCH:]
         return int(np.count_nonzero(self._appeared) - before)
 
-    def _go_along(self, written: np.ndarray) -> int:
+    def _go_along(self, written: list[int]) -> int:
         """Returns how many of them were the expected ones."""
-        expected = self.rest[: len(written)]
-        wrong = np.flatnonzero(expected != written[: len(expected)])
-        count = int(wrong[0]) if len(wrong) else len(expected)
+        count = agreement(self.rest[: len(written)].tolist(), written)
         if count:
             self._appeared[self._place : self._place + count] = True
             self._place = self._last_aligned = self._place + count

@@ -1,7 +1,7 @@
 """Turn the model's proposals into final blocks: cut at a stop token or the limit, and repaired to fit a grammar."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import torch
@@ -67,7 +67,7 @@ class Writer:
         """Whether writing may walk a grammar or run the head again."""
         return self.matcher is not None or self._top_logprobs is not None
 
-    def take_block(self) -> Block:
+    def take_block(self, **of_the_decoder: Any) -> Block:
         whole, self.block = self.block, OpenBlock()
         scores = None if self._top_logprobs is None else whole.scores
         return Block(
@@ -78,6 +78,7 @@ class Writer:
             scores=scores,
             repairs=whole.repairs,
             endings=whole.endings,
+            **of_the_decoder,
         )
 
     def write(self, proposal: list[int], hidden: Tensor) -> bool:
@@ -87,8 +88,7 @@ class Writer:
         if is_padding and self._denoising.stop_tokens and len(self.tokens) != self._pinned_at:
             # It has finished without saying so, and would pad to the limit.
             proposal = [self._denoising.stop_tokens[0]]
-        stops = (index + 1 for index, token in enumerate(proposal) if token in self._denoising.stop_tokens)
-        proposal = proposal[: min(next(stops, len(proposal)), self.room)]
+        proposal = proposal[: min(self._denoising.first_stop(proposal) + 1, self.room)]
         valid = self.matcher.accept(proposal) if self.matcher else len(proposal) - self._stops_too_soon(proposal)
         self._append(proposal[:valid], hidden)
         if valid < len(proposal):

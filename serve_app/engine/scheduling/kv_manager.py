@@ -37,7 +37,7 @@ class KVManager:
             return
         self.pool.share(prefix.pages)
         request.encoded = prefix.length
-        request.tables = [replace(table, pages=list(table.pages)) for table in prefix.tables]
+        request.tables = [replace(table, pages=table.pages[:]) for table in prefix.tables]
         for index, table in enumerate(request.tables):
             if prefix.length % table.group.page_size:  # It will write the rest of this page, so it needs its own.
                 request.borrowed[index] = table.pages.pop()
@@ -58,12 +58,14 @@ class KVManager:
 
     def grow(self, request: Request, length: int) -> bool:
         """Give it pages for `length` positions, evicting prefixes if need be. Takes none unless there are enough."""
-        spare = self.pool.available - self._missing(request, length)
+        if not (missing := self._missing(request, length)):
+            return True
+        spare = self.pool.available - missing
         if spare < 0:
             return False
         self.prefixes.shrink_to(spare)
         for table in request.tables:
-            table.pages += [self.pool.allocate() for _ in range(table.missing(length))]
+            table.pages.extend(self.pool.allocate() for _ in range(table.missing(length)))
         return True
 
     def copies(self, request: Request) -> list[tuple[int, int]]:

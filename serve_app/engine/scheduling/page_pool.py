@@ -73,9 +73,7 @@ class PagePool:
 
 def _drop(holders: Counter[int], page: int) -> bool:
     """Returns whether that was the last of them."""
-    assert page in holders
-    holders[page] -= 1
-    if holders[page]:
-        return False
-    del holders[page]
-    return True
+    count = holders.pop(page)
+    if count > 1:
+        holders[page] = count - 1
+    return count == 1

@@ -1,5 +1,7 @@
 """From a request's positions to its pages, in one kind of layer."""
 
+from array import array
+from collections.abc import MutableSequence
 from dataclasses import dataclass, field
 
 
@@ -29,7 +31,7 @@ class PageTable:
 
     group: CacheGroup
     first: int = 0
-    pages: list[int] = field(default_factory=list)
+    pages: MutableSequence[int] = field(default_factory=lambda: array("i"))  # which numpy copies at once
 
     def missing(self, length: int) -> int:
         return max(self.group.end_page(length) - self.first - len(self.pages), 0)
@@ -43,8 +45,10 @@ class PageTable:
         assert self.first <= first and not self.missing(length)
         return PageTable(self.group, first, self.pages[first - self.first : end - self.first])
 
-    def slide_to(self, position: int) -> list[int]:
+    def slide_to(self, position: int) -> MutableSequence[int]:
         """Returns the pages that no token from `position` on can see."""
         count = self.group.first_page(position) - self.first
-        left, self.pages, self.first = self.pages[:count], self.pages[count:], self.first + count
+        left = self.pages[:count]
+        del self.pages[:count]
+        self.first += count
         return left
