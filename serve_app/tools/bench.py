@@ -13,7 +13,7 @@ from serve_app.tools.batch_race import race
 from serve_app.tools.load_test import Traffic, load_test
 from serve_app.tools.report import Report, Row
 
-_SCENARIOS = ("step", "prefill", "clients", "prefix", "long", "memory", "causal", "profile", "host", "http")
+_SCENARIOS = ("step", "prefill", "clients", "prefix", "long", "memory", "causal", "profile", "formats", "host", "http")
 _LAYOUTS = ("bf16", "fp8", "nvfp4", "int4")
 _CONTEXTS = {"cpu": [1000, 4000], "cuda": [1000, 4000, 32_000, 128_000]}
 

@@ -59,10 +59,17 @@ class Easel:
 
     def step_ms(self, context: int, steps: int, batch: int = 1) -> float:
         """The median of all steps but the first, which is not conditioned. A step ends by waiting for the device."""
-        for _ in range(batch):
-            self.add_cached(random_job(context, steps))
+        return self._pass_ms([random_job(context, steps) for _ in range(batch)], steps)
+
+    def token_ms(self, context: int, tokens: int) -> float:
+        job = replace(random_job(context, 1, tokens), decoding="causal", draft_sources=())
+        return self._pass_ms([job], tokens)
+
+    def _pass_ms(self, jobs: Sequence[Job], passes: int) -> float:
+        for job in jobs:
+            self.add_cached(job)
         ends = []
-        for _ in range(steps):
+        for _ in range(passes):
             self.core.step()
             ends.append(time.perf_counter())
         if self.core.busy:

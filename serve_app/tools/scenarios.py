@@ -1,6 +1,7 @@
 """The benchmark's measurements. transformers' rounds alternate with ours, since a machine's speed drifts."""
 
 import statistics
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -14,6 +15,7 @@ from serve_app.engine.startup import describe_engine
 from serve_app.gemma import blank
 from serve_app.tools import causal, hardware, shapes
 from serve_app.tools.contestants import OverHttp, random_job, seconds
+from serve_app.tools.formats import format_rows
 from serve_app.tools.local_server import local_server
 from serve_app.tools.profiling import profile
 from serve_app.tools.report import Row
@@ -40,7 +42,7 @@ class Benchmark:
             yield {"scenario": "tiles", **tiles}
         measures = {"step": self._steps, "prefill": self._prefill, "clients": self._clients, "prefix": self._prefix}
         measures |= {"long": self._long, "memory": self._memory, "causal": self._causal}
-        measures |= {"profile": self._profile, "http": self._http}
+        measures |= {"profile": self._profile, "formats": self._formats, "http": self._http}
         for name in (name for name in measures if name in self._setup.scenarios):
             yield from measures[name]()
 
@@ -142,6 +144,12 @@ class Benchmark:
             for name, job in (("step", random_job(context, 2)), ("causal token", causal_job)):
                 rows = profile(easel, job, limits, self._setup.repeats)
                 yield from ({"scenario": f"profile of a {name} after {context:,} tokens", **row} for row in rows)
+
+    def _formats(self) -> Iterator[Row]:
+        if self._setup.options.quantization:
+            print("Leaving out the formats scenario, which starts from bf16.", file=sys.stderr)
+            return
+        yield from format_rows(self._bench, self._setup)
 
     def _http(self) -> Iterator[Row]:
         setup, model, context = self._setup, self._bench.model, self._setup.contexts[0]

@@ -1,5 +1,6 @@
 """Random weights in the published model's layout: at full size, with six layers, or with an eighth of each width."""
 
+import re
 from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
@@ -9,7 +10,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from serve_app.engine.decoding.config import DenoisingConfig
-from serve_app.engine.kernels.matrix import QUANTIZERS, Matrix
+from serve_app.engine.kernels.matrix import Matrix
 from serve_app.engine.loading import loader
 from serve_app.engine.loading.assembly import Recipe
 from serve_app.engine.loading.fusing import quantized_experts
@@ -22,8 +23,13 @@ from serve_app.tools.layouts import stored_tensors
 CANVAS = 256
 PUBLISHED_VOCABULARY = 262_144
 ONE_PERIOD: dict[str, Any] = {"num_hidden_layers": 6, "layer_types": ["sliding_attention"] * 5 + ["full_attention"]}
+_FIFTH_OF_THE_VOCABULARY = 51 * 1024  # so that beside a fifth of the layers the head has its usual share of a step
 # What the widths are divided by, and any other change.
-SHAPES: dict[str, tuple[int, dict[str, Any]]] = {"eighth": (8, {}), "six-layers": (1, ONE_PERIOD), "full": (1, {})}
+SHAPES: dict[str, tuple[int, dict[str, Any]]] = {
+    "eighth": (8, {}),
+    "six-layers": (1, ONE_PERIOD | {"vocab_size": _FIFTH_OF_THE_VOCABULARY}),
+    "full": (1, {}),
+}
 _EXPERTS_REACHED = 84  # by a canvas on the real weights, in Google's report
 _WIDTHS = {"hidden_size": 2816, "intermediate_size": 2112, "moe_intermediate_size": 704}
 _HEAD_WIDTHS = {"head_dim": 256, "global_head_dim": 512}
@@ -65,6 +71,8 @@ def random_model(shape: str, device: str, dtype: torch.dtype, **changes: Any) ->
     made: dict[str, Tensor] = {}
     for name, empty in model.named_parameters(remove_duplicate=False):
         twin = name.replace("encoder.language_model", "decoder").replace("lm_head", "model.decoder.embed_tokens")
+        if shape == "six-layers":  # The engine copies a CPU's experts, and few machines could hold them all twice.
+            twin = re.sub(r"layers\.\d+\.experts", "layers.0.experts", twin)
         if twin not in made:
             values = torch.ones(empty.shape, dtype=dtype, device=device)
             made[twin] = torch.nn.Parameter(values.normal_(std=0.02) if empty.dim() > 1 else values)
@@ -99,7 +107,7 @@ def quantized(layer: Layer, format: str, parts: Collection[str] = ("experts",)) 
     def dense(part: str, linear: Linear) -> Linear:
         if part not in parts or linear.matrix.format != "plain":
             return linear
-        return replace(linear, matrix=QUANTIZERS[format](linear.matrix.values.contiguous()))
+        return replace(linear, matrix=quantized_experts(linear.matrix.values[None], format)[0])
 
     def experts(matrix: Matrix) -> Matrix:
         return quantized_experts(matrix.values, format) if "experts" in parts else matrix

@@ -14,7 +14,7 @@ from serve_app.engine.options import EngineOptions
 from serve_app.tools.contestants import Easel, random_job
 from serve_app.tools.dry_run import DryRun
 from serve_app.tools.layouts import LAYOUTS
-from serve_app.tools.shapes import model_without_storage
+from serve_app.tools.shapes import ONE_PERIOD, model_without_storage
 from serve_app.tools.tracing import Tracer
 from tests.support.cards import CARDS, compile_launches
 from tests.support.machine_code import MachineCode
@@ -33,7 +33,7 @@ FP8_INSTRUCTIONS = {
 
 def dry_run(target, layout, **options):
     assert not triton.knobs.runtime.interpret, "set TRITON_INTERPRET=0"
-    return DryRun(model_without_storage("six-layers", layout), EngineOptions(kv_cache_gb=4, **options), target)
+    return DryRun(model_without_storage("full", layout, **ONE_PERIOD), EngineOptions(kv_cache_gb=4, **options), target)
 
 
 @cache

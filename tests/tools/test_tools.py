@@ -142,6 +142,25 @@ def test_the_profile_has_each_kernel_of_a_step_beside_its_floor(small_benchmark)
     assert total["ms"] == pytest.approx(sum(row["ms"] for row in rows))
 
 
+def test_the_4_bit_formats_are_timed_in_turns_with_bf16(small_benchmark, monkeypatch):
+    timed = []
+
+    def ms(self, jobs, passes):
+        layer = self.core.model.weights.layers[0]
+        timed.append((jobs[0].decoding, layer.moe.down.format, layer.qkv.matrix.format))
+        return {"plain": 10.0, "nvfp4": 12.0, "int4": 9.0}[layer.moe.down.format]
+
+    monkeypatch.setattr(Easel, "_pass_ms", ms)
+    rows = small_benchmark("--scenarios=formats", "--contexts=20", "--repeats=2")[-3:]
+    assert [(row["weights"], row["step_over_bf16"], row["token_ms"]) for row in rows] == [
+        ("bf16", 1, 10),
+        ("nvfp4", 1.2, 12),
+        ("int4", 0.9, 9),
+    ]
+    layouts = [("plain", "plain"), ("nvfp4", "plain"), ("int4", "int4")]
+    assert timed == [(decoding, *layout) for decoding in ("diffusion", "causal") for layout in layouts] * 2
+
+
 def test_the_hosts_benchmark_does_the_work_that_it_names(small_benchmark):
     rows = [row for row in small_benchmark("--scenarios=host", "--contexts=600") if row["scenario"] == "host"]
     passes = {row["work"]: row["passes"] for row in rows if row["batch"] == 8}

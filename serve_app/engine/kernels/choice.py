@@ -14,6 +14,7 @@ from serve_app.engine.kernels.backends import Backends
 from serve_app.engine.kernels.compiled import CompiledNorms, CompiledSampler
 from serve_app.engine.kernels.experts import GroupedMmExperts
 from serve_app.engine.kernels.experts_cpu import BatchedExperts
+from serve_app.engine.kernels.products_cpu import SlicedProducts
 from serve_app.engine.kernels.sampler_cpu import TiledSampler
 from serve_app.engine.kernels.self_check import SelfCheck
 from serve_app.engine.kernels.target import Target
@@ -130,11 +131,14 @@ def _torch_candidates(workload: Workload, compile: bool | None) -> dict[str, lis
     tiled = (
         [Candidate("tiling by vocabulary", TiledSampler, "the head takes about half as long again")] if can_tile else []
     )
+    is_narrow = on_cpu and any(matrix.values.dtype != workload.dtype for matrix in workload.dense)
     unfused = "each operation is a pass of its own over memory"
     return {
         "attention": [],
         "experts": [Candidate("torch's grouped products", grouped, "the experts take several times as long")],
-        "linear": [],
+        "linear": [Candidate("widening in slices", SlicedProducts, "each matrix is widened whole")]
+        if is_narrow
+        else [],
         "lora": [],
         "norms": [Candidate("torch.compile", CompiledNorms, unfused)] if compile else [],
         "sampler": [Candidate("torch.compile", CompiledSampler, unfused)] if compile else tiled,

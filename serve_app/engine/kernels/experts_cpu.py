@@ -11,6 +11,7 @@ from torch.nn.functional import embedding_bag
 from serve_app.engine.kernels.experts import Experts
 from serve_app.engine.kernels.matrix import Matrix
 from serve_app.engine.kernels.norms import gated_gelu
+from serve_app.engine.kernels.products_cpu import SLICE_ELEMENTS, product
 from serve_app.engine.kernels.rows import Rows, unrounded
 
 _WIDENED_BYTES = 2**21  # of one group's weights: about what the cores' own caches hold
@@ -62,22 +63,28 @@ def _slots(choices: np.ndarray, counts: np.ndarray, groups: list[Group], top_k: 
 
 
 def _product(inputs: Tensor, matrix: Matrix, groups: list[Group]) -> Tensor:
-    weights = matrix.values.mT  # [experts, in, out], which is how a CPU's experts lie in memory unless packed
-    outputs = inputs.new_empty(len(inputs), weights.shape[2])
     sizes = [len(members) * height for members, height in groups]
+    lefts = [
+        left.view(len(members), height, -1) for (members, height), left in zip(groups, inputs.split(sizes), strict=True)
+    ]
+    is_large = prod(matrix.shape[1:]) > SLICE_ELEMENTS
+    if matrix.format != "plain" or (is_large and matrix.values.dtype != inputs.dtype):
+        parts = (
+            product(left, matrix[members.start : members.stop])
+            for left, (members, _) in zip(lefts, groups, strict=True)
+        )
+        return torch.cat([part.flatten(0, 1) for part in parts])
+    weights = matrix.values.mT  # [experts, in, out], which is how a CPU's experts lie in memory
+    outputs = inputs.new_empty(len(inputs), weights.shape[2])
     # Views are made beforehand, since each product pushes the interpreter out of the cache and slows it down.
     operands = [
-        (left.view(len(members), height, -1), weights[members.start : members.stop], out.view(len(members), height, -1))
-        for (members, height), left, out in zip(groups, inputs.split(sizes), outputs.split(sizes), strict=True)
+        (left, weights[members.start : members.stop], out.view(len(members), height, -1))
+        for (members, height), left, out in zip(groups, lefts, outputs.split(sizes), strict=True)
     ]
     # One buffer, reused, stays in the cache between the conversion and the product.
-    counts = {len(members) for members, _ in groups} if weights.dtype != inputs.dtype and not matrix.packed else set()
+    counts = {len(members) for members, _ in groups} if weights.dtype != inputs.dtype else set()
     buffer = inputs.new_empty(max(counts, default=0), *weights.shape[1:])
     widened = {count: buffer[:count] for count in counts}
-    for (members, _), (left, right, out) in zip(groups, operands, strict=True):
-        if matrix.packed:
-            right = matrix[members.start : members.stop].unscaled(inputs.dtype).mT
-        torch.bmm(left, widened[len(members)].copy_(right) if widened else right, out=out)
-        if matrix.scales is not None:
-            out *= matrix.scales[members.start : members.stop].mT
+    for left, right, out in operands:
+        torch.bmm(left, widened[len(left)].copy_(right) if widened else right, out=out)
     return outputs

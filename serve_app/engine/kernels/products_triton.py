@@ -38,6 +38,8 @@ def product_operands(
         inputs, input_scales = unrounded(rows), None
         # Cards before sm_89 have no FP8 type, so whatever the kernel decodes itself goes as bytes.
         matrix = matrix.map(lambda each: each.view(torch.uint8) if each.dtype == FP8 else each)
+    if matrix.packed:  # The interpreter gets a CPU's, which are stored by columns.
+        matrix = matrix.map(torch.Tensor.contiguous)
     weights, group_scales = matrix.values, matrix.group_scales
     depth = inputs.shape[1]
     input_groups = 1 if input_scales is None else input_scales.shape[1]

@@ -18,6 +18,7 @@ TABLE_FILE = Path(__file__).with_name("tiles.toml")
 SIZES = {1: 64, 256: 256, 512: 1024, 2048: None}
 WIDE_HEAD = 512
 _WIDE_KEY_MULTIPLE = 128  # so that each tile of a key is either rotated or the value's
+_FAMILIES = {80: "sm_80", 87: "sm_80", 90: "sm_90", 100: "sm_100", 103: "sm_100", 120: "sm_120", 121: "sm_120"}
 _LABEL = re.compile(r"(\d+)x(\d+)(?:x(\d+))? w(\d+) s(\d+)(?: r(\d+))?")
 
 
@@ -84,7 +85,7 @@ class TileTable:
             return "interpreter"
         if dtype == torch.float32:
             return "float32"
-        return {80: "sm_80", 87: "sm_80", 90: "sm_90", 100: "sm_100", 103: "sm_100"}.get(capability, "sm_89")
+        return _FAMILIES.get(capability, "sm_89")
 
 
 def _size_of(rows: int) -> int:

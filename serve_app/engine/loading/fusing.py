@@ -90,7 +90,7 @@ def _joined(pieces: Iterable[Piece], outer: Shape) -> Matrix:
 
 def _empty_like(part: Matrix, outer: Shape) -> Matrix:
     whole = part.map(lambda each: each.new_empty(*outer, each.shape[-1]))
-    if part.values.device.type != "cpu" or part.packed:
+    if part.values.device.type != "cpu":
         return whole
-    # A CPU multiplies a few rows by a matrix faster if the matrix is stored by columns.
-    return Matrix(whole.values.view(whole.values.mT.shape).mT, whole.scales)
+    # A CPU unpacks a matrix, and multiplies a few rows by it, faster if it is stored by columns.
+    return whole.map(lambda each: each.view(each.mT.shape).mT)
