@@ -131,25 +131,38 @@ class Core:
             wait(self._deferred, _DEFERRED_WAIT_S, FIRST_COMPLETED)
             return None
         try:
-            return self._launch(scheduled, {})
+            launched = self._launch(scheduled, {})
         except Exception as error:
             self._recover(scheduled, error)
             return None
+        self.scheduler.advance(scheduled)
+        return launched
 
     def _launch_ahead(self, current: _Pass) -> _Pass | None:
-        """Only if every request can go on. One that had to sit the pass out would lose more than the wait costs."""
+        """A failure is left for when the same pass comes up again, with nothing running."""
         if self._deferred or self.scheduler.is_isolating or current.results.prompt_rows:
             return None
+        steps = launched = None
+        with suppress(Exception):
+            steps = self._steps_after(current)
+        if steps is None:
+            return None
+        with awaiting_a_token([request for request, step in steps.items() if isinstance(step, TokenInput)]):
+            scheduled = self.scheduler.schedule()
+            with suppress(Exception):
+                launched = self._launch(scheduled, steps) if scheduled.requests else None
+            if launched:
+                self.scheduler.advance(scheduled)
+        return launched
+
+    def _steps_after(self, current: _Pass) -> dict[Request, StepInput] | None:
+        """None unless every request can go on. One that sat a pass out would lose more than the wait costs."""
         steps: dict[Request, StepInput] = {}
         for request, pending in current.results.pending.items():
             steps[request] = self._sequences[request].decoder.look_ahead(pending)
             if steps[request] is None:
                 return None
-        with awaiting_a_token([request for request, step in steps.items() if isinstance(step, TokenInput)]):
-            scheduled = self.scheduler.schedule()
-            with suppress(Exception):  # The same pass comes up again once nothing is running, and is dealt with then.
-                return self._launch(scheduled, steps) if scheduled.requests else None
-        return None
+        return steps
 
     def _launch(self, scheduled: SchedulerOutput, steps_ahead: Mapping[Request, StepInput]) -> _Pass:
         now, inputs = time.monotonic(), {}
@@ -158,9 +171,7 @@ class Core:
             sequence.mark_scheduled(now)
             if item.predict:
                 inputs[item.request] = steps_ahead.get(item.request) or sequence.decoder.next_input
-        results = self.runner.launch(scheduled, inputs)
-        self.scheduler.advance(scheduled)
-        return _Pass(scheduled, inputs, results, now)
+        return _Pass(scheduled, inputs, self.runner.launch(scheduled, inputs), now)
 
     def _update(self, current: _Pass) -> None:
         steps_ahead = self._ahead.inputs if self._ahead else {}

@@ -158,7 +158,7 @@ def _benchmark(args: argparse.Namespace) -> Iterator[Row]:
     yield {"scenario": "setup", "shape": shape, "dtype": args.dtype, "on": describe(torch.device(device))} | versions
     contexts = args.contexts or _CONTEXTS[device]
     if "host" in scenarios:
-        yield from host_rows(args.contexts or HOST_CONTEXTS)
+        yield from host_rows(args.contexts or HOST_CONTEXTS, args.repeats)
         yield from look_ahead_rows()
     if set(scenarios) != {"host"}:  # which needs no weights
         yield from Benchmark(Setup(shape, options, layout, scenarios, contexts, args.steps, args.repeats)).rows()

@@ -1,6 +1,8 @@
 """The benchmark's measurements of the engine's own thread: its time for a pass, and how often it runs ahead."""
 
+import statistics
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -71,38 +73,45 @@ class _WithoutNetwork(ModelRunner):
         return self.text[positions + 1].repeat(2, 1)
 
 
-def host_rows(contexts: Sequence[int]) -> Iterator[Row]:
-    """At the published vocabulary and page sizes, with the default sources of drafts."""
+def host_rows(contexts: Sequence[int], repeats: int) -> Iterator[Row]:
+    """At the published vocabulary and page sizes. A round's time is the mean of its passes."""
     core, runner = _core_without_network()
     for context in contexts:
-        text = (
-            np.random.default_rng(0).zipf(_ZIPF_EXPONENT, 2 * context + 8 * shapes.CANVAS) % shapes.PUBLISHED_VOCABULARY
-        )
-        copying = np.concatenate([text[:context], text])
-        causal = Job(text[:context].tolist(), _PASSES, Sampling(seed=0), decoding="causal")
-        penalised = replace(causal, sampling=Sampling(seed=0, **_PENALTIES))
-        blocks = Job(causal.tokens, _PASSES // _USUAL_STEPS * shapes.CANVAS, Sampling(seed=0, max_steps=_USUAL_STEPS))
-        drafted = replace(penalised, max_tokens=min(_DRAFTED_TOKENS, context))
-        kinds = {
-            "diffusion": (blocks, text),
-            "causal": (causal, text),
-            "with penalties": (penalised, text),
-            "copied drafts": (drafted, copying),
-            "predicted drafts": (
-                replace(drafted, prediction=tuple(text[context:][: drafted.max_tokens].tolist())),
-                text,
-            ),
-        }
-        for name, (job, spoken) in kinds.items():
-            runner.text = torch.from_numpy(spoken).int()
-            for batch in (1, BATCH):
-                yield {
-                    "scenario": "host",
-                    "work": name,
-                    "context": context,
-                    "batch": batch,
-                    **_time(core, runner, job, batch),
-                }
+        rounds = defaultdict(list)
+        for _ in range(repeats):
+            for work, (job, text) in _kinds_of_work(context).items():
+                runner.text = torch.from_numpy(text).int()
+                for batch in (1, BATCH):
+                    rounds[work, batch].append(_seconds_of_each_pass(core, runner, job, batch))
+        for (work, batch), own in rounds.items():
+            means = [1000 * statistics.mean(seconds) for seconds in own]
+            times = {"ms": statistics.median(means), "best_ms": min(means), "worst_ms": max(means)}
+            yield {
+                "scenario": "host",
+                "work": work.ljust(16),
+                "context": context,
+                "batch": batch,
+                "passes": len(own[0]),
+                **times,
+            }
+
+
+def _kinds_of_work(context: int) -> dict[str, tuple[Job, np.ndarray]]:
+    """Each job, with the text that stands for the model. The sources of drafts are the default ones."""
+    length = 2 * context + (_PASSES // _USUAL_STEPS + 1) * shapes.CANVAS
+    text = np.random.default_rng(0).zipf(_ZIPF_EXPONENT, length) % shapes.PUBLISHED_VOCABULARY
+    prompt, reply = text[:context], text[context:][: min(_DRAFTED_TOKENS, context)]
+    blocks = Job(prompt.tolist(), _PASSES // _USUAL_STEPS * shapes.CANVAS, Sampling(seed=0, max_steps=_USUAL_STEPS))
+    causal = Job(prompt.tolist(), _PASSES, Sampling(seed=0), decoding="causal")
+    penalised = replace(causal, sampling=Sampling(seed=0, **_PENALTIES))
+    drafted = replace(penalised, max_tokens=len(reply))
+    return {
+        "diffusion": (blocks, text),
+        "causal": (causal, text),
+        "with penalties": (penalised, text),
+        "copied drafts": (drafted, np.concatenate([prompt, text])),
+        "predicted drafts": (replace(drafted, prediction=tuple(reply.tolist())), text),
+    }
 
 
 def _core_without_network() -> tuple[Core, _WithoutNetwork]:
@@ -118,7 +127,7 @@ def _core_without_network() -> tuple[Core, _WithoutNetwork]:
     return core, runner
 
 
-def _time(core: Core, runner: _WithoutNetwork, job: Job, batch: int) -> Row:
+def _seconds_of_each_pass(core: Core, runner: _WithoutNetwork, job: Job, batch: int) -> list[float]:
     easel = Easel(core)
     for index in range(batch):
         easel.add_cached(replace(job, cache_salt=str(index)))
@@ -129,11 +138,7 @@ def _time(core: Core, runner: _WithoutNetwork, job: Job, batch: int) -> Row:
         core.step()
         seconds.append(time.perf_counter() - started - runner.replay_seconds)
     easel.run()  # raises if a job failed
-    return {
-        "passes": len(seconds),
-        "median_ms": 1000 * float(np.median(seconds)),
-        "mean_ms": 1000 * float(np.mean(seconds)),
-    }
+    return seconds
 
 
 def look_ahead_rows() -> Iterator[Row]:

@@ -57,7 +57,8 @@ def profile(easel: Easel, job: Job, limits: Limits, repeats: int) -> Iterator[Ro
     by_label = defaultdict(list)
     for call in _calls_of_second_pass(easel, job):
         by_label[call.cost.label].append(call)
-    timer, rows = timer_for(easel.core.model.weights.device), []
+    timer = timer_for(easel.core.model.weights.device, capturable=not easel.core.runner.backends.uncapturable)
+    rows = []
     for label, calls in by_label.items():
         measure = timer(partial(_repeat, calls))
         ms = 1000 * statistics.median(measure() for _ in range(repeats))
@@ -65,7 +66,7 @@ def profile(easel: Easel, job: Job, limits: Limits, repeats: int) -> Iterator[Ro
     rows.sort(key=lambda row: row[2], reverse=True)
     _, counts, times, floors = zip(*rows, strict=True)
     rows.append(("all", sum(counts), sum(times), sum(floors)))
-    width = max(map(len, by_label))
+    width = max(map(len, by_label))  # The first row sets the width of a printed column.
     for label, count, ms, floor_ms in rows:
         yield {"kernel": label.ljust(width), "calls": count, "ms": ms, "floor_ms": floor_ms, "of_floor": ms / floor_ms}
 

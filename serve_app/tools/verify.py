@@ -61,11 +61,22 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--dtype", choices=["auto", "bfloat16", "float16", "float32"], default="auto")
     parser.add_argument("--quantization", choices=["fp8", "nvfp4"], help="compare ours so with theirs unquantised")
+    parser.add_argument("--dense-quantization", choices=["fp8"], help="likewise")
+    parser.add_argument("--sparse-conditioning", action="store_true", help="compare ours so with theirs exact")
     parser.add_argument("--gpus-per-replica", type=int, default=1)
     parser.add_argument("--reference", help="the checkpoint for transformers, if MODEL is quantised")
     parser.add_argument("--kernels", choices=["auto", "triton", "torch"], default="auto")
     args, report = parser.parse_args(arguments), Report()
-    options = EngineOptions(args.device, args.dtype, args.quantization, args.gpus_per_replica, kernels=args.kernels)
+    names = (
+        "device",
+        "dtype",
+        "quantization",
+        "dense_quantization",
+        "sparse_conditioning",
+        "gpus_per_replica",
+        "kernels",
+    )
+    options = EngineOptions(**{name: getattr(args, name) for name in names})
     try:
         checkpoint = Checkpoint(args.model, revision=args.revision).pinned()
         for row in compare(checkpoint, Checkpoint(args.reference).pinned() if args.reference else checkpoint, options):
@@ -84,7 +95,8 @@ def compare(checkpoint: Checkpoint, reference: Checkpoint, options: EngineOption
     if reference.expert_format() != "plain":
         raise StartupError("the checkpoint is quantised: name its unquantised original with --reference")
     options = replace(options, image_convention="transformers")
-    bits = min(BITS[checkpoint.expert_format()], BITS[options.quantization or "plain"])
+    formats = checkpoint.expert_format(), options.quantization, options.dense_quantization
+    bits = min(BITS[format or "plain"] for format in formats)
     model = load_reference(reference, options, offload=bits < 16 and options.device == "cuda")
     precision = {4: "4 bits", 8: "fp8"}.get(bits, "float32" if model.dtype == torch.float32 else "half")
     vocabulary = Vocabulary.of(checkpoint)

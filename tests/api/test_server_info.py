@@ -1,6 +1,7 @@
 from serve_app.api.service import Engines
 
 REPORT = {"versions": {"torch": "2.11.0+cu130"}, "device": "cuda", "cache": {"bytes": 9}, "backends": {"graphs": 45}}
+REPORT |= {"tuning": {"source": "cache", "tiles": []}}
 
 
 def test_it_gives_the_replicas_own_reports(server):
@@ -9,6 +10,7 @@ def test_it_gives_the_replicas_own_reports(server):
     server.engines = Engines({"r1": REPORT}, REPORT)
     info = server.http.get("/server_info").json()
     assert (info["device"], info["cache"], info["backends"]) == ("cuda", {"bytes": 9}, {"graphs": 45})
+    assert info["tuning"] == REPORT["tuning"]
     assert (info["versions"]["torch"], info["versions"]["ray"]) == ("2.11.0+cu130", before["versions"]["ray"])
     assert info["replicas"] == [{"id": "r1", **REPORT}]
     assert not server.model.jobs

@@ -32,12 +32,13 @@ class Machine(RuleBasedStateMachine):
         self.memory, self.writers = {}, {}
         allocate = self.kv.pool.allocate
 
-        def allocate_blank():
-            page = allocate()
-            assert 0 <= page < self.kv.pool.size
-            self.memory[page] = {}
-            self.writers.pop(page, None)
-            return page
+        def allocate_blank(count):
+            pages = allocate(count)
+            for page in pages:
+                assert 0 <= page < self.kv.pool.size
+                self.memory[page] = {}
+                self.writers.pop(page, None)
+            return pages
 
         self.kv.pool.allocate = allocate_blank
 

@@ -30,7 +30,9 @@ def test_verify_compares_a_quantised_checkpoint_with_its_original(quantized_fold
     assert verify.main([folder, "--device=cpu", f"--reference={quantized_folders('fp8')[1]}"]) == 1
 
 
-@pytest.mark.parametrize("flag", ["--dtype=bfloat16", "--quantization=fp8", "--quantization=nvfp4"])
+@pytest.mark.parametrize(
+    "flag", ["--dtype=bfloat16", "--quantization=fp8", "--quantization=nvfp4", "--dense-quantization=fp8"]
+)
 def test_verify_allows_for_rounding(short_prompts, flag):
     assert verify.main(["easel-demo", "--device=cpu", flag]) == 0
 
@@ -162,8 +164,10 @@ def test_the_4_bit_formats_are_timed_in_turns_with_bf16(small_benchmark, monkeyp
 
 
 def test_the_hosts_benchmark_does_the_work_that_it_names(small_benchmark):
-    rows = [row for row in small_benchmark("--scenarios=host", "--contexts=600") if row["scenario"] == "host"]
-    passes = {row["work"]: row["passes"] for row in rows if row["batch"] == 8}
+    rows = [
+        row for row in small_benchmark("--scenarios=host", "--contexts=600", "--repeats=1") if row["scenario"] == "host"
+    ]
+    passes = {row["work"].strip(): row["passes"] for row in rows if row["batch"] == 8}
     assert passes["diffusion"] == 13 <= min(passes["causal"], passes["with penalties"])
     assert max(passes["copied drafts"], passes["predicted drafts"]) < 600 / 15
 

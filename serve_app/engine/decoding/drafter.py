@@ -98,8 +98,11 @@ class Drafter:
         for source, aligned, tokens in self._candidates():
             length, speedup = self._costs.best_length(len(tokens), self._records[source, aligned].acceptance)
             self._proposals.append(Proposal(source, aligned, tokens, length, speedup))
+            if length and source == "prediction" and aligned:  # No other source is searched while this one holds.
+                self.best = self._proposals[-1]
+                return
         worthwhile = [each for each in self._proposals if each.length]
-        self.best = max(worthwhile, key=lambda each: (_is_aligned_prediction(each), each.speedup), default=None)
+        self.best = max(worthwhile, key=lambda each: each.speedup, default=None)
 
     def _candidates(self) -> Iterator[tuple[DraftSource, bool, np.ndarray]]:
         guesses: dict[DraftSource, Guess] = {"prediction": self._prediction, "canvas": self._canvas}
@@ -108,7 +111,3 @@ class Drafter:
                 yield source, guess.is_aligned, guess.rest
         if self._context and self._context.matched:
             yield "context", self._context.matched >= ALIGNED, self._context.continuation(MAX_DRAFT)
-
-
-def _is_aligned_prediction(proposal: Proposal) -> bool:
-    return proposal.aligned and proposal.source == "prediction"

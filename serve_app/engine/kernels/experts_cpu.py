@@ -68,6 +68,10 @@ def _product(inputs: Tensor, matrix: Matrix, groups: list[Group]) -> Tensor:
         left.view(len(members), height, -1) for (members, height), left in zip(groups, inputs.split(sizes), strict=True)
     ]
     is_large = prod(matrix.shape[1:]) > SLICE_ELEMENTS
+    if matrix.format != "plain" and not is_large and {height for _, height in groups} == {1}:
+        # For one token, copying a few small experts together costs less than a product for each.
+        reached = torch.tensor([expert for members, _ in groups for expert in members])
+        return product(inputs[:, None], matrix.map(lambda each: each.mT.index_select(0, reached).mT))[:, 0]
     if matrix.format != "plain" or (is_large and matrix.values.dtype != inputs.dtype):
         parts = (
             product(left, matrix[members.start : members.stop])

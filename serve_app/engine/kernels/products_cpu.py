@@ -77,7 +77,9 @@ def _int4_by_one_row(row: Tensor, matrix: Matrix) -> Tensor:
 def _lanes(inputs: Tensor, matrix: Matrix) -> int:
     """A lone matrix is cut into a batch, so that each core multiplies the very weights that it has widened."""
     count, rows, depth = inputs.shape
-    return 1 if count > 1 or rows > _FEW_ROWS else gcd(depth // _group_size(matrix), torch.get_num_threads())
+    if count > 1 or rows > _FEW_ROWS or depth * matrix.shape[1] < SLICE_ELEMENTS // 2:
+        return 1
+    return gcd(depth // _group_size(matrix), torch.get_num_threads())
 
 
 def _in_lanes(tensor: Tensor, lanes: int) -> Tensor:

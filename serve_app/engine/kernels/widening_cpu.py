@@ -5,6 +5,7 @@ row. All the slices go through the same buffers, which therefore stay in the cac
 """
 
 from collections.abc import Iterator
+from itertools import repeat
 
 import torch
 from torch import Tensor
@@ -16,8 +17,7 @@ _SIGNS, _TO_THE_TOP, _TOP = torch.tensor([0x88, 16, 0xF0], dtype=torch.uint8)
 # Small floats are read as float16, with their sign at the top and their other bits where the exponent ends.
 _E2M1_BITS, _E2M1_FACTOR = torch.tensor(0x8E00 - 2**16, dtype=torch.int16), 2.0**14
 _E4M3_BITS, _E4M3_FACTOR = torch.tensor(0xBF80 - 2**16, dtype=torch.int16), 2.0**8
-_E2M1_SHIFTS = torch.tensor([[2**12], [2**5]], dtype=torch.int16)
-_SIGN_COPIES = torch.tensor(3, dtype=torch.int16)
+_LOW_TO_THE_TOP, _SIGN_COPIES, _HIGH_INTO_PLACE = torch.tensor([2**12, 3, 2**5], dtype=torch.int16)
 
 
 def widened_slices(matrix: Matrix, depth: int) -> Iterator[Tensor]:
@@ -49,42 +49,44 @@ def _fp8(matrix: Matrix, weights: Tensor) -> Iterator[Tensor]:
 
 def _int4(matrix: Matrix, weights: Tensor) -> Iterator[Tensor]:
     assert matrix.group_scales is not None
-    count, depth, columns = weights.shape
-    codes = torch.empty(count, depth // 2, 2, columns, dtype=torch.uint8)
-    low, high = codes.split(1, dim=2)
-    signed = codes.view(torch.int8).flatten(1, 2)
-    scales = matrix.group_scales.mT.float() / 16
-    groups = weights.view(count, -1, matrix.shape[2] // scales.shape[1], columns)
-    for pairs, own_scales in _in_slices(matrix, scales, groups):
+    codes, in_order = _planes(weights, torch.int8)
+    low, high = codes.view(torch.uint8).unbind(1)
+    for pairs, groups, scales in _in_slices(matrix, matrix.group_scales.mT.float() / 16, weights):
         torch.bitwise_xor(pairs, _SIGNS, out=high)
         torch.mul(high, _TO_THE_TOP, out=low)
         high &= _TOP
-        weights.copy_(signed)
-        yield groups.mul_(own_scales)
+        in_order.copy_(codes)
+        yield groups.mul_(scales)
 
 
 def _nvfp4(matrix: Matrix, weights: Tensor) -> Iterator[Tensor]:
     assert matrix.group_scales is not None
-    count, depth, columns = weights.shape
-    wide_pairs = torch.empty(count, depth // 2, 1, columns, dtype=torch.int16)
-    bits = torch.empty(count, depth // 2, 2, columns, dtype=torch.int16)
-    low_bits, halves = bits[:, :, 0], bits.view(torch.float16).flatten(1, 2)
+    codes, in_order = _planes(weights, torch.float16)
+    bits = codes.view(torch.int16)
+    low, high = bits.unbind(1)
     stored = matrix.group_scales.mT
-    scales = _e4m3(stored, torch.empty(stored.shape, dtype=torch.int16)).float()
-    groups = weights.view(count, -1, matrix.shape[2] // scales.shape[1], columns)
-    for pairs, own_scales in _in_slices(matrix, scales, groups):
-        torch.mul(wide_pairs.copy_(pairs.view(torch.int8)), _E2M1_SHIFTS, out=bits)
-        low_bits >>= _SIGN_COPIES  # The high code's sign was copied upwards when its byte was widened.
+    all_scales = _e4m3(stored, torch.empty(stored.shape, dtype=torch.int16)).float()
+    for pairs, groups, scales in _in_slices(matrix, all_scales, weights):
+        high.copy_(pairs.view(torch.int8))  # Widening copies the high code's sign upwards,
+        torch.mul(high, _LOW_TO_THE_TOP, out=low)
+        low >>= _SIGN_COPIES  # and this does the same for the low one.
+        high *= _HIGH_INTO_PLACE
         bits &= _E2M1_BITS
-        weights.copy_(halves)
-        yield groups.mul_(own_scales)
+        in_order.copy_(codes)
+        yield groups.mul_(scales)
 
 
-def _in_slices(matrix: Matrix, scales: Tensor, groups: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each slice's bytes [count, depth / 2, 1, out] and scales [count, groups, 1, out]."""
-    _, group_count, group, _ = groups.shape
-    pairs = matrix.values.mT[:, :, None].split(group_count * group // 2, dim=1)
-    return zip(pairs, scales[:, :, None].split(group_count, dim=1), strict=True)
+def _planes(weights: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """A buffer [count, 2, depth / 2, out] for the low codes and the high ones, and the weights in the same shape."""
+    in_order = weights.unflatten(1, (-1, 2)).transpose(1, 2)
+    return torch.empty(in_order.shape, dtype=dtype), in_order
+
+
+def _in_slices(matrix: Matrix, scales: Tensor, weights: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Each slice's bytes, its weights [count, groups, group, out], and their scales [count, groups, 1, out]."""
+    groups = weights.unflatten(1, (-1, matrix.shape[2] // scales.shape[1]))
+    pairs = matrix.values.mT.split(weights.shape[1] // 2, dim=1)
+    return zip(pairs, repeat(groups), scales[:, :, None].split(groups.shape[1], dim=1), strict=False)
 
 
 def _e4m3(values: Tensor, bits: Tensor) -> Tensor:

@@ -65,7 +65,7 @@ class KVManager:
             return False
         self.prefixes.shrink_to(spare)
         for table in request.tables:
-            table.pages.extend(self.pool.allocate() for _ in range(table.missing(length)))
+            table.pages.extend(self.pool.allocate(table.missing(length)))
         return True
 
     def copies(self, request: Request) -> list[tuple[int, int]]:

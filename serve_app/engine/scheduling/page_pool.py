@@ -33,15 +33,15 @@ class PagePool:
         """How many more would be available if these were released."""
         return sum(count == self._in_requests[page] for page, count in Counter(pages).items())
 
-    def allocate(self) -> int:
-        """A page for one request. No other will ever write to it, until it has been free again."""
-        assert self.free > 0
-        if self._freed:
-            page = self._freed.pop()
-        else:
-            page, self._never_used = self._never_used, self._never_used + 1
-        self._in_requests[page] = 1
-        return page
+    def allocate(self, count: int) -> list[int]:
+        """Pages for one request. No other will ever write to them, until they have been free again."""
+        assert self.free >= count
+        pages = [self._freed.pop() for _ in range(min(count, len(self._freed)))]
+        first_new, self._never_used = self._never_used, self._never_used + count - len(pages)
+        pages += range(first_new, self._never_used)
+        for page in pages:
+            self._in_requests[page] = 1
+        return pages
 
     def share(self, pages: Iterable[int]) -> None:
         """Let a request read pages of a cached prefix."""

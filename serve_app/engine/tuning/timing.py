@@ -13,14 +13,17 @@ Measure = Callable[[], float]  # It does the work once more, and returns the sec
 Timer = Callable[[Work], Measure]
 
 
-def timer_for(device: torch.device) -> Timer:
-    return partial(_in_a_graph, stream=torch.cuda.Stream(device)) if device.type == "cuda" else by_the_clock
+def timer_for(device: torch.device, capturable: bool = True) -> Timer:
+    if device.type == "cuda" and capturable:
+        return partial(_in_a_graph, stream=torch.cuda.Stream(device))
+    return partial(_by_the_clock, device=device)
 
 
-def by_the_clock(work: Work) -> Measure:
+def _by_the_clock(work: Work, device: torch.device) -> Measure:
     def measure() -> float:
         started = time.perf_counter()
         work()
+        torch.get_device_module(device).synchronize(device)
         return time.perf_counter() - started
 
     return measure
