@@ -11,7 +11,7 @@ _ITEM_BYTES = {"float32": 4}
 CUDA_BYTES = GIB  # an allowance for what the driver and torch's libraries take of a card before any tensor
 # For the graphs, a prefill chunk and the vision tower. At the default settings the dry run counts 1.4 GiB of them.
 WORKING_BYTES = 5 * GIB // 2
-_USEFUL_CACHE_BYTES = GIB  # A request of 32,000 tokens needs nearly this.
+_USEFUL_CACHE_BYTES = GIB  # A request of 32,000 tokens needs two thirds of this.
 
 
 @dataclass(frozen=True)
