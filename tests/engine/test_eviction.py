@@ -27,13 +27,14 @@ class Agent:
     def text(self, length):
         return self.random.choices(range(1000), k=length)
 
-    def send(self):
+    def send(self, is_raw=False):
         """Returns how many of its tokens were cached."""
         tokens, ends = [], []
         for turn in self.turns:
             tokens += turn
             ends.append(len(tokens))
-        request = Request(Job([*tokens, 2, 3], 1, branch_points=(ends[0], *ends[-2:])))
+        branch_points = ends[-1:] if is_raw else [ends[0], *ends[-2:]]
+        request = Request(Job([*tokens, 2, 3], 1, branch_points=tuple(branch_points)))
         request.lookahead = 256
         self.scheduler.add(request)
         encoded = 0
@@ -123,3 +124,18 @@ def test_a_superseded_step_stays_while_there_is_room(busy):
     busy.call_a_tool()
     busy.turns = earlier
     assert busy.send() == busy.length
+
+
+@pytest.mark.parametrize("is_raw", [False, True])
+def test_a_document_that_is_asked_about_again_and_again_outlasts_other_traffic(scheduler, is_raw):
+    def fork():
+        agent = Agent(scheduler, seed=0)
+        agent.turns += [others.text(300), others.text(50)]
+        return agent.send(is_raw)
+
+    others = Agent(scheduler, seed=9)
+    Agent(scheduler, seed=0).send(is_raw)
+    assert [fork(), fork()] == [22_000] * 2
+    for seed in range(10, 40):
+        Agent(scheduler, seed, length=3000).send()
+        assert fork() == 22_000

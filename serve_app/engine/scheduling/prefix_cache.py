@@ -8,7 +8,7 @@ Entries that their conversation has moved past are evicted first, and then the l
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 
 from serve_app.engine.scheduling.page_pool import PagePool
@@ -21,6 +21,7 @@ class Prefix:
     length: int
     tables: list[PageTable]
     parent: PrefixKey | None  # the branch point before it, in the request that left it
+    is_shared: bool = False  # A request went on from it after it was superseded, so others may.
 
     @property
     def pages(self) -> Iterator[int]:
@@ -46,6 +47,8 @@ class PrefixCache:
         keys = self._keys_along(request, max_length)
         if not keys:
             return None
+        if prefix := self._superseded.get(keys[-1]):
+            self._superseded[keys[-1]] = replace(prefix, is_shared=True)
         # The first is the system turn, which others need too. Its next turn will need its own branch points.
         for key in keys:
             if key in (keys[0], *request.branch_keys, keys[-1]):
@@ -65,18 +68,18 @@ class PrefixCache:
     def supersede(self, request: Request) -> None:
         """Its branch points are cached now, and take the place of those that its conversation had before."""
         last_length, _ = last_key = request.branch_keys[-1]
-        if last_key not in self:
+        if last_key not in self or len(request.branch_keys) == 1:  # A raw prompt is no conversation.
             return
         path = self._keys_along(request, last_length)
         for key in path:
-            if key in request.branch_keys or key in self._superseded:
+            if key in request.branch_keys or key in self._superseded or self._current[key].is_shared:
                 continue
             children = [child for child, prefix in self._current.items() if prefix.parent == key]
             elsewhere = [child for child in children if child not in path]
             if elsewhere and len(children) > 1:  # Several conversations go on from here.
                 continue
             # A lone child elsewhere is the last tool loop, whose thoughts the new user turn has removed.
-            for each in (key, *elsewhere):
+            for each in (key, *(child for child in elsewhere if not self._current[child].is_shared)):
                 self._superseded[each] = self._take(each)
 
     def shrink_to(self, pages: int) -> None:
