@@ -7,9 +7,9 @@ one is read, so the device never waits for Python.
 import logging
 import secrets
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from contextlib import suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -61,6 +61,7 @@ class Core:
         self._batch_size = 0
         self._ahead: _Pass | None = None  # launched, and not yet read
         self._last_read = 0.0
+        self._has_failed_ahead = False
 
     @property
     def busy(self) -> bool:
@@ -139,21 +140,30 @@ class Core:
         return launched
 
     def _launch_ahead(self, current: _Pass) -> _Pass | None:
-        """A failure is left for when the same pass comes up again, with nothing running."""
         if self._deferred or self.scheduler.is_isolating or current.results.prompt_rows:
             return None
         steps = launched = None
-        with suppress(Exception):
+        with self._left_for_later():
             steps = self._steps_after(current)
         if steps is None:
             return None
         with awaiting_a_token([request for request, step in steps.items() if isinstance(step, TokenInput)]):
             scheduled = self.scheduler.schedule()
-            with suppress(Exception):
+            with self._left_for_later():
                 launched = self._launch(scheduled, steps) if scheduled.requests else None
             if launched:
                 self.scheduler.advance(scheduled)
         return launched
+
+    @contextmanager
+    def _left_for_later(self) -> Iterator[None]:
+        """The same pass comes up again with nothing running. If it works then, only this log shows the lost speed."""
+        try:
+            yield
+        except Exception:
+            if not self._has_failed_ahead:
+                logger.warning("A pass could not be queued ahead. This is logged once.", exc_info=True)
+            self._has_failed_ahead = True
 
     def _steps_after(self, current: _Pass) -> dict[Request, StepInput] | None:
         """None unless every request can go on. One that sat a pass out would lose more than the wait costs."""

@@ -120,6 +120,10 @@ def _dry_run(args: argparse.Namespace) -> Iterator[Row]:
         raise StartupError("--dry-run follows Triton's kernels, so it needs the package: pip install triton")
     if args.kernels == "torch":
         raise StartupError("--dry-run cannot follow --kernels torch, whose launches depend on the tensors' values")
+    if args.scenarios == ["profile"]:
+        raise StartupError("--dry-run times nothing, so it has no --profile")
+    if args.shape == "eighth":
+        raise StartupError("--dry-run needs the published widths, which a GPU's products divide: leave out --shape")
     layout = args.layout or ("bf16" if args.quantization else "fp8")
     options = EngineOptions(quantization=args.quantization, **_engine_settings(args))
     target = RTX_4090 if {layout, args.quantization} & {"nvfp4", "int4"} else H100
@@ -156,6 +160,7 @@ def _benchmark(args: argparse.Namespace) -> Iterator[Row]:
     )
     versions = {"torch": torch.__version__, "transformers": transformers.__version__}
     yield {"scenario": "setup", "shape": shape, "dtype": args.dtype, "on": describe(torch.device(device))} | versions
+    yield {"scenario": "settings", "layout": layout, "quantization": args.quantization, **_engine_settings(args)}
     contexts = args.contexts or _CONTEXTS[device]
     if "host" in scenarios:
         yield from host_rows(args.contexts or HOST_CONTEXTS, args.repeats)

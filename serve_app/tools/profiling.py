@@ -17,6 +17,7 @@ import torch
 
 from serve_app.blocks import Job
 from serve_app.engine.kernels.backends import Backends
+from serve_app.engine.kernels.matrix import Matrix
 from serve_app.engine.model.weights import tensors_in
 from serve_app.engine.tuning.timing import timer_for
 from serve_app.tools.contestants import Easel
@@ -110,12 +111,12 @@ def _cost_of(backend: Any, method: str, arguments: tuple[Any, ...], result: Any)
     moved = _bytes(arguments[0], result)
     match method, arguments:
         case "multiply", (_, matrix):
-            label = f"{matrix.format} product, {matrix.shape[1]} to {matrix.shape[0]}"
+            label = f"{_format_name(matrix)} product, {matrix.shape[1]} to {matrix.shape[0]}"
             return Cost(label, moved + _bytes(matrix), rows * _flops_for_a_row(backend, matrix))
         case "apply", (_, topk_ids, _, gate_up, down):
             weights = len(topk_ids.unique()) * _bytes(gate_up[0], down[0])
             flops = topk_ids.numel() * (_flops_for_a_row(backend, gate_up) + _flops_for_a_row(backend, down))
-            return Cost(f"{down.format} experts", moved + weights, flops)
+            return Cost(f"{_format_name(down)} experts", moved + weights, flops)
         case "attend", (queries, cache, metadata, _):
             keys = int(metadata.key_stops.max() - metadata.key_starts.min())
             read = keys * _bytes(cache.keys[0, 0], cache.values[0, 0])
@@ -135,3 +136,7 @@ def _flops_for_a_row(backend: Any, matrix: Any) -> float:
 
 def _bytes(*values: object) -> int:
     return sum(each.nbytes for each in tensors_in(list(values)))
+
+
+def _format_name(matrix: Matrix) -> str:
+    return "unquantised" if matrix.format == "plain" else matrix.format

@@ -28,5 +28,5 @@ class Report:
 
 def _cell(value: Any) -> str:
     if isinstance(value, float):
-        return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+        return f"{value:,.0f}" if abs(value) >= 100 else f"{round(value, 4):.3g}"
     return "" if value is None else str(value)

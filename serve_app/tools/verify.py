@@ -92,6 +92,12 @@ def main(arguments: list[str] | None = None) -> int:
 def compare(checkpoint: Checkpoint, reference: Checkpoint, options: EngineOptions) -> Iterator[Row]:
     """One model is in memory at a time."""
     checkpoint.check()
+    if (
+        options.sparse_conditioning
+        and options.kernels != "triton"
+        and (options.device == "cpu" or options.kernels == "torch")
+    ):
+        raise StartupError("--sparse-conditioning needs Triton's kernels, so here there would be nothing to compare")
     if reference.expert_format() != "plain":
         raise StartupError("the checkpoint is quantised: name its unquantised original with --reference")
     options = replace(options, image_convention="transformers")

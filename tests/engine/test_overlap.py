@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -9,7 +10,9 @@ import torch
 from serve_app.blocks import Constraint, Draft, Job, Sampling
 from serve_app.engine.decoding.canvas import Canvas
 from serve_app.engine.decoding.costs import Costs
+from serve_app.engine.kernels.backends import Backends
 from serve_app.engine.scheduling.kv_manager import pages_for
+from serve_app.engine.startup import record_graphs
 from serve_app.tools.host import look_ahead_rows
 from tests.support.checkpoints import CANVAS
 from tests.support.driving import Run, assert_same_replies, causal_job, core_of, finish, job_of, prompt_of, run_together
@@ -37,6 +40,26 @@ def overlapping(model, **options):
     return core
 
 
+def on_graphs(model, **options):
+    """Graphs share their memory, so any replay spoils what the earlier ones gave."""
+    backends, outputs = Backends(), []
+    for backend in vars(backends).values():
+        backend.capturable = True
+
+    def replay(step):
+        while outputs:
+            outputs.pop().fill_(-7)
+        output = step()
+        outputs.extend([output.sampled.summary, output.sampled.state.kept_tokens] if output.sampled else [])
+        outputs.extend([] if output.drawn is None else [output.drawn])
+        return output
+
+    core = core_of(model, backends, **options)
+    with torch.inference_mode():
+        record_graphs(core.runner, lambda step: partial(replay, step), "triton")
+    return core
+
+
 def random_job(rng, constraints):
     length, seed = rng.randint(1, 50), rng.randrange(1000)
     fields = {"branch_points": (length // 2,), "min_tokens": rng.choice([0, 0, 12])}
@@ -49,11 +72,11 @@ def random_job(rng, constraints):
     return replace(causal_job(length, rng.randint(1, 40), seed, **penalties), draft_sources=sources, **fields)
 
 
-def check_against_the_plain_loop(model, rng, constraints=()):
+def check_against_the_plain_loop(model, rng, constraints=(), make_core=overlapping):
     jobs = [random_job(rng, constraints) for _ in range(8)]
     expected = run_together(core_of(model, stops=True), jobs)
     pages = pages_for(core_of(model).runner.groups, 100, CANVAS) + rng.choice([0, 3, 200])
-    core = overlapping(
+    core = make_core(
         model, stops=True, pages=pages, prefill_chunk=rng.choice([16, 99]), max_batch_size=rng.choice([2, 3])
     )
     core.costs = rng.choice([Costs(), Costs(causal_passes=(1, 1, 1.01), canvas_step=0.01)])
@@ -103,6 +126,19 @@ def test_they_are_beside_grammars(model, never_waits_for_convergence, seed):
     check_against_the_plain_loop(model, random.Random(seed), [{"constraint": GRAMMAR}] * 4)
 
 
+@pytest.mark.parametrize("seed", range(6, 10))
+def test_they_are_through_graphs(model, never_waits_for_convergence, seed):
+    check_against_the_plain_loop(model, random.Random(seed), make_core=on_graphs)
+
+
+@pytest.mark.parametrize("least", [1, 2, 5])
+def test_a_reply_may_stop_at_exactly_its_min_tokens(model, least):
+    job = replace(causal_job(9, 20, logit_bias=((40, 100.0),)), draft_sources=(), min_tokens=least)
+    (run,), (plain,) = (run_together(make(model, stops=True), [job]) for make in (overlapping, core_of))
+    assert run.tokens == plain.tokens
+    assert least <= len(run.tokens) <= least + 1
+
+
 def passes_ahead(core, job):
     Run(core, job)
     ahead = []
@@ -131,7 +167,7 @@ def test_no_block_of_the_demo_costs_an_extra_pass():
     assert causal["discarded"] <= causal["replies"]
 
 
-def test_a_pass_that_fails_to_launch_ahead_is_tried_again(tiny):
+def test_a_pass_that_fails_to_launch_ahead_is_tried_again(tiny, caplog):
     jobs = [job_of(20), replace(causal_job(9, frequency_penalty=-2), draft_sources=())]
     core, calls = overlapping(tiny), iter(range(1000))
     forward = core.runner._forward
@@ -144,6 +180,7 @@ def test_a_pass_that_fails_to_launch_ahead_is_tried_again(tiny):
 
     core.runner._forward = failing
     assert_same_replies(run_together(core, jobs), run_together(core_of(tiny), jobs))
+    assert caplog.text.count("could not be queued ahead") == 1
 
 
 def test_nan_in_a_pass_that_was_followed_fails_that_request_alone(tiny):

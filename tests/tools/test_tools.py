@@ -53,6 +53,7 @@ def test_verify_fails_a_wrong_one(tiny_folder, short_prompts, monkeypatch, capsy
     assert verify.main([str(tiny_folder), "--device=cpu"]) == 1
     assert "MISMATCH" in capsys.readouterr().out
     assert verify.main(["./absent"]) == 2
+    assert verify.main(["easel-demo", "--device=cpu", "--sparse-conditioning"]) == 2
 
 
 @pytest.mark.parametrize(
@@ -107,6 +108,7 @@ def test_the_benchmark_reports_every_figure_and_does_without_ray(small_benchmark
     assert list(last) == [
         *(
             "setup",
+            "settings",
             "host",
             "look-ahead",
             "fp8",
