@@ -97,7 +97,7 @@ def race_kernel(
         logits -= written * tl.load(frequency_penalties + draw)
         logits -= tl.where(written > 0, tl.load(presence_penalties + draw), 0.0)
     logits = tl.where(exists, logits, float("-inf"))
-    unmasked_peak, unmasked_best = tl.max(logits, 0, return_indices=True)
+    unmasked_peak, unmasked_best = _highest(logits)
 
     mask = tl.load(mask_indices + draw).to(tl.int64)
     if mask >= 0:
@@ -106,11 +106,11 @@ def race_kernel(
     if (tl.load(top_ks + draw) > 0) | (tl.load(top_ps + draw) < 1):
         tl.store(logits_out + draw * VOCABULARY + tokens, logits, exists)
 
-    peak, best = tl.max(logits, 0, return_indices=True)
+    peak, best = _highest(logits)
     peak = tl.maximum(peak, _LOWEST_PEAK)
     probs = tl.exp((logits - peak) / tl.maximum(tl.load(temperatures + draw), _LOWEST_TEMPERATURE))
     own_noise = tl.load(noise + tl.load(noise_places + draw) + tokens, exists, other=1.0)
-    score, winner = tl.max(probs / own_noise, 0, return_indices=True)
+    score, winner = _highest(probs / own_noise)
     stats += draw * (_STATS * TILES) + tl.program_id(1)
     tl.store(stats + _PEAK * TILES, peak)
     tl.store(stats + _BEST * TILES, (first + best).to(tl.float32))
@@ -119,6 +119,12 @@ def race_kernel(
     tl.store(stats + _WINNER * TILES, (first + winner).to(tl.float32))
     tl.store(stats + _UNMASKED_PEAK * TILES, unmasked_peak)
     tl.store(stats + _UNMASKED_BEST * TILES, (first + unmasked_best).to(tl.float32))
+
+
+@triton.jit
+def _highest(values: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """And its place. A NaN has no order, and it is the tile's mass that reports one."""
+    return tl.max(tl.where(values == values, values, float("-inf")), 0, return_indices=True)
 
 
 @triton.jit(do_not_specialize=["drawn_stride"])
