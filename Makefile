@@ -2,7 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: serve test lint test-cluster test-kernels test-lowest test-agents soak docs
+.PHONY: doctor serve test lint test-cluster test-kernels test-lowest test-agents soak docs
+
+doctor: .venv/installed
+	$(BIN)/easel doctor $(MODEL)
 
 serve: .venv/installed
 	$(BIN)/easel serve $(MODEL)
@@ -27,7 +30,7 @@ test-kernels: .venv/installed-dev
 # The engine on the oldest torch, Triton and transformers that it supports, and without Ray or pydantic.
 test-lowest: .venv-lowest/installed
 	.venv-lowest/bin/pytest tests/engine tests/kernels tests/tools tests/gpu -m "not slow"
-	TRITON_INTERPRET=0 .venv-lowest/bin/pytest tests/compile -k "(H100 and fp8) or (4090 and nvfp4) or adapters"
+	TRITON_INTERPRET=0 .venv-lowest/bin/pytest tests/compile -k "(H100 and fp8) or (4090 and nvfp4 and fits) or adapters or brings"
 
 # Needs npm. The agents run in a network namespace that has only loopback.
 test-agents: .venv/installed-dev

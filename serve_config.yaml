@@ -24,7 +24,7 @@ applications:
         __RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR: logging.disable
     args:
       # A folder, a hub id or easel-demo. Unset: Google's checkpoint, with the lightest quantization that fits the
-      # GPU. If none fits, or the weights cannot be had, the demo.
+      # GPU. Where there is no GPU at all, the demo.
       model: null
 
       # A branch, tag or commit of the hub's model. It is resolved once, so that all replicas load the same commit.
@@ -72,14 +72,14 @@ applications:
       # error. A request may choose for itself.
       on_incomplete: "finish"
 
-      # auto takes the CPU only for a checkpoint under 2 billion parameters on a cluster with no GPU.
+      # auto takes the CPU only for a checkpoint under 2 billion parameters, where no GPU can run it.
       device: "auto"
 
       # The precision of the weights that are not quantised. auto is the checkpoint's, but bfloat16 for a 4-bit
       # checkpoint in float16.
       dtype: "auto"
 
-      # Quantises the experts while loading: fp8 fits a 32 GB card, and nvfp4 a 24 GB one. A checkpoint that is
+      # Quantises the experts while loading: fp8 suits a 40 GB card, and nvfp4 a 24 GB one. A checkpoint that is
       # quantised already needs no setting.
       quantization: null
 
@@ -160,6 +160,9 @@ applications:
 
       # A replica whose step takes longer is replaced.
       stall_timeout_s: 300
+
+      # How long any one stage of an engine's start-up may take, such as loading a layer. A download has no limit.
+      startup_timeout_s: 600
 
       # The longest silence in a stream.
       keep_alive_s: 10

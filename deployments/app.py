@@ -42,7 +42,8 @@ def build(args: Mapping[str, Any]) -> Any:
     use_serve_log()
     application, code_version = ray_internals.application_being_built()
     try:
-        bound = graph(*announce(configure(args, os.environ)), Predecessor.of(application, code_version))
+        predecessor = Predecessor.of(application, code_version)
+        bound = graph(*announce(configure(args, os.environ), predecessor), predecessor)
     except StartupError as error:
         raise RayServeException(f"{FAILURE_MARK}{error}") from None  # Serve shows this kind without a traceback.
     if controller := ray_internals.Controller.of(application, MODEL):
@@ -51,7 +52,9 @@ def build(args: Mapping[str, Any]) -> Any:
     return bound
 
 
-def announce(configuration: Configuration) -> tuple[Settings, Checkpoint]:
+def announce(
+    configuration: Configuration, predecessor: Predecessor, may_grow: bool = True
+) -> tuple[Settings, Checkpoint]:
     """Log what is about to be served. Values are left out, since they may be keys or paths."""
     settings = configuration.settings
     for name, source in configuration.sources.items():
@@ -59,7 +62,7 @@ def announce(configuration: Configuration) -> tuple[Settings, Checkpoint]:
     named = read_keys_file(settings.api_keys_file) if settings.api_keys_file else {}
     count = len(settings.api_keys) + sum(map(len, named.values()))
     logger.info("API keys are %s.", f"on: {count}" if settings.has_keys else "off")
-    checkpoint, settings = choose(settings)
+    checkpoint, settings = choose(settings, predecessor.held_bytes, may_grow)
     vocabulary = Vocabulary.of(checkpoint)
     doubts = template_warning(checkpoint, vocabulary), stop_token_warning(checkpoint, vocabulary)
     for warning in filter(None, [*configuration.warnings, *doubts]):

@@ -1,32 +1,34 @@
-"""Decide which model to serve, in what form and on what, from what the cluster has."""
+"""Decide which model to serve, in what form and on what, from what the cluster has. No weights are downloaded."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from deployments.nodes import Node, inspect_nodes
 from serve_app.checkpoint import DEMO_MODEL, PUBLISHED_MODEL, Checkpoint
 from serve_app.configuration import SMALL_MODEL, may_use_cpu, named_checkpoint
 from serve_app.errors import StartupError
-from serve_app.model_files import footprint
-from serve_app.model_files.footprint import Room
+from serve_app.machine.checks import first_failure, usable_rooms
+from serve_app.machine.requirements import Requirements
+from serve_app.model_files.room import PROMISED_TOKENS
 from serve_app.settings import Settings
 
 logger = logging.getLogger(__name__)
 
 
-def choose(settings: Settings) -> tuple[Checkpoint, Settings]:
-    """The settings come back with the quantization that was chosen, if no model was named."""
+def choose(
+    settings: Settings, held_bytes: Mapping[str, int] = {}, may_grow: bool = True
+) -> tuple[Checkpoint, Settings]:
+    """The settings come back with what was chosen. `may_grow` says whether a GPU node could still join."""
     on_cpu = settings.device == "cpu"
     if settings.model:  # A named model never falls back.
         checkpoint, reason = named_checkpoint(settings, settings.model), "it was named"
-        if not on_cpu or checkpoint.facts().parameters >= SMALL_MODEL:
-            require_room(settings, checkpoint, inspect_nodes(with_gpus=not on_cpu))
+        is_small = checkpoint.facts().parameters < SMALL_MODEL
+        if settings.device == "cuda" or not is_small:  # Otherwise a CPU will do, and its replica decides.
+            nodes = inspect_nodes(checkpoint.repository, not on_cpu, held_bytes)
+            settings = require_a_node(Requirements.of(checkpoint, settings), nodes, may_grow)
     else:
-        nodes = (
-            []
-            if on_cpu
-            else inspect_nodes(with_gpus=True, looking_for=Checkpoint(PUBLISHED_MODEL, None, settings.revision))
-        )
+        published = Checkpoint(PUBLISHED_MODEL, None, settings.revision).repository
+        nodes = [] if on_cpu else inspect_nodes(published, True, held_bytes)
         settings, model, reason = default_model(settings, nodes)
         checkpoint = named_checkpoint(settings, model)
     at = f" at commit {checkpoint.revision}" if checkpoint.revision else ""
@@ -36,46 +38,47 @@ def choose(settings: Settings) -> tuple[Checkpoint, Settings]:
 
 
 def default_model(settings: Settings, nodes: Sequence[Node]) -> tuple[Settings, str, str]:
-    """Google's checkpoint or the demo, and the reason. Another publisher's weights are never chosen unasked."""
-    rooms = {node: room.with_a_cache for node in nodes if (room := _room_on(node, settings))}
-    allowed = [settings.quantization] if settings.quantization else footprint.QUANTIZATIONS
-    published = footprint.PUBLISHED.with_dense(settings.dense_quantization)
-    fits = {
-        node: fitting
-        for node, room in rooms.items()
-        if (fitting := [each for each in room.fitting(published, settings.dtype) if each in allowed])
-    }
-    if any(node.has_weights for node in fits):
-        # Ray may place a replica on any of them, so the smallest decides.
-        quantization = min(fits.values(), key=len)[0]
-        how = "as it is" if quantization is None else "so" if settings.quantization else "with no lighter quantization"
-        reason = f"no model was named, and a GPU can hold this one {how}"
-        return settings.model_copy(update={"quantization": quantization}), PUBLISHED_MODEL, reason
-    if fits:
-        obstacle = f"the weights of {PUBLISHED_MODEL} are neither cached nor reachable"
-    elif rooms:
-        largest = max(rooms.values(), key=lambda room: room.total_bytes)
-        obstacle = f"{PUBLISHED_MODEL} {largest.shortage(published, allowed[-1], settings.dtype)}"
-    else:
+    """Google's checkpoint, or with no GPU the demo, and the reason. Another publisher's is never chosen unasked."""
+    needs = Requirements.of_the_default(settings)
+    with_gpus = [node for node in nodes if node.gpus or _has_a_broken_gpu(node)]
+    if not with_gpus:
         obstacle = f"there is no GPU for {PUBLISHED_MODEL}"
-    if settings.adapters:
-        raise StartupError(f"adapters need a model, but none was named and {obstacle}")
-    return (
-        settings.model_copy(update={"revision": None}),
-        DEMO_MODEL,
-        f"no model was named and {obstacle}. The demo is only a toy",
-    )
+        if settings.adapters:
+            raise StartupError(f"adapters need a model, but none was named and {obstacle}")
+        reason = f"no model was named and {obstacle}. The demo is only a toy"
+        return settings.model_copy(update={"revision": None}), DEMO_MODEL, reason
+    try:
+        usable = _usable(needs, with_gpus)
+        if not any(node.can_get_weights for node in usable):
+            raise StartupError(
+                f"the weights of {PUBLISHED_MODEL} are neither cached nor reachable. Name a folder that holds them"
+            )
+    except StartupError as error:
+        raise StartupError(f"{error}. To try the server with a toy, run `easel serve {DEMO_MODEL}`") from None
+    # Ray may place a replica on any of them, so the smallest decides.
+    quantization = min((needs.fitting(room) for node in usable for room in usable_rooms(node.machine, needs)), key=len)[
+        0
+    ]
+    how = "as it is" if quantization is None else "so" if settings.quantization else "with no lighter quantization"
+    chosen = _within_the_usable(needs, with_gpus, usable).model_copy(update={"quantization": quantization})
+    return chosen, PUBLISHED_MODEL, f"no model was named, and a GPU can hold this one {how}"
 
 
-def require_room(settings: Settings, checkpoint: Checkpoint, nodes: Sequence[Node]) -> None:
-    """Before any weights are downloaded. With no node to judge by, the replica will check for itself."""
-    rooms = [room for node in nodes if (room := _room_on(node, settings))]
-    largest = max(rooms, key=lambda room: room.total_bytes, default=None)
-    if largest is None:
-        return
-    needed = checkpoint.footprint().with_dense(settings.dense_quantization)
-    if shortage := largest.shortage(needed, settings.quantization, settings.dtype):
-        raise checkpoint.repository.error(shortage)
+def require_a_node(needs: Requirements, nodes: Sequence[Node], may_grow: bool) -> Settings:
+    """Where a GPU node is still to come, its replica will check for itself."""
+    if not needs.cards:
+        _usable(needs, nodes)
+        return needs.settings
+    if may_grow and not any(node.gpus >= needs.cards for node in nodes):
+        for node in filter(_has_a_broken_gpu, nodes):
+            logger.warning("Ray has no GPU on %s, since %s.", node.address, first_failure(node.machine, needs))
+        return needs.settings
+    usable = _usable(needs, nodes)
+    rooms = (room for node in usable for room in usable_rooms(node.machine, needs))
+    tokens = min(room.context(needs.footprint, needs.settings.quantization, needs.settings.dtype) for room in rooms)
+    if tokens < min(PROMISED_TOKENS, needs.footprint.cache.context_length):
+        logger.warning("A card has room for only about %s tokens. `easel doctor` shows what would leave more.", tokens)
+    return _within_the_usable(needs, nodes, usable)
 
 
 def gpus_for_replica(settings: Settings, checkpoint: Checkpoint, cluster_gpus: float) -> int:
@@ -91,8 +94,32 @@ def gpus_for_replica(settings: Settings, checkpoint: Checkpoint, cluster_gpus: f
     return settings.gpus_per_replica
 
 
-def _room_on(node: Node, settings: Settings) -> Room | None:
-    if settings.device == "cpu":
-        return Room(node.host_bytes)
-    cards = settings.gpus_per_replica
-    return Room(cards * min(node.card_bytes), cards) if len(node.card_bytes) >= cards else None
+def _has_a_broken_gpu(node: Node) -> bool:
+    """Ray counts no GPU whose driver does not work. One that works and is not counted was left out on purpose."""
+    driver = node.machine.driver
+    return node.machine.has_gpu_hardware and not (driver and driver.version and not driver.error)
+
+
+def _usable(needs: Requirements, nodes: Sequence[Node]) -> list[Node]:
+    """Raises, with the fault of the node that has the most memory, unless there is one."""
+    failures = {node: first_failure(node.machine, needs) for node in nodes}
+    usable = [node for node in nodes if not failures[node]]
+    if not usable:
+        best = max(
+            nodes, key=lambda node: (sum(card.free_bytes for card in node.machine.cards), node.machine.host_bytes)
+        )
+        raise StartupError(f"on {best.address}, {failures[best]}" if len(nodes) > 1 else failures[best])
+    for node, failure in failures.items():
+        if failure and node.gpus:
+            logger.warning("A replica that Ray places on %s will fail: %s.", node.address, failure)
+    return usable
+
+
+def _within_the_usable(needs: Requirements, nodes: Sequence[Node], usable: Sequence[Node]) -> Settings:
+    """By default every GPU of Ray's would get a replica, a display card too."""
+    settings = needs.settings
+    replicas = sum(len(usable_rooms(node.machine, needs)) for node in usable)
+    if settings.max_replicas or replicas == sum(node.gpus // needs.cards for node in nodes):
+        return settings
+    logger.info("Not all of Ray's GPUs can serve %s, so there will be at most %d replicas.", needs.name, replicas)
+    return settings.model_copy(update={"max_replicas": max(replicas, settings.min_replicas)})

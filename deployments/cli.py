@@ -21,7 +21,7 @@ app.pretty_exceptions_enable = False
 _PASS_THROUGH = {"allow_extra_args": True, "ignore_unknown_options": True, "help_option_names": []}
 _LAUNCH_VARIABLES = ("EASEL_HOST", "EASEL_PORT")
 Device = Annotated[str | None, typer.Option(help="auto, cuda or cpu.")]
-Quantization = Annotated[str | None, typer.Option(help="fp8 for a card of 32 GB or more, nvfp4 for 24 GB.")]
+Quantization = Annotated[str | None, typer.Option(help="fp8 for a card of 40 GB or more, nvfp4 for 24 GB.")]
 OtherSettings = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any other setting.")]
 
 
@@ -60,6 +60,37 @@ def serve(
         launch(configuration, host, port, Console())
     except StartupError as error:
         _fail(f"{FAILURE_MARK}{error}")
+
+
+@app.command()
+def doctor(
+    model: Annotated[str | None, typer.Argument(help="A folder, a hub id or easel-demo. Default: Google's.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with no secrets or paths.")] = False,
+    host: Annotated[str, typer.Option(envvar="EASEL_HOST")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(envvar="EASEL_PORT", min=1, max=65535)] = 9999,
+    device: Device = None,
+    quantization: Quantization = None,
+    set_: OtherSettings = None,
+    time_limit: Annotated[float, typer.Option(min=1, help="Seconds for the checks that run on the GPU.")] = 300,
+) -> None:
+    """Check that this machine can serve a model, and say what to change if not. It downloads no weights."""
+    from serve_app.doctor import report
+    from serve_app.doctor.examination import examine
+    from serve_app.machine.checks import Check
+
+    settings, checks = None, []
+    try:
+        settings = _configured(set_, model=model, device=device, quantization=quantization).settings
+        found = examine(settings, host, port, time_limit)
+    except StartupError as error:
+        found = iter([Check("settings", False, str(error).rstrip("."))])
+    for check in found:
+        checks.append(check)
+        if not as_json:
+            typer.echo(report.as_line(check))
+    if as_json:
+        typer.echo(report.as_json(checks, settings))
+    raise typer.Exit(0 if all(check.ok for check in checks) else 1)
 
 
 @app.command()
@@ -142,7 +173,7 @@ def config(markdown: Annotated[bool, typer.Option(help="Print the settings refer
 
 
 def _configured(pairs: list[str] | None, **flags: object) -> "Configuration":
-    """For a command that starts Ray."""
+    """It also prepares the environment, for a command that goes on to start Ray."""
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     os.environ.setdefault("RAY_ENABLE_AUTO_CONNECT", "0")  # Or a thread of Ray's may start a new cluster as we stop.
     os.environ.setdefault("PYTHONWARNINGS", "ignore::DeprecationWarning")  # Ray's processes warn about Ray.

@@ -3,6 +3,8 @@
 import logging
 import os
 import signal
+from collections.abc import Mapping
+from pathlib import Path
 from types import FrameType
 
 import ray
@@ -11,15 +13,15 @@ from deployments import ray_internals
 from deployments.logs import use_serve_log
 from serve_app.errors import StartupError
 
-_HUB_VARIABLES = ("HF_TOKEN", "HF_ENDPOINT", "HF_HUB_OFFLINE")
+_HUB_VARIABLES = ("HF_TOKEN", "HF_ENDPOINT", "HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE")
+_HUB_FOLDERS = ("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE")
 
 
 def connect(command: str) -> bool:
     """Returns whether it had to start a cluster. From here on, SIGTERM raises KeyboardInterrupt as Ctrl-C does."""
-    carried = {name: os.environ[name] for name in _HUB_VARIABLES if name in os.environ}
     ray_internals.set_command_line(command)  # Its flags may hold keys.
     try:
-        ray.init(logging_level=logging.ERROR, runtime_env={"env_vars": carried})
+        ray.init(logging_level=logging.ERROR, runtime_env={"env_vars": hub_variables(os.environ)})
     except ConnectionError as error:
         raise StartupError(f"the Ray cluster cannot be reached: {error}") from None
     for number in (signal.SIGINT, signal.SIGTERM):  # after Ray has set its own
@@ -27,6 +29,13 @@ def connect(command: str) -> bool:
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
     use_serve_log(logging.StreamHandler())
     return ray_internals.owns_the_cluster()
+
+
+def hub_variables(environment: Mapping[str, str]) -> dict[str, str]:
+    """For a running cluster, whose workers have neither this shell's variables nor its folder."""
+    folders = {name: Path(os.path.expandvars(environment[name])) for name in _HUB_FOLDERS if environment.get(name)}
+    absolute = {name: str(folder.expanduser().absolute()) for name, folder in folders.items()}
+    return absolute | {name: environment[name] for name in _HUB_VARIABLES if name in environment}
 
 
 def _interrupt(number: int, frame: FrameType | None) -> None:

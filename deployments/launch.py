@@ -2,7 +2,6 @@
 
 import ipaddress
 import json
-import socket
 import time
 from contextlib import suppress
 from typing import Any
@@ -23,6 +22,7 @@ from serve_app.api.service import served_name
 from serve_app.checkpoint import DEMO_MODEL, Checkpoint
 from serve_app.configuration import Configuration, named_checkpoint
 from serve_app.errors import StartupError
+from serve_app.machine.port import port_fault
 
 APPLICATION = "easel"
 
@@ -40,9 +40,10 @@ def launch(configuration: Configuration, host: str, port: int, console: Console)
     deployed, ingress = False, None
     try:
         own_cluster = connect("easel serve")
-        settings, checkpoint = announce(configuration)
+        settings, checkpoint = announce(configuration, Predecessor(), may_grow=not own_cluster)
         if own_cluster:
-            _require_free(host, port)
+            if fault := port_fault(host, port):
+                raise StartupError(fault)
             checkpoint.tensor_files()  # Here the hub can draw its progress bars.
         else:
             _require_not_deployed()
@@ -90,13 +91,6 @@ def _is_loopback(host: str) -> bool:
     with suppress(ValueError):
         return ipaddress.ip_address(host).is_loopback
     return host == "localhost"
-
-
-def _require_free(host: str, port: int) -> None:
-    try:
-        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
-    except OSError as error:
-        raise StartupError(f"cannot listen on {host}:{port}: {error.strerror or error}") from None
 
 
 def _require_not_deployed() -> None:

@@ -15,9 +15,9 @@ from deployments.model_version import ModelVersion
 from serve_app.api.service import served_name
 from serve_app.blocks import Accepted, Job, Update
 from serve_app.checkpoint import Checkpoint
-from serve_app.configuration import may_use_cpu
 from serve_app.engine.options import EngineOptions
 from serve_app.errors import ReplicaClosed, RequestError, StartupError
+from serve_app.machine.device import choose_device
 from serve_app.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -34,9 +34,9 @@ class Model:
         use_serve_log()
         self._gpus, self._name = gpus, serve.get_replica_context().replica_tag
         self._metrics = EngineMetrics(served_name(settings, checkpoint))
-        options = EngineOptions.of(settings, settle_device(checkpoint, settings, gpus))
         try:
             checkpoint.check()
+            options = EngineOptions.of(settings, settle_device(checkpoint, settings, gpus))
             self._version = ModelVersion.of(checkpoint, settings)
             self._engine = Engine.of(checkpoint, options, settings.stall_timeout_s, self._metrics.observe)
             self._engine.prepare_grammars_and_images()
@@ -46,7 +46,9 @@ class Model:
     async def record_replica_metadata(self) -> dict[str, Any]:
         """Serve calls this once, and passes it on to every ingress."""
         identity = {"fingerprint": self._version.fingerprint, "version": self._version.to_json()}
-        return self._engine.description | identity | {"reserved_gpus": self._gpus}
+        return (
+            self._engine.description | identity | {"reserved_gpus": self._gpus, "held_bytes": self._engine.held_bytes()}
+        )
 
     async def reconfigure(self, user_config: dict[str, Any]) -> None:
         """Serve requires this. The `user_config` is for the ingress, which learns from it what is being rolled out."""
@@ -74,13 +76,13 @@ def check_replicas_can_start(checkpoint: Checkpoint, settings: Settings, gpus: i
 
 
 def settle_device(checkpoint: Checkpoint, settings: Settings, gpus: int) -> str:
-    """For a worker that Ray has given that many GPUs. On a CPU this also sets its threads."""
+    """For a worker that Ray has given that many GPUs. It checks them, and on a CPU it sets its threads."""
     import torch
 
-    if gpus and (torch.cuda.is_available() or not may_use_cpu(settings, checkpoint)):
+    if choose_device(checkpoint, settings if gpus else settings.model_copy(update={"device": "cpu"})) == "cuda":
         return "cuda"
     if gpus:
-        logger.warning("Ray gave this replica a GPU, but torch %s sees none. It runs on the CPU.", torch.__version__)
+        logger.warning("Ray gave this replica a GPU that it cannot use. It runs on the CPU.")
     share = max(_node_cpus() // (settings.max_replicas or 1), 1)  # Ray gives one thread to a worker with no CPU.
     torch.set_num_threads(share if checkpoint.facts().parameters > _WORTH_THREADS else 1)
     return "cpu"

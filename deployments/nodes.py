@@ -1,47 +1,66 @@
-"""Ask the cluster's nodes what they have. Ray counts GPUs but does not know their memory."""
+"""Ask the cluster's nodes what they have. Ray counts GPUs, but knows neither their memory nor whether they work."""
 
-import subprocess
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
-import psutil
 import ray
+from ray.exceptions import RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from serve_app.checkpoint import Checkpoint
+from deployments import ray_internals
 from serve_app.errors import StartupError
+from serve_app.machine.inspection import Machine, inspect_machine
 from serve_app.model_files import hub, shards
+from serve_app.model_files.repository import Repository
+
+# So that a task which reserves no GPU still sees those that Ray was started with.
+_SEES_THE_CARDS = {"env_vars": {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}}
 
 
 @dataclass(frozen=True)
 class Node:
-    card_bytes: tuple[int, ...]
-    host_bytes: int = 0
-    has_weights: bool = False  # or can get them
+    address: str
+    gpus: int  # by Ray's count
+    machine: Machine  # with only the cards that Ray was given, and as they will be when it hands them out
+    can_get_weights: bool = True
 
 
-def inspect_nodes(with_gpus: bool, looking_for: Checkpoint | None = None) -> list[Node]:
-    nodes = [
-        node["NodeID"] for node in ray.nodes() if node["Alive"] and (node["Resources"].get("GPU") or not with_gpus)
-    ]
-    inspect = ray.remote(num_cpus=0)(_inspect_this_node)
-    placements = [NodeAffinitySchedulingStrategy(node, soft=False) for node in nodes]
-    return ray.get([inspect.options(scheduling_strategy=placement).remote(looking_for) for placement in placements])
-
-
-def _inspect_this_node(looking_for: Checkpoint | None) -> Node:
-    query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
+def inspect_nodes(repository: Repository, with_gpus: bool, held_bytes: Mapping[str, int]) -> list[Node]:
+    """`held_bytes` is what this application's replicas hold of each card."""
+    nodes = [node for node in ray.nodes() if node["Alive"]]
+    with_cards = [node for node in nodes if node["Resources"].get("GPU")]
+    nodes = with_cards if with_gpus and with_cards else nodes
+    inspect = ray.remote(num_cpus=0, max_calls=1, runtime_env=_SEES_THE_CARDS)(_inspect_this_node)
+    placements = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in nodes]
     try:
-        lines = subprocess.run(query, capture_output=True, text=True, timeout=30, check=True).stdout.split()
-    except (OSError, subprocess.SubprocessError):
-        lines = []
-    cards = tuple(int(line) * 2**20 for line in lines if line.isdecimal())
-    return Node(cards, psutil.virtual_memory().total, bool(cards and looking_for and _can_have(looking_for)))
+        found = ray.get(
+            [inspect.options(scheduling_strategy=each).remote(repository, with_gpus) for each in placements]
+        )
+    except RayTaskError as error:
+        if isinstance(error.cause, StartupError):
+            raise error.cause from None
+        raise
+    free_gpus = ray_internals.free_gpus_by_node()
+    described = []
+    for node, (machine, can_get_weights) in zip(nodes, found, strict=True):
+        gpus = int(node["Resources"].get("GPU", 0))
+        lent = gpus - int(free_gpus.get(node["NodeID"], 0))
+        described.append(
+            Node(node["NodeManagerAddress"], gpus, as_given(machine, gpus, lent, held_bytes), can_get_weights)
+        )
+    return described
 
 
-def _can_have(checkpoint: Checkpoint) -> bool:
-    """A hub that answers at all counts. If it then refuses or fails, start-up says so and does not serve the toy."""
-    repository = checkpoint.repository
-    try:
-        return shards.is_downloaded(repository) or hub.answers(repository.location, shards.INDEX, repository.revision)
-    except StartupError:
-        return False
+def as_given(machine: Machine, gpus: int, lent: int, held_bytes: Mapping[str, int]) -> Machine:
+    """Ray gives a replica a card only once its holder has gone, so what it has lent out counts as free."""
+    given = replace(machine, cards=machine.cards[:gpus])
+    reported = sum(card.uuid in held_bytes for card in given.cards)
+    return given.reclaiming(held_bytes, whole_cards=max(lent - reported, 0))
+
+
+def _inspect_this_node(repository: Repository, with_gpus: bool) -> tuple[Machine, bool]:
+    machine = inspect_machine(repository, with_gpus)
+    if machine.download is None or not machine.cards:
+        return machine, machine.download is None
+    # A hub that answers at all counts. If it then refuses or fails, start-up says why.
+    return machine, hub.answers(repository.location, shards.INDEX, repository.revision)

@@ -36,6 +36,12 @@ class Predecessor:
             return cls()
         return cls(config, controller.running_replicas(), config.version != code_version)
 
+    @property
+    def held_bytes(self) -> dict[str, int]:
+        """Of each card, by its UUID. A replica of an older release does not say."""
+        held = (replica.replica_metadata.get("held_bytes", {}) for replica in self.replicas)
+        return {card: size for by_card in held for card, size in by_card.items()}
+
 
 def scaling_options(
     settings: Settings, starting: Limits, checkpoint: Checkpoint, gpus: int, predecessor: Predecessor

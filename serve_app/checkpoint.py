@@ -5,15 +5,16 @@ from pathlib import Path
 from typing import Any
 
 from serve_app.errors import StartupError
-from serve_app.model_files import adapter, hub, shards, support
+from serve_app.model_files import adapter, hub, quantization, shards, support
 from serve_app.model_files.adapter import Adapter
-from serve_app.model_files.footprint import Footprint, count_parameters
+from serve_app.model_files.footprint import Footprint
 from serve_app.model_files.repository import Repository
 
 PUBLISHED_MODEL = "google/diffusiongemma-26B-A4B-it"
 DEMO_MODEL = "easel-demo"
 _CONFIG, _GENERATION_CONFIG = "config.json", "generation_config.json"
 _SHIPPED_MAX_NEW_TOKENS = 256
+_FORMATS = "Easel reads bf16, FP8, NVFP4 and symmetric int4"
 
 
 @dataclass(frozen=True)
@@ -93,11 +94,14 @@ class Checkpoint:
     def check(self) -> None:
         """Raise now, in one line, what would otherwise fail in a replica. It downloads no weights."""
         self.facts()
+        self.expert_format()
         for name in ("tokenizer.json", "tokenizer_config.json"):
             self.file(name)
         self._refuse_an_adapter_beside()
         if self.has_weights_here:
             self.tensor_files()
+        else:
+            shards.check_index(self.repository)
         for each in self.adapters:
             each.check([self.name, self.config().get("_name_or_path") or self.name])
 
@@ -121,7 +125,7 @@ class Checkpoint:
                 vocabulary_size=text["vocab_size"],
                 stop_tokens=tuple(stops) if isinstance(stops, list) else (stops,),
                 pad_token=generation.get("pad_token_id") or 0,
-                parameters=Footprint(*count_parameters(config)).parameters,
+                parameters=Footprint.of(config).parameters,
                 max_new_tokens=None if limit == _SHIPPED_MAX_NEW_TOKENS else limit,
             )
         except (KeyError, TypeError) as error:
@@ -129,8 +133,10 @@ class Checkpoint:
 
     def expert_format(self) -> str:
         described = self.config().get("quantization_config")
-        beside = {} if described else self.json("hf_quant_config.json", required=False)
-        return support.narrowest_format(described or beside.get("quantization") or {})
+        try:
+            return quantization.expert_format(described or self.json("hf_quant_config.json", required=False))
+        except quantization.UnsupportedQuantization as error:
+            raise self.repository.error(f"has {error}. {_FORMATS}. {shards.USE_THE_ORIGINAL}") from None
 
     def dtype(self) -> str:
         """The published int4 has its other tensors in float16, in which this model's activations may overflow."""
@@ -143,7 +149,7 @@ class Checkpoint:
 
     def footprint(self) -> Footprint:
         self.facts()
-        footprint = Footprint(*count_parameters(self.config()), self.dtype(), self.expert_format())
+        footprint = replace(Footprint.of(self.config()), dtype=self.dtype(), expert_format=self.expert_format())
         quantized = footprint.expert_format != "plain"
         return replace(footprint, stored_bytes=shards.stored_bytes(self.repository)) if quantized else footprint
 
@@ -160,6 +166,8 @@ class Checkpoint:
             raise self._is_an_adapter()
         if foreign := shards.foreign_weights(self.repository):
             raise self.repository.error(f"has no {_CONFIG}. {foreign}")
+        if not self.repository.folder:  # A mirror says the same of a repository that it lacks.
+            raise self.repository.error(f"has no {_CONFIG} on the hub. Check the name, and that any mirror has it")
 
     def _refuse_an_adapter_beside(self) -> None:
         """transformers would apply it, so to serve the weights without it would be a surprise."""

@@ -50,7 +50,7 @@ class Settings(BaseModel):
 
     model: Word | None = None
     """A folder, a hub id or `easel-demo`. Unset: Google's checkpoint, with the lightest `quantization` that fits the
-    GPU. If none fits, or the weights cannot be had, the demo."""
+    GPU. Where there is no GPU at all, the demo."""
     revision: Word | None = None
     """A branch, tag or commit of the hub's `model`. It is resolved once, so that all replicas load the same commit.
     Unset: `main`."""
@@ -85,13 +85,13 @@ class Settings(BaseModel):
     an error. A request may choose for itself."""
 
     device: Literal["auto", "cuda", "cpu"] = "auto"
-    """`auto` takes the CPU only for a checkpoint under 2 billion parameters on a cluster with no GPU."""
+    """`auto` takes the CPU only for a checkpoint under 2 billion parameters, where no GPU can run it."""
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     """The precision of the weights that are not quantised. `auto` is the checkpoint's, but bfloat16 for a 4-bit
     checkpoint in float16."""
     quantization: Annotated[Literal["fp8", "nvfp4"] | None, BeforeValidator(_lower_case)] = None
-    """Quantises the experts while loading: `fp8` fits a 32 GB card, and `nvfp4` a 24 GB one. A checkpoint that is
-    quantised already needs no setting."""
+    """Quantises the experts while loading: `fp8` suits a 40 GB card, and `nvfp4` a 24 GB one. A checkpoint that
+    is quantised already needs no setting."""
     dense_quantization: Annotated[Literal["fp8"] | None, BeforeValidator(_lower_case)] = None
     """`fp8` also quantises attention and the dense MLP while loading, beside any format of experts. It saves 1.5 GiB
     and some of each step's time, and costs some accuracy."""
@@ -148,6 +148,8 @@ class Settings(BaseModel):
     """How often a request may go on after its replica died."""
     stall_timeout_s: float = Field(300, gt=0)
     """A replica whose step takes longer is replaced."""
+    startup_timeout_s: float = Field(600, gt=0)
+    """How long any one stage of an engine's start-up may take, such as loading a layer. A download has no limit."""
     keep_alive_s: float = Field(10, gt=0)
     """The longest silence in a stream."""
 

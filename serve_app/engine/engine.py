@@ -12,17 +12,21 @@ from dataclasses import replace
 from functools import partial
 from queue import SimpleQueue
 
+import torch
+
 from serve_app.blocks import Accepted, Block, Job, Load, Update
 from serve_app.checkpoint import Checkpoint
 from serve_app.engine.branches import split
 from serve_app.engine.calibration import measure_costs
 from serve_app.engine.core import Core
 from serve_app.engine.loading.loader import load
+from serve_app.engine.loading.placement import held_bytes
 from serve_app.engine.options import EngineOptions
 from serve_app.engine.sequence import Deliver, Sequence
 from serve_app.engine.startup import build_core, describe_engine, warm_up
 from serve_app.errors import ReplicaClosed, ReplicaLost, RequestError, StartupError, describe
 from serve_app.mailbox import Mailbox
+from serve_app.stages import Watchdog, begin_stage
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +38,11 @@ STREAM_INTERVAL_S = 0.02
 
 class Engine:
     def __init__(
-        self, build: Callable[[], Core], stall_timeout_s: float, observe: Callable[[Load], None] = lambda load: None
+        self,
+        build: Callable[[], Core],
+        stall_timeout_s: float,
+        observe: Callable[[Load], None] = lambda load: None,
+        startup_timeout_s: float = EngineOptions.startup_timeout_s,
     ) -> None:
         """Returns once the core is built. That happens on the engine's thread, where compiled code will run."""
         self.stopped: str | None = None  # why
@@ -44,9 +52,14 @@ class Engine:
         self._step_started: float | None = None
         sys.setswitchinterval(_SWITCH_INTERVAL_S)
         built: Future[Core] = Future()
-        self._thread = threading.Thread(target=self._run, args=(build, built), name="engine", daemon=True)
+        watchdog = Watchdog(startup_timeout_s)
+        self._thread = threading.Thread(target=self._run, args=(build, built, watchdog), name="engine", daemon=True)
         self._thread.start()
-        self.core = built.result()
+        try:
+            self.core = watchdog.result_of(built)
+        except BaseException:
+            self._stop("The engine did not start.")  # Its thread then ends, if a stage that hung ever does.
+            raise
         self.description = describe_engine(self.core)
 
     @classmethod
@@ -59,16 +72,20 @@ class Engine:
             logger.info("Checking the kernels and warming up.")
             core = build_core(model, options)
             warm_up(core, options)
+            begin_stage("timing the first passes")
             core.costs = measure_costs(core)
             return core
 
-        engine = cls(build, stall_timeout_s, observe)
+        engine = cls(build, stall_timeout_s, observe, options.startup_timeout_s)
         backends = "; ".join(f"{name}: {backend}" for name, backend in engine.description["backends"].items())
         cache = (
             f"{engine.core.load.budget_bytes / 2**30:.1f} GiB, for requests of up to {engine.core.capacity():,} tokens"
         )
         logger.info("The engine is ready on %s. Its KV cache has %s. Backends: %s.", options.device, cache, backends)
         return engine
+
+    def held_bytes(self) -> dict[str, int]:
+        return held_bytes(self.core.runner.cache.memory)
 
     def prepare_grammars_and_images(self) -> None:
         """The rest of a server's warm-up. It takes seconds, and needs packages that the tools do without."""
@@ -124,9 +141,14 @@ class Engine:
         for deliver in list(self._listeners):
             deliver(ReplicaLost(reason))
 
-    def _run(self, build: Callable[[], Core], built: Future[Core]) -> None:
+    def _run(self, build: Callable[[], Core], built: Future[Core], watchdog: Watchdog) -> None:
+        watchdog.watch_this_thread()
         try:
             core = build()
+        except torch.AcceleratorError as error:
+            cause = f"the GPU failed during {watchdog.stage.name} ({describe(error)}). Run `easel doctor`"
+            built.set_exception(StartupError(cause))
+            return
         except BaseException as error:
             built.set_exception(error)
             return

@@ -20,6 +20,7 @@ class EngineOptions:
     cuda_graphs: bool = True
     tune: bool = True
     image_convention: str = "google"
+    startup_timeout_s: float = 600
 
     @classmethod
     def of(cls, settings: object, device: str) -> "EngineOptions":

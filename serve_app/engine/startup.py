@@ -11,8 +11,9 @@ from serve_app.blocks import Job, Sampling, Update
 from serve_app.engine.core import Core
 from serve_app.engine.graphs import Recorder, cuda_graph_recorder
 from serve_app.engine.kernels.backends import Backends
+from serve_app.engine.kernels.faults import naming_faults, stop_after_a_fault
 from serve_app.engine.loading.loader import LoadedModel
-from serve_app.engine.loading.placement import cache_pages, keep_freed_memory, working_bytes
+from serve_app.engine.loading.placement import cache_pages, keep_freed_memory
 from serve_app.engine.model.kv_cache import KVCache, PageLayout
 from serve_app.engine.model.weights import tensors_in
 from serve_app.engine.model.workload import workload_of
@@ -24,6 +25,8 @@ from serve_app.engine.scheduling.scheduler import Scheduler
 from serve_app.engine.tuning.start import tuned_backends
 from serve_app.errors import RequestError, StartupError, describe
 from serve_app.model_files.footprint import GIB
+from serve_app.model_files.room import working_bytes
+from serve_app.stages import begin_stage
 from serve_app.versions import versions_of
 
 logger = logging.getLogger(__name__)
@@ -34,9 +37,13 @@ def build_core(model: LoadedModel, options: EngineOptions, backends: Backends | 
     weights, width = model.weights, model.denoising.canvas_length
     if weights.device.type == "cpu":
         keep_freed_memory()
-    backends, tuning = (backends, None) if backends else tuned_backends(workload_of(weights, width), options)
+    tuning = None
+    if backends is None:
+        backends, tuning = tuned_backends(workload_of(weights, width, options.max_batch_size), options)
+    begin_stage("allocating the KV cache")
     layout = PageLayout.of(weights)
-    cache = KVCache(weights, layout, cache_pages(layout, options.kv_cache_gb, working_bytes(options, width)))
+    working = working_bytes(options.max_batch_size, options.prefill_chunk, width)
+    cache = KVCache(weights, layout, cache_pages(layout, options.kv_cache_gb, working))
     runner = ModelRunner(weights, model.vision, backends, cache, width, options)
     for_prefixes = cache.pages if options.prefix_cache_gb is None else options.prefix_cache_gb * GIB / layout.page_bytes
     kv = KVManager(runner.groups, cache.pages, int(for_prefixes))
@@ -50,12 +57,15 @@ def warm_up(core: Core, options: EngineOptions, recorder: Callable[[], Recorder]
     if core.capacity() <= width:
         raise StartupError("no memory is left for the KV cache: raise kv_cache_gb, or set quantization")
     if device.type != "cpu":
+        begin_stage("the first passes")
         try:
-            core.runner.compile_kernels(options.prefill_chunk)
+            with naming_faults():
+                core.runner.compile_kernels(options.prefill_chunk)
         except torch.OutOfMemoryError:
             raise StartupError("a step does not fit beside the KV cache: lower kv_cache_gb or prefill_chunk") from None
         if options.cuda_graphs and options.gpus_per_replica == 1:
             record_graphs(core.runner, recorder(), options.kernels)
+    begin_stage("the warm-up request")
     updates: list[Update | RequestError] = []
     core.add(core.prepare(Job([0] * min(width, 16), 1, Sampling(seed=0, max_steps=2)), updates.append))
     while core.busy:
@@ -69,9 +79,11 @@ def record_graphs(runner: ModelRunner, record: Recorder, kernels: str) -> None:
     if operations := runner.backends.uncapturable:
         logger.warning("No CUDA graphs, which need Triton for %s. %s.", " and ".join(operations), cost)
         return
+    begin_stage("recording CUDA graphs", advice="Set cuda_graphs to false, and run `easel doctor`")
     try:
         runner.record_graphs(record)
     except Exception as error:
+        stop_after_a_fault(error, runner.cache.memory, "a CUDA graph", "Set cuda_graphs to false")
         if kernels == "triton":
             raise StartupError(
                 f"CUDA graphs failed their self-check ({describe(error)}). Try cuda_graphs: false"

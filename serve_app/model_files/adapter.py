@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from safetensors import deserialize
+
 from serve_app.errors import StartupError
 from serve_app.model_files.repository import HUB_ID, Repository
 from serve_app.model_files.shards import tensor_names
@@ -34,7 +36,9 @@ _REFUSED_TENSORS = {
     "vision": "the vision tower",
     "lora_magnitude": "magnitudes, as DoRA does",
 }
-_PLAIN_INITIALISATIONS = ("true", "false", "gaussian", "eva", "orthogonal")  # The others change the base weights too.
+# The others change the base weights too.
+_PLAIN_INITIALISATIONS = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
+_VISION_FACTOR = re.compile(r"(?P<path>.*\.(?:vision_tower|embed_vision)\..*)\.lora_[AB]\.weight")
 # A relative path has the form of a hub id. These are its usual beginnings.
 _LOCAL_FOLDERS = ("base", "checkpoints", "data", "model", "models", "output", "outputs", "pretrained", "weights")
 _WAY_OUT = "Easel applies plain LoRA to attention and the dense MLP"
@@ -50,6 +54,11 @@ class Update:
     b: str
     alpha: float
     rank_exponent: float
+
+    @property
+    def running_modes(self) -> set[str]:
+        """Only a canvas is conditioned."""
+        return set(self.modes) - {ENCODER} if self.module.startswith("self_conditioning") else set(self.modes)
 
     def scale(self, rank: int) -> float:
         return self.alpha / rank**self.rank_exponent
@@ -88,7 +97,7 @@ class Adapter:
 
     def updates(self) -> list[Update]:
         config, factors = self._config(), dict[tuple[str, str, str], dict[str, str]]()
-        for name in tensor_names(self.repository, self.weights_file()):
+        for name in self._without_untrained_vision(tensor_names(self.repository, self.weights_file())):
             if not (match := _TENSOR.fullmatch(name)):
                 raise self._unknown_tensor(name)
             factors.setdefault((match["path"], match["stack"], match["module"]), {})[match["factor"]] = name
@@ -103,6 +112,15 @@ class Adapter:
         if len(set(targets)) < len(targets):
             raise self.repository.error("updates a matrix twice, under two names. Save it again")
         return updates
+
+    def _without_untrained_vision(self, names: list[str]) -> list[str]:
+        """`all-linear` wraps the vision tower too. Training on text leaves one factor of each update there at zero."""
+        paths = {name: match["path"] for name in names if (match := _VISION_FACTOR.fullmatch(name))}
+        if not paths:
+            return names
+        tensors = deserialize(self.weights_file().read_bytes())  # as bytes, since NumPy has no bfloat16
+        untrained = {paths[name] for name, tensor in tensors if name in paths and not any(tensor["data"])}
+        return [name for name in names if paths.get(name) not in untrained]
 
     def _config(self) -> dict[str, Any]:
         path = self.repository.find(CONFIG)

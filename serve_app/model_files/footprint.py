@@ -7,11 +7,42 @@ GIB = 2**30
 QUANTIZATIONS = (None, "fp8", "nvfp4")  # from the lightest
 _BYTES = {"fp8": 1.003, "nvfp4": 0.566, "int4": 0.5625}  # for a parameter, with its share of the scales
 _ITEM_BYTES = {"float32": 4}
+# What torch's allocator holds on to between the weights, as a share of them. A test holds it to the dry run's count.
+_ALLOCATOR_SLACK = 0.03
+_ROUNDING_TOKENS = 112  # of the sliding layers. They make up for the part pages, and those that are being copied.
 
-CUDA_BYTES = GIB  # an allowance for what the driver and torch's libraries take of a card before any tensor
-# For the graphs, a prefill chunk and the vision tower. At the default settings the dry run counts 1.4 GiB of them.
-WORKING_BYTES = 5 * GIB // 2
-_USEFUL_CACHE_BYTES = GIB  # A request of 32,000 tokens needs two thirds of this.
+
+@dataclass(frozen=True)
+class CacheShape:
+    full_numbers: int  # that a token takes in the full layers together
+    sliding_numbers: int
+    window: int
+    canvas_length: int
+    context_length: int
+
+    @classmethod
+    def of(cls, config: dict[str, Any]) -> "CacheShape":
+        text = config["text_config"]
+        full_layers = (text.get("layer_types") or []).count("full_attention")
+        rope = (text.get("rope_parameters") or {}).get("full_attention") or {}
+        head_dim = text.get("global_head_dim", 2 * text["head_dim"])
+        key_dim = int(head_dim * rope.get("partial_rotary_factor", 1))  # The rest of a key is its value.
+        sliding_heads = text.get("num_key_value_heads", text["num_attention_heads"])
+        return cls(
+            full_numbers=full_layers * (text.get("num_global_key_value_heads") or 1) * (key_dim + head_dim),
+            sliding_numbers=(text["num_hidden_layers"] - full_layers) * sliding_heads * 2 * text["head_dim"],
+            window=text.get("sliding_window") or 0,
+            canvas_length=config["canvas_length"],
+            context_length=text["max_position_embeddings"],
+        )
+
+    def bytes_for(self, tokens: int, item_bytes: int) -> int:
+        sliding = self.sliding_numbers * (self.window + self.canvas_length + _ROUNDING_TOKENS)
+        return item_bytes * (sliding + self.full_numbers * (tokens + self.canvas_length))
+
+    def tokens_in(self, size: int, item_bytes: int) -> int:
+        tokens = (size - self.bytes_for(0, item_bytes)) // max(item_bytes * self.full_numbers, 1)
+        return min(max(tokens, 0), self.context_length)
 
 
 @dataclass(frozen=True)
@@ -19,10 +50,20 @@ class Footprint:
     expert_parameters: int
     other_parameters: int
     dense_parameters: int  # those of the others that are in the layers' attention and dense MLP
+    cache: CacheShape
     dtype: str = "bfloat16"
     expert_format: str = "plain"
     stored_bytes: int | None = None  # of a quantised checkpoint, which may have quantised more than its experts
     dense_quantization: str | None = None
+
+    @classmethod
+    def of(cls, config: dict[str, Any]) -> "Footprint":
+        """In bfloat16."""
+        return cls(*_count_parameters(config), CacheShape.of(config))
+
+    @property
+    def download_bytes(self) -> int:
+        return self.stored_bytes or self.parameters * self.item_bytes("auto")
 
     @property
     def parameters(self) -> int:
@@ -31,62 +72,30 @@ class Footprint:
     def with_dense(self, quantization: str | None) -> "Footprint":
         return replace(self, dense_quantization=quantization)
 
+    def item_bytes(self, dtype: str) -> int:
+        return _ITEM_BYTES.get(self.dtype if dtype == "auto" else dtype, 2)
+
+    def reserved_bytes(self, quantization: str | None, dtype: str) -> int:
+        """Of a GPU, once the weights are loaded."""
+        return int(self.weight_bytes(quantization, dtype) * (1 + _ALLOCATOR_SLACK))
+
     def weight_bytes(self, quantization: str | None = None, dtype: str = "auto") -> int:
-        plain = _ITEM_BYTES.get(self.dtype if dtype == "auto" else dtype, 2)
+        plain = self.item_bytes(dtype)
         stored = _BYTES.get(self.expert_format, plain)
         others = self.other_parameters * plain
         others -= int(self.dense_parameters * (plain - _BYTES.get(self.dense_quantization or "", plain)))
-        if self.stored_bytes is not None:
-            others = min(others, max(self.stored_bytes - int(self.expert_parameters * stored), 0))
-        return int(self.expert_parameters * min(stored, _BYTES.get(quantization or "", plain))) + others
+        experts = int(self.expert_parameters * min(stored, _BYTES.get(quantization or "", plain)))
+        if self.stored_bytes is None:
+            return experts + others
+        others = min(others, max(self.stored_bytes - int(self.expert_parameters * stored), 0))
+        return min(experts + others, self.stored_bytes)  # Some of its experts may be narrower than the rest.
 
 
 # google/diffusiongemma-26B-A4B-it, so that choosing a default needs no network
-PUBLISHED = Footprint(22_837_985_280, 2_984_077_312, 1_645_445_120)
+PUBLISHED = Footprint(22_837_985_280, 2_984_077_312, 1_645_445_120, CacheShape(6400, 102_400, 1024, 256, 262_144))
 
 
-@dataclass(frozen=True)
-class Room:
-    """The memory that one replica can have."""
-
-    total_bytes: int
-    cards: int = 0  # 0 for a CPU
-    spare_bytes: int = 0  # that must be left for the KV cache
-
-    @property
-    def for_weights(self) -> int:
-        return self.total_bytes - self.cards * (CUDA_BYTES + WORKING_BYTES) - self.spare_bytes
-
-    @property
-    def with_a_cache(self) -> "Room":
-        return replace(self, spare_bytes=_USEFUL_CACHE_BYTES)
-
-    def fitting(self, footprint: Footprint, dtype: str) -> list[str | None]:
-        """The quantizations with which the weights fit, lightest first."""
-        return [each for each in QUANTIZATIONS if footprint.weight_bytes(each, dtype) <= self.for_weights]
-
-    def shortage(self, footprint: Footprint, quantization: str | None, dtype: str) -> str | None:
-        """If the weights cannot fit, words that go on from the checkpoint's name and say what would."""
-        weights = footprint.weight_bytes(quantization, dtype)
-        if weights <= self.for_weights:
-            return None
-        working = f" and {(self.total_bytes - self.for_weights) / GIB:.1f} GiB to work in" if self.cards else ""
-        memory = f"a replica has {self.total_bytes / GIB:.1f} GiB of {'GPU ' if self.cards else ''}memory"
-        needs = f"it needs {weights / GIB:.1f} GiB for its weights{working}"
-        return f"does not fit: {needs}, and {memory}. {self._way_out(footprint, dtype)}"
-
-    def _way_out(self, footprint: Footprint, dtype: str) -> str:
-        for each in dict.fromkeys([dtype, "bfloat16"]):
-            if fitting := self.with_a_cache.fitting(footprint, each) or self.fitting(footprint, each):
-                changes = [f"quantization to {fitting[0]}"] * bool(fitting[0]) + [f"dtype to {each}"] * (each != dtype)
-                packed = ", or name an NVFP4 or int4 checkpoint" if fitting[0] == "nvfp4" else ""
-                return f"Set {' and '.join(changes)}{packed}"
-        smallest = footprint.weight_bytes("nvfp4", "bfloat16") / GIB
-        more = "raise gpus_per_replica or use a larger card" if self.cards else "use a machine with more memory"
-        return f"Even with quantization: nvfp4 the weights take {smallest:.1f} GiB, so {more}"
-
-
-def count_parameters(config: dict[str, Any]) -> tuple[int, int, int]:
+def _count_parameters(config: dict[str, Any]) -> tuple[int, int, int]:
     """As the first fields of a `Footprint`."""
     text, vision = config["text_config"], config.get("vision_config") or {}
     hidden, layers, heads = text["hidden_size"], text["num_hidden_layers"], text["num_attention_heads"]

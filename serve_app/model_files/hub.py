@@ -13,6 +13,7 @@ from huggingface_hub import (
     try_to_load_from_cache,
 )
 from huggingface_hub.errors import (
+    FileMetadataError,
     GatedRepoError,
     HfHubHTTPError,
     LocalEntryNotFoundError,
@@ -42,6 +43,10 @@ def is_offline() -> bool:
     return constants.HF_HUB_OFFLINE
 
 
+def cache_folder() -> Path:
+    return Path(constants.HF_HUB_CACHE).absolute()
+
+
 def cached(repo: str, name: str, revision: str | None) -> Path | None:
     path = try_to_load_from_cache(repo, name, revision=revision)
     return Path(path) if isinstance(path, str) else None
@@ -59,7 +64,7 @@ def download(repo: str, name: str, revision: str | None, patient: bool = True) -
     except RemoteEntryNotFoundError:
         return None
     except Exception as error:  # Each library on the way has errors of its own.
-        if known_missing:
+        if known_missing or _is_plain_404(_cause_of(error)):
             return None
         raise _explained(error, name, revision) from None
 
@@ -90,9 +95,25 @@ def answers(repo: str, name: str, revision: str | None) -> bool:
     return True
 
 
+def _cause_of(error: Exception) -> BaseException | None:
+    """The library reports a refusal or an outage as "not in the cache", and keeps the reason as the cause."""
+    return error.__cause__ if isinstance(error, LocalEntryNotFoundError) else error
+
+
+def _is_plain_404(cause: BaseException | None) -> bool:
+    """A mirror may leave out the header in which the hub says what is missing."""
+    if not isinstance(cause, HfHubHTTPError):
+        return False
+    return cause.response.status_code == 404 and not cause.response.headers.get("X-Error-Code")
+
+
 def _explained(error: Exception, name: str, revision: str | None) -> HubError:
-    # The library reports a refusal or an outage as "not in the cache", and keeps the reason as the cause.
-    cause = error.__cause__ if isinstance(error, LocalEntryNotFoundError) else error
+    cause = _cause_of(error)
+    if isinstance(cause, FileMetadataError):
+        return HubError(
+            f"cannot be fetched: the answer for {name} lacks a header that the hub sends (X-Repo-Commit, ETag or "
+            "Content-Length). Have the mirror or proxy pass those on, check HF_ENDPOINT, or name a folder"
+        )
     if isinstance(cause, GatedRepoError):
         return HubError(f"is gated. Accept its terms on its hub page, and {_TOKEN}")
     if isinstance(cause, RevisionNotFoundError):

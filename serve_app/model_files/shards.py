@@ -1,5 +1,6 @@
 """Which files hold a checkpoint's tensors. Shards that an older download left in its folder do not count."""
 
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -47,7 +48,23 @@ def locate_tensors(repository: Repository) -> dict[str, Path]:
         raise repository.error(
             f"has no tensor {tensor} in {index[tensor]}, where its index puts it. Download both again"
         )
+    _require_an_encoder(repository, located)
     return located
+
+
+def check_index(repository: Repository) -> None:
+    """What can be told without downloading a shard."""
+    _require_an_encoder(repository, _weight_map(repository))
+
+
+def _require_an_encoder(repository: Repository, names: Collection[str]) -> None:
+    """The encoder shares the decoder's matrices, but has scalars of its own and the vision tower."""
+    parts = {part for name in names for part in name.split(".")}
+    if "layers" in parts and "encoder" not in parts:
+        raise repository.error(
+            "holds only the decoder, as NeMo exports a full fine-tune. The encoder's layer scalars and the vision "
+            "tower are missing: load the base with transformers, copy these weights into its decoder, and save that"
+        )
 
 
 def tensor_names(repository: Repository, path: Path) -> list[str]:
@@ -72,6 +89,13 @@ def tensor_names(repository: Repository, path: Path) -> list[str]:
 def stored_bytes(repository: Repository) -> int:
     total = (_index(repository).get("metadata") or {}).get("total_size") if _weight_map(repository) else None
     return total if isinstance(total, int) else sum(map(repository.size_of, shard_names(repository)))
+
+
+def cached_bytes(repository: Repository) -> int:
+    """Of the shards that are here already. It does not ask the hub."""
+    if not (repository.at_hand(INDEX) or repository.at_hand(SINGLE_FILE)):
+        return 0
+    return sum(path.stat().st_size for path in map(repository.at_hand, shard_names(repository)) if path)
 
 
 def is_downloaded(repository: Repository) -> bool:

@@ -8,12 +8,12 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, Self, overload
 
-import torch
 from starlette.types import Message
 from tqdm.auto import tqdm
 
-from serve_app.configuration import configure, may_use_cpu, named_checkpoint
+from serve_app.configuration import configure, named_checkpoint
 from serve_app.errors import StartupError
+from serve_app.machine.device import choose_device
 from serve_app.offline.local_app import Answer, LocalApp
 from serve_app.offline.replies import Chunk, JsonObject, Reply, RequestFailed
 from serve_app.settings import SERVER_ONLY
@@ -30,11 +30,7 @@ class LLM:
             raise StartupError(f"{min(misplaced)} is a setting of the server, and means nothing to LLM")
         chosen = configure(settings | {"model": str(model)}, {}).settings
         checkpoint = named_checkpoint(chosen, str(model))
-        has_gpu = torch.cuda.is_available()
-        if chosen.device == "auto" and not has_gpu and not may_use_cpu(chosen, checkpoint):
-            raise StartupError(f'torch {torch.__version__} sees no GPU. To run on the CPU, slowly, pass device="cpu"')
-        device = chosen.device if chosen.device != "auto" else "cuda" if has_gpu else "cpu"
-        self._app: LocalApp | None = LocalApp(checkpoint, chosen, device)
+        self._app: LocalApp | None = LocalApp(checkpoint, chosen, choose_device(checkpoint, chosen))
         # On a thread, since the collector may run on one of those that closing waits for.
         self._when_dropped = weakref.finalize(self, threading.Thread(target=self._app.close).start)
         self._when_dropped.atexit = False

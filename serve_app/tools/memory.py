@@ -29,6 +29,7 @@ class MemoryCount:
                 shape, layout, options.quantization, options.dense_quantization, **changes
             )
         self._loaded, self._loader_peak = loading.memory.live, loading.memory.peak
+        self._reserved = loading.memory.allocator.reserved
         self.run = DryRun(model, options, target)
         self._graphs = self.run.tracer.memory.live + self.run.tracer.graph_pool_bytes
 
@@ -40,6 +41,7 @@ class MemoryCount:
         parts = {
             "text_weights": weights,
             "vision_tower": self._loaded - weights,
+            "between_weights": self._reserved - self._loaded,
             "graphs": self._graphs,
             "largest_pass": self._largest_pass(),
             "cache": pages * core.runner.cache.layout.page_bytes,

@@ -110,7 +110,7 @@ def quantized(layer: Layer, format: str, parts: Collection[str] = ("experts",)) 
         return replace(linear, matrix=quantized_experts(linear.matrix.values[None], format)[0])
 
     def experts(matrix: Matrix) -> Matrix:
-        return quantized_experts(matrix.values, format) if "experts" in parts else matrix
+        return quantized_experts(matrix.values, format) if "experts" in parts and matrix.format == "plain" else matrix
 
     return replace(
         layer,

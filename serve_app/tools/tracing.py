@@ -15,9 +15,9 @@ from torch.utils._pytree import tree_leaves
 
 from serve_app.engine.graphs import PassOutput, Step
 from serve_app.engine.model.transfer import Download
+from serve_app.tools.allocator import Block, CachingAllocator, rounded
 
 aten = torch.ops.aten
-_BLOCK_BYTES = 512  # torch rounds each allocation on a GPU up to this.
 _ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten._unsafe_view}
 
 
@@ -59,19 +59,20 @@ class Ledger:
 
     def __init__(self) -> None:
         self.live = self.peak = 0
-        self._storages: set[int] = set()
+        self.allocator = CachingAllocator()
+        self._blocks: dict[int, Block] = {}
 
     def note(self, tensor: Tensor) -> None:
         storage = tensor.untyped_storage()
-        if id(storage) not in self._storages:
-            size = -(-storage.nbytes() // _BLOCK_BYTES) * _BLOCK_BYTES
-            self._storages.add(id(storage))
+        if id(storage) not in self._blocks:
+            size = rounded(storage.nbytes())
+            self._blocks[id(storage)] = self.allocator.allocate(size)
             self.live += size
             self.peak = max(self.peak, self.live)
             weakref.finalize(storage, self._free, id(storage), size)
 
     def _free(self, storage: int, size: int) -> None:
-        self._storages.remove(storage)
+        self.allocator.free(self._blocks.pop(storage))
         self.live -= size
 
 

@@ -1,10 +1,12 @@
 """`easel serve`, installed from a wheel and run outside the checkout."""
 
 import os
+import shlex
 import shutil
 import signal
 import subprocess
 import sys
+import venv
 
 import pytest
 import torch
@@ -30,9 +32,22 @@ def installed(tmp_path_factory):
     # The manual's recipe for a closed network, but without Easel's dependencies, which are installed already.
     alone = {"PIP_NO_DEPS": "1", "PIP_NO_INDEX": "1", "PIP_NO_BUILD_ISOLATION": "0", "PIP_TARGET": str(folder / "site")}
     for command, *_ in recipes("operations.md", "With no internet"):
-        subprocess.run([sys.executable, "-m", *command.split()], cwd=source, env=os.environ | alone, check=True)
+        subprocess.run([sys.executable, "-m", *shlex.split(command)], cwd=source, env=os.environ | alone, check=True)
+    shutil.move(source / "wheelhouse", folder)
     shutil.rmtree(source)
     return folder / "site"
+
+
+def test_the_recipe_for_a_closed_network_carries_the_batch_extra_and_replaces_an_older_install(installed, tmp_path):
+    (build, *_), (install, *_) = recipes("operations.md", "With no internet")
+    assert ("[batch]" in build, "[batch]" in install) == (True, True)
+    venv.create(tmp_path)
+    pip = [sys.executable, "-m", "pip", "--python", tmp_path / "bin/python", *shlex.split(install)[1:], "--no-deps"]
+    subprocess.run(pip, cwd=installed.parent, check=True)
+    (module,) = tmp_path.glob("lib/*/site-packages/serve_app/errors.py")
+    module.write_text("# as an older release with the same version number had it")
+    subprocess.run(pip, cwd=installed.parent, check=True)
+    assert "class StartupError" in module.read_text()
 
 
 def easel(installed, environment, *arguments):
@@ -106,10 +121,12 @@ def test_on_a_running_cluster_it_carries_the_shells_settings_and_leaves_the_clus
 ):
     with clusters.cluster() as cluster:
         port = cluster.url.rpartition(":")[2]
-        shell = cluster.environment | {"SERVED_MODEL_NAME": "carried", "EASEL_PORT": port}
+        shell = cluster.environment | {"SERVED_MODEL_NAME": "carried", "EASEL_PORT": port, "HF_HOME": str(tmp_path)}
         with easel(installed, shell, "--api-key=unused", "--api-key", "sesame", "--set=drain_timeout_s=1") as child:
             eventually(lambda: "Easel is serving" in child.log or child.process.poll() is not None, 180)
             assert cluster.chat("Hello").model == "carried"
+            (job,) = cluster.dashboard.get("/api/jobs/").json()
+            assert job["runtime_env"]["env_vars"]["HF_HOME"] == str(tmp_path)
             with easel(installed, shell) as second:
                 assert (second.process.wait(60), "already serves Easel" in second.log) == (1, True)
             assert cluster.http.get("/v1/models").status_code == 401

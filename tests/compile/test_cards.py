@@ -1,15 +1,22 @@
 """Machine code for every supported card, from the launches of a dry run at the published widths: make test-kernels"""
 
+import ctypes
 import re
 from dataclasses import replace
 from functools import cache
+from importlib.metadata import requires
+from types import SimpleNamespace
 
 import pytest
 import torch
 import triton
+from packaging.requirements import Requirement
 
+from serve_app.engine.kernels import launcher, self_check
 from serve_app.engine.kernels.lora import LowRank
 from serve_app.engine.kernels.lora_triton import TritonLora
+from serve_app.engine.kernels.self_check import SelfCheck
+from serve_app.engine.model.workload import workload_of
 from serve_app.engine.options import EngineOptions
 from serve_app.tools.contestants import Easel, random_job
 from serve_app.tools.dry_run import DryRun
@@ -28,6 +35,7 @@ FP8_INSTRUCTIONS = {
     90: r"wgmma\.mma_async\S*e4m3\.e4m3",
     100: r"tcgen05\.mma\S*kind::f8f6f4",
     120: r"mma\.sync\S*e4m3\.e4m3",
+    121: r"mma\.sync\S*e4m3\.e4m3",
 }
 
 
@@ -72,6 +80,64 @@ def test_every_kernel_fits_its_card_and_wastes_nothing(card, layout):
         assert re.search(FP8_INSTRUCTIONS[target.capability] if native else HALF_INSTRUCTIONS, kernel.asm["ptx"])
         if kernel.name == "grouped_kernel" and layout == "nvfp4":  # The code for 0.5 is unpacked as a subnormal.
             assert not re.search(r"mul\S*\.ftz", kernel.asm["ptx"])
+
+
+def test_triton_is_the_one_that_this_torch_brings():
+    (required,) = (each for each in map(Requirement, requires("torch")) if each.name == "triton")
+    assert triton.__version__ in required.specifier
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_launcher_without_a_compiler_passes_each_kernel_the_parameters_that_it_declares(layout, monkeypatch):
+    passed = []
+    convert = launcher._as_c_value
+    monkeypatch.setattr(launcher, "_as_c_value", lambda *inputs: passed.append(convert(*inputs)) or passed[-1])
+    monkeypatch.setattr(launcher.cuda, "cuLaunchKernel", lambda *inputs: (launcher.cuda.CUresult.CUDA_SUCCESS,))
+    for card, target in CARDS.items():
+        for kernel in compile_launches(start_up_launches(card, layout), target):
+            passed.clear()
+            arguments = [torch.empty(1) if kind.startswith("*") else 1 for kind in kernel.src.signature.values()]
+            launcher.Launcher(kernel.src, kernel.metadata)(1, 1, 1, *[None] * 6, *arguments)
+            declared = re.findall(r"\.param \.[a-z](\d+) [^,\n]*_param_\d+", kernel.asm["ptx"])
+            assert [8 * ctypes.sizeof(each) for each in passed] + [64, 64] == list(map(int, declared))
+
+
+def self_check_launches(run, max_batch_size, monkeypatch):
+    """Without values nothing can be compared, so each backend also stands in for its reference."""
+    backends = run.core.runner.backends
+    for name in ("require_agreement", "_require_draws", "wrong_draws", "sparse_expectation", "fp8_experts"):
+        monkeypatch.setattr(self_check, name, lambda *inputs: None)
+    monkeypatch.setattr(self_check, "Experts", lambda: SimpleNamespace(route=lambda *_: (), apply=lambda *_: None))
+    idle = SimpleNamespace(rotate_and_cache=lambda *_: None, attend=lambda *_: torch.empty(0))
+    monkeypatch.setattr(self_check, "Attention", lambda: idle)
+    for name, operation in {"Sampler": "sampler", "CausalSampler": "causal_sampler"}.items():
+        monkeypatch.setattr(self_check, name, lambda operation=operation: getattr(backends, operation))
+    check = SelfCheck(workload_of(run.core.model.weights, 256, max_batch_size)).beside(backends)
+    with Tracer().tracing() as trace, torch.inference_mode():
+        for operation, name in backends.names.items():
+            if name.startswith("triton"):
+                getattr(check, operation)(getattr(backends, operation))
+    return trace.triton_launches
+
+
+@pytest.mark.parametrize(
+    ("card", "layout", "options"),
+    [
+        ("H100", "fp8", {}),
+        ("H100", "bf16", {"max_batch_size": 40}),
+        ("RTX 4090", "nvfp4", {}),
+        ("RTX 4090", "int4", {"sparse_conditioning": True}),
+        ("A100", "fp8", {}),
+    ],
+)
+def test_the_kernels_that_are_self_checked_are_exactly_those_that_serve(card, layout, options, monkeypatch):
+    run = dry_run(CARDS[card], layout, kernels="triton", **options)
+    served = [launch for trace in (run.warm_up, *run.tracer.graphs) for launch in trace.triton_launches]
+    checked = self_check_launches(run, options.get("max_batch_size", 8), monkeypatch)
+    checked, served = (
+        {(each.name, each.hash) for each in compile_launches(launches, CARDS[card])} for launches in (checked, served)
+    )
+    assert checked == served
 
 
 def at_a_full_canvas(card, name):

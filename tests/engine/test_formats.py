@@ -191,3 +191,34 @@ def test_nvfp4_takes_the_nearest_code():
     every_code = (Matrix(torch.full_like(matrix.values, 17 * code), *matrix.tensors[1:]) for code in range(16))
     nearest = torch.stack([(each.decoded(torch.float32) - values).abs() for each in every_code]).amin(0)
     torch.testing.assert_close((matrix.decoded(torch.float32) - values).abs(), nearest)
+
+
+@pytest.mark.parametrize("layout", FORMATS)
+@pytest.mark.parametrize("stack", ["model.decoder", "model.encoder.language_model"])
+def test_unquantised_copies_beside_the_quantised_matrices_are_left_unread(quantized_folders, tmp_path, layout, stack):
+    original, twin = quantized_folders(layout)
+    stored = tensors_of(original)
+    copies = {
+        name.replace("model.decoder", stack): torch.ones_like(each, dtype=torch.bfloat16)
+        for name, each in tensors_of(twin).items()
+        if ".experts." in name or name.replace(".weight", ".weight_scale") in stored.keys() - {name}
+    }
+    folder = shutil.copytree(original, tmp_path / "both")
+    layouts.save_shards(copies | stored, folder)
+    assert logits_of(loaded(folder)).equal(logits_of(loaded(original)))
+
+
+@pytest.mark.parametrize(
+    ("layout", "label"),
+    [
+        ("fp8", {"quant_method": "fp8"}),
+        ("fp8", {"quant_method": "modelopt", "quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"}),
+        ("nvfp4", {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION"}),
+        ("int4", {"quant_method": "compressed-tensors", "config_groups": {"W4A16": ["Linear"]}}),
+    ],
+)
+def test_another_label_for_the_same_tensors_gives_the_same_model(quantized_folders, tmp_path, layout, label):
+    original, _ = quantized_folders(layout)
+    folder = shutil.copytree(original, tmp_path / "relabelled")
+    edit_json(folder / "config.json", quantization_config=label)
+    assert logits_of(loaded(folder)).equal(logits_of(loaded(original)))

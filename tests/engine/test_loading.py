@@ -17,9 +17,11 @@ from serve_app.engine.loading.placement import device_map, spread
 from serve_app.engine.model.kv_cache import PageLayout
 from serve_app.engine.model.weights import tensors_in
 from serve_app.engine.options import EngineOptions
+from serve_app.engine.scheduling.kv_manager import KVManager
+from serve_app.engine.scheduling.page_table import CacheGroup
 from serve_app.errors import StartupError
 from serve_app.gemma.vocabulary import Vocabulary
-from serve_app.model_files.footprint import PUBLISHED
+from serve_app.model_files.footprint import GIB, PUBLISHED
 from serve_app.tools.layouts import stored_tensors
 from serve_app.tools.shapes import model_without_storage
 from tests.support import layouts
@@ -61,6 +63,14 @@ def test_the_published_config_and_tokenizer_load(published_folder):
     assert checkpoint.footprint() == PUBLISHED
     layout = PageLayout.of(published)
     assert (list(layout.page_sizes.values()), layout.page_bytes) == ([16, 256], 3200 * 1024)
+
+
+@pytest.mark.parametrize("gib", [0.3, 0.7, 2, 9])
+def test_the_context_that_is_foretold_is_one_that_the_cache_holds(gib):
+    layout = PageLayout.of(model_without_storage("full", "bf16").weights)
+    groups = [CacheGroup(size, shape.window) for shape, size in layout.page_sizes.items()]
+    held = KVManager(groups, int(gib * GIB) // layout.page_bytes, 0).capacity(256, 280)
+    assert 0 <= min(held, 262_144) - PUBLISHED.cache.tokens_in(int(gib * GIB), 2) < 1000
 
 
 def test_config_dir_overrides_the_checkpoint_and_may_be_saved_on_windows(tiny_folder, tmp_path):
@@ -160,6 +170,7 @@ def test_weights_that_cannot_fit_are_refused_before_they_are_read(folder, monkey
 @pytest.mark.parametrize("native", [False, True])
 def test_bfloat16_stays_close_with_or_without_native_products(tiny, tiny_folder, monkeypatch, native):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"amx_bf16": native}, raising=False)
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
     narrow = load(Checkpoint(str(tiny_folder)), EngineOptions(dtype="bfloat16"))
     assert narrow.weights.layers[0].moe.down.values.dtype == torch.bfloat16
     assert narrow.weights.dtype == (torch.bfloat16 if native else torch.float32)

@@ -33,12 +33,14 @@ BOTH = r".*(decoder|language_model)\.layers\.\d+\.(self_attn|mlp)\.\w+_proj"
 Q_PROJ = "base_model.model.model.decoder.layers.0.self_attn.q_proj"
 
 
-def trained(base, folder, **config):
+def trained(base, folder, train=lambda name, weight: None, **config):
     """Saves an adapter with peft, and returns peft's own logits."""
     peft = pytest.importorskip("peft")
     torch.manual_seed(1)
     config = peft.LoraConfig(**{"r": 4, "lora_alpha": 2, "target_modules": BOTH, "init_lora_weights": False} | config)
     model = peft.get_peft_model(load_reference(Checkpoint(str(base)), EngineOptions()), config).eval()
+    for name, weight in model.named_parameters():
+        train(name, weight.data)
     model.save_pretrained(folder)
     return reference_logits(model, prompt_of(30), prompt_of(CANVAS, 1))
 
@@ -71,6 +73,54 @@ def test_logits_agree_with_peft_and_the_base_is_untouched(tiny, tiny_folder, tmp
     model = load_with(tiny_folder, tuned=tmp_path)
     torch.testing.assert_close(logits_of(model, adapter="tuned"), expected, atol=1e-3, rtol=1e-3)
     assert logits_of(model).equal(base)
+
+
+def on_text(name, weight):
+    if "lora_" in name and "vision" not in name:
+        weight += torch.randn_like(weight) / 10
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"target_modules": "all-linear", "init_lora_weights": True},
+        *({"init_lora_weights": each} for each in ("mica", "nora")),
+    ],
+    ids=["all-linear", "mica", "nora"],
+)
+def test_other_published_recipes_agree_with_peft(tiny, tiny_folder, tmp_path, config):
+    expected = trained(tiny_folder, tmp_path, on_text, **config)
+    assert not torch.allclose(expected, logits_of(tiny), atol=0.02)
+    torch.testing.assert_close(
+        logits_of(load_with(tiny_folder, a=tmp_path), adapter="a"), expected, atol=1e-3, rtol=1e-3
+    )
+
+
+def test_all_linear_is_still_refused_once_the_vision_tower_has_learnt(tiny_folder, tmp_path):
+    trained(tiny_folder, tmp_path, target_modules="all-linear")
+    with pytest.raises(StartupError, match="trains the vision tower"):
+        load_with(tiny_folder, a=tmp_path)
+
+
+def zero_in(part):
+    return {name: each * (part not in name or "lora_A" in name) for name, each in factors().items()}
+
+
+@pytest.mark.parametrize(
+    ("tensors", "warning"),
+    [
+        (factors, None),
+        (lambda: factors(NEMO), None),
+        (lambda: factors(TRL[1:]), "only the decoder, so causal decoding"),
+        (lambda: zero_in("encoder"), "only the decoder, so causal decoding"),
+        (lambda: factors(TRL[:1]), "only the encoder, so diffusion"),
+        (lambda: zero_in("layers"), "changes nothing"),
+    ],
+)
+def test_start_up_says_when_an_adapter_leaves_a_decoding_untouched(tiny_folder, tmp_path, caplog, tensors, warning):
+    load_with(tiny_folder, sql=adapters.write(tmp_path, tensors()))
+    warnings = [message for message in caplog.messages if message.startswith("The adapter sql ")]
+    assert [warning in each for each in warnings] == [True] * bool(warning)
 
 
 @pytest.mark.parametrize("layout", ["fp8", "nvfp4", "int4"])

@@ -1,17 +1,26 @@
 """Warm-up, graphs and their self-check, with torch's backends standing in for Triton's."""
 
+import threading
+import time
 from dataclasses import replace
+from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 
 from serve_app.blocks import Constraint
+from serve_app.checkpoint import Checkpoint
+from serve_app.engine import engine
+from serve_app.engine.engine import Engine
 from serve_app.engine.graphs import graph_sizes
 from serve_app.engine.kernels.backends import Backends
-from serve_app.engine.loading import placement
+from serve_app.engine.loading import assembly, placement
+from serve_app.engine.model.kv_cache import PageLayout
 from serve_app.engine.options import EngineOptions
 from serve_app.engine.startup import build_core, describe_engine, record_graphs, warm_up
 from serve_app.errors import StartupError
+from serve_app.model_files.footprint import GIB
 from tests.support.driving import assert_same_replies, core_of, job_of, run_together
 
 
@@ -82,3 +91,48 @@ def test_backends_that_wait_for_the_device_are_never_recorded(tiny, caplog):
     record_graphs(runner, None, "torch")
     assert runner.graphs is None
     assert "which need Triton for attention and experts and sampler" in caplog.text
+
+
+def started(folder, limit_s):
+    return Engine.of(Checkpoint(str(folder)), EngineOptions(startup_timeout_s=limit_s), 300, lambda load: None)
+
+
+def test_a_stage_that_hangs_is_named_and_its_thread_ends_with_it(tiny_folder, monkeypatch):
+    release, threads, fuse = threading.Event(), [], assembly.expert_matrix
+
+    def hanging(source, *rest):
+        if ".layers.1." in source.prefix:
+            threads.append(threading.current_thread())
+            release.wait()
+        return fuse(source, *rest)
+
+    monkeypatch.setattr(assembly, "expert_matrix", hanging)
+    with pytest.raises(StartupError, match=r"^loading layer 1 did not end within 2 s.*startup_timeout_s"):
+        started(tiny_folder, 2)
+    release.set()
+    threads[0].join()
+
+
+def test_a_download_has_no_time_limit(tiny_folder, monkeypatch):
+    locate = Checkpoint.tensor_files
+    monkeypatch.setattr(Checkpoint, "tensor_files", lambda checkpoint: time.sleep(3.5) or locate(checkpoint))
+    started(tiny_folder, 3).close()
+
+
+def test_an_error_of_the_gpus_names_its_stage(tiny_folder, monkeypatch):
+    def failing(core):
+        raise torch.AcceleratorError("CUDA error: uncorrectable ECC error encountered")
+
+    monkeypatch.setattr(engine, "measure_costs", failing)
+    with pytest.raises(StartupError, match=r"failed during timing the first passes \(.*ECC"):
+        started(tiny_folder, 60)
+
+
+@pytest.mark.parametrize(("is_integrated", "gib"), [(False, 0.95 * (3 - 2)), (True, 0.95 * (62 - 24 - 2))])
+def test_a_card_that_shares_the_hosts_memory_leaves_it_a_fifth(monkeypatch, is_integrated, gib):
+    """A DGX Spark with its weights loaded, and their files in the page cache."""
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=120 * GIB, available=62 * GIB))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda card: (3 * GIB, 120 * GIB))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda card: SimpleNamespace(is_integrated=is_integrated))
+    pages = placement.cache_pages(PageLayout({}, {torch.device("cuda", 0): 2**20}), None, 2 * GIB)
+    assert pages / 1024 == pytest.approx(gib, abs=0.01)

@@ -1,6 +1,10 @@
 """Every CUDA path. Needs only torch, transformers, accelerate and pytest: python -m pytest tests/gpu tests/kernels"""
 
+import json
 import logging
+import os
+import subprocess
+import sys
 import warnings
 from dataclasses import replace
 
@@ -11,7 +15,7 @@ from serve_app.blocks import DecodedImage, PlacedImage
 from serve_app.checkpoint import Checkpoint
 from serve_app.engine.decoding.config import DenoisingConfig
 from serve_app.engine.engine import Engine
-from serve_app.engine.kernels.choice import candidates
+from serve_app.engine.kernels.choice import candidates, choose_backends
 from serve_app.engine.kernels.self_check import SelfCheck, require_agreement
 from serve_app.engine.kernels.target import Target
 from serve_app.engine.kernels.tiles import TileTable
@@ -124,11 +128,12 @@ def test_a_step_waits_for_nothing_but_its_own_results(on_gpu, decoding):
 def test_every_candidate_passes_its_self_check_at_the_published_widths(published):
     workload = workload_of(published.weights, shapes.CANVAS)
     table = TileTable(Target.of(workload.devices))
+    check = SelfCheck(workload).beside(choose_backends(workload, ON_GPU))
     for operation, found in candidates(
         workload, replace(ON_GPU, compile=False, sparse_conditioning=True), table
     ).items():
         for candidate in found:
-            getattr(SelfCheck(workload), operation)(candidate.build(), **candidate.check_options)
+            getattr(check, operation)(candidate.build(), **candidate.check_options)
 
 
 def test_a_full_batch_at_the_published_widths_falls_back_nowhere_and_agrees_with_torch(published, caplog):
@@ -190,3 +195,12 @@ def test_the_engines_thread_with_a_cache_of_the_default_size_and_verify(tiny_fol
     assert described["cache"]["bytes"] > free / 2
     del engine
     assert verify.main([str(tiny_folder)]) == 0
+
+
+@pytest.mark.parametrize("compiler", [{}, {"CC": "absent"}], ids=["Triton's launcher", "cuda-bindings"])
+def test_the_doctors_trial_passes_with_and_without_a_c_compiler(compiler):
+    options = json.dumps({"device": "cuda", "quantization": "fp8"})
+    command = [sys.executable, "-m", "serve_app.tools.trial", "bf16", options]
+    printed = subprocess.run(command, env=os.environ | compiler, capture_output=True, text=True, check=True).stdout
+    checks = [line for line in map(json.loads, printed.splitlines()) if "stage" not in line]
+    assert [check.get("ok") for check in checks] == [True] * 3, checks

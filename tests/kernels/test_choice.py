@@ -118,7 +118,7 @@ def test_sparse_conditioning_is_chosen_only_if_it_is_set(workload, caplog):
 )
 def test_the_first_choice_for_each_layout(quantized_folders, layout, capability, kernels, experts, linear):
     weights = load(Checkpoint(str(quantized_folders(layout)[0])), EngineOptions()).weights
-    workload = replace(workload_of(weights, CANVAS), dtype=torch.bfloat16)
+    workload = replace(workload_of(weights, CANVAS), dtype=torch.bfloat16, embedding=weights.embedding.to("meta"))
     found = candidates(workload, EngineOptions(kernels=kernels, compile=False), TileTable(Target.card(capability, 100)))
     assert [found[each][0].build().name if found[each] else None for each in ("experts", "linear")] == [experts, linear]
 
@@ -160,7 +160,7 @@ def test_auto_falls_back_to_the_next_and_says_why_and_what_it_costs(workload, wi
 
 
 def test_triton_stops_start_up_instead(workload, without_a_compiler):
-    with pytest.raises(StartupError, match=r"self-check for attention \(RuntimeError: Failed to find C compiler"):
+    with pytest.raises(StartupError, match=r"self-check for experts \(RuntimeError: Failed to find C compiler"):
         choose_backends(workload, EngineOptions(kernels="triton"))
 
 

@@ -10,8 +10,7 @@ from serve_app.engine.kernels.experts_triton import TritonExperts
 from serve_app.engine.kernels.linear import DenseProducts
 from serve_app.engine.kernels.linear_triton import ScaledMmProducts, TritonProducts
 from serve_app.engine.kernels.matrix import FP8, QUANTIZERS, Matrix, quantize_fp8, quantize_int4
-from serve_app.engine.kernels.rows import widened
-from serve_app.engine.kernels.rows_triton import in_fp8
+from serve_app.engine.kernels.rows import in_fp8, widened
 from serve_app.engine.kernels.self_check import require_agreement, worst_row_error
 from serve_app.engine.kernels.target import Target
 from tests.support.interpreter import DEVICE, needs_fp8

@@ -9,7 +9,7 @@ import torch
 import triton
 
 from serve_app.checkpoint import Checkpoint
-from serve_app.engine.kernels import tiles
+from serve_app.engine.kernels import faults, tiles
 from serve_app.engine.kernels.attention_triton import TritonAttention
 from serve_app.engine.kernels.backends import Backends
 from serve_app.engine.kernels.experts_triton import TritonExperts
@@ -17,7 +17,7 @@ from serve_app.engine.kernels.linear_triton import ScaledMmProducts
 from serve_app.engine.kernels.self_check import Disagreement, SelfCheck
 from serve_app.engine.kernels.target import Target
 from serve_app.engine.kernels.tiles import Entry, Tiles, TileTable
-from serve_app.engine.kernels.triton_cache import prepare_triton_cache
+from serve_app.engine.kernels.triton_setup import prepare_triton_cache
 from serve_app.engine.loading.loader import load
 from serve_app.engine.model.workload import workload_of
 from serve_app.engine.options import EngineOptions
@@ -25,6 +25,7 @@ from serve_app.engine.startup import describe_engine
 from serve_app.engine.tuning import start, trials
 from serve_app.engine.tuning.search import TIME_LIMIT_S, Search
 from serve_app.engine.tuning.tuner import tune
+from serve_app.errors import StartupError
 from serve_app.tools.tracing import Tracer
 from tests.support.cards import CARDS
 from tests.support.checkpoints import CANVAS
@@ -60,7 +61,7 @@ class Replica:
             experts=TritonExperts(H100, {"fp8"}, True, self.table),
             linear=ScaledMmProducts(H100, {"fp8"}, self.table),
         )
-        search = Search(self.table, workload.dtype, self._timer, clock=lambda: self.now)
+        search = Search(self.table, workload, self._timer, clock=lambda: self.now)
         self.start = lambda: tune(workload, self.backends, self.table, search, folder)
 
     def _timer(self, work):
@@ -118,7 +119,7 @@ def test_a_candidate_that_fails_its_self_check_or_to_compile_is_passed_over(work
         workload, tmp_path, {(EXPERTS, SECOND): RuntimeError(), (EXPERTS, THIRD): 0.5, (EXPERTS, fourth): 0.9}
     )
 
-    def check(self, backend, rounds_to_fp8):
+    def check(self, backend):
         assert self._row_counts == [256]
         if replica.table.tuned[EXPERTS] == THIRD:
             raise Disagreement
@@ -236,3 +237,21 @@ def test_every_entry_has_a_default_and_other_candidates(card):
     for entry in (Entry(operation, rows) for operation in operations for rows in tiles.SIZES):
         candidates = TileTable(CARDS[card]).candidates(entry, torch.bfloat16)
         assert len(set(map(Tiles.parse, candidates))) == len(candidates) > 1
+
+
+def test_a_timer_that_does_not_work_is_not_taken_for_a_result(workload, tmp_path, caplog):
+    replica = started(workload, tmp_path, {None: RuntimeError("no graph")})
+    assert replica.report["source"] == "defaults"
+    assert not any(each["timed"] for each in replica.report["tiles"])
+    assert "cannot be timed (RuntimeError: no graph)" in caplog.text
+    assert started(workload, tmp_path).report["source"] == "timed"
+
+
+def test_a_candidate_that_faults_stops_start_up_and_the_next_one_does_not_try_it(workload, tmp_path, monkeypatch):
+    def wait_for(device):
+        raise RuntimeError("CUDA error: misaligned address")
+
+    monkeypatch.setattr(faults, "wait_for", wait_for)
+    with pytest.raises(StartupError, match=f"^fp8_experts/256 with the tiles {SECOND} faulted.*Start again"):
+        started(workload, tmp_path, {(EXPERTS, SECOND): RuntimeError()})
+    assert started(workload, tmp_path).timed == []

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import suppress
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from serve_app.checkpoint import Checkpoint
 from serve_app.errors import StartupError
 from serve_app.gemma.template import stop_token_warning
 from serve_app.model_files.adapter import Adapter
+from serve_app.model_files.quantization import UnsupportedQuantization, expert_format
 from tests.support import adapters
 from tests.support.checkpoints import edit_json
 from tests.support.layouts import FP8_CHANNELS, INT4_GROUPS, compressed, save_shards
@@ -148,7 +150,77 @@ def test_a_fine_tunes_folder_may_be_the_config_dir(tiny_folder, tmp_path):
     assert set(checkpoint.tensor_files().values()) == {tiny_folder / "model.safetensors"}
 
 
-@pytest.mark.parametrize("described", [{"quant_algo": "W4A16_NVFP4"}, {"quantization": {"quant_algo": "NVFP4"}}])
-def test_modelopts_other_spellings_of_nvfp4_are_known(folder, described):
-    edit_json(folder / "config.json", quantization_config={"quant_method": "modelopt"} | described)
-    assert Checkpoint(str(folder)).expert_format() == "nvfp4"
+def modelopt(algorithm, **more):
+    return {"quant_method": "modelopt", "quant_algo": algorithm, **more}
+
+
+def presets(**groups):
+    return {"quant_method": "compressed-tensors", "config_groups": groups}
+
+
+def mixed(**algorithms):
+    layers = {f"model.decoder.layers.0.{part}": {"quant_algo": each} for part, each in algorithms.items()}
+    return modelopt("MIXED_PRECISION", quantized_layers=layers)
+
+
+@pytest.mark.parametrize(
+    ("described", "format"),
+    [
+        (modelopt("W4A16_NVFP4"), "nvfp4"),
+        ({"quant_method": "modelopt", "quantization": {"quant_algo": "nvfp4"}}, "nvfp4"),
+        (modelopt("FP8_PER_CHANNEL_PER_TOKEN"), "fp8"),
+        (modelopt(None, kv_cache_quant_algo="FP8"), "plain"),
+        (mixed(experts="NVFP4", self_attn="FP8"), "nvfp4"),
+        (mixed(experts="FP8", self_attn="NVFP4"), "fp8"),
+        (mixed(self_attn="FP8"), "plain"),
+        ({"quant_method": "modelopt", "config_groups": {"0": {"weights": {"num_bits": 8, "type": "float"}}}}, "fp8"),
+        ({"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": None}, "fp8"),
+        (presets(FP8_DYNAMIC=["Linear"]), "fp8"),
+        (presets(NVFP4A16=["re:.*experts.*"], fp8=["re:.*attn.*"]), "nvfp4"),
+        (presets(W4A16=["Linear"], UNQUANTIZED=["lm_head"]), "int4"),
+    ],
+)
+def test_each_exporters_label_is_known_in_the_config_and_beside_it(folder, described, format):
+    (folder / "hf_quant_config.json").write_text(json.dumps({"producer": {}, "quantization": described}))
+    if "quantization" not in described:
+        assert Checkpoint(str(folder)).expert_format() == format
+    edit_json(folder / "config.json", quantization_config=described)
+    (folder / "hf_quant_config.json").unlink()
+    assert Checkpoint(str(folder)).expert_format() == format
+
+
+@pytest.mark.parametrize(
+    ("described", "message"),
+    [
+        (presets(FP8_BLOCK=["Linear"]), "quantization to FP8_BLOCK"),
+        (presets(W4A16_ASYM=["Linear"]), "quantization to W4A16_ASYM"),
+        (presets(group_0="Linear"), "of a form that Easel does not know"),
+        (mixed(experts="NVFP4", self_attn="FP8_PB_WO"), "modelopt's FP8_PB_WO"),
+        ({"quant_method": "fp8", "weight_block_size": [128, 128]}, "a scale for each block"),
+    ],
+)
+def test_a_label_for_tensors_that_easel_cannot_read_is_refused_by_name(folder, described, message):
+    edit_json(folder / "config.json", quantization_config=described)
+    assert message in refusal(folder)
+
+
+def test_the_presets_mean_what_they_do_in_compressed_tensors():
+    schemes = pytest.importorskip("compressed_tensors.quantization.quant_scheme")
+
+    def read(group):
+        with suppress(UnsupportedQuantization):
+            return expert_format(presets(**group))
+        return None
+
+    for name in schemes.PRESET_SCHEMES:
+        spelt_out = json.loads(schemes.preset_name_to_scheme(name, ["Linear"]).model_dump_json())
+        assert read({name: ["Linear"]}) == read({"group_0": spelt_out}), name
+
+
+@pytest.mark.parametrize("stack", ["model.decoder.", "model."])
+def test_a_fine_tune_of_the_decoder_alone_is_named(folder, stack):
+    tensors = load_file(folder / "model.safetensors")
+    decoder = {name.replace("model.decoder.", stack): each for name, each in tensors.items() if ".decoder." in name}
+    save_file(decoder, folder / "decoder", {"format": "pt"})
+    (folder / "decoder").replace(folder / "model.safetensors")
+    assert "holds only the decoder, as NeMo exports" in refusal(folder)

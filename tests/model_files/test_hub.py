@@ -1,5 +1,6 @@
 """Hub ids, through the real client library."""
 
+import json
 import socket
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from serve_app.checkpoint import Checkpoint
 from serve_app.engine.loading import loader
 from serve_app.engine.options import EngineOptions
 from serve_app.errors import StartupError
-from serve_app.model_files.footprint import Room
+from serve_app.model_files.room import Room
 from tests.support import adapters
 from tests.support.checkpoints import edit_json
 from tests.support.driving import logits_of
@@ -131,7 +132,7 @@ def test_an_adapter_is_pinned_too_and_may_name_a_revision(hub, tiny_folder, tmp_
 
 def test_weights_that_cannot_fit_are_not_downloaded(hub, quantized_folders, monkeypatch):
     hub.publish("ann/small", quantized_folders("int4")[0])
-    monkeypatch.setattr(loader, "room_on", lambda devices: Room(1000))
+    monkeypatch.setattr(loader, "room_on", lambda devices, working_bytes: Room(1000))
     for model in (REPO, "ann/small"):
         with pytest.raises(StartupError, match="does not fit"):
             loader.load(start(model), EngineOptions())
@@ -155,3 +156,22 @@ def test_a_cache_that_hf_download_filled_serves_on_a_closed_network_unless_it_la
     Path(paths[GENERATION_CONFIG]).unlink()
     assert f"its {GENERATION_CONFIG} is not cached at revision {hub.first}, and the hub cannot be reached" in refusal()
     assert "the hub cannot be reached" in refusal("ann/other")
+
+
+def test_a_mirrors_plain_404_means_that_a_file_is_absent(hub, tiny):
+    hub.dropped_headers = {"X-Error-Code"}
+    assert logits_of(loader.load(start(), EngineOptions())).equal(logits_of(tiny))
+    assert "has no config.json on the hub. Check the name, and that any mirror has it" in refusal("ann/absent")
+
+
+@pytest.mark.parametrize("header", ["X-Repo-Commit", "ETag"])
+def test_a_mirror_that_drops_a_header_is_not_called_unreachable(hub, header):
+    hub.dropped_headers = {header}
+    assert "lacks a header that the hub sends (X-Repo-Commit, ETag" in refusal()
+
+
+def test_a_fine_tune_of_the_decoder_alone_is_named_before_its_weights_are_fetched(hub):
+    index = {"weight_map": {"model.layers.0.mlp.up_proj.weight": "model.safetensors"}}
+    hub.commits[REPO, hub.first]["model.safetensors.index.json"] = json.dumps(index).encode()
+    assert "holds only the decoder" in refusal()
+    assert "model.safetensors" not in hub.downloads

@@ -3,40 +3,47 @@ from contextlib import nullcontext
 
 import pytest
 
-from deployments.choice import default_model, gpus_for_replica, require_room
-from deployments.nodes import Node
+from deployments.choice import default_model, gpus_for_replica, require_a_node
+from deployments.connection import hub_variables
+from deployments.nodes import Node, as_given
 from deployments.router import is_clearly_busier
 from serve_app.checkpoint import DEMO_MODEL, PUBLISHED_MODEL, Checkpoint
 from serve_app.errors import StartupError
-from serve_app.model_files.footprint import PUBLISHED
+from serve_app.machine.gpus import Driver
+from serve_app.machine.requirements import Requirements
+from serve_app.model_files.footprint import GIB, PUBLISHED
 from serve_app.settings import Settings
 from serve_app.tools.shapes import config_of
 from tests.support.checkpoints import edit_json
+from tests.support.machines import machine
+from tests.support.nvidia import A100, DISPLAY, H100, L4, L40S, MIB, RTX_4090, RTX_5090, T4
+
+NO_DRIVER = Node("head", 0, machine(has_gpu_hardware=True))
 
 
-def node(*mebibytes, has_weights=True):
-    """With cards of the sizes that nvidia-smi gives."""
-    return Node(tuple(size * 2**20 for size in mebibytes), has_weights=has_weights)
-
-
-H100, L40S, A100, RTX_5090, RTX_4090, L4, T4 = 81_559, 46_068, 40_960, 32_607, 24_564, 23_034, 15_360
+def node(*gpus, given=None, lent=0, held_bytes=(), can_get_weights=True, **changes):
+    given = len(gpus) if given is None else given
+    return Node("10.0.0.1", given, as_given(machine(*gpus, **changes), given, lent, dict(held_bytes)), can_get_weights)
 
 
 @pytest.mark.parametrize(
     ("settings", "nodes", "quantization"),
     [
         ({}, [node(H100)], None),
+        ({}, [node(H100, DISPLAY)], None),
+        ({}, [node(H100.using(30_000))], "fp8"),
         ({}, [node(L40S, L40S)], "fp8"),
         ({}, [node(A100)], "fp8"),
-        ({}, [node(RTX_5090)], "fp8"),
-        ({}, [node(RTX_4090)], "nvfp4"),
+        ({}, [node(RTX_5090)], "nvfp4"),
+        ({"dense_quantization": "fp8"}, [node(RTX_5090)], "fp8"),
+        ({"dense_quantization": "fp8"}, [node(RTX_5090.using(1500))], "nvfp4"),
+        ({"max_context_length": 8000}, [node(RTX_5090)], "fp8"),
+        ({}, [node(RTX_4090.using(1000))], "nvfp4"),
         ({}, [node(L4)], "nvfp4"),
         ({}, [node(H100), node(RTX_4090), node(T4)], "nvfp4"),
         ({"gpus_per_replica": 2}, [node(L40S, L40S), node(L4)], None),
         ({"quantization": "nvfp4"}, [node(H100)], "nvfp4"),
         ({"dtype": "float32"}, [node(H100)], "fp8"),
-        ({}, [node(31_000)], "nvfp4"),
-        ({"dense_quantization": "fp8"}, [node(31_000)], "fp8"),
     ],
 )
 def test_with_no_model_named_it_is_googles_with_the_lightest_quantization_that_fits(settings, nodes, quantization):
@@ -45,40 +52,99 @@ def test_with_no_model_named_it_is_googles_with_the_lightest_quantization_that_f
 
 
 @pytest.mark.parametrize(
-    ("settings", "nodes", "obstacle"),
+    ("nodes", "quantization"),
     [
-        ({}, [], "no GPU"),
-        ({}, [node()], "no GPU"),
-        ({"revision": "v1"}, [node(H100, has_weights=False), node(T4)], "neither cached nor reachable"),
-        ({}, [node(T4)], "Even with quantization: nvfp4 the weights take 17.6 GiB, so raise gpus_per_replica"),
-        ({"quantization": "fp8"}, [node(RTX_4090)], "Set quantization to nvfp4"),
+        ([node(H100.using(79_000), lent=1, held_bytes={"uuid-0": 78_000 * MIB})], None),
+        ([node(H100.using(79_000), lent=1, held_bytes={"uuid-0": 49_000 * MIB})], "fp8"),
+        ([node(H100.using(79_000), lent=1)], None),  # Its replica is still starting, or is of an older release.
+        ([node(H100.using(79_000), H100.using(30_000), lent=1)], "fp8"),
     ],
 )
-def test_otherwise_it_is_the_demo_and_says_why(settings, nodes, obstacle):
-    chosen, model, reason = default_model(Settings(**settings), nodes)
-    assert (model, chosen.revision, obstacle in reason) == (DEMO_MODEL, None, True)
-    with pytest.raises(StartupError, match=f"adapters need a model.*{obstacle}"):
-        default_model(Settings(**settings, adapters={"sql": "./sql"}), nodes)
+def test_what_ray_will_take_back_from_a_replica_counts_as_free(nodes, quantization):
+    assert default_model(Settings(), nodes)[0].quantization == quantization
+
+
+@pytest.mark.parametrize("nodes", [[], [node()], [node(H100, given=0)]])
+def test_with_no_gpu_it_is_the_demo(nodes):
+    chosen, model, reason = default_model(Settings(revision="v1"), nodes)
+    assert (model, chosen.revision) == (DEMO_MODEL, None)
+    assert "there is no GPU" in reason
+    with pytest.raises(StartupError, match=r"adapters need a model.*no GPU"):
+        default_model(Settings(adapters={"sql": "./sql"}), nodes)
+
+
+@pytest.mark.parametrize(
+    ("settings", "nodes", "cause"),
+    [
+        ({}, [NO_DRIVER], "no driver for it"),
+        ({}, [node(given=1)], "there is no NVIDIA GPU"),
+        ({}, [node(H100, driver=Driver((12, 2), "535.183.01"))], "Install driver 580"),
+        ({}, [node(H100, can_get_weights=False), node(T4)], "neither cached nor reachable"),
+        ({}, [node(T4)], "is too old"),
+        ({}, [node(DISPLAY)], "Even with quantization: nvfp4 the weights take 17.6 GiB, so use a larger card"),
+        ({}, [node(DISPLAY, H100, given=1)], "3.1 GiB of free GPU memory"),
+        ({}, [node(H100.using(79_000))], "programs that hold"),
+        ({"quantization": "fp8"}, [node(RTX_5090)], "with 32,000 tokens.*Set quantization to nvfp4"),
+    ],
+)
+def test_a_gpu_that_cannot_be_used_stops_start_up_and_the_demo_is_only_named(settings, nodes, cause):
+    with pytest.raises(StartupError, match=f"{cause}.*run `easel serve easel-demo`"):
+        default_model(Settings(**settings), nodes)
 
 
 @pytest.mark.parametrize(
     ("settings", "nodes", "way_out"),
     [
-        ({}, [], None),
+        ({}, [node()], None),
+        ({}, [NO_DRIVER], None),
         ({}, [node(T4), node(H100)], None),
+        ({}, [node(H100, DISPLAY)], None),
         ({}, [node(A100)], "Set quantization to fp8"),
-        ({}, [node(RTX_4090)], "Set quantization to nvfp4, or name an NVFP4 or int4 checkpoint"),
+        ({}, [node(RTX_4090)], "Set quantization to nvfp4 .*, or name an NVFP4 or int4 checkpoint"),
         ({"quantization": "nvfp4"}, [node(L4)], None),
         ({"quantization": "nvfp4", "dtype": "float32"}, [node(L4)], "and dtype to bfloat16"),
-        ({"quantization": "nvfp4"}, [node(20_480)], "use a larger card"),
-        ({"quantization": "nvfp4", "dense_quantization": "fp8"}, [node(20_480)], None),
+        ({"quantization": "nvfp4"}, [node(DISPLAY)], "use a larger card"),
         ({"gpus_per_replica": 2}, [node(A100, A100)], None),
-        ({"device": "cpu"}, [Node((), 32 * 2**30)], "32.0 GiB of memory. Set quantization to fp8"),
+        ({"device": "cpu"}, [node(host_bytes=32 * GIB)], "32.0 GiB of memory. Set quantization to fp8"),
     ],
 )
 def test_a_named_model_that_cannot_fit_is_refused_from_its_config_alone(published_config, settings, nodes, way_out):
+    needs = Requirements.of(Checkpoint(str(published_config)), Settings(**settings))
     with pytest.raises(StartupError, match=f"does not fit: .*{way_out}") if way_out else nullcontext():
-        require_room(Settings(**settings), Checkpoint(str(published_config)), nodes)
+        require_a_node(needs, nodes, may_grow=True)
+
+
+def test_a_cluster_that_cannot_grow_does_not_wait_for_a_gpu():
+    with pytest.raises(StartupError, match="no driver for it"):
+        require_a_node(Requirements.of_named("gemma", PUBLISHED, Settings()), [NO_DRIVER], may_grow=False)
+
+
+def test_a_named_model_that_leaves_a_short_context_is_served_with_a_warning(caplog):
+    needs = Requirements.of_named("gemma", PUBLISHED, Settings(quantization="fp8"))
+    require_a_node(needs, [node(A100)], may_grow=True)
+    assert not caplog.text
+    require_a_node(needs, [node(RTX_5090)], may_grow=True)
+    assert "has room for only about" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("settings", "nodes", "most"),
+    [
+        ({}, [node(H100, H100)], None),
+        ({}, [node(H100, DISPLAY), node(T4)], 1),
+        ({"max_replicas": 3}, [node(H100, T4)], 3),
+    ],
+)
+def test_by_default_no_replica_is_meant_for_a_card_that_cannot_hold_it(settings, nodes, most):
+    named = Requirements.of_named("gemma", PUBLISHED, Settings(**settings))
+    assert require_a_node(named, nodes, may_grow=True).max_replicas == most
+    assert default_model(Settings(**settings), nodes)[0].max_replicas == most
+
+
+def test_the_hubs_folders_reach_a_running_cluster_as_absolute_paths(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shell = {"HF_HOME": "hf", "HF_HUB_CACHE": "/data/hub", "TRANSFORMERS_OFFLINE": "1", "HF_HUB_OFFLINE": "1"}
+    assert hub_variables(shell | {"EDITOR": "vi"}) == shell | {"HF_HOME": str(tmp_path / "hf")}
 
 
 def test_the_footprint_that_is_built_in_is_the_published_configs(published_folder):

@@ -9,7 +9,7 @@ from serve_app.tools.bench import _parser
 from tests.support.manual import DOCS, examples
 
 ELSEWHERE = {
-    "make serve": "tests/cluster/test_command.py runs its command, and .ci/run runs `make test`",
+    "make doctor": "tests/machine and tests/cluster run the first two commands, and .ci/run runs `make test`",
     "export ": "tests/agents",
     "# For a closed network:\nexport": "tests/agents",
     "from agents": "tests/agents",
@@ -22,6 +22,7 @@ ELSEWHERE = {
     "cat > in.jsonl": "tests/cluster/test_batch.py",
     "import ray": "tests/cluster/test_batch.py",
     "ray get-auth-token": "tests/support/cluster.py",
+    "easel doctor": "tests/machine/test_doctor.py",
     "easel config": "tests/cluster/test_operating.py",
     "easel scale": "tests/cluster/test_operating.py",
     "easel bench": "below, and tests/tools at a smaller size",

@@ -16,6 +16,7 @@ CARDS = {
     "H100": Target.card(90, 132),
     "B200": Target.card(100, 148),
     "RTX 5090": Target.card(120, 170),
+    "DGX Spark": Target.card(121, 48),
 }
 
 

@@ -135,9 +135,9 @@ class Cluster(Clients):
 
 
 @contextmanager
-def cluster():
+def cluster(variables=None):
     with isolated_environment() as environment, ExitStack() as stack:
-        yield Cluster(environment, stack)
+        yield Cluster(environment | (variables or {}), stack)
 
 
 @contextmanager

@@ -16,6 +16,7 @@ class Hub:
         self.commits, self.references = {}, {}  # by repository and name
         self.failures = {}  # a status and an error code, by file name or "*"
         self.downloads = []
+        self.dropped_headers = set()  # as by a mirror
 
     def publish(self, repo, folder, branch="main"):
         commit = hashlib.sha1(f"{repo}{len(self.commits)}".encode()).hexdigest()
@@ -25,7 +26,9 @@ class Hub:
 
     def answer(self, method, path):
         """A status, headers and a body."""
-        repo, revision, *name = (_FILE.fullmatch(path) or _LISTING.fullmatch(path)).groups()
+        if not (match := _FILE.fullmatch(path) or _LISTING.fullmatch(path)):
+            return 404, {}, b""
+        repo, revision, *name = match.groups()
         name, commit = next(iter(name), None), self.references.get((repo, revision))
         if failure := self.failures.get(name) or self.failures.get("*"):
             return failure[0], {"X-Error-Code": failure[1]}, b""
@@ -50,8 +53,9 @@ def serving_hub():
         def do_GET(self):
             status, headers, body = hub.answer(self.command, self.path)
             self.send_response_only(status)
-            for header in (headers | {"Content-Length": str(len(body))}).items():
-                self.send_header(*header)
+            for name, value in (headers | {"Content-Length": str(len(body))}).items():
+                if name not in hub.dropped_headers:
+                    self.send_header(name, value)
             self.end_headers()
             self.wfile.write(body if self.command == "GET" else b"")
 

@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from dataclasses import replace
 from functools import partial
 from unittest.mock import patch
 
@@ -14,17 +15,18 @@ from serve_app.engine.loading.assembly import Recipe
 from serve_app.engine.loading.loader import empty_model, shapes_of
 from serve_app.engine.options import EngineOptions
 from serve_app.model_files.adapter import Adapter
-from serve_app.model_files.footprint import CUDA_BYTES, GIB, PUBLISHED, QUANTIZATIONS, WORKING_BYTES, Room
+from serve_app.model_files.footprint import GIB, PUBLISHED, QUANTIZATIONS
+from serve_app.model_files.room import CACHE_SHARE, CUDA_BYTES, WORKING_BYTES
 from serve_app.tools import bench, shapes
 from serve_app.tools.contestants import Easel, random_job
 from serve_app.tools.dry_run import DryRun
 from serve_app.tools.shapes import config_of, model_without_storage
 from serve_app.tools.tracing import Tracer
-from tests.support import adapters
+from tests.support import adapters, nvidia
 
 pytest.importorskip("triton")
 LAUNCHES, LAUNCHES_WITH_ADAPTERS = 550, 680
-L4_BYTES = 23_034 * 2**20  # the least that any "24 GB" card reports
+L4_BYTES = nvidia.L4.cuda_mib * nvidia.MIB  # the least that any "24 GB" card has
 PUBLISHED_BYTES = {"fp8": 27.2e9, "nvfp4": 18.8e9, "int4": 17.2e9}
 TWO_LAYERS = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
 
@@ -61,8 +63,14 @@ def test_4_bits_fit_a_24_gb_card_and_start_up_allows_for_all_that_is_counted(cou
     assert weights <= gib["loader_peak"] < weights + 0.25
     assert 0.5 < gib["graphs"] + gib["largest_pass"] < WORKING_BYTES / GIB - 1  # The rest is for fragmentation.
     assert (gib["total"] * GIB + CUDA_BYTES < L4_BYTES) == (layout != "fp8")
-    cache_left = Room(L4_BYTES, cards=1).for_weights / GIB - weights
-    assert (0.95 * cache_left > gib["cache"]) == (layout != "fp8")
+    reserved = weights + gib["between_weights"]
+    assert (
+        reserved
+        < replace(PUBLISHED, expert_format=layout, stored_bytes=PUBLISHED_BYTES[layout]).reserved_bytes(None, "auto")
+        / GIB
+    )
+    cache_left = (L4_BYTES - CUDA_BYTES - WORKING_BYTES) / GIB - reserved
+    assert (CACHE_SHARE * cache_left > gib["cache"]) == (layout != "fp8")
 
 
 @pytest.mark.parametrize(("quantization", "dense"), [*((each, None) for each in QUANTIZATIONS), ("nvfp4", "fp8")])
@@ -72,6 +80,8 @@ def test_the_estimate_made_before_a_download_is_what_loading_takes(quantization,
         model = model_without_storage("full", "bf16", quantization, dense)
     assert model.vision
     assert loading.memory.live == pytest.approx(PUBLISHED.with_dense(dense).weight_bytes(quantization), rel=0.003)
+    reserved = PUBLISHED.with_dense(dense).reserved_bytes(quantization, "auto")
+    assert loading.memory.live < loading.memory.allocator.reserved < reserved
     assert loading.memory.peak < loading.memory.live + GIB / 2
 
 
@@ -91,7 +101,8 @@ def test_a_full_size_step_in_fp8_keeps_its_budget_with_adapters(tmp_path):
     loaded = Adapters([Adapter.of("a", str(folder))], shapes_of(empty_model(config, torch.bfloat16)))
     step = second_step("fp8", {}, adapters=loaded, cuda_graphs=False)
     names = Counter(launch.kernel.__name__ for launch in step.triton_launches)
-    assert (names["lora_kernel"], names["quantize_kernel"]) == (30 * 4, 0)
+    assert names["lora_kernel"] == 30 * 4
+    assert "aten.amax.default" not in step.torch_launches  # No rows are rounded apart.
     assert step.launches <= LAUNCHES_WITH_ADAPTERS
 
 

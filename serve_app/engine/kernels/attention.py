@@ -170,6 +170,7 @@ def _attend_to_all(queries: Tensor, keys: Tensor, values: Tensor, out: Tensor) -
 
 
 def _attend_masked(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, out: Tensor) -> None:
-    grouped = _by_key_head(queries, len(keys))
-    keys, values = (each[:, None].expand(-1, grouped.shape[1], -1, -1) for each in (keys, values))
-    _by_key_head(out, len(keys)).copy_(scaled_dot_product_attention(grouped, keys, values, mask, scale=1.0))
+    """One call for each head of a group. With keys expanded to all of them, torch 2.13 misreads the mask on CUDA."""
+    by_group = (_by_key_head(each, len(keys)).unbind(1) for each in (queries, out))
+    for own, attended in zip(*by_group, strict=True):
+        attended.copy_(scaled_dot_product_attention(own[None], keys[None], values[None], mask, scale=1.0)[0])

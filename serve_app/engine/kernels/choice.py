@@ -14,6 +14,7 @@ from serve_app.engine.kernels.backends import Backends
 from serve_app.engine.kernels.compiled import CompiledNorms, CompiledSampler
 from serve_app.engine.kernels.experts import GroupedMmExperts
 from serve_app.engine.kernels.experts_cpu import BatchedExperts
+from serve_app.engine.kernels.faults import naming_faults, stop_after_a_fault
 from serve_app.engine.kernels.products_cpu import SlicedProducts
 from serve_app.engine.kernels.sampler_cpu import TiledSampler
 from serve_app.engine.kernels.self_check import SelfCheck
@@ -22,10 +23,14 @@ from serve_app.engine.kernels.tiles import TileTable
 from serve_app.engine.kernels.workload import Workload
 from serve_app.engine.options import EngineOptions
 from serve_app.errors import StartupError, describe
+from serve_app.stages import begin_stage
 
 logger = logging.getLogger(__name__)
 
 _NO_GRAPHS = "and steps cannot be recorded as CUDA graphs"
+# The products come first, since they decide in which formats the others write their rows.
+_ORDER = ("experts", "linear", "attention", "lora", "norms", "sampler", "causal_sampler")
+_ADA = 89
 
 
 @dataclass(frozen=True)
@@ -48,16 +53,16 @@ def choose_backends(workload: Workload, options: EngineOptions, table: TileTable
     torch.backends.cuda.enable_cudnn_sdp(False)
     if kernels == "auto" and on_cpu:
         kernels = "torch"
-    check, references = SelfCheck(workload), Backends()
-    chosen = {
-        operation: _first_that_works(
-            operation, each, getattr(check, operation), getattr(references, operation), kernels
-        )
-        for operation, each in candidates(workload, replace(options, kernels=kernels), table).items()
-    }
+    found = candidates(workload, replace(options, kernels=kernels), table)
+    backends = Backends()
+    for operation in _ORDER:
+        begin_stage(f"the self-check of {operation}")
+        check = getattr(SelfCheck(workload).beside(backends), operation)
+        chosen = _first_that_works(operation, found[operation], check, workload.devices, kernels)
+        backends = replace(backends, **{operation: chosen})
     if options.sparse_conditioning and kernels == "torch":
         logger.warning("sparse_conditioning has no effect without Triton's kernels, so the conditioning is exact.")
-    return Backends(**chosen)
+    return backends
 
 
 def candidates(workload: Workload, options: EngineOptions, table: TileTable) -> dict[str, list[Candidate]]:
@@ -77,9 +82,7 @@ def _triton_candidates(workload: Workload, table: TileTable, sparse_conditioning
 
     def products(name: str, loss: str, formats: set[str]) -> list[Candidate]:
         half_speed = "the products run on 16-bit tensor cores, at half the rate"
-        native = [
-            ours(name, half_speed, target, formats, True, table, label="Triton's FP8 products", rounds_to_fp8=True)
-        ]
+        native = [ours(name, half_speed, target, formats, True, table, label="Triton's FP8 products")]
         return native * (target.native_fp8 and "fp8" in formats) + [ours(name, loss, target, formats, False, table)]
 
     expert_formats: set[str] = {matrix.format for pair in workload.experts for matrix in pair}
@@ -90,17 +93,16 @@ def _triton_candidates(workload: Workload, table: TileTable, sparse_conditioning
     linear = products(
         "linear_triton.TritonProducts", "the weights are widened in memory for every product", dense_formats
     )
-    if target.native_fp8 and dense_formats == {"fp8"} and workload.dtype == torch.bfloat16:
+    if _has_scaled_mm(target) and dense_formats == {"fp8"} and workload.dtype == torch.bfloat16:
         scaled_mm, loss = (
             partial(_build, "linear_triton.ScaledMmProducts", target, dense_formats, table),
             "the tiles are not tuned for this card",
         )
-        linear.insert(0, Candidate("torch's _scaled_mm", scaled_mm, loss, False, {"rounds_to_fp8": True}))
+        linear.insert(0, Candidate("torch's _scaled_mm", scaled_mm, loss))
     samplers = [ours("sampler_triton.TritonSampler", f"the logits are read about ten times, {_NO_GRAPHS}")]
     if sparse_conditioning:
         loss, label = "the conditioning is exact, and reads the whole embedding", "Triton's sparse conditioning"
         samplers.insert(0, ours("sampler_triton.SparseTritonSampler", loss, label=label, is_sparse=True))
-    writes_fp8 = target.native_fp8 and "fp8" in expert_formats | dense_formats
     return {
         "attention": [
             ours(
@@ -108,18 +110,22 @@ def _triton_candidates(workload: Workload, table: TileTable, sparse_conditioning
                 f"each request is attended to apart, over a copy of its cache, {_NO_GRAPHS}",
                 target,
                 table,
-                writes_fp8=writes_fp8,
             )
         ],
         "experts": experts,
         "linear": linear if dense_formats else [],
         "lora": [ours("lora_triton.TritonLora", "every row is multiplied by every adapter")] if workload.lora else [],
-        "norms": [ours("norms_triton.TritonNorms", "each norm takes several launches", writes_fp8=writes_fp8)],
+        "norms": [ours("norms_triton.TritonNorms", "each norm takes several launches")],
         "sampler": samplers,
         "causal_sampler": [
             ours("causal_sampler_triton.TritonCausalSampler", f"a draw takes dozens of launches, {_NO_GRAPHS}")
         ],
     }
+
+
+def _has_scaled_mm(target: Target) -> bool:
+    """Before torch 2.12 its product for sm_89 ignores the current stream, and can hang a graph's recording."""
+    return target.native_fp8 and (target.capability != _ADA or torch.__version__ >= "2.12")
 
 
 def _torch_candidates(workload: Workload, compile: bool | None) -> dict[str, list[Candidate]]:
@@ -153,14 +159,16 @@ def _build(name: str, *arguments: Any) -> Any:
 
 
 def _first_that_works(
-    operation: str, options: list[Candidate], check: Callable[..., None], reference: Any, kernels: str
+    operation: str, options: list[Candidate], check: Callable[..., None], devices: list[torch.device], kernels: str
 ) -> Any:
-    chosen, failures = reference, []
+    chosen, failures = getattr(Backends(), operation), []
     for candidate in options:
         try:
             backend = candidate.build()
-            check(backend, **candidate.check_options)
+            with naming_faults():
+                check(backend, **candidate.check_options)
         except Exception as error:
+            stop_after_a_fault(error, devices, f"{candidate.label} for {operation}")
             failures.append((candidate, describe(error)))
         else:
             chosen = backend

@@ -6,6 +6,8 @@ import torch
 import triton
 import triton.language as tl
 
+from serve_app.engine.kernels.faults import after_launch
+
 _TILE_ELEMENTS = 4096
 
 
@@ -21,6 +23,7 @@ dynamic_range = _interpreted_range if triton.knobs.runtime.interpret else tl.ran
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
     with torch.cuda.device_of(arguments[0]):  # Triton launches on the current device, wherever the tensors are.
         kernel[grid](*arguments, **constants, enable_fp_fusion=True)  # Triton 3.10 turns fused multiply-add off.
+    after_launch(kernel.__name__, arguments[0].device)
 
 
 def row_tiling(rows: int, width: int, *, elements: int = _TILE_ELEMENTS) -> tuple[int, dict[str, int]]:

@@ -20,6 +20,10 @@ class Experts:
     def input_format(self, matrix: Matrix) -> RowFormat:
         return "plain"
 
+    def parts(self, top_k: int) -> int:
+        """Of each row that `apply` gives."""
+        return 1
+
     def route(self, scores: Tensor, expert_scales: Tensor, top_k: int, positions: Tensor) -> tuple[Tensor, Tensor]:
         """From the router's scores [rows, experts] to `topk_ids` and `topk_weights`, each [rows, top_k].
 
@@ -44,6 +48,9 @@ class GroupedMmExperts(Experts):
     """For a GPU where Triton cannot run. Quantised weights are widened for each product."""
 
     name = "torch (grouped_mm)"
+
+    def parts(self, top_k: int) -> int:
+        return top_k
 
     def apply(self, rows: Rows, topk_ids: Tensor, topk_weights: Tensor, gate_up: Matrix, down: Matrix) -> Tensor:
         rows = unrounded(rows)

@@ -9,17 +9,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from serve_app.engine.kernels import products_triton, routing_triton
+from serve_app.engine.kernels import routing_triton
 from serve_app.engine.kernels.common_triton import find_tile, gelu, launch
 from serve_app.engine.kernels.experts import Experts
 from serve_app.engine.kernels.matrix import FP8, Matrix
 from serve_app.engine.kernels.products_triton import backend_name, product_operands, tile_product
-from serve_app.engine.kernels.rows import Fp8Rows, RowFormat, Rows, tensors_of
+from serve_app.engine.kernels.rows import INPUT_GROUP, Fp8Rows, RowFormat, Rows, tensors_of
 from serve_app.engine.kernels.rows_triton import fp8_scale
 from serve_app.engine.kernels.target import Target
 from serve_app.engine.kernels.tiles import TileTable, product_entry
 
-_INPUT_GROUP = tl.constexpr(products_triton.INPUT_GROUP)
+_INPUT_GROUP = tl.constexpr(INPUT_GROUP)
 
 
 class TritonExperts(Experts):
@@ -33,6 +33,9 @@ class TritonExperts(Experts):
     def input_format(self, matrix: Matrix) -> RowFormat:
         return "fp8" if self.native_fp8 and matrix.format == "fp8" else "plain"
 
+    def parts(self, top_k: int) -> int:
+        return top_k
+
     def route(self, scores: Tensor, expert_scales: Tensor, top_k: int, positions: Tensor) -> tuple[Tensor, Tensor]:
         return routing_triton.route(scores, expert_scales, top_k, positions)
 
@@ -42,7 +45,7 @@ class TritonExperts(Experts):
         inner: Rows
         if self.input_format(gate_up) == self.input_format(down) == "fp8":
             # A program has only some of a row's columns, so each group of them gets a scale of its own.
-            groups = triton.cdiv(width, products_triton.INPUT_GROUP)
+            groups = triton.cdiv(width, INPUT_GROUP)
             scales = order.new_empty(len(order), groups, dtype=torch.float32)
             inner = Fp8Rows(order.new_empty(len(order), width, dtype=FP8), scales, rows.dtype)
         else:

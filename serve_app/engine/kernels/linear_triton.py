@@ -9,8 +9,7 @@ from serve_app.engine.kernels.common_triton import launch
 from serve_app.engine.kernels.linear import DenseProducts
 from serve_app.engine.kernels.matrix import Matrix
 from serve_app.engine.kernels.products_triton import backend_name, product_operands, tile_product
-from serve_app.engine.kernels.rows import RowFormat, Rows
-from serve_app.engine.kernels.rows_triton import in_fp8
+from serve_app.engine.kernels.rows import RowFormat, Rows, in_fp8
 from serve_app.engine.kernels.target import Target
 from serve_app.engine.kernels.tiles import TileTable, product_entry
 

@@ -11,11 +11,9 @@ import triton
 import triton.language as tl
 
 from serve_app.engine.kernels.matrix import FP8, Matrix
-from serve_app.engine.kernels.rows import Rows, unrounded
-from serve_app.engine.kernels.rows_triton import in_fp8
+from serve_app.engine.kernels.rows import INPUT_GROUP, Rows, in_fp8, unrounded
 from serve_app.engine.kernels.tiles import Tiles
 
-INPUT_GROUP = 64  # FP8 inputs that share a scale, where a row has several
 _SHALLOWEST_TILE = 64
 _E2M1_BITS = tl.constexpr(0x81C00000 - 2**32)  # as a signed integer
 

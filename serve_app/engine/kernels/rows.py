@@ -7,8 +7,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from serve_app.engine.kernels.matrix import FP8
+from serve_app.engine.kernels.matrix import FP8, FP8_MAX, SMALLEST_SCALE
 
+INPUT_GROUP = 64  # FP8 inputs that share a scale, where a row has several
 # What a product would like. A backend that cannot round gives plain rows, and the product then rounds them itself.
 RowFormat = Literal["plain", "fp8", "both"]
 
@@ -39,6 +40,14 @@ def empty_rows(like: Tensor, shape: Sequence[int], format: RowFormat) -> Rows:
     scales = like.new_empty(shape[0], 1, dtype=torch.float32)
     plain = like.new_empty(shape) if format == "both" else None
     return Fp8Rows(values, scales, like.dtype, plain)
+
+
+def in_fp8(rows: Rows) -> Fp8Rows:
+    """It costs launches only if the backend that wrote them could not round them."""
+    if not isinstance(rows, Tensor):
+        return rows
+    scales = (rows.abs().amax(dim=1, keepdim=True).float() / FP8_MAX).clamp(min=SMALLEST_SCALE)
+    return Fp8Rows((rows * scales.reciprocal()).to(FP8), scales, rows.dtype)
 
 
 def tensors_of(rows: Rows) -> tuple[Tensor | None, Tensor | None, Tensor | None]:

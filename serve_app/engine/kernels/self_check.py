@@ -1,23 +1,29 @@
 """Compare a backend with its reference, on the loaded weights and random activations."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import product
 
 import torch
 from torch import Tensor
 
 from serve_app.engine.kernels.attention import Attention, LayerCache
+from serve_app.engine.kernels.backends import Backends
 from serve_app.engine.kernels.causal_sampler import CausalSampler
 from serve_app.engine.kernels.experts import Experts
+from serve_app.engine.kernels.fp8_reference import fp8_experts, fp8_product
 from serve_app.engine.kernels.linear import DenseProducts
 from serve_app.engine.kernels.lora import Lora
+from serve_app.engine.kernels.matrix import Matrix
 from serve_app.engine.kernels.norms import Norms
-from serve_app.engine.kernels.rows import RowFormat, Rows, widened
+from serve_app.engine.kernels.rows import RowFormat, Rows, in_fp8, widened
 from serve_app.engine.kernels.sampler import Sampler
 from serve_app.engine.kernels.sampler_check import random_draws, sparse_expectation, varied_sampling, wrong_draws
 from serve_app.engine.kernels.workload import AttentionWork, SyntheticSpan, Workload, synthetic_metadata
 
-_FP8_TOLERANCE = 0.15  # Rounding an expert's inputs to e4m3 twice moves its output by about 5%.
+_HALF_TOLERANCE = 0.04  # It also covers the few FP8 inputs that a near tie rounds the other way.
+_ROUNDED_TOLERANCE = 0.07  # Rounding to e4m3 moves a number by up to a sixteenth.
+_SPANS_PER_KERNEL = 64  # Beyond this many, attention is compiled anew for each doubling.
 _EPS = 1e-6
 _CONTEXT = 300  # enough to be split
 _LONG_CONTEXT = 17_000  # enough that a split has several chunks, even on the largest card
@@ -42,15 +48,19 @@ def require_agreement(found: Tensor, expected: Tensor, tolerance: float) -> None
 
 
 class SelfCheck:
-    """Each method raises if the backend differs from the reference by more than rounding."""
+    """Each method raises if the backend differs from the reference by more than rounding.
+
+    A kernel is compiled for its strides, widths and formats, so each is run with exactly those that serving uses.
+    """
 
     def __init__(self, workload: Workload) -> None:
         self._workload = workload
-        self._tolerance = 1e-3 if workload.dtype == torch.float32 else 4e-2
+        self._tolerance = 1e-3 if workload.dtype == torch.float32 else _HALF_TOLERANCE
+        self._backends = Backends()
         self._generator = torch.Generator().manual_seed(0)
-        # Kernels choose their tiles by the number of rows. On a CPU none does, and a large check would be slow.
+        # Kernels choose their tiles by the number of rows. On a CPU only one row differs, and more would be slow.
         width, on_cpu = workload.canvas_length, workload.embedding.device.type == "cpu"
-        self._row_counts = [3, min(width, 24)] if on_cpu else [3, width, 2 * width, 4 * width + 1, 1]
+        self._row_counts = [3, min(width, 24), 1] if on_cpu else [3, width, 2 * width, 4 * width + 1, 1]
 
     def at_rows(self, count: int) -> "SelfCheck":
         """For the tiles that a pass of this size takes."""
@@ -58,20 +68,34 @@ class SelfCheck:
         narrowed._row_counts = [count]
         return narrowed
 
-    def attention(self, backend: Attention, writes_fp8: bool = False) -> None:
-        for work in self._workload.attention:
-            for rows in self._row_counts:
-                is_long = work.device.type != "cpu" and work.window is None and rows == max(self._row_counts)
-                self._attention(backend, work, rows, _LONG_CONTEXT if is_long else _CONTEXT, "plain")
-            for format in self._fp8_formats(writes_fp8):
-                self._attention(backend, work, self._row_counts[0], _CONTEXT, format)
+    def beside(self, backends: Backends) -> "SelfCheck":
+        """Norms and attention then write their rows as those backends' products take them."""
+        informed = copy.copy(self)
+        informed._backends = backends
+        return informed
 
-    def _attention(self, backend: Attention, work: AttentionWork, rows: int, context: int, format: RowFormat) -> None:
-        """A canvas after its context, and causal rows in a sliding window."""
-        device, head_dim, causal = work.device, work.head_dim, rows // 3
-        spans = [SyntheticSpan(context, rows - causal, True), SyntheticSpan(_WINDOW + 2, causal, False, _WINDOW)]
+    def attention(self, backend: Attention) -> None:
+        attended = sorted(self._workload.row_formats(self._backends).attended)
+        for work in self._workload.attention:
+            formats = [format for head_dim, format in attended if head_dim == work.head_dim]
+            for rows, format, span_count in product(self._row_counts, formats, self._span_counts()):
+                is_long = work.device.type != "cpu" and work.window is None and rows == max(self._row_counts)
+                self._attention(backend, work, _spans(rows, _LONG_CONTEXT if is_long else _CONTEXT, span_count), format)
+
+    def _span_counts(self) -> list[int]:
+        counts = [_SPANS_PER_KERNEL]
+        while counts[-1] < self._workload.most_spans:
+            counts.append(2 * counts[-1])
+        return counts
+
+    def _attention(
+        self, backend: Attention, work: AttentionWork, spans: list[SyntheticSpan], format: RowFormat
+    ) -> None:
+        device, head_dim = work.device, work.head_dim
         metadata = synthetic_metadata(spans, work.page_size, device)
+        rows = len(metadata.slots)
         pages = self._noise(device, len(metadata.page_ids), work.page_size, work.kv_heads, work.key_dim + head_dim)
+        as_served = pages.new_empty_strided(pages.shape, (work.page_stride, *pages.stride()[1:])).copy_(pages)
         projected_kv_heads = work.kv_heads if work.key_dim < head_dim else 2 * work.kv_heads
         qkv = self._noise(device, rows, work.heads + projected_kv_heads, head_dim)
         norms = self._weights(device, 2, head_dim) * head_dim**-0.25
@@ -79,34 +103,37 @@ class SelfCheck:
         angles[:, work.key_dim // 2 :] = 0
         rotation = torch.stack([angles.cos(), angles.sin()], dim=1)
         results = []
-        for each in (backend, Attention()):
-            cache = LayerCache.within(pages.clone(), work.key_dim)
+        for each, memory in ((backend, as_served), (Attention(), pages)):
+            cache = LayerCache.within(memory, work.key_dim)
             queries = each.rotate_and_cache(qkv, norms, rotation, cache, metadata, work.heads, _EPS)
             results.append([each.attend(queries, cache, metadata, format), cache.keys, cache.values])
         self._compare(results[0], results[1])
 
-    def experts(self, backend: Experts, rounds_to_fp8: bool = False) -> None:
-        reference, top_k = Experts(), self._workload.top_k
-        for gate_up, down in self._workload.expert_kinds:
-            (count, hidden, _), device = down.shape, down.values.device
-            for rows in self._row_counts:
-                # Scores without ties, which backends may break in different ways.
-                ranks = torch.rand(rows, count, generator=self._generator).argsort(dim=-1)
-                scores = ((ranks - count // 2) / 16).to(device, self._workload.dtype)
-                routing = scores, self._weights(device, count), top_k, torch.arange(rows, device=device).int()
-                inputs = self._noise(device, rows, hidden)
-                found, expected = (
-                    each.apply(inputs, *each.route(*routing), gate_up, down).float().sum(dim=1)
-                    for each in (backend, reference)
-                )
-                self._compare([found], [expected], rounds_to_fp8)
+    def experts(self, backend: Experts) -> None:
+        for (gate_up, down), rows in product(self._workload.expert_kinds, self._row_counts):
+            self._experts(backend, gate_up, down, rows)
 
-    def linear(self, backend: DenseProducts, rounds_to_fp8: bool = False) -> None:
-        for matrix in self._workload.dense_kinds:
-            for rows in self._row_counts:
-                inputs = self._noise(matrix.values.device, rows, matrix.shape[1])
-                found, expected = (each.multiply(inputs, matrix) for each in (backend, DenseProducts()))
-                self._compare([found], [expected], rounds_to_fp8)
+    def _experts(self, backend: Experts, gate_up: Matrix, down: Matrix, rows: int) -> None:
+        count, hidden, _ = down.shape
+        device = down.values.device
+        # Scores without ties, which backends may break in different ways.
+        ranks = torch.rand(rows, count, generator=self._generator).argsort(dim=-1)
+        scores = ((ranks - count // 2) / 16).to(device, self._workload.dtype)
+        routing = scores, self._weights(device, count), self._workload.top_k, torch.arange(rows, device=device).int()
+        inputs = self._inputs(device, rows, hidden, backend.input_format(gate_up))
+        found = backend.apply(inputs, *backend.route(*routing), gate_up, down).float().sum(dim=1)
+        operands = inputs, *Experts().route(*routing), gate_up, down
+        if "fp8" in (backend.input_format(gate_up), backend.input_format(down)):
+            require_agreement(found, fp8_experts(*operands), _HALF_TOLERANCE)
+        else:
+            require_agreement(found, Experts().apply(*operands), self._tolerance)
+
+    def linear(self, backend: DenseProducts) -> None:
+        for matrix, rows in product(self._workload.dense_kinds, self._row_counts):
+            format = backend.input_format(matrix)
+            inputs = self._inputs(matrix.values.device, rows, matrix.shape[1], format)
+            reference = fp8_product if format == "fp8" else DenseProducts().multiply
+            require_agreement(backend.multiply(inputs, matrix), reference(inputs, matrix), self._tolerance)
 
     def lora(self, backend: Lora) -> None:
         for update in self._workload.lora:
@@ -118,23 +145,33 @@ class SelfCheck:
             )
             self._compare([found], [expected])
 
-    def norms(self, backend: Norms, writes_fp8: bool = False) -> None:
+    def norms(self, backend: Norms) -> None:
         for device in self._workload.devices:
-            for format in ("plain", *self._fp8_formats(writes_fp8)):
-                self._norms(backend, device, format)
+            self._norms(backend, device)
 
-    def _norms(self, backend: Norms, device: torch.device, format: RowFormat) -> None:
+    def _norms(self, backend: Norms, device: torch.device) -> None:
+        formats = self._workload.row_formats(self._backends)
         rows, width = self._row_counts[1], self._workload.embedding.shape[1]
         hidden, added, dense = (self._noise(device, rows, width) for _ in range(3))
         one, three = self._weights(device, width), self._weights(device, 3, width)
-        routed, is_canvas = self._noise(device, rows, 2, width), torch.arange(rows, device=device).int() % 2
+        gate_ups = {inner: self._noise(device, rows, 2 * inner) for inner, _ in sorted(formats.gated)}
+        routed = self._noise(device, rows, self._backends.experts.parts(self._workload.top_k), width)
+        is_canvas = torch.arange(rows, device=device).int() % 2
         feedforward = hidden, dense, routed, three, self._weights(device, 2), is_canvas, one, _EPS
-        results = []
-        for each in (backend, Norms()):
-            stream, normed = each.after_attention(hidden, added, one, three, _EPS, formats=(format, "plain", format))
-            single = each.rms_norm(hidden, one, _EPS, format), each.gated_gelu(routed.flatten(1), format)
-            results.append([stream, *normed, *single, *each.after_feedforward(*feedforward, format=format)])
-        self._compare(results[0], results[1])
+
+        def outputs_of(norms: Norms) -> Iterator[Rows]:
+            yield norms.rms_norm(hidden, None, _EPS)
+            for format in formats.normed:
+                yield norms.rms_norm(hidden, one, _EPS, format)
+            for inner, format in formats.gated:
+                yield norms.gated_gelu(gate_ups[inner], format)
+            for each in formats.after_attention:
+                stream, normed = norms.after_attention(hidden, added, one, three, _EPS, formats=each)
+                yield from (stream, *normed)
+            for format in formats.after_feedforward:
+                yield from norms.after_feedforward(*feedforward, format=format)
+
+        self._compare(outputs_of(backend), outputs_of(Norms()))
 
     def sampler(self, backend: Sampler, is_sparse: bool = False) -> None:
         embedding, softcap = self._workload.embedding, self._workload.softcap
@@ -159,10 +196,9 @@ class SelfCheck:
         hidden = self._noise(embedding.device, rows, embedding.shape[1])
         return hidden * (1.5 / (hidden[:1] @ embedding.T).float().std())  # so that many tokens matter, but not all
 
-    def _fp8_formats(self, writes_fp8: bool) -> list[RowFormat]:
-        if not writes_fp8:
-            return []
-        return ["fp8", "both"] if self._workload.lora else ["fp8"]
+    def _inputs(self, device: torch.device, rows: int, width: int, format: RowFormat) -> Rows:
+        plain = self._noise(device, rows, width)
+        return plain if format == "plain" else in_fp8(plain)
 
     def _noise(self, device: torch.device, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self._generator).to(device, self._workload.dtype)
@@ -170,12 +206,19 @@ class SelfCheck:
     def _weights(self, device: torch.device, *shape: int) -> Tensor:
         return (torch.rand(shape, generator=self._generator) + 0.5).to(device)
 
-    def _compare(self, found: Iterable[Rows], expected: Iterable[Rows], rounds_to_fp8: bool = False) -> None:
+    def _compare(self, found: Iterable[Rows], expected: Iterable[Rows]) -> None:
         for own, reference in zip(found, expected, strict=True):
-            is_rounded = rounds_to_fp8 or not isinstance(own, Tensor)
-            require_agreement(widened(own), widened(reference), _FP8_TOLERANCE if is_rounded else self._tolerance)
+            tolerance = self._tolerance if isinstance(own, Tensor) else _ROUNDED_TOLERANCE
+            require_agreement(widened(own), widened(reference), tolerance)
             if not isinstance(own, Tensor) and own.plain is not None:
                 require_agreement(own.plain, widened(reference), self._tolerance)
+
+
+def _spans(rows: int, context: int, count: int) -> list[SyntheticSpan]:
+    """A canvas after its context, causal rows in a sliding window, and padding."""
+    causal = rows // 3
+    padding = [SyntheticSpan(0, 0, False)] * (count - 2)
+    return [SyntheticSpan(context, rows - causal, True), SyntheticSpan(_WINDOW + 2, causal, False, _WINDOW), *padding]
 
 
 def _require_draws(is_wrong: Tensor) -> None:

@@ -1,13 +1,17 @@
 """A model as the kernels see it, and random inputs of its shapes, for checking and timing them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import accumulate
 
 import torch
 from torch import Tensor
 
 from serve_app.engine.kernels.attention import AttentionMetadata
+from serve_app.engine.kernels.backends import Backends
 from serve_app.engine.kernels.lora import LowRank
 from serve_app.engine.kernels.matrix import Matrix
+from serve_app.engine.kernels.rows import RowFormat
 
 
 @dataclass(frozen=True)
@@ -19,6 +23,18 @@ class AttentionWork:
     key_dim: int
     page_size: int
     window: int | None
+    page_stride: int  # A page holds other layers too, and the kernels are compiled for its size.
+
+
+@dataclass(frozen=True)
+class RowFormats:
+    """Each way in which a pass has its rows written, which is the way that the next product takes them."""
+
+    attended: set[tuple[int, RowFormat]]  # by the width of a head
+    normed: set[RowFormat]
+    gated: set[tuple[int, RowFormat]]  # by the width of an MLP
+    after_attention: set[tuple[RowFormat, ...]]
+    after_feedforward: set[RowFormat]
 
 
 @dataclass(frozen=True)
@@ -32,6 +48,8 @@ class Workload:
     experts: list[tuple[Matrix, Matrix]]  # every layer's gate_up and down
     top_k: int
     lora: list[LowRank]  # one for each kind of matrix
+    most_spans: int  # in a pass
+    row_formats: Callable[[Backends], RowFormats]
 
     @property
     def devices(self) -> list[torch.device]:
@@ -61,9 +79,9 @@ class SyntheticSpan:
 
 def synthetic_metadata(spans: list[SyntheticSpan], page_size: int, device: torch.device) -> AttentionMetadata:
     """Each span has pages of its own, out of order. The cache needs as many as there are `page_ids`."""
-    table_length = max(span.context + span.rows for span in spans) // page_size + 1
-    page_ids = torch.arange(len(spans) * table_length).flip(0)
-    offsets = torch.arange(len(spans)) * table_length
+    table_lengths = [-(-(span.context + span.rows) // page_size) for span in spans]
+    page_ids = torch.arange(sum(table_lengths)).flip(0)
+    offsets = list(accumulate(table_lengths[:-1], initial=0))
     slots, key_starts, key_stops = [], [], []
     for span, offset in zip(spans, offsets, strict=True):
         positions = torch.arange(span.rows) + span.context
@@ -74,5 +92,5 @@ def synthetic_metadata(spans: list[SyntheticSpan], page_size: int, device: torch
         key_stops.append(last + 1)
     lengths = torch.tensor([span.rows for span in spans])
     by_row = map(torch.cat, (slots, key_starts, key_stops))
-    fields = *by_row, lengths.cumsum(0) - lengths, lengths, offsets, page_ids
+    fields = *by_row, lengths.cumsum(0) - lengths, lengths, torch.tensor(offsets), page_ids
     return AttentionMetadata(*(each.to(device, torch.int32) for each in fields))

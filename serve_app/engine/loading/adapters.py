@@ -11,9 +11,14 @@ from serve_app.engine.kernels.lora import LowRank
 from serve_app.engine.loading.source import Shape, Source
 from serve_app.engine.loading.tensor_files import TensorFiles
 from serve_app.engine.model.linear import adapter_slot
-from serve_app.model_files.adapter import DECODER, Adapter, Update
+from serve_app.model_files.adapter import DECODER, ENCODER, Adapter, Update
 
 _STACK = "model.decoder."
+_UNTOUCHED = {
+    frozenset[str](): "changes nothing: all of its updates are zero",
+    frozenset([DECODER]): "trains only the decoder, so causal decoding and scoring give the base model's results",
+    frozenset([ENCODER]): "trains only the encoder, so diffusion denoises its canvases with the base model's weights",
+}
 
 
 @dataclass(frozen=True)
@@ -29,16 +34,24 @@ class Adapters:
         """Raises if one does not suit the model. They are small, so this comes before the weights."""
         self.names = tuple(adapter.name for adapter in adapters)
         self._by_module: dict[str, list[Factors]] = {}
+        self._trained_modes: dict[str, set[str]] = {name: set() for name in self.names}
         for index, adapter in enumerate(adapters):
             updates, file = adapter.updates(), adapter.weights_file()
             tensors = TensorFiles({name: file for update in updates for name in (update.a, update.b)})
             for update in updates:
                 a, b = tensors[update.a], tensors[update.b]
                 _check(adapter, update, a, b, shapes.get(f"{_STACK}{update.module}.weight"))
+                if a.any() and b.any():
+                    self._trained_modes[adapter.name].update(update.running_modes)
                 slots = tuple(adapter_slot(index, mode == DECODER) for mode in update.modes)
                 self._by_module.setdefault(_STACK + update.module, []).append(
                     Factors(slots, a, b, update.scale(len(a)))
                 )
+
+    def warnings(self) -> list[str]:
+        """Of those that a request might choose and get less of than it expects."""
+        untouched = {name: _UNTOUCHED.get(frozenset(modes)) for name, modes in self._trained_modes.items()}
+        return [f"The adapter {name} {what}." for name, what in untouched.items() if what]
 
     def stacked(self, source: Source, modules: Sequence[str], dtype: torch.dtype) -> LowRank | None:
         """For the matrix that has the modules' weights one above the other."""

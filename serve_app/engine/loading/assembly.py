@@ -13,6 +13,7 @@ from serve_app.engine.loading.source import Source
 from serve_app.engine.model.linear import Linear, Mlp
 from serve_app.engine.model.moe import Moe
 from serve_app.engine.model.weights import AttentionShape, Layer, Rotary, Weights
+from serve_app.stages import begin_stage
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,7 @@ def assemble(model: Any, source: Source, devices: list[torch.device], recipe: Re
 
 
 def _layer(model: Any, index: int, root: Source, recipe: Recipe) -> Layer:
+    begin_stage(f"loading layer {index}")
     config, module = model.config.text_config, model.model.decoder.layers[index].self_attn
     layer = root.under(f"model.decoder.layers.{index}")
     attention, experts = layer.under("self_attn"), layer.under("experts")

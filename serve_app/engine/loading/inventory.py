@@ -22,6 +22,8 @@ class Inventory(Mapping[str, Tensor]):
         self._stored = stored
         prefix = "" if any(name.startswith("model.") for name in stored) else "model."  # saved without its head
         self._names = {prefix + name: name for name in stored if not _is_unneeded(name, stored)}
+        for name in _unquantized_copies(self._names):
+            del self._names[name]
         own_modules = {name.rpartition(".")[0] for name in self._names}
         for name in [name for name in self._names if _twin_of(name) != name]:
             self._merge(name, _twin_of(name), own_modules)
@@ -61,6 +63,13 @@ def _is_unneeded(name: str, stored: Collection[str]) -> bool:
     module, _, part = name.rpartition(".")
     # Only integers can be asymmetric, but some tools store zeros for FP8 too.
     return bool(_NOT_NEEDED.search(name)) or (part == "weight_zero_point" and f"{module}.weight_packed" not in stored)
+
+
+def _unquantized_copies(names: Collection[str]) -> list[str]:
+    """Some exports keep the bf16 matrices beside the quantised ones, fused or under the encoder's name."""
+    quantized = {_QUANTIZED_PART.sub(".weight", name) for name in names if _QUANTIZED_PART.search(name)}
+    originals = {_twin_of(form) for name in quantized for form in (name, _described_as(name))}
+    return [name for name in names if name not in quantized and _twin_of(name) in originals]
 
 
 def _twin_of(name: str) -> str:

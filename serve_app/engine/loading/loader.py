@@ -1,5 +1,6 @@
 """Load a checkpoint. transformers gives the architecture and the vision tower; the tensors are read one at a time."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +23,10 @@ from serve_app.engine.model.vision import Vision
 from serve_app.engine.model.weights import Weights
 from serve_app.engine.options import EngineOptions
 from serve_app.errors import StartupError
+from serve_app.model_files.room import working_bytes
+from serve_app.stages import begin_stage
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -33,20 +38,27 @@ class LoadedModel:
 
 
 def load(checkpoint: Checkpoint, options: EngineOptions) -> LoadedModel:
-    devices, dtype = devices_for(options), weight_dtype(checkpoint, options)
+    dtype = weight_dtype(checkpoint, options)
     footprint = checkpoint.footprint().with_dense(options.dense_quantization)
-    if shortage := room_on(devices).shortage(footprint, options.quantization, options.dtype):
+    begin_stage(f"starting the {options.device} device")
+    devices = devices_for(options)
+    working = working_bytes(options.max_batch_size, options.prefill_chunk, footprint.cache.canvas_length)
+    if shortage := room_on(devices, working).shortage(footprint, options.quantization, options.dtype):
         raise checkpoint.repository.error(shortage)
+    begin_stage("downloading the weights", is_timed=False)  # The hub's client has limits of its own.
     model = empty_model(_config(checkpoint), dtype)
     adapters = Adapters(checkpoint.adapters, shapes_of(model))
+    for warning in adapters.warnings():
+        logger.warning("%s", warning)
     activations = activation_dtype(dtype, devices[0], options.kernels)
     # A CPU that computes in float32 widens its dense weights once, unless 4 bits show that memory is short.
     is_packed = options.quantization == "nvfp4" or checkpoint.expert_format() in ("nvfp4", "int4")
     recipe = Recipe(
         activations, dtype if is_packed else activations, options.quantization, options.dense_quantization, adapters
     )
+    tensors = TensorFiles(checkpoint.tensor_files())
+    begin_stage("loading the vision tower and the embedding")
     try:
-        tensors = TensorFiles(checkpoint.tensor_files())
         weights, vision = read_weights(model, tensors, devices, recipe, checkpoint.image_settings())
     except torch.OutOfMemoryError:
         raise StartupError(

@@ -3,6 +3,7 @@
 import ctypes
 import logging
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
 
 import psutil
@@ -10,12 +11,12 @@ import torch
 
 from serve_app.engine.model.kv_cache import PageLayout
 from serve_app.engine.options import EngineOptions
-from serve_app.errors import StartupError
-from serve_app.model_files.footprint import CUDA_BYTES, GIB, WORKING_BYTES, Room
+from serve_app.errors import StartupError, describe
+from serve_app.model_files.footprint import GIB
+from serve_app.model_files.room import CACHE_SHARE, CUDA_BYTES, Room, unified_free_bytes
 
 logger = logging.getLogger(__name__)
 
-_ROW_BYTES = 2**17  # of working memory, for each row of a pass at the published widths
 _DECODER_LAYERS, _ENCODER_LAYERS = "model.decoder.layers", "model.encoder.language_model.layers"
 _UNLAYERED = [
     *(f"model.decoder.{name}" for name in ("embed_tokens", "norm", "rotary_emb", "self_conditioning")),
@@ -27,18 +28,30 @@ _UNLAYERED = [
 def devices_for(options: EngineOptions) -> list[torch.device]:
     if options.device == "cpu":
         return [torch.device("cpu")]
+    try:
+        torch.cuda.init()
+    except (RuntimeError, AssertionError) as error:  # A build without CUDA asserts.
+        raise StartupError(f"device: torch cannot use a GPU ({describe(error)}). Run `easel doctor`") from None
     found = torch.cuda.device_count()
     if found < options.gpus_per_replica:
         raise StartupError(f"device: torch {torch.__version__} sees {found} GPUs, but needs {options.gpus_per_replica}")
     return [torch.device("cuda", index) for index in range(options.gpus_per_replica)]
 
 
-def room_on(devices: list[torch.device]) -> Room:
+def room_on(devices: list[torch.device], working_bytes: int) -> Room:
     if devices[0].type == "cpu":
         return Room(psutil.virtual_memory().total)
-    torch.cuda.empty_cache()
-    free = min(torch.cuda.mem_get_info(device)[0] for device in devices)
-    return Room(len(devices) * (free + CUDA_BYTES), len(devices))  # The driver has taken its share already.
+    free = min(map(_free_bytes, devices)) + CUDA_BYTES  # This process's context has taken its share already.
+    return Room(len(devices) * free, len(devices), working_bytes)
+
+
+def held_bytes(devices: Iterable[torch.device]) -> dict[str, int]:
+    """What each card, by its UUID, would get back if this process ended."""
+    return {
+        str(torch.cuda.get_device_properties(device).uuid): torch.cuda.memory_reserved(device) + CUDA_BYTES
+        for device in devices
+        if device.type == "cuda"
+    }
 
 
 def spread(layer_count: int, devices: list[torch.device]) -> list[torch.device]:
@@ -62,8 +75,9 @@ def activation_dtype(weight_dtype: torch.dtype, device: torch.device, kernels: s
     if kernels == "triton":  # Its interpreter cannot multiply bf16.
         return torch.float32
     capabilities: dict = getattr(torch.cpu, "get_capabilities", dict)()  # Older releases lack it.
-    native = weight_dtype == torch.bfloat16 and any(capabilities.get(name) for name in ("amx_bf16", "avx512_bf16"))
-    return weight_dtype if native else torch.float32
+    has_bf16 = any(capabilities.get(name) for name in ("amx_bf16", "avx512_bf16"))
+    may_use_them = torch.backends.cpu.get_cpu_capability() == "AVX512"  # ATEN_CPU_CAPABILITY can forbid it.
+    return weight_dtype if weight_dtype == torch.bfloat16 and has_bf16 and may_use_them else torch.float32
 
 
 def keep_freed_memory() -> None:
@@ -74,21 +88,12 @@ def keep_freed_memory() -> None:
             ctypes.CDLL(None).mallopt(option, size)
 
 
-def working_bytes(options: EngineOptions, canvas_length: int) -> int:
-    """What the KV cache must leave free on a card."""
-
-    def rows(each: EngineOptions) -> int:  # of the largest graph, and of the largest pass without one
-        return 3 * each.max_batch_size * canvas_length + each.prefill_chunk
-
-    return WORKING_BYTES + max(rows(options) - rows(EngineOptions()), 0) * _ROW_BYTES
-
-
 def cache_pages(layout: PageLayout, kv_cache_gb: float | None, reserved_bytes: int) -> int:
     """As many as were asked for, or by default as many as the fullest device can spare."""
     spare = {device: _spare_bytes(device, reserved_bytes) for device in layout.device_bytes}
     most = max(min(spare[device] // size for device, size in layout.device_bytes.items()), 0)
     if kv_cache_gb is None:
-        return most // 4 if torch.device("cpu") in spare else most * 19 // 20
+        return most // 4 if torch.device("cpu") in spare else int(most * CACHE_SHARE)
     asked = int(kv_cache_gb * GIB / layout.page_bytes)
     if asked > most:
         logger.warning(
@@ -102,5 +107,10 @@ def _spare_bytes(device: torch.device, reserved_bytes: int) -> int:
         return psutil.virtual_memory().available
     if device.type == "meta":  # A dry run's tensors have no storage.
         return sys.maxsize
+    return _free_bytes(device) - reserved_bytes
+
+
+def _free_bytes(card: torch.device) -> int:
     torch.cuda.empty_cache()
-    return torch.cuda.mem_get_info(device)[0] - reserved_bytes
+    free, _ = torch.cuda.mem_get_info(card)
+    return unified_free_bytes() if torch.cuda.get_device_properties(card).is_integrated else free

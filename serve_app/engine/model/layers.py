@@ -33,6 +33,14 @@ def attention(
     return layer.attention_output(rows, batch.adapter_slots, backends)
 
 
+def feedforward_formats(layer: Layer, backends: Backends) -> tuple[RowFormat, ...]:
+    return (
+        layer.dense.gate_up.input_format(backends),
+        layer.moe.router.input_format(backends),
+        backends.experts.input_format(layer.moe.gate_up),
+    )
+
+
 def feedforward(
     hidden: Tensor,
     attended: Tensor,
@@ -45,11 +53,7 @@ def feedforward(
 ) -> tuple[Tensor, Rows]:
     """The dense MLP and the experts, side by side. Returns the layer's output, both as it is and under `next_norm`."""
     norms = backends.norms
-    formats = (
-        layer.dense.gate_up.input_format(backends),
-        layer.moe.router.input_format(backends),
-        backends.experts.input_format(layer.moe.gate_up),
-    )
+    formats = feedforward_formats(layer, backends)
     hidden, normed = norms.after_attention(
         hidden, attended, layer.post_attention_norm, layer.feedforward_norms, eps, formats=formats
     )

@@ -1,15 +1,26 @@
 """Describe a model to the kernels, which know no layers, so that they can check and tune themselves on it."""
 
-from serve_app.engine.kernels.workload import AttentionWork, Workload, kind_of
+from functools import partial
+
+from serve_app.engine.kernels.backends import Backends
+from serve_app.engine.kernels.workload import AttentionWork, RowFormats, Workload, kind_of
 from serve_app.engine.model.kv_cache import PageLayout
+from serve_app.engine.model.layers import feedforward_formats
 from serve_app.engine.model.weights import Weights
 
 
-def workload_of(weights: Weights, canvas_length: int) -> Workload:
-    page_sizes, layers = PageLayout.of(weights).page_sizes, weights.layers
+def workload_of(weights: Weights, canvas_length: int, max_batch_size: int = 1) -> Workload:
+    pages, layers = PageLayout.of(weights), weights.layers
     attention = [
         AttentionWork(
-            device, shape.heads, shape.kv_heads, shape.head_dim, shape.key_dim, page_sizes[shape], shape.window
+            device=device,
+            heads=shape.heads,
+            kv_heads=shape.kv_heads,
+            head_dim=shape.head_dim,
+            key_dim=shape.key_dim,
+            page_size=pages.page_sizes[shape],
+            window=shape.window,
+            page_stride=pages.device_bytes[device] // weights.dtype.itemsize,
         )
         for device, shape in dict.fromkeys((layer.device, layer.shape) for layer in layers)
     ]
@@ -26,4 +37,19 @@ def workload_of(weights: Weights, canvas_length: int) -> Workload:
         experts=[(layer.moe.gate_up, layer.moe.down) for layer in layers],
         top_k=layers[0].moe.top_k,
         lora=list(lora.values()),
+        most_spans=2 * max_batch_size,
+        row_formats=partial(_row_formats, weights),
+    )
+
+
+def _row_formats(weights: Weights, backends: Backends) -> RowFormats:
+    layers = weights.layers
+    first_qkv, *later_qkv = (layer.qkv.input_format(backends) for layer in layers)
+    mlps = [weights.conditioning, *(layer.dense for layer in layers)]
+    return RowFormats(
+        attended={(layer.shape.head_dim, layer.attention_output.input_format(backends)) for layer in layers},
+        normed={first_qkv, weights.conditioning.gate_up.input_format(backends)},
+        gated={(mlp.down.matrix.shape[1], mlp.down.input_format(backends)) for mlp in mlps},
+        after_attention={feedforward_formats(layer, backends) for layer in layers},
+        after_feedforward={*later_qkv, "plain"},
     )

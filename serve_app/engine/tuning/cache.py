@@ -38,7 +38,7 @@ class TuningCache:
         except (OSError, ValueError, KeyError, AttributeError) as error:
             logger.warning("Ignoring %s, which cannot be read (%s).", self._path, describe(error))
             return None
-        return dict(results)
+        return dict(results) or None  # If nothing could be timed, the next start tries again.
 
     def write(self, results: Results) -> None:
         """Only while holding the lock. A reader never sees half a file."""

@@ -6,9 +6,9 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-import torch
-
+from serve_app.engine.kernels.faults import stop_after_a_fault
 from serve_app.engine.kernels.tiles import Entry, TileTable
+from serve_app.engine.kernels.workload import Workload
 from serve_app.engine.tuning.timing import Timer
 from serve_app.engine.tuning.trials import Trial
 from serve_app.errors import describe
@@ -20,11 +20,15 @@ _LEAST_GAIN = 0.03  # Less may be noise.
 _ROUNDS = 5
 
 
+class Untimed(Exception):
+    """Not even the default could be timed, so nothing was learnt."""
+
+
 class Search:
     def __init__(
-        self, table: TileTable, dtype: torch.dtype, timer: Timer, clock: Callable[[], float] = time.monotonic
+        self, table: TileTable, workload: Workload, timer: Timer, clock: Callable[[], float] = time.monotonic
     ) -> None:
-        self._table, self._dtype, self._timer, self._clock = table, dtype, timer, clock
+        self._table, self._workload, self._timer, self._clock = table, workload, timer, clock
         self._started = self._longest_attempt = 0.0
 
     def start(self) -> None:
@@ -51,13 +55,13 @@ class Search:
     def _race(self, trial: Trial) -> dict[str, float]:
         """Each candidate's time over the default's. They take turns, since a card's clock drifts as it warms up."""
         ratios: dict[str, float] = {}
-        default = None
         with self._attempt(trial.entry, None):
             work = trial.prepare()
             default = self._timer(work)
-        candidates = self._table.candidates(trial.entry, self._dtype)
+            default()
+        candidates = self._table.candidates(trial.entry, self._workload.dtype)
         for label in candidates if trial.is_torchs else candidates[1:]:
-            if default is None or not self.has_time:
+            if not self.has_time:
                 break
             with self._attempt(trial.entry, label):
                 measure = self._timer(work)
@@ -66,14 +70,18 @@ class Search:
 
     @contextmanager
     def _attempt(self, entry: Entry, label: str | None) -> Iterator[None]:
-        """With these tiles in the table. A failure, such as to compile, only rules them out."""
+        """With these tiles in the table. A failure only rules them out, unless it has broken CUDA."""
         started = self._clock()
         if label:
             self._table.tuned[entry] = label
         try:
             yield
         except Exception as error:
-            logger.info("Tuning leaves out %s for %s (%s).", label or "every candidate", entry, describe(error))
+            culprit = f"{entry} with the tiles {label or 'that are its default'}"
+            stop_after_a_fault(error, self._workload.devices, culprit, "Start again: tuning will not be repeated")
+            if label is None:
+                raise Untimed(describe(error)) from None
+            logger.info("Tuning leaves out %s for %s (%s).", label, entry, describe(error))
         finally:
             self._table.tuned.pop(entry, None)
             self._longest_attempt = max(self._longest_attempt, self._clock() - started)

@@ -9,6 +9,7 @@ from serve_app.engine.kernels.tiles import TileTable
 from serve_app.engine.kernels.workload import Workload
 from serve_app.engine.options import EngineOptions
 from serve_app.engine.tuning.timing import timer_for
+from serve_app.stages import begin_stage
 
 _FOLDER = "easel-tuning"  # within Triton's cache, so that a volume that keeps the one keeps the other
 
@@ -19,15 +20,17 @@ def tuned_backends(workload: Workload, options: EngineOptions) -> tuple[Backends
     if not _compiles_for_a_card(workload, options):
         return choose_backends(workload, options, table), None
     # Imported only now, since torch's builds for a CPU come without Triton.
-    from serve_app.engine.kernels.triton_cache import prepare_triton_cache
+    from serve_app.engine.kernels.triton_setup import prepare_launcher, prepare_triton_cache
     from serve_app.engine.tuning.search import Search
     from serve_app.engine.tuning.tuner import tune
 
     folder = prepare_triton_cache() / _FOLDER
+    prepare_launcher()
     backends = choose_backends(workload, options, table)
     if not options.tune:
         return backends, None
-    search = Search(table, workload.dtype, timer_for(workload.embedding.device))
+    begin_stage("tuning the kernels", advice="Set tune to false, and run `easel doctor`")
+    search = Search(table, workload, timer_for(workload.embedding.device))
     return backends, tune(workload, backends, table, search, folder)
 
 

@@ -17,8 +17,7 @@ from serve_app.engine.kernels.backends import Backends
 from serve_app.engine.kernels.experts_triton import TritonExperts
 from serve_app.engine.kernels.linear_triton import ScaledMmProducts, TritonProducts
 from serve_app.engine.kernels.matrix import Matrix
-from serve_app.engine.kernels.rows import Rows
-from serve_app.engine.kernels.rows_triton import in_fp8
+from serve_app.engine.kernels.rows import Rows, in_fp8
 from serve_app.engine.kernels.self_check import SelfCheck
 from serve_app.engine.kernels.tiles import Entry, attention_entry, product_entry
 from serve_app.engine.kernels.workload import AttentionWork, SyntheticSpan, Workload, synthetic_metadata
@@ -58,7 +57,7 @@ def _expert_trials(workload: Workload, backends: Backends, rows: int) -> Iterato
     for gate_up, down in workload.experts:
         if down.values.device == workload.embedding.device:
             by_entry[product_entry("experts", down.format, backend.native_fp8, rows)].append((gate_up, down))
-    check = partial(SelfCheck(workload).at_rows(rows).experts, backend, backend.native_fp8)
+    check = partial(SelfCheck(workload).at_rows(rows).experts, backend)
     for entry, layers in by_entry.items():
         yield Trial(entry, partial(_expert_work, workload, backend, layers, rows), check)
 
@@ -81,7 +80,7 @@ def _dense_trials(workload: Workload, backends: Backends, rows: int) -> Iterator
     for matrix in workload.dense:
         if matrix.format != "plain" and matrix.values.device == workload.embedding.device:
             by_entry[product_entry("dense", matrix.format, backend.native_fp8, rows)].append(matrix)
-    check = partial(SelfCheck(workload).at_rows(rows).linear, backend, backend.native_fp8)
+    check = partial(SelfCheck(workload).at_rows(rows).linear, backend)
     for entry, matrices in by_entry.items():
         work = partial(_dense_work, workload, backend, matrices, rows)
         yield Trial(entry, work, check, is_torchs=isinstance(backend, ScaledMmProducts))
@@ -97,7 +96,7 @@ def _attention_trials(workload: Workload, backends: Backends, rows: int) -> Iter
     backend = backends.attention
     if not isinstance(backend, TritonAttention):
         return
-    check = partial(SelfCheck(workload).at_rows(rows).attention, backend)
+    check = partial(SelfCheck(workload).beside(backends).at_rows(rows).attention, backend)
     for work in workload.attention:
         entry = attention_entry(work.head_dim, work.key_dim, rows)
         if work.device == workload.embedding.device and entry.rows == rows:

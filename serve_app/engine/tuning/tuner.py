@@ -9,7 +9,7 @@ from serve_app.engine.kernels.backends import Backends
 from serve_app.engine.kernels.tiles import TileTable
 from serve_app.engine.kernels.workload import Workload
 from serve_app.engine.tuning.cache import Results, TuningCache, cache_key
-from serve_app.engine.tuning.search import TIME_LIMIT_S, Search
+from serve_app.engine.tuning.search import TIME_LIMIT_S, Search, Untimed
 from serve_app.engine.tuning.trials import Trial, trials_of
 from serve_app.errors import describe
 
@@ -44,7 +44,10 @@ def _search(trials: list[Trial], search: Search, cache: TuningCache, results: Re
             return
         # Written beforehand too, so that a candidate that brings the process down is never tried again.
         cache.write(results | {str(trial.entry): None})
-        results[str(trial.entry)] = search.winner(trial)
+        try:
+            results[str(trial.entry)] = search.winner(trial)
+        except Untimed as error:
+            logger.warning("%s keeps its default tiles, since it cannot be timed (%s).", trial.entry, error)
         cache.write(results)
 
 

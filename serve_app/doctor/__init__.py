@@ -1,0 +1,1 @@
+"""`easel doctor`: whether this machine can serve a model, and if not, what to change."""

@@ -1,0 +1,84 @@
+"""Run every check. It needs no weights, no network and no Ray."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from serve_app.checkpoint import PUBLISHED_MODEL, Checkpoint
+from serve_app.configuration import may_use_cpu, named_checkpoint
+from serve_app.doctor.gpu_trial import TRIAL_CHECKS, run_trial, trial_command
+from serve_app.errors import StartupError
+from serve_app.machine.checks import NOT_NEEDED, Check, quick_checks
+from serve_app.machine.device import gpu_or_cpu
+from serve_app.machine.inspection import Machine, inspect_machine
+from serve_app.machine.port import port_fault
+from serve_app.machine.requirements import Requirements
+from serve_app.model_files import hub
+from serve_app.model_files.footprint import PUBLISHED
+from serve_app.model_files.repository import Repository
+from serve_app.settings import Settings
+
+_CONFIG = "config.json"
+_BEFORE_THE_TRIAL = ("driver", "cards", "compiler")
+
+
+def examine(settings: Settings, host: str, port: int, time_limit_s: float) -> Iterator[Check]:
+    checkpoint = None
+    try:
+        checkpoint, repository, needs = _read_model(settings)
+    except StartupError as error:
+        repository, needs = None, Requirements.of_the_default(settings)
+        yield Check("model", False, f"{str(error).removeprefix('model: ')}. The other checks are for {needs.name}")
+    else:
+        yield Check("model", True, _described(needs))
+    try:
+        machine = inspect_machine(repository, with_gpus=settings.device != "cpu")
+    except StartupError as error:
+        yield Check("driver", False, str(error))
+        return
+    can_do_without = checkpoint is not None and may_use_cpu(settings, checkpoint)
+    if can_do_without:
+        needs = gpu_or_cpu(machine, needs)
+    quick = quick_checks(machine, needs)
+    yield from quick
+    fault = port_fault(host, port)
+    yield Check("port", not fault, fault or f"{port} is free")
+    if failed := [check.name for check in quick if check.name in _BEFORE_THE_TRIAL and not check.ok]:
+        detail = f"not run, since the check of the {failed[0]} failed. Mend that, and run `easel doctor` again"
+        yield from (Check(name, False, detail) for name in TRIAL_CHECKS)
+    elif can_do_without or not needs.cards:
+        detail = "not needed for so small a model" if needs.cards else NOT_NEEDED
+        yield from (Check(name, True, detail) for name in TRIAL_CHECKS)
+    else:
+        yield from run_trial(trial_command(_as_served(machine, needs), needs.footprint.expert_format), time_limit_s)
+
+
+def _read_model(settings: Settings) -> tuple[Checkpoint | None, Repository, Requirements]:
+    """Google's sizes are built in. Of another hub id it fetches the small files, unless they are cached."""
+    model = settings.model or PUBLISHED_MODEL
+    repository = Checkpoint(model, revision=settings.revision).repository
+    cached = None if repository.folder else repository.at_hand(_CONFIG)
+    if cached:  # With a commit named, the hub is not asked.
+        repository = replace(repository, revision=cached.parent.name)
+    if settings.model is None:
+        return None, repository, Requirements.of_the_default(settings)
+    if model == PUBLISHED_MODEL and not repository.folder:
+        return None, repository, Requirements.of_named(model, PUBLISHED, settings)
+    if not (repository.folder or cached or hub.answers(model, _CONFIG, settings.revision)):
+        raise repository.error(
+            "is not a folder, is not cached, and the hub cannot be reached. "
+            f"Carry it over from `hf download {model} --local-dir FOLDER`, and name that folder"
+        )
+    checkpoint = named_checkpoint(settings.model_copy(update={"revision": repository.revision}), model)
+    return checkpoint, checkpoint.repository, Requirements.of(checkpoint, settings)
+
+
+def _described(needs: Requirements) -> str:
+    footprint = needs.footprint
+    format = footprint.dtype if footprint.expert_format == "plain" else footprint.expert_format
+    return f"{needs.name}, in {format}"
+
+
+def _as_served(machine: Machine, needs: Requirements) -> Settings:
+    """With the quantization that start-up would choose."""
+    fitting = needs.fitting(needs.room_on(machine.cards[: needs.cards]))
+    return needs.settings.model_copy(update={"quantization": fitting[0] if fitting else needs.quantizations[-1]})

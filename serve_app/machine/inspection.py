@@ -1,0 +1,73 @@
+"""All that the checks need to know of a machine, as plain data that can travel between nodes."""
+
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import psutil
+
+from serve_app.machine.gpus import Card, Driver, find_gpus, gpus_are_hidden, has_nvidia_hardware
+from serve_app.machine.software import Software, find_software
+from serve_app.model_files import hub, shards
+from serve_app.model_files.repository import Repository
+from serve_app.stages import begin_stage, run_in_stages
+
+_TIME_LIMIT_S = 45
+
+
+@dataclass(frozen=True)
+class Download:
+    """Of a checkpoint that is not all here yet."""
+
+    cached_bytes: int
+    free_bytes: int  # on the disk of the hub's cache
+
+
+@dataclass(frozen=True)
+class Machine:
+    driver: Driver | None
+    cards: tuple[Card, ...]  # in the order in which Ray and torch take them
+    software: Software
+    host_bytes: int
+    has_gpu_hardware: bool = False  # that nobody has hidden
+    download: Download | None = None
+
+    def emptied(self) -> "Machine":
+        return self.reclaiming({}, len(self.cards))
+
+    def reclaiming(self, held_bytes: Mapping[str, int], whole_cards: int) -> "Machine":
+        """As it will be once those bytes of each card are given back, and all of the fullest few of the others."""
+        others = [card for card in self.cards if card.uuid not in held_bytes]
+        fullest = sorted(others, key=lambda card: card.free_bytes - card.empty_bytes)[:whole_cards]
+        returned = {card.uuid: card.empty_bytes for card in fullest} | dict(held_bytes)
+        cards = (
+            replace(card, free_bytes=min(card.free_bytes + returned.get(card.uuid, 0), card.empty_bytes))
+            for card in self.cards
+        )
+        return replace(self, cards=tuple(cards))
+
+
+def inspect_machine(repository: Repository | None, with_gpus: bool = True) -> Machine:
+    """`repository` is None for weights that are known to be absent."""
+    driver, cards = run_in_stages(_ask_the_driver, _TIME_LIMIT_S) if with_gpus else (None, ())
+    return Machine(
+        driver=driver,
+        cards=cards,
+        software=find_software(),
+        host_bytes=psutil.virtual_memory().total,
+        has_gpu_hardware=with_gpus and not gpus_are_hidden() and (bool(cards) or has_nvidia_hardware()),
+        download=_download_of(repository),
+    )
+
+
+def _ask_the_driver() -> tuple[Driver | None, tuple[Card, ...]]:
+    begin_stage("asking NVIDIA's driver for its cards", advice="If `nvidia-smi` hangs too, run `sudo reboot`")
+    return find_gpus()
+
+
+def _download_of(repository: Repository | None) -> Download | None:
+    if repository and (repository.folder or shards.is_downloaded(repository)):
+        return None
+    cache = hub.cache_folder()
+    nearest = next(folder for folder in (cache, *cache.parents) if folder.exists())
+    return Download(shards.cached_bytes(repository) if repository else 0, shutil.disk_usage(nearest).free)

@@ -1,0 +1,12 @@
+"""Whether a server could listen."""
+
+import socket
+
+
+def port_fault(host: str, port: int) -> str | None:
+    try:
+        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except OSError as error:
+        remedy = f"Choose another with `--host` or `--port`, or see what holds it with `ss -ltnp sport = :{port}`"
+        return f"cannot listen on {host}:{port}: {error.strerror or error}. {remedy}"
+    return None

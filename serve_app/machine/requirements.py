@@ -1,0 +1,51 @@
+"""What one replica asks of a machine."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from serve_app.checkpoint import PUBLISHED_MODEL, Checkpoint
+from serve_app.machine.gpus import Card
+from serve_app.model_files.footprint import PUBLISHED, QUANTIZATIONS, Footprint
+from serve_app.model_files.room import FEWEST_TOKENS, PROMISED_TOKENS, Room, working_bytes
+
+if TYPE_CHECKING:
+    from serve_app.settings import Settings
+
+
+@dataclass(frozen=True)
+class Requirements:
+    name: str
+    footprint: Footprint
+    settings: "Settings"
+    quantizations: tuple[str | None, ...]  # that it may be given, lightest first
+    tokens: int  # of context, at the least
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, settings: "Settings") -> "Requirements":
+        return cls.of_named(checkpoint.name, checkpoint.footprint(), settings)
+
+    @classmethod
+    def of_named(cls, name: str, footprint: Footprint, settings: "Settings") -> "Requirements":
+        footprint = footprint.with_dense(settings.dense_quantization)
+        return cls(name, footprint, settings, (settings.quantization,), FEWEST_TOKENS)
+
+    @classmethod
+    def of_the_default(cls, settings: "Settings") -> "Requirements":
+        """With no model named."""
+        allowed = (settings.quantization,) if settings.quantization else QUANTIZATIONS
+        tokens = min(settings.max_context_length or PROMISED_TOKENS, PROMISED_TOKENS)
+        return cls(PUBLISHED_MODEL, PUBLISHED.with_dense(settings.dense_quantization), settings, allowed, tokens)
+
+    @property
+    def cards(self) -> int:
+        return 0 if self.settings.device == "cpu" else self.settings.gpus_per_replica
+
+    def room_on(self, cards: tuple[Card, ...]) -> Room:
+        """The layers are spread evenly, so the fullest card decides."""
+        settings = self.settings
+        working = working_bytes(settings.max_batch_size, settings.prefill_chunk, self.footprint.cache.canvas_length)
+        return Room(len(cards) * min(card.free_bytes for card in cards), len(cards), working)
+
+    def fitting(self, room: Room) -> list[str | None]:
+        fitting = room.fitting(self.footprint, self.settings.dtype, self.tokens)
+        return [each for each in self.quantizations if each in fitting]

@@ -1,0 +1,46 @@
+"""What is installed, read without importing it."""
+
+import os
+import runpy
+import shutil
+import sys
+import sysconfig
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+
+from serve_app.versions import versions_of
+
+
+@dataclass(frozen=True)
+class Software:
+    torch: str
+    torch_cuda: tuple[int, ...] | None  # the release that it was built for
+    has_triton: bool
+    has_cuda_bindings: bool
+    missing_packages: tuple[str, ...]  # Debian's, of those that Triton builds its launcher with
+
+
+def find_software() -> Software:
+    spec = find_spec("torch")
+    assert spec and spec.origin
+    build = runpy.run_path(str(Path(spec.origin).with_name("version.py")))
+    return Software(
+        torch=build["__version__"],
+        torch_cuda=tuple(map(int, build["cuda"].split("."))) if build["cuda"] else None,
+        has_triton=find_spec("triton") is not None,
+        has_cuda_bindings=versions_of(["cuda-bindings"])["cuda-bindings"] is not None,
+        missing_packages=missing_build_packages(),
+    )
+
+
+def missing_build_packages() -> tuple[str, ...]:
+    """It looks where Triton does."""
+    compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    present = {
+        "gcc": any(map(shutil.which, compilers)),
+        f"python3.{sys.version_info.minor}-dev": Path(
+            sysconfig.get_path("include", "posix_prefix"), "Python.h"
+        ).exists(),
+    }
+    return tuple(package for package, is_present in present.items() if not is_present)
