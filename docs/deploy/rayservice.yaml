@@ -1,5 +1,5 @@
 # Easel on KubeRay. It expects:
-#   - an image named `easel`: any Python 3.11 image with Easel, gcc and wget installed
+#   - an image named `easel`: any Python 3.11 image with Easel and wget installed
 #   - a volume claim `easel-models` that holds the model's folder
 #   - a secret `easel` whose entry `keys.yaml` maps names to API keys. Editing it rotates them
 #   - a Redis service `easel-redis`, since a head pod's files do not outlive it
