@@ -26,7 +26,7 @@ from serve_app.api.keys_file import read_keys_file
 from serve_app.checkpoint import Checkpoint
 from serve_app.configuration import Configuration, configure
 from serve_app.errors import StartupError
-from serve_app.gemma.template import stop_token_warning, template_warning
+from serve_app.gemma.template import template_warning
 from serve_app.gemma.vocabulary import Vocabulary
 from serve_app.settings import Settings
 
@@ -63,9 +63,7 @@ def announce(
     count = len(settings.api_keys) + sum(map(len, named.values()))
     logger.info("API keys are %s.", f"on: {count}" if settings.has_keys else "off")
     checkpoint, settings = choose(settings, predecessor.held_bytes, may_grow)
-    vocabulary = Vocabulary.of(checkpoint)
-    doubts = template_warning(checkpoint, vocabulary), stop_token_warning(checkpoint, vocabulary)
-    for warning in filter(None, [*configuration.warnings, *doubts]):
+    for warning in filter(None, [*configuration.warnings, template_warning(checkpoint, Vocabulary.of(checkpoint))]):
         logger.warning("%s", warning)
     return settings, checkpoint
 

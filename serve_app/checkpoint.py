@@ -1,6 +1,7 @@
 """Find a checkpoint's files, and read the facts about it that need no weights."""
 
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ PUBLISHED_MODEL = "google/diffusiongemma-26B-A4B-it"
 DEMO_MODEL = "easel-demo"
 _CONFIG, _GENERATION_CONFIG = "config.json", "generation_config.json"
 _SHIPPED_MAX_NEW_TOKENS = 256
+_TOOL_STOP = "<|tool_response>"
 _FORMATS = "Easel reads bf16, FP8, NVFP4 and symmetric int4"
 
 
@@ -69,7 +71,7 @@ class Checkpoint:
                 return overrides / name
         repository = self.repository
         # A cache does not note the files that a download did not list, and must still serve on a closed network.
-        # The generation config is too costly to guess about: it has the token that stops the model at a tool call.
+        # The generation config is too costly to guess about: it has the sampler's settings.
         uncached = not repository.folder and not repository.at_hand(name)
         may_guess = uncached and (name != _GENERATION_CONFIG or hub.is_offline()) and shards.is_downloaded(repository)
         return repository.find(name, presume_missing=may_guess)
@@ -123,13 +125,19 @@ class Checkpoint:
                 context_length=text["max_position_embeddings"],
                 canvas_length=config["canvas_length"],
                 vocabulary_size=text["vocab_size"],
-                stop_tokens=tuple(stops) if isinstance(stops, list) else (stops,),
+                stop_tokens=self._with_the_tool_stop(stops if isinstance(stops, list) else [stops]),
                 pad_token=generation.get("pad_token_id") or 0,
                 parameters=Footprint.of(config).parameters,
                 max_new_tokens=None if limit == _SHIPPED_MAX_NEW_TOKENS else limit,
             )
         except (KeyError, TypeError) as error:
             raise StartupError(f"model: config.json has a missing or wrong entry: {error}") from None
+
+    def _with_the_tool_stop(self, stops: list[int]) -> tuple[int, ...]:
+        """A re-saved checkpoint may have lost it, and the model would then write its own tool results."""
+        path = self.find("tokenizer.json")
+        added = _added_tokens(self.repository, path, path.stat().st_mtime_ns) if path else {}
+        return tuple(dict.fromkeys([*stops, added[_TOOL_STOP]] if _TOOL_STOP in added else stops))
 
     def expert_format(self) -> str:
         described = self.config().get("quantization_config")
@@ -183,3 +191,9 @@ class Checkpoint:
 
     def _is_an_adapter(self) -> StartupError:
         return self.repository.error("is a LoRA adapter, not a model. Set model to its base, and list it in adapters")
+
+
+@lru_cache(8)
+def _added_tokens(repository: Repository, tokenizer_file: Path, modified: int) -> dict[str, int]:
+    """Kept for as long as the file stays the same, since the published one has 32 MB."""
+    return {token["content"]: token["id"] for token in repository.read_json(tokenizer_file).get("added_tokens", [])}

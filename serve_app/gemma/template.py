@@ -1,4 +1,4 @@
-"""Notice a checkpoint whose chat template or stop tokens ask for another format than ours."""
+"""Notice a checkpoint whose chat template asks for another format than ours."""
 
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
@@ -8,16 +8,6 @@ from serve_app.gemma.prompt import render
 from serve_app.gemma.vocabulary import Control, Vocabulary
 
 _PROBE = [("system", "Be brief."), ("user", "Hello"), ("assistant", "Hi."), ("user", "Why is the sea salty?")]
-
-
-def stop_token_warning(checkpoint: Checkpoint, vocabulary: Vocabulary) -> str | None:
-    token = vocabulary.id(Control.RESULT)
-    if token in checkpoint.facts().stop_tokens:
-        return None
-    return (
-        f"{vocabulary.piece(token)} is not a stop token, so the model may write its own tool results. "
-        f"Add {token} to eos_token_id in generation_config.json, if need be through config_dir."
-    )
 
 
 def template_warning(checkpoint: Checkpoint, vocabulary: Vocabulary) -> str | None:

@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from serve_app.checkpoint import Checkpoint
+from serve_app.engine.loading.loader import denoising_config
 from serve_app.errors import StartupError
-from serve_app.gemma.template import stop_token_warning
 from serve_app.model_files.adapter import Adapter
 from serve_app.model_files.quantization import UnsupportedQuantization, expert_format
 from tests.support import adapters
@@ -139,10 +139,11 @@ def test_a_relative_folder_is_the_same_from_any_other(folder, monkeypatch):
     assert pinned.weights_folder() == folder
 
 
-def test_a_lost_stop_token_is_warned_of(folder, vocabulary):
-    assert stop_token_warning(Checkpoint(str(folder)), vocabulary) is None
-    (folder / "generation_config.json").unlink()
-    assert "<|tool_response> is not a stop token" in stop_token_warning(Checkpoint(str(folder)), vocabulary)
+def test_the_token_that_ends_a_tool_call_stops_the_model_even_if_the_checkpoint_has_lost_it(folder, vocabulary):
+    whole = Checkpoint(str(folder)).facts().stop_tokens
+    assert vocabulary.spell(list(whole)).count("<|tool_response>") == 1
+    edit_json(folder / "generation_config.json", eos_token_id=whole[0])
+    assert vocabulary.spell(list(denoising_config(Checkpoint(str(folder))).stop_tokens)) == "<eos><|tool_response>"
 
 
 def test_a_fine_tunes_folder_may_be_the_config_dir(tiny_folder, tmp_path):
