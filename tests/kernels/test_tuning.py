@@ -45,7 +45,7 @@ def workload(quantized_folders):
 @pytest.fixture(autouse=True)
 def without_kernels(monkeypatch):
     for name in ("_expert_work", "_dense_work", "_attention_work"):
-        monkeypatch.setattr(trials, name, lambda *arguments: None)
+        monkeypatch.setattr(trials, name, lambda *arguments: lambda: None)
     for operation in ("attention", "experts", "linear"):
         monkeypatch.setattr(SelfCheck, operation, lambda *arguments: None)
 
