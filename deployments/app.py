@@ -62,7 +62,7 @@ def announce(
     named = read_keys_file(settings.api_keys_file) if settings.api_keys_file else {}
     count = len(settings.api_keys) + sum(map(len, named.values()))
     logger.info("API keys are %s.", f"on: {count}" if settings.has_keys else "off")
-    checkpoint, settings = choose(settings, predecessor.held_bytes, may_grow)
+    checkpoint, settings = choose(settings, predecessor.holdings, may_grow)
     vocabulary = Vocabulary.of(checkpoint)
     doubts = template_warning(checkpoint, vocabulary), stop_token_warning(checkpoint, vocabulary)
     for warning in filter(None, [*configuration.warnings, *doubts]):

@@ -9,14 +9,14 @@ from serve_app.configuration import SMALL_MODEL, may_use_cpu, named_checkpoint
 from serve_app.errors import StartupError
 from serve_app.machine.checks import first_failure, usable_rooms
 from serve_app.machine.requirements import Requirements
-from serve_app.model_files.room import PROMISED_TOKENS
+from serve_app.model_files.room import PROMISED_TOKENS, Holding
 from serve_app.settings import Settings
 
 logger = logging.getLogger(__name__)
 
 
 def choose(
-    settings: Settings, held_bytes: Mapping[str, int] = {}, may_grow: bool = True
+    settings: Settings, holdings: Mapping[str, Holding] = {}, may_grow: bool = True
 ) -> tuple[Checkpoint, Settings]:
     """The settings come back with what was chosen. `may_grow` says whether a GPU node could still join."""
     on_cpu = settings.device == "cpu"
@@ -24,11 +24,11 @@ def choose(
         checkpoint, reason = named_checkpoint(settings, settings.model), "it was named"
         is_small = checkpoint.facts().parameters < SMALL_MODEL
         if settings.device == "cuda" or not is_small:  # Otherwise a CPU will do, and its replica decides.
-            nodes = inspect_nodes(checkpoint.repository, not on_cpu, held_bytes)
+            nodes = inspect_nodes(checkpoint.repository, not on_cpu, holdings)
             settings = require_a_node(Requirements.of(checkpoint, settings), nodes, may_grow)
     else:
         published = Checkpoint(PUBLISHED_MODEL, None, settings.revision).repository
-        nodes = [] if on_cpu else inspect_nodes(published, True, held_bytes)
+        nodes = [] if on_cpu else inspect_nodes(published, True, holdings)
         settings, model, reason = default_model(settings, nodes)
         checkpoint = named_checkpoint(settings, model)
     at = f" at commit {checkpoint.revision}" if checkpoint.revision else ""
@@ -121,5 +121,6 @@ def _within_the_usable(needs: Requirements, nodes: Sequence[Node], usable: Seque
     replicas = sum(len(usable_rooms(node.machine, needs)) for node in usable)
     if settings.max_replicas or replicas == sum(node.gpus // needs.cards for node in nodes):
         return settings
-    logger.info("Not all of Ray's GPUs can serve %s, so there will be at most %d replicas.", needs.name, replicas)
+    message = "Not all of Ray's GPUs can serve %s, so it gets at most %d replicas. See CUDA_VISIBLE_DEVICES."
+    logger.warning(message, needs.name, replicas)
     return settings.model_copy(update={"max_replicas": max(replicas, settings.min_replicas)})

@@ -89,7 +89,7 @@ def doctor(
         if not as_json:
             typer.echo(report.as_line(check))
     if as_json:
-        typer.echo(report.as_json(checks, settings))
+        typer.echo(report.as_json(checks, settings, host))
     raise typer.Exit(0 if all(check.ok for check in checks) else 1)
 
 

@@ -45,10 +45,9 @@ class Model:
 
     async def record_replica_metadata(self) -> dict[str, Any]:
         """Serve calls this once, and passes it on to every ingress."""
+        holdings = {card: list(holding) for card, holding in self._engine.holdings().items()}
         identity = {"fingerprint": self._version.fingerprint, "version": self._version.to_json()}
-        return (
-            self._engine.description | identity | {"reserved_gpus": self._gpus, "held_bytes": self._engine.held_bytes()}
-        )
+        return self._engine.description | identity | {"reserved_gpus": self._gpus, "holdings": holdings}
 
     async def reconfigure(self, user_config: dict[str, Any]) -> None:
         """Serve requires this. The `user_config` is for the ingress, which learns from it what is being rolled out."""

@@ -12,6 +12,7 @@ from serve_app.errors import StartupError
 from serve_app.machine.inspection import Machine, inspect_machine
 from serve_app.model_files import hub, shards
 from serve_app.model_files.repository import Repository
+from serve_app.model_files.room import Holding
 
 # So that a task which reserves no GPU still sees those that Ray was started with.
 _SEES_THE_CARDS = {"env_vars": {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}}
@@ -25,8 +26,8 @@ class Node:
     can_get_weights: bool = True
 
 
-def inspect_nodes(repository: Repository, with_gpus: bool, held_bytes: Mapping[str, int]) -> list[Node]:
-    """`held_bytes` is what this application's replicas hold of each card."""
+def inspect_nodes(repository: Repository, with_gpus: bool, holdings: Mapping[str, Holding]) -> list[Node]:
+    """`holdings` is what this application's replicas hold of each card."""
     nodes = [node for node in ray.nodes() if node["Alive"]]
     with_cards = [node for node in nodes if node["Resources"].get("GPU")]
     nodes = with_cards if with_gpus and with_cards else nodes
@@ -46,19 +47,20 @@ def inspect_nodes(repository: Repository, with_gpus: bool, held_bytes: Mapping[s
         gpus = int(node["Resources"].get("GPU", 0))
         lent = gpus - int(free_gpus.get(node["NodeID"], 0))
         described.append(
-            Node(node["NodeManagerAddress"], gpus, as_given(machine, gpus, lent, held_bytes), can_get_weights)
+            Node(node["NodeManagerAddress"], gpus, as_given(machine, gpus, lent, holdings), can_get_weights)
         )
     return described
 
 
-def as_given(machine: Machine, gpus: int, lent: int, held_bytes: Mapping[str, int]) -> Machine:
+def as_given(machine: Machine, gpus: int, lent: int, holdings: Mapping[str, Holding]) -> Machine:
     """Ray gives a replica a card only once its holder has gone, so what it has lent out counts as free."""
     given = replace(machine, cards=machine.cards[:gpus])
-    reported = sum(card.uuid in held_bytes for card in given.cards)
-    return given.reclaiming(held_bytes, whole_cards=max(lent - reported, 0))
+    reported = sum(card.uuid in holdings for card in given.cards)
+    return given.reclaiming(holdings, whole_cards=max(lent - reported, 0))
 
 
 def _inspect_this_node(repository: Repository, with_gpus: bool) -> tuple[Machine, bool]:
+    repository = repository.as_cached()
     machine = inspect_machine(repository, with_gpus)
     if machine.download is None or not machine.cards:
         return machine, machine.download is None

@@ -13,6 +13,7 @@ from ray.serve.config import AutoscalingPolicy
 from deployments import ray_internals
 from deployments.scaling import MOST_REPLICAS, POLICY, Limits, limits_under, policy_arguments
 from serve_app.checkpoint import Checkpoint
+from serve_app.model_files.room import Holding
 from serve_app.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -37,10 +38,10 @@ class Predecessor:
         return cls(config, controller.running_replicas(), config.version != code_version)
 
     @property
-    def held_bytes(self) -> dict[str, int]:
+    def holdings(self) -> dict[str, Holding]:
         """Of each card, by its UUID. A replica of an older release does not say."""
-        held = (replica.replica_metadata.get("held_bytes", {}) for replica in self.replicas)
-        return {card: size for by_card in held for card, size in by_card.items()}
+        held = (replica.replica_metadata.get("holdings", {}) for replica in self.replicas)
+        return {card: Holding(*sizes) for by_card in held for card, sizes in by_card.items()}
 
 
 def scaling_options(

@@ -1,8 +1,8 @@
 """Run every check. It needs no weights, no network and no Ray."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
+from serve_app.api.keys_file import read_keys_file
 from serve_app.checkpoint import PUBLISHED_MODEL, Checkpoint
 from serve_app.configuration import may_use_cpu, named_checkpoint
 from serve_app.doctor.gpu_trial import TRIAL_CHECKS, run_trial, trial_command
@@ -12,24 +12,26 @@ from serve_app.machine.device import gpu_or_cpu
 from serve_app.machine.inspection import Machine, inspect_machine
 from serve_app.machine.port import port_fault
 from serve_app.machine.requirements import Requirements
-from serve_app.model_files import hub
+from serve_app.model_files import hub, shards
+from serve_app.model_files.adapter import Adapter
 from serve_app.model_files.footprint import PUBLISHED
 from serve_app.model_files.repository import Repository
 from serve_app.settings import Settings
 
 _CONFIG = "config.json"
-_BEFORE_THE_TRIAL = ("driver", "cards", "compiler")
+_BEFORE_THE_TRIAL = ("driver", "cards", "memory", "compiler")
 
 
 def examine(settings: Settings, host: str, port: int, time_limit_s: float) -> Iterator[Check]:
-    checkpoint = None
     try:
-        checkpoint, repository, needs = _read_model(settings)
+        checkpoint, found, needs = _read_model(settings)
     except StartupError as error:
-        repository, needs = None, Requirements.of_the_default(settings)
+        checkpoint = repository = None
+        needs = Requirements.of_the_default(settings)
         yield Check("model", False, f"{str(error).removeprefix('model: ')}. The other checks are for {needs.name}")
     else:
-        yield Check("model", True, _described(needs))
+        repository = found
+        yield Check("model", True, _described(needs, found))
     try:
         machine = inspect_machine(repository, with_gpus=settings.device != "cpu")
     except StartupError as error:
@@ -55,15 +57,15 @@ def examine(settings: Settings, host: str, port: int, time_limit_s: float) -> It
 def _read_model(settings: Settings) -> tuple[Checkpoint | None, Repository, Requirements]:
     """Google's sizes are built in. Of another hub id it fetches the small files, unless they are cached."""
     model = settings.model or PUBLISHED_MODEL
-    repository = Checkpoint(model, revision=settings.revision).repository
-    cached = None if repository.folder else repository.at_hand(_CONFIG)
-    if cached:  # With a commit named, the hub is not asked.
-        repository = replace(repository, revision=cached.parent.name)
-    if settings.model is None:
-        return None, repository, Requirements.of_the_default(settings)
-    if model == PUBLISHED_MODEL and not repository.folder:
-        return None, repository, Requirements.of_named(model, PUBLISHED, settings)
-    if not (repository.folder or cached or hub.answers(model, _CONFIG, settings.revision)):
+    repository = Checkpoint(model, revision=settings.revision).repository.as_cached()
+    if settings.api_keys_file:
+        read_keys_file(settings.api_keys_file)
+    if model == PUBLISHED_MODEL and not (repository.folder or settings.config_dir):
+        for name, location in settings.adapters.items():
+            Adapter.of(name, location).pinned().check([model])
+        named = Requirements.of_named(model, PUBLISHED, settings)
+        return None, repository, named if settings.model else Requirements.of_the_default(settings)
+    if not (repository.folder or repository.at_hand(_CONFIG) or hub.answers(model, _CONFIG, settings.revision)):
         raise repository.error(
             "is not a folder, is not cached, and the hub cannot be reached. "
             f"Carry it over from `hf download {model} --local-dir FOLDER`, and name that folder"
@@ -72,13 +74,18 @@ def _read_model(settings: Settings) -> tuple[Checkpoint | None, Repository, Requ
     return checkpoint, checkpoint.repository, Requirements.of(checkpoint, settings)
 
 
-def _described(needs: Requirements) -> str:
+def _described(needs: Requirements, repository: Repository) -> str:
     footprint = needs.footprint
     format = footprint.dtype if footprint.expert_format == "plain" else footprint.expert_format
-    return f"{needs.name}, in {format}"
+    if repository.folder or shards.is_downloaded(repository):
+        return f"{needs.name}, in {format}"
+    source = (
+        "HF_HUB_OFFLINE is set, so carry" if hub.is_offline() else "Serving fetches them. On a closed network, carry"
+    )
+    return f"{needs.name}, in {format}. Its weights are not here. {source} them over and name their folder"
 
 
 def _as_served(machine: Machine, needs: Requirements) -> Settings:
     """With the quantization that start-up would choose."""
-    fitting = needs.fitting(needs.room_on(machine.cards[: needs.cards]))
-    return needs.settings.model_copy(update={"quantization": fitting[0] if fitting else needs.quantizations[-1]})
+    lightest, *_ = needs.fitting(needs.room_on(machine.cards[: needs.cards]))
+    return needs.settings.model_copy(update={"quantization": lightest})

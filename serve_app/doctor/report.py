@@ -7,8 +7,9 @@ from collections.abc import Iterable
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from serve_app.checkpoint import DEMO_MODEL, PUBLISHED_MODEL
 from serve_app.machine.checks import Check
-from serve_app.model_files.repository import HUB_ID
+from serve_app.model_files.repository import Repository
 from serve_app.settings import Settings
 from serve_app.versions import versions_of
 
@@ -21,18 +22,20 @@ def as_line(check: Check) -> str:
     return f"{'ok' if check.ok else 'FAIL':<5} {check.name:<9} {check.detail}."
 
 
-def as_json(checks: Iterable[Check], settings: Settings | None) -> str:
-    public = [asdict(replace(check, detail=_without_places(check.detail, settings))) for check in checks]
+def as_json(checks: Iterable[Check], settings: Settings | None, host: str) -> str:
+    public = [asdict(replace(check, detail=_public(check.detail, settings, host))) for check in checks]
     versions = {"python": platform.python_version(), **versions_of(_PACKAGES)}
     return json.dumps({"checks": public, "versions": versions, "platform": platform.platform()}, indent=2)
 
 
-def _without_places(text: str, settings: Settings | None) -> str:
-    """Errors quote folders, and URLs that may hold a password. A folder from the settings may have spaces."""
-    given = [settings.model, settings.config_dir, *settings.adapters.values()] if settings else []
+def _public(text: str, settings: Settings | None, host: str) -> str:
+    """Errors quote folders, and URLs that may hold a password. Even a model's name may be private."""
+    if settings is None:  # The message quotes what was typed, which may be a key.
+        return "a setting is wrong. Run `easel doctor` without `--json` to see which"
+    given = [settings.model, settings.config_dir, settings.api_keys_file, *settings.adapters.values()]
     for place in filter(None, given):
-        path = Path(place).expanduser()
-        if path.exists() or (len(path.parts) > 1 and not HUB_ID.fullmatch(place)):
-            text = text.replace(str(path.absolute()), "<path>")
-            text = text.replace(place, "<path>") if "/" in place else text
-    return _PATH.sub("<path>", _URL.sub("<url>", text))
+        if place not in (PUBLISHED_MODEL, DEMO_MODEL):
+            path = Path(place).expanduser().absolute()
+            for spelling in (str(path), place, Repository(place).name):
+                text = re.sub(rf"(?<![\w-]){re.escape(spelling)}(?![\w-])", "<private>", text)
+    return _PATH.sub("<private>", _URL.sub("<private>", text.replace(f"{host}:", "<host>:")))

@@ -20,12 +20,13 @@ from serve_app.engine.branches import split
 from serve_app.engine.calibration import measure_costs
 from serve_app.engine.core import Core
 from serve_app.engine.loading.loader import load
-from serve_app.engine.loading.placement import held_bytes
+from serve_app.engine.loading.placement import holdings
 from serve_app.engine.options import EngineOptions
 from serve_app.engine.sequence import Deliver, Sequence
 from serve_app.engine.startup import build_core, describe_engine, warm_up
 from serve_app.errors import ReplicaClosed, ReplicaLost, RequestError, StartupError, describe
 from serve_app.mailbox import Mailbox
+from serve_app.model_files.room import Holding
 from serve_app.stages import Watchdog, begin_stage
 
 logger = logging.getLogger(__name__)
@@ -84,8 +85,8 @@ class Engine:
         logger.info("The engine is ready on %s. Its KV cache has %s. Backends: %s.", options.device, cache, backends)
         return engine
 
-    def held_bytes(self) -> dict[str, int]:
-        return held_bytes(self.core.runner.cache.memory)
+    def holdings(self) -> dict[str, Holding]:
+        return holdings(self.core.runner.cache.memory)
 
     def prepare_grammars_and_images(self) -> None:
         """The rest of a server's warm-up. It takes seconds, and needs packages that the tools do without."""

@@ -64,7 +64,7 @@ def _driver(machine: Machine, needs: Requirements) -> Check:
         return Check("driver", True, versions)
     remedy = _install_a_driver(software)
     if driver.cuda[0] in _OLDEST_DRIVERS and all(card.capability < _BLACKWELL for card in machine.cards):
-        remedy += f". Or get a CUDA 12 build of torch: `{_cuda_12_command(software)}`"
+        remedy += f". Or, in Easel's environment, get a CUDA 12 build of torch: `{_cuda_12_command(software)}`"
     return Check("driver", False, f"{versions}. {remedy}")
 
 
@@ -125,8 +125,10 @@ def _memory(machine: Machine, needs: Requirements) -> Check:
     footprint, dtype = needs.footprint, needs.settings.dtype
     if not (fitting := needs.fitting(room)):
         shortage = room.shortage(footprint, needs.quantizations[-1], dtype, needs.tokens)
-        advice = _other_cards(machine, needs) + _other_programs(machine, needs) if cards else ""
-        return Check("memory", False, f"{needs.name} {shortage}{advice}")
+        if not cards:
+            return Check("memory", False, f"{needs.name} {shortage}")
+        cause = _other_programs(machine, needs) or f"{needs.name} {shortage}"
+        return Check("memory", False, cause + _other_cards(machine, needs))
     if not cards:
         return Check("memory", True, f"{needs.name} fits in {machine.host_bytes / GIB:.1f} GiB {_form(fitting[0])}")
     contexts = {
@@ -147,12 +149,19 @@ def _other_cards(machine: Machine, needs: Requirements) -> str:
 
 
 def _other_programs(machine: Machine, needs: Requirements) -> str:
+    """The whole cause, if the model would fit without them."""
     cards = machine.cards[: needs.cards]
     empty = tuple(replace(card, free_bytes=card.empty_bytes) for card in cards)
     if not needs.fitting(needs.room_on(empty)):
         return ""
     taken = sum(card.empty_bytes - card.free_bytes for card in cards)
-    return f". Or stop the programs that hold {taken / GIB:.1f} GiB of it, which `nvidia-smi` lists"
+    room, footprint, dtype = needs.room_on(cards), needs.footprint, needs.settings.dtype
+    beside = room.fitting(footprint, dtype, needs.tokens)
+    return (
+        f"{needs.name} does not fit in the {room.total_bytes / GIB:.1f} GiB that are free. "
+        f"Other programs hold {taken / GIB:.1f} GiB. Stop those that `nvidia-smi` lists"
+        + (f", or quantise the model (`--set quantization={beside[0]}`)" if beside else "")
+    )
 
 
 def _disk(machine: Machine, needs: Requirements) -> Check:

@@ -10,6 +10,7 @@ from serve_app.machine.gpus import Card, Driver, find_gpus, gpus_are_hidden, has
 from serve_app.machine.software import Software, find_software
 from serve_app.model_files import hub, shards
 from serve_app.model_files.repository import Repository
+from serve_app.model_files.room import Holding
 from serve_app.stages import begin_stage, run_in_stages
 
 _TIME_LIMIT_S = 45
@@ -35,16 +36,17 @@ class Machine:
     def emptied(self) -> "Machine":
         return self.reclaiming({}, len(self.cards))
 
-    def reclaiming(self, held_bytes: Mapping[str, int], whole_cards: int) -> "Machine":
-        """As it will be once those bytes of each card are given back, and all of the fullest few of the others."""
-        others = [card for card in self.cards if card.uuid not in held_bytes]
+    def reclaiming(self, holdings: Mapping[str, Holding], whole_cards: int) -> "Machine":
+        """As it will be once those replicas have gone, and with the fullest few of the other cards empty."""
+        others = [card for card in self.cards if card.uuid not in holdings]
         fullest = sorted(others, key=lambda card: card.free_bytes - card.empty_bytes)[:whole_cards]
-        returned = {card.uuid: card.empty_bytes for card in fullest} | dict(held_bytes)
-        cards = (
-            replace(card, free_bytes=min(card.free_bytes + returned.get(card.uuid, 0), card.empty_bytes))
-            for card in self.cards
-        )
-        return replace(self, cards=tuple(cards))
+
+        def free_bytes(card: Card) -> int:
+            if holding := holdings.get(card.uuid):
+                return min(card.free_bytes + holding.most_bytes, holding.free_without, card.empty_bytes)
+            return card.empty_bytes if card in fullest else card.free_bytes
+
+        return replace(self, cards=tuple(replace(card, free_bytes=free_bytes(card)) for card in self.cards))
 
 
 def inspect_machine(repository: Repository | None, with_gpus: bool = True) -> Machine:

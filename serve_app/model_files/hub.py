@@ -47,6 +47,14 @@ def cache_folder() -> Path:
     return Path(constants.HF_HUB_CACHE).absolute()
 
 
+def cached_commit(repo: str, revision: str | None) -> str | None:
+    """A download by commit, which is how replicas fetch, notes no branch. So a lone snapshot stands for `main`."""
+    if path := cached(repo, "config.json", revision):
+        return path.parent.name
+    snapshots = list((cache_folder() / f"models--{repo.replace('/', '--')}" / "snapshots").glob("*"))
+    return snapshots[0].name if revision is None and len(snapshots) == 1 else None
+
+
 def cached(repo: str, name: str, revision: str | None) -> Path | None:
     path = try_to_load_from_cache(repo, name, revision=revision)
     return Path(path) if isinstance(path, str) else None

@@ -53,6 +53,11 @@ class Repository:
         path = next(filter(None, map(self.find, names)), None)
         return replace(self, revision=path.parent.name) if path else self
 
+    def as_cached(self) -> "Repository":
+        """At the commit that this machine has, if any, so that asking what is here needs no network."""
+        commit = None if self.folder else hub.cached_commit(self.location, self.revision)
+        return replace(self, revision=commit) if commit else self
+
     def find(self, name: str, presume_missing: bool = False) -> Path | None:
         """With `presume_missing`, a file that is not cached counts as missing if the hub cannot be reached at all."""
         if folder := self.folder:

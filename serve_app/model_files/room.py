@@ -1,6 +1,7 @@
 """Whether a checkpoint fits some memory, and how long a request the rest would hold."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import psutil
 
@@ -28,6 +29,13 @@ def unified_free_bytes(available: int | None = None) -> int:
     """For a DGX Spark. CUDA's own figure leaves out the page cache, which reading the weights has just filled."""
     host = psutil.virtual_memory()
     return max((host.available if available is None else available) - int(_HOST_SHARE * host.total), 0)
+
+
+class Holding(NamedTuple):
+    """What a replica has of a card. It reports this once, and its passes take more memory later."""
+
+    most_bytes: int  # that it could come to hold
+    free_without: int  # beside the programs that were there when it started
 
 
 @dataclass(frozen=True)

@@ -112,7 +112,8 @@ def main(layout: str, given_options: str) -> None:
         for finding in findings(random_model(layout, options), options):
             _print(finding)
     except Exception as error:
-        _print({"error": str(error) if isinstance(error, StartupError) else f"{describe(error)}. {_REPORT}"})
+        cause = str(error) if isinstance(error, StartupError) else f"{describe(error)}. {_REPORT}"
+        _print({"error": cause.replace("Run `easel doctor`", _REPORT)})
 
 
 def _print(line: Finding) -> None:

@@ -105,8 +105,9 @@ def test_the_launcher_without_a_compiler_passes_each_kernel_the_parameters_that_
 def self_check_launches(run, max_batch_size, monkeypatch):
     """Without values nothing can be compared, so each backend also stands in for its reference."""
     backends = run.core.runner.backends
-    for name in ("require_agreement", "_require_draws", "wrong_draws", "sparse_expectation", "fp8_experts"):
+    for name in ("require_agreement", "_require_draws", "wrong_draws", "sparse_expectation"):
         monkeypatch.setattr(self_check, name, lambda *inputs: None)
+    monkeypatch.setattr(self_check, "fp8_experts", lambda *inputs: (None, torch.zeros(1)))
     monkeypatch.setattr(self_check, "Experts", lambda: SimpleNamespace(route=lambda *_: (), apply=lambda *_: None))
     idle = SimpleNamespace(rotate_and_cache=lambda *_: None, attend=lambda *_: torch.empty(0))
     monkeypatch.setattr(self_check, "Attention", lambda: idle)

@@ -8,12 +8,13 @@ import torch
 from torch.torch_version import TorchVersion
 
 from serve_app.checkpoint import Checkpoint
-from serve_app.engine.kernels import attention, choice, faults, self_check
+from serve_app.engine.kernels import attention, choice, faults, fp8_reference, self_check
 from serve_app.engine.kernels.choice import candidates, choose_backends
 from serve_app.engine.kernels.experts import Experts
 from serve_app.engine.kernels.experts_triton import TritonExperts
 from serve_app.engine.kernels.linear_triton import TritonProducts
 from serve_app.engine.kernels.matrix import quantize_fp8
+from serve_app.engine.kernels.norms import gated_gelu
 from serve_app.engine.kernels.rows import widened
 from serve_app.engine.kernels.self_check import Disagreement, SelfCheck
 from serve_app.engine.kernels.target import Target
@@ -125,9 +126,33 @@ def test_right_fp8_kernels_pass_on_heavy_tailed_weights_where_an_unrounded_refer
     kernel = TritonExperts(Target.of([]), {"fp8"}, native_fp8=True)
     heavy.experts(kernel)
     heavy.linear(TritonProducts(Target.of([]), {"fp8"}, native_fp8=True))
-    monkeypatch.setattr(self_check, "fp8_experts", lambda rows, *rest: Experts().apply(widened(rows), *rest))
+    monkeypatch.setattr(
+        self_check, "fp8_experts", lambda rows, *rest: (Experts().apply(widened(rows), *rest), torch.zeros(1))
+    )
     with pytest.raises(Disagreement):
         heavy.experts(kernel)
+
+
+def test_the_tensor_cores_own_rounding_fails_no_kernel_even_where_one_column_decides_a_row(workload, monkeypatch):
+    class SummingCoarsely(Experts):
+        def input_format(self, matrix):
+            return "fp8"
+
+        def apply(self, *operands):
+            with monkeypatch.context() as patched:
+                patched.setattr(
+                    fp8_reference, "gated_gelu", lambda rows: gated_gelu(rows * (1 + 3e-4 * torch.randn_like(rows)))
+                )
+                return fp8_reference.fp8_experts(*operands)[0][:, None]
+
+    down = torch.randn(4, 64, 704)
+    down[..., 5] *= 100
+    experts = [(quantize_fp8(torch.randn(4, 1408, 64) / 8), quantize_fp8(down))]
+    check = SelfCheck(replace(workload, experts=experts, top_k=2)).at_rows(1025)
+    check.experts(SummingCoarsely())
+    monkeypatch.setattr(fp8_reference, "_NEAR_TIE", 0)
+    with pytest.raises(Disagreement):
+        check.experts(SummingCoarsely())
 
 
 @in_the_interpreter

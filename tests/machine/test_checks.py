@@ -45,7 +45,7 @@ def named(**settings):
         (machine(H100), {"gpus_per_replica": 2}, "cards", "needs 2 cards.*gpus_per_replica=1"),
         (machine(A100), {}, "memory", "Set quantization to fp8"),
         (machine(DISPLAY, H100), {}, "memory", "H100.*`export CUDA_VISIBLE_DEVICES=1`"),
-        (machine(H100.using(40_960)), {}, "memory", "programs that hold 40.0 GiB"),
+        (machine(H100.using(40_960)), {}, "memory", "Other programs hold 40.0 GiB.*quantization=fp8"),
         (machine(H100), {"max_batch_size": 400}, "memory", "does not fit"),
         (machine(host_bytes=32 * GIB), {"device": "cpu"}, "memory", "32.0 GiB of memory. Set quantization to fp8"),
         (machine(H100, download=Download(0, 50 * 10**9)), {}, "disk", "takes 51.6 GB.*50.0 GB free.*HF_HOME"),

@@ -76,7 +76,7 @@ def test_a_port_that_is_taken_fails():
 
 
 def test_json_has_versions_and_neither_secrets_nor_paths(tiny_folder, tmp_path):
-    folder = shutil.copytree(tiny_folder, tmp_path / "ann's private" / "tiny")
+    folder = shutil.copytree(tiny_folder, tmp_path / "ann's own" / "acme-ft")
     secrets = NO_GPU | {"HF_TOKEN": "hf_sesame", "EASEL_API_KEYS": "sesame"}
     whole = doctor(folder, "--json", variables=secrets)
     (folder / "tokenizer.json").unlink()
@@ -84,12 +84,19 @@ def test_json_has_versions_and_neither_secrets_nor_paths(tiny_folder, tmp_path):
     assert (whole.returncode, broken.returncode) == (0, 1)
     assert "has no tokenizer.json" in broken.stdout
     assert json.loads(whole.stdout)["versions"]["torch"]
-    for secret in ("sesame", "private", str(tmp_path.parent), str(ROOT)):
+    for secret in ("sesame", "ann's", "acme", str(tmp_path.parent), str(ROOT)):
         assert secret not in whole.stdout + broken.stdout
 
 
 def test_a_wrong_setting_is_a_check_too():
-    assert failures(checks_of("--set", "max_batch_size=lots")) == ["settings"]
+    checks = checks_of("--set", "sk-sesame")
+    assert failures(checks) == ["settings"]
+    assert "sesame" not in checks["settings"]["detail"]
+
+
+@pytest.mark.parametrize("setting", ["adapters=sql=/absent", "config_dir=/absent", "api_keys_file=/absent"])
+def test_what_start_up_would_refuse_beside_googles_model_fails(setting):
+    assert "model" in failures(checks_of("--device=cpu", "--set", setting))
 
 
 def test_a_hub_id_is_judged_without_its_weights_and_googles_without_the_hub(tiny_folder, tmp_path):

@@ -12,6 +12,7 @@ from serve_app.checkpoint import Checkpoint
 from serve_app.engine.loading import loader
 from serve_app.engine.options import EngineOptions
 from serve_app.errors import StartupError
+from serve_app.machine.inspection import inspect_machine
 from serve_app.model_files.room import Room
 from tests.support import adapters
 from tests.support.checkpoints import edit_json
@@ -175,3 +176,10 @@ def test_a_fine_tune_of_the_decoder_alone_is_named_before_its_weights_are_fetche
     hub.commits[REPO, hub.first]["model.safetensors.index.json"] = json.dumps(index).encode()
     assert "holds only the decoder" in refusal()
     assert "model.safetensors" not in hub.downloads
+
+
+def test_weights_that_a_replica_fetched_by_commit_are_found_without_the_hub(hub, disconnect):
+    assert inspect_machine(Checkpoint(REPO).repository.as_cached(), with_gpus=False).download
+    Checkpoint(REPO, revision=hub.first).facts(), Checkpoint(REPO, revision=hub.first).tensor_files()
+    disconnect()
+    assert inspect_machine(Checkpoint(REPO).repository.as_cached(), with_gpus=False).download is None

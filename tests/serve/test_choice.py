@@ -1,17 +1,23 @@
+import json
 import logging
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 from deployments.choice import default_model, gpus_for_replica, require_a_node
 from deployments.connection import hub_variables
 from deployments.nodes import Node, as_given
+from deployments.rollout import Predecessor
 from deployments.router import is_clearly_busier
 from serve_app.checkpoint import DEMO_MODEL, PUBLISHED_MODEL, Checkpoint
+from serve_app.engine.loading import placement
 from serve_app.errors import StartupError
 from serve_app.machine.gpus import Driver
 from serve_app.machine.requirements import Requirements
 from serve_app.model_files.footprint import GIB, PUBLISHED
+from serve_app.model_files.room import Holding
 from serve_app.settings import Settings
 from serve_app.tools.shapes import config_of
 from tests.support.checkpoints import edit_json
@@ -21,9 +27,9 @@ from tests.support.nvidia import A100, DISPLAY, H100, L4, L40S, MIB, RTX_4090, R
 NO_DRIVER = Node("head", 0, machine(has_gpu_hardware=True))
 
 
-def node(*gpus, given=None, lent=0, held_bytes=(), can_get_weights=True, **changes):
+def node(*gpus, given=None, lent=0, holdings=(), can_get_weights=True, **changes):
     given = len(gpus) if given is None else given
-    return Node("10.0.0.1", given, as_given(machine(*gpus, **changes), given, lent, dict(held_bytes)), can_get_weights)
+    return Node("10.0.0.1", given, as_given(machine(*gpus, **changes), given, lent, dict(holdings)), can_get_weights)
 
 
 @pytest.mark.parametrize(
@@ -54,14 +60,43 @@ def test_with_no_model_named_it_is_googles_with_the_lightest_quantization_that_f
 @pytest.mark.parametrize(
     ("nodes", "quantization"),
     [
-        ([node(H100.using(79_000), lent=1, held_bytes={"uuid-0": 78_000 * MIB})], None),
-        ([node(H100.using(79_000), lent=1, held_bytes={"uuid-0": 49_000 * MIB})], "fp8"),
         ([node(H100.using(79_000), lent=1)], None),  # Its replica is still starting, or is of an older release.
         ([node(H100.using(79_000), H100.using(30_000), lent=1)], "fp8"),
     ],
 )
 def test_what_ray_will_take_back_from_a_replica_counts_as_free(nodes, quantization):
     assert default_model(Settings(), nodes)[0].quantization == quantization
+
+
+@pytest.mark.parametrize(
+    ("gpu", "others_at_first", "used_later", "quantization"),
+    [
+        (L4, 0, L4.cuda_mib - 100, "nvfp4"),  # Its passes have taken all that the cache left them.
+        (H100, 0, 79_000, None),
+        (H100, 30_000, 79_000, "fp8"),
+    ],
+)
+def test_a_redeploy_chooses_as_the_first_deploy_did(monkeypatch, gpu, others_at_first, used_later, quantization):
+    assert default_model(Settings(), [node(gpu.using(others_at_first))])[0].quantization == quantization
+    context, left = 800, 2500
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda card: (left * MIB, gpu.cuda_mib * MIB))
+    monkeypatch.setattr(
+        torch.cuda, "memory_reserved", lambda card: (gpu.cuda_mib - others_at_first - context - left) * MIB
+    )
+    monkeypatch.setattr(
+        torch.cuda, "get_device_properties", lambda card: SimpleNamespace(uuid="uuid-0", is_integrated=False)
+    )
+    reported = json.loads(json.dumps(placement.holdings([torch.device("cuda", 0)])))
+    predecessor = Predecessor(replicas=[SimpleNamespace(replica_metadata={"holdings": reported})])
+    later = node(gpu.using(used_later), lent=1, holdings=predecessor.holdings)
+    assert default_model(Settings(), [later])[0].quantization == quantization
+
+
+def test_a_program_that_came_after_a_replica_does_not_count_as_the_replicas():
+    small_replica = {"uuid-0": Holding(30_000 * MIB, H100.cuda_mib * MIB)}
+    assert (
+        default_model(Settings(), [node(H100.using(70_000), lent=1, holdings=small_replica)])[0].quantization == "fp8"
+    )
 
 
 @pytest.mark.parametrize("nodes", [[], [node()], [node(H100, given=0)]])
@@ -83,7 +118,7 @@ def test_with_no_gpu_it_is_the_demo(nodes):
         ({}, [node(T4)], "is too old"),
         ({}, [node(DISPLAY)], "Even with quantization: nvfp4 the weights take 17.6 GiB, so use a larger card"),
         ({}, [node(DISPLAY, H100, given=1)], "3.1 GiB of free GPU memory"),
-        ({}, [node(H100.using(79_000))], "programs that hold"),
+        ({}, [node(H100.using(79_000))], "Other programs hold"),
         ({"quantization": "fp8"}, [node(RTX_5090)], "with 32,000 tokens.*Set quantization to nvfp4"),
     ],
 )

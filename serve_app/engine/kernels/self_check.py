@@ -21,7 +21,8 @@ from serve_app.engine.kernels.sampler import Sampler
 from serve_app.engine.kernels.sampler_check import random_draws, sparse_expectation, varied_sampling, wrong_draws
 from serve_app.engine.kernels.workload import AttentionWork, SyntheticSpan, Workload, synthetic_metadata
 
-_HALF_TOLERANCE = 0.04  # It also covers the few FP8 inputs that a near tie rounds the other way.
+_HALF_TOLERANCE = 0.04
+_FP8_TOLERANCE = 0.025  # beyond what near ties can explain
 _ROUNDED_TOLERANCE = 0.07  # Rounding to e4m3 moves a number by up to a sixteenth.
 _SPANS_PER_KERNEL = 64  # Beyond this many, attention is compiled anew for each doubling.
 _EPS = 1e-6
@@ -34,15 +35,16 @@ class Disagreement(Exception):
     pass
 
 
-def worst_row_error(found: Tensor, expected: Tensor) -> float:
+def worst_row_error(found: Tensor, expected: Tensor, slack: Tensor | float = 0) -> float:
     """As a share of a typical row. An error over the whole tensor would hide a few wrong rows."""
     found, expected = (each.float().reshape(len(each), -1) for each in (found, expected))
     typical = expected.norm(dim=-1).square().mean().sqrt().clamp(min=1e-20)
-    return ((found - expected).norm(dim=-1) / torch.maximum(expected.norm(dim=-1), typical)).max().item()
+    errors = (found - expected).norm(dim=-1) - slack
+    return (errors / torch.maximum(expected.norm(dim=-1), typical)).max().item()
 
 
-def require_agreement(found: Tensor, expected: Tensor, tolerance: float) -> None:
-    error = worst_row_error(found, expected)
+def require_agreement(found: Tensor, expected: Tensor, tolerance: float, slack: Tensor | float = 0) -> None:
+    error = worst_row_error(found, expected, slack)
     if not error <= tolerance:  # NaN fails too.
         raise Disagreement(f"it differs from its reference by {error:.1%}")
 
@@ -124,7 +126,8 @@ class SelfCheck:
         found = backend.apply(inputs, *backend.route(*routing), gate_up, down).float().sum(dim=1)
         operands = inputs, *Experts().route(*routing), gate_up, down
         if "fp8" in (backend.input_format(gate_up), backend.input_format(down)):
-            require_agreement(found, fp8_experts(*operands), _HALF_TOLERANCE)
+            expected, slack = fp8_experts(*operands)
+            require_agreement(found, expected, _FP8_TOLERANCE, slack.norm(dim=-1))
         else:
             require_agreement(found, Experts().apply(*operands), self._tolerance)
 

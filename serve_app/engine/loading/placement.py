@@ -13,10 +13,11 @@ from serve_app.engine.model.kv_cache import PageLayout
 from serve_app.engine.options import EngineOptions
 from serve_app.errors import StartupError, describe
 from serve_app.model_files.footprint import GIB
-from serve_app.model_files.room import CACHE_SHARE, CUDA_BYTES, Room, unified_free_bytes
+from serve_app.model_files.room import CACHE_SHARE, CUDA_BYTES, WORKING_BYTES, Holding, Room, unified_free_bytes
 
 logger = logging.getLogger(__name__)
 
+_LARGEST_CONTEXT_BYTES = GIB
 _DECODER_LAYERS, _ENCODER_LAYERS = "model.decoder.layers", "model.encoder.language_model.layers"
 _UNLAYERED = [
     *(f"model.decoder.{name}" for name in ("embed_tokens", "norm", "rotary_emb", "self_conditioning")),
@@ -45,13 +46,14 @@ def room_on(devices: list[torch.device], working_bytes: int) -> Room:
     return Room(len(devices) * free, len(devices), working_bytes)
 
 
-def held_bytes(devices: Iterable[torch.device]) -> dict[str, int]:
-    """What each card, by its UUID, would get back if this process ended."""
-    return {
-        str(torch.cuda.get_device_properties(device).uuid): torch.cuda.memory_reserved(device) + CUDA_BYTES
-        for device in devices
-        if device.type == "cuda"
-    }
+def holdings(devices: Iterable[torch.device]) -> dict[str, Holding]:
+    """By each card's UUID, once start-up has ended."""
+    found = {}
+    for card in (device for device in devices if device.type == "cuda"):
+        free = _free_bytes(card)
+        held = torch.cuda.memory_reserved(card) + _LARGEST_CONTEXT_BYTES
+        found[str(torch.cuda.get_device_properties(card).uuid)] = Holding(held + WORKING_BYTES, held + free)
+    return found
 
 
 def spread(layer_count: int, devices: list[torch.device]) -> list[torch.device]:
