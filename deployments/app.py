@@ -62,7 +62,7 @@ def announce(
     named = read_keys_file(settings.api_keys_file) if settings.api_keys_file else {}
     count = len(settings.api_keys) + sum(map(len, named.values()))
     logger.info("API keys are %s.", f"on: {count}" if settings.has_keys else "off")
-    checkpoint, settings = choose(settings, predecessor.held_bytes, may_grow)
+    checkpoint, settings = choose(settings, predecessor.holdings, may_grow)
     for warning in filter(None, [*configuration.warnings, template_warning(checkpoint, Vocabulary.of(checkpoint))]):
         logger.warning("%s", warning)
     return settings, checkpoint
