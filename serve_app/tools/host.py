@@ -98,20 +98,20 @@ def host_rows(contexts: Sequence[int], repeats: int) -> Iterator[Row]:
 
 def _kinds_of_work(context: int) -> dict[str, tuple[Job, np.ndarray]]:
     """Each job, with the text that stands for the model. The sources of drafts are the default ones."""
-    length = 2 * context + (_PASSES // _USUAL_STEPS + 3) * shapes.CANVAS
+    length = context + max(context, _DRAFTED_TOKENS) + (_PASSES // _USUAL_STEPS + 1) * shapes.CANVAS
     text = np.random.default_rng(0).zipf(_ZIPF_EXPONENT, length) % shapes.PUBLISHED_VOCABULARY
-    reply_length = max(min(_DRAFTED_TOKENS, context), 2 * shapes.CANVAS)  # A shorter one could take a single pass.
-    prompt, reply = text[:context], text[context:][:reply_length]
+    prompt, reply = text[:context], text[context:][:_DRAFTED_TOKENS]
     blocks = Job(prompt.tolist(), _PASSES // _USUAL_STEPS * shapes.CANVAS, Sampling(seed=0, max_steps=_USUAL_STEPS))
     causal = Job(prompt.tolist(), _PASSES, Sampling(seed=0), decoding="causal")
     penalised = replace(causal, sampling=Sampling(seed=0, **_PENALTIES))
-    drafted = replace(penalised, max_tokens=len(reply))
+    copying = replace(penalised, max_tokens=min(len(reply), context))
+    predicting = replace(penalised, max_tokens=len(reply), prediction=tuple(reply.tolist()))
     return {
         "diffusion": (blocks, text),
         "causal": (causal, text),
         "with penalties": (penalised, text),
-        "copied drafts": (drafted, np.concatenate([prompt, text])),
-        "predicted drafts": (replace(drafted, prediction=tuple(reply.tolist())), text),
+        "copied drafts": (copying, np.concatenate([prompt, text])),
+        "predicted drafts": (predicting, text),
     }
 
 
