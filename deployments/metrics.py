@@ -29,7 +29,7 @@ class RequestMetrics:
         self._drafts = _counter("draft_tokens", "Tokens. The accepted are among the drafted.", "kind")
         self._mends = {
             "repairs": _counter("repairs", "Tokens replaced to fit a grammar."),
-            "endings": _counter("endings", "Answers that were ended for a model that would not go on."),
+            "endings": _counter("endings", "Answers whose closing punctuation was added."),
             "retries": _counter("retries", "Empty or invalid answers that were generated again."),
             "resumes": _counter("resumes", "Requests that went on after losing a replica."),
         }

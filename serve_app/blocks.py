@@ -57,9 +57,10 @@ class Constraint:
     grammar: str
     opening: tuple[int, ...] = ()  # written before the first canvas
     end_thought: int | None = None  # takes the place of a stop token inside a thought
-    closers: tuple[int, ...] = ()  # special tokens that end a string or a call
-    patterns: tuple[str, ...] = ()  # regexes of what strings may have to contain
-    signpost: int | None = None  # the grammar allows it before what it requires; it is never written
+    # The special tokens around a call, and around each of its strings.
+    open_call: int | None = None
+    end_call: int | None = None
+    quote: int | None = None
     fails_if_incomplete: bool = False  # if the model stops before the grammar allows it to
 
 
@@ -182,7 +183,7 @@ class Block:
     finish: Literal["stop", "length"] | None = None
     prefill: Prefill | None = None  # on a job's first block
     repairs: int = 0
-    endings: int = 0  # times that the grammar's shortest ending was written for a model that would not go on
+    endings: int = 0  # times that closing punctuation was added for a model that had stopped
     scores: list[Score] | None = None  # one for each token
     prompt_scores: list[Score] | None = None  # on a job's first block, for each token of the prompt but the first
     # A causal block is whatever has been written since the last, so neighbours can be joined.

@@ -21,8 +21,6 @@ def log_request(exchange: Exchange) -> None:
     ending = f"{exchange.status or '-'} {exchange.outcome} {elapsed:.0f}ms"
     details = "".join(f" {name}={value}" for name, value in _details(exchange).items() if value)
     logger.info("id=%s %s %s %s%s", exchange.id, request.method, path, ending, details)
-    if any(tally.endings for tally in exchange.tallies):
-        logger.warning("id=%s got the shortest valid ending, with values that the model did not write", exchange.id)
 
 
 def _details(exchange: Exchange) -> dict[str, object]:

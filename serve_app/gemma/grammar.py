@@ -12,7 +12,6 @@ from serve_app.conversation import FREE_TEXT, Conversation, JsonObject, TextGram
 from serve_app.errors import InvalidRequest
 from serve_app.gemma.schema_parts import Alternatives, Unenforceable
 from serve_app.gemma.schema_validation import Validator
-from serve_app.gemma.string_patterns import pattern_core
 from serve_app.gemma.value_grammar import ValueRules
 from serve_app.gemma.value_syntax import CallSyntax, JsonSyntax, Syntax, literal
 from serve_app.gemma.vocabulary import Control, Piece, Vocabulary
@@ -26,7 +25,6 @@ _TOKEN_RULES = {
     "end_call": Control.END_CALL,
     "open_thought": Control.CHANNEL,
     "end_thought": Control.END_CHANNEL,
-    "signpost": Control.THINK,  # means nothing within a call, so the parser skips it
 }
 
 
@@ -86,9 +84,9 @@ def constrain(
         _valid(json.dumps({"grammars": grammars}), "The request's schemas"),
         opening=tuple(vocabulary.encode(opening)),
         end_thought=vocabulary.id(Control.END_CHANNEL),
-        closers=(vocabulary.id(Control.END_CALL), vocabulary.id(Control.QUOTE)),
-        patterns=tuple(dict.fromkeys(map(pattern_core, rules.patterns))),
-        signpost=vocabulary.id(_TOKEN_RULES["signpost"]),
+        open_call=vocabulary.id(Control.CALL),
+        end_call=vocabulary.id(Control.END_CALL),
+        quote=vocabulary.id(Control.QUOTE),
     )
     return Demands(constraint, rules.answer_validator, rules.call_validators, rules.exact)
 
@@ -108,7 +106,6 @@ class _Rules:
     def __init__(self) -> None:
         self.lines: list[str] = []
         self.grammars: list[JsonObject] = []
-        self.patterns: list[str] = []
         self.answer_validator: Validator | None = None
         self.call_validators: dict[str, Validator] = {}
         self.exact = True
@@ -147,7 +144,6 @@ class _Rules:
             param = "tools" if isinstance(syntax, CallSyntax) else None
             raise InvalidRequest(f"{subject} cannot be enforced: {cause}.", param) from None
         self.lines += rules.lines
-        self.patterns += rules.patterns
         return rules.start
 
     def _given(self, given: TextGrammar, name: str, subject: str) -> str:

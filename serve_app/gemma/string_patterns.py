@@ -53,11 +53,6 @@ def without_assertions(pattern: str) -> str:
     return "".join(kept)
 
 
-def pattern_core(pattern: str) -> str:
-    """As a Lark regex with no stretch that matches anything, so that a matcher shows the way through it."""
-    return regex_to_lark(re.sub(r"(?<!\\)\.([*+])\??", lambda run: "." * (run[1] == "+"), pattern), "dw")
-
-
 def _as_whole_match(pattern: str) -> str:
     """A schema's pattern may match anywhere, unless it is anchored. A terminal always matches the whole."""
     return "|".join(_anchored(branch, False, False) for branch in _branches(_PATTERN_PIECE.findall(pattern)))

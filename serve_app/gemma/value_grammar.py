@@ -1,6 +1,6 @@
 """Translate a JSON Schema into Lark rules for its values, with keys in any order.
 
-The rules use the names that gemma/grammar.py defines: `quote`, `signpost` and `WS`.
+The rules use the names that gemma/grammar.py defines: `quote` and `WS`.
 """
 
 import json
@@ -33,7 +33,6 @@ class ValueRules:
 
     def __init__(self, alternatives: Alternatives, schema: Any, syntax: Syntax, prefix: str) -> None:
         self.lines: list[str] = []
-        self.patterns: list[str] = []
         self._alternatives, self._syntax, self._prefix = alternatives, syntax, prefix
         self._names: dict[str, str] = {}
         self._defined: dict[str, str] = {}
@@ -119,8 +118,6 @@ class ValueRules:
             if _problem_with(self._syntax.string(option)):
                 self._leave_to_validator(given)
                 del option["pattern"]
-            else:
-                self.patterns.append(option["pattern"])
         body = self._syntax.string(option)
         return self._quoted(self._define(body, terminal=not body.startswith("%json")))
 
@@ -160,7 +157,7 @@ class ValueRules:
         for key, schema in schemas.items():
             rule, spelt = self._rule(schema), self._syntax.key(key)
             if key in required:
-                members.append((key, self._define(f"signpost? {spelt} WS? {self._required(rule, 'required')} WS?")))
+                members.append((key, self._define(f"{spelt} WS? {self._required(rule, 'required')} WS?")))
             elif rule:
                 members.append((key, self._define(f"{spelt} WS? {rule} WS?")))
         members.sort(key=lambda member: member[0] not in required)

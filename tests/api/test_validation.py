@@ -4,7 +4,7 @@ import pytest
 
 from serve_app.blocks import Accepted, Block
 from tests.support.scripts import calling
-from tests.support.serving import eventually, frames, serving
+from tests.support.serving import frames, serving
 
 HI = {"messages": [{"role": "user", "content": "Hi"}]}
 SET = {"type": "array", "uniqueItems": True}
@@ -53,12 +53,11 @@ def test_on_incomplete_is_the_requests_or_else_the_settings(start):
         assert [job.constraint.fails_if_incomplete for job in server.model.jobs] == expected
 
 
-def test_an_ending_is_counted_and_logged(tiny_folder, vocabulary, tmp_path, caplog):
+def test_an_ending_is_counted(tiny_folder, vocabulary, tmp_path):
     async def ended(job, session):
         yield Accepted()
         yield Block(vocabulary.encode_raw("[]<turn|>"), 1, True, finish="stop", endings=1)
 
     with serving(tiny_folder, ended, tmp_path) as server:
         timings = server.post("/chat", ANSWER).json()["timings"]
-        eventually(lambda: "shortest valid ending" in caplog.text)
     assert (timings["endings"], timings["repairs"]) == (1, 0)

@@ -86,8 +86,9 @@ def cause_rare_events(cluster, seed):
     empty = {"prompt": "<|turn>user\nRepeat: a<turn|>\n<|turn>model\na", "seed": seed}
     cluster.post("/v1/completions", empty)  # a retry
     cluster.post("/chat", story | {"response_format": {"type": "json_schema", "schema": {"const": 7}}})  # a repair
-    unfinished = {"type": "json_schema", "schema": {"type": "string", "minLength": 200}}
-    cluster.post("/chat", story | {"response_format": unfinished, "max_tokens": 120})  # an ending
+    stopping = {"prompt": '<|turn>user\nRepeat: "a b c<turn|>\n<|turn>model\n', "seed": seed}
+    unfinished = {"type": "json_schema", "schema": {"type": "string"}}
+    cluster.post("/v1/completions", stopping | {"response_format": unfinished})  # an ending
     cluster.post("/chat", story | {"prediction": {"content": lessons.STORY}, "temperature": 0})  # accepted drafts
     with ThreadPoolExecutor(1) as pool:  # A request that has every place gives one up: a preemption.
         crowd = pool.submit(cluster.post, "/chat", story | slowly(20) | {"n": 16, "prompt_cache_key": "one"})

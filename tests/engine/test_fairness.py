@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from serve_app.blocks import Constraint
-from serve_app.engine.decoding.ending import EndingFinder
+from serve_app.engine.decoding.grammar import GrammarMatcher
 from serve_app.engine.model.head import Head
 from serve_app.engine.scheduling.kv_manager import pages_for
 from tests.support.checkpoints import CANVAS
@@ -105,11 +105,10 @@ def test_equal_requests_keep_their_places_and_start_in_order(tiny):
     assert order == runs
 
 
-@pytest.mark.parametrize(("slow", "method"), [(EndingFinder, "find"), (Head, "scores")])
+@pytest.mark.parametrize(("slow", "method"), [(GrammarMatcher, "best_allowed"), (Head, "scores")])
 def test_the_batch_goes_on_while_one_request_is_finished_on_another_thread(tiny, monkeypatch, slow, method):
     first = run_alone(core_of(tiny), job_of(5, steps=1)).tokens[0]
     model = replace(tiny, denoising=replace(tiny.denoising, stop_tokens=(first,)))  # It wants to stop at once.
-    monkeypatch.setattr("serve_app.engine.decoding.writer.MAX_EARLY_STOPS", 0)
     job = job_of(5, steps=1, constraint=Constraint('start: "abc"'), top_logprobs=0)
     expected = run_alone(core_of(model, stops=True), job)
     entered, release, right = threading.Event(), threading.Event(), getattr(slow, method)

@@ -1,6 +1,8 @@
 """Grammars as the engine follows them."""
 
 import json
+import random
+from contextlib import suppress
 from dataclasses import replace
 
 import jsonschema
@@ -73,12 +75,6 @@ class Rig:
                 self.endings += writer.block.endings
                 writer.block = type(writer.block)()
         return writer.tokens
-
-    def ended(self, conversation, raw=""):
-        """The value of `raw` with the shortest ending."""
-        constraint = self.constraint(conversation)
-        tokens = self.vocabulary.encode_raw(raw) or list(constraint.opening)
-        return self.value(conversation, tokens + self.grammars.matcher(constraint, tokens).shortest_ending(1))
 
     def value(self, conversation, tokens):
         """None if the limit cut it."""
@@ -250,7 +246,7 @@ def test_wide_schemas(rig, schema, value):
     for conversation in (forcing(schema), answering(schema)):
         tokens = rig.vocabulary.encode_raw(written(conversation, value))
         assert len(rig.grammars.matcher(rig.constraint(conversation), []).masks_along(tokens[:-1])) == len(tokens)
-        jsonschema.validate(rig.value(conversation, rig.write(conversation, "")), schema)
+        assert rig.value(conversation, rig.write(conversation, written(conversation, value))) == value
 
 
 def test_a_schema_may_narrow_a_recursive_property_of_its_base(rig):
@@ -281,7 +277,7 @@ def test_a_schema_may_come_with_tools_and_thinking(rig):
 def test_a_free_text_tool_follows_its_grammar(rig, grammar):
     conversation = replace(forcing({}), tools=[Tool.free_text("f", "", grammar)])
     assert rig.accepts(conversation, calling("f", f"input:{Q}1/22{Q}"))
-    assert rig.ended(conversation, f"<|tool_call>call:f{{input:{Q}7") == {"input": "7/0"}
+    assert not rig.accepts(conversation, calling("f", f"input:{Q}7{Q}"))
     with pytest.raises(InvalidRequest, match="grammar of 'f'"):
         rig.constraint(replace(conversation, tools=[Tool.free_text("f", "", replace(grammar, definition="(("))]))
 
@@ -299,56 +295,90 @@ def test_valid_output_comes_through_unchanged(rig, conversation, raw):
     assert rig.repairs == 0
 
 
+PRICE = obj(sku=STRING, mode={"enum": ["delete", "update"]}, price={"type": "number"})
+LIST = {"type": "array", "items": STRING}
+
+
 @pytest.mark.parametrize(
-    ("schema", "expected"),
+    ("conversation", "raw", "closing"),
     [
-        (obj(["z"], False, a=STRING, long_name=STRING, z=INTEGER), {"z": 0}),
-        (obj(a={"enum": ["a long one", "b"]}, b={"type": "boolean"}), {"a": "b", "b": True}),
-        (obj(a={"type": "array", "items": INTEGER, "minItems": 3}), {"a": [0, 1, 2]}),
-        (obj(a=STRING | {"pattern": "^a*b$"}), {"a": "b"}),
-        (obj(a=STRING | {"minLength": 3}), {"a": "000"}),
-        (obj(a=STRING | {"pattern": r"v\d-.*\.json$"}), {"a": "v0-.json"}),
-        (obj(a={"anyOf": [{"$ref": "#"}, {"type": "null"}]}), {"a": None}),
-        (TREE, {"n": 0}),
+        (answering(obj(a=LIST)), '{"a": ["x", "te', '"]}'),
+        (answering(obj(a=LIST)), '{"a": ["x"', "]}"),
+        (answering(obj(["a"], a=INTEGER, b=STRING)), '{"a": 12', "}"),
+        (answering(obj(a=STRING)), '{"a": "[{', '"}'),
+        (answering(obj(a=STRING)), '{"a": "\\"', '"}'),
+        (forcing(obj(a=LIST)), f"<|tool_call>call:f{{a:[{Q}te", f"{Q}]}}<tool_call|>"),
+        (forcing(obj(a=INTEGER)), "<|tool_call>call:f{a:1}", "<tool_call|>"),
     ],
 )
-def test_the_shortest_ending(rig, schema, expected):
-    for conversation in (answering(schema), forcing(schema)):
-        assert rig.ended(conversation) == expected
-
-
-def test_an_ending_keeps_what_was_said(rig):
-    conversation = answering(obj(a={"type": "array", "items": STRING}, b=INTEGER))
-    assert rig.ended(conversation, '{"a": ["x", "te') == {"a": ["x", "te"], "b": 0}
-
-
-def test_a_model_that_stops_too_soon_writes_the_rest_itself_or_else_is_ended(rig):
-    conversation = answering(obj(name=STRING, age=INTEGER))
-    tokens = rig.write(conversation, '{"name": "Ann"<turn|>"age": 31}<turn|>')
-    assert (rig.value(conversation, tokens), rig.repairs, rig.endings) == ({"name": "Ann", "age": 31}, 1, 0)
-    conversation = answering(obj(name=STRING, note=STRING | {"minLength": 40}))
-    assert rig.value(conversation, rig.write(conversation, '{"name": "Ann"'))["name"] == "Ann"
+def test_closing_punctuation_is_added_for_a_model_that_has_stopped(rig, conversation, raw, closing):
+    assert rig.vocabulary.spell(rig.write(conversation, raw)[:-1]) == raw + closing
     assert rig.endings == 1
 
 
-def test_a_model_that_goes_on_without_end_after_it_stopped_is_ended_within_the_limit(rig):
-    conversation = answering(obj(a={"type": "array", "items": INTEGER}))
-    tokens = rig.write(conversation, '{"a": [1<turn|>' + "1," * 200, limit=100)
-    assert (len(tokens) < 100, rig.endings, len(rig.value(conversation, tokens)["a"]) > 10) == (True, 1, True)
+@pytest.mark.parametrize("ending", ["<turn|>", "<pad>" * 200, "<turn|>" + "<|turn>" * 20])
+@pytest.mark.parametrize(
+    ("schema", "arguments"),
+    [
+        (PRICE, f"sku:{Q}A1{Q}"),
+        (PRICE, f"sku:{Q}A1{Q},price:2,mode:{Q}"),
+        (PRICE, f"sku:{Q}A1{Q},mode:{Q}update{Q},price:"),
+        (obj(a=STRING), ""),
+        (obj(a=STRING), f"a:{Q}"),
+        (obj(a=LIST), "a:["),
+        (obj(a=obj([], b=STRING)), "a:{"),
+        (obj(a={"type": "boolean"}), "a:"),
+        (obj(a=STRING | {"minLength": 9}), f"a:{Q}abc"),
+        (obj(a={"type": "array", "items": INTEGER, "minItems": 2}), "a:[1"),
+    ],
+)
+def test_no_argument_is_invented_for_a_model_that_has_stopped(rig, schema, arguments, ending):
+    with pytest.raises(IncompleteOutput):
+        rig.write(forcing(schema), f"<|tool_call>call:f{{{arguments}{ending}")
 
 
-@pytest.mark.parametrize("decoding", ["diffusion", "causal"])
-def test_in_the_engine_an_early_stop_fails_or_is_counted(rig, tiny, decoding):
-    stops = (*tiny.denoising.stop_tokens, *range(152, 280))  # the bytes that are not ASCII
+def test_what_the_grammar_forces_stays(rig):
+    conversation = forcing(obj(a=INTEGER, kind={"const": "only"}))
+    assert rig.value(conversation, rig.write(conversation, "<|tool_call>call:f{a:1")) == {"a": 1, "kind": "only"}
+
+
+def test_a_model_that_stops_too_soon_may_write_the_rest_itself(rig):
+    conversation = answering(obj(name=STRING, age=INTEGER))
+    tokens = rig.write(conversation, '{"name": "Ann"<turn|>"age": 31}<turn|>')
+    assert rig.value(conversation, tokens) == {"name": "Ann", "age": 31}
+    assert (rig.repairs, rig.endings) == (1, 0)
+
+
+def test_a_model_that_will_not_go_on_fails(rig):
+    with pytest.raises(IncompleteOutput, match="would not go on"):
+        rig.write(answering(obj(name=STRING, note=STRING | {"minLength": 40})), '{"name": "Ann"')
+
+
+@pytest.fixture(scope="module")
+def stopping(rig, tiny):
+    """Runs a reply that begins with some text, on a model that then wants only to stop."""
+    stops = (*tiny.denoising.stop_tokens, 290)  # a byte that is not ASCII
     eager = Rig(replace(tiny, denoising=replace(tiny.denoising, stop_tokens=stops)), rig.vocabulary)
-    conversation, core = answering(obj(a=STRING | {"minLength": 200})), core_of(eager.model, stops=True)
-    sampling, constraint = Sampling(seed=1, max_steps=1, logit_bias=((200, 100),)), eager.constraint(conversation)
-    job = Job(prompt_of(5), 900, sampling, constraint=constraint, decoding=decoding)
-    run = run_alone(core, job)
-    assert sum(block.endings for block in run.blocks) >= 1
-    assert len(rig.value(conversation, [*run.tokens[:-1], stops[0]])["a"]) >= 200
-    failed = run_alone(core, replace(job, constraint=replace(constraint, fails_if_incomplete=True)))
-    assert isinstance(failed.error, IncompleteOutput)
+
+    def run(conversation, text, **changes):
+        constraint, written = replace(eager.constraint(conversation), **changes), rig.vocabulary.encode_raw(text)
+        sampling = Sampling(seed=1, logit_bias=((290, 100),))
+        job = Job(prompt_of(5) + written, 900, sampling, len(written), constraint=constraint, decoding="causal")
+        return run_alone(core_of(eager.model, stops=True), job)
+
+    return run
+
+
+def test_causal_decoding_closes_an_answer_unless_it_is_told_to_fail(rig, stopping):
+    closed = stopping(answering(obj(a=STRING)), '{"a": "b')
+    assert rig.vocabulary.spell(closed.tokens[:-1]) == '"}'
+    assert closed.blocks[-1].endings == 1
+    assert isinstance(stopping(answering(obj(a=STRING)), '{"a": "b', fails_if_incomplete=True).error, IncompleteOutput)
+
+
+def test_causal_decoding_invents_no_value(stopping):
+    assert "gave no value" in stopping(forcing(PRICE), f"<|tool_call>call:f{{sku:{Q}A1{Q}").error.message
+    assert "would not go on" in stopping(answering(obj(a=STRING | {"minLength": 200})), '{"a": "b').error.message
 
 
 def test_a_stop_within_a_thought_closes_it_and_lets_the_model_answer(rig):
@@ -376,12 +406,13 @@ def usable(rig, conversation):
 
 @settings(max_examples=150)
 @given(OBJECT_SCHEMAS, st.sampled_from([answering, forcing]), st.sampled_from(RESISTANCE))
-def test_a_model_that_resists_still_meets_the_schema(rig, schema, demand, raw):
+def test_a_model_that_resists_meets_the_schema_or_fails(rig, schema, demand, raw):
     conversation = demand(schema)
     assume(usable(rig, conversation))
-    value = rig.value(conversation, rig.write(conversation, raw))
-    assert value is not None
-    jsonschema.validate(value, schema)
+    with suppress(IncompleteOutput):
+        value = rig.value(conversation, rig.write(conversation, raw))
+        assert value is not None
+        jsonschema.validate(value, schema)
 
 
 def test_a_random_model_meets_the_schema_or_is_cut(rig, tiny):
@@ -396,6 +427,8 @@ def test_a_random_model_meets_the_schema_or_is_cut(rig, tiny):
         constraint = usable(eager, demand(schema))
         assume(constraint)
         run = run_alone(core, Job(prompt_of(5, seed), 150, Sampling(seed=seed, max_steps=1), constraint=constraint))
+        if isinstance(run.error, IncompleteOutput):
+            return
         assert run.error is None
         assert all(block.steps <= MAX_REPAIRS + max(CANVAS, len(block.tokens)) for block in run.blocks)
         if run.blocks[-1].finish == "stop":
@@ -423,8 +456,40 @@ def test_the_published_tokenizer_follows_a_grammar(published_folder, published_v
     tokens = published_vocabulary.encode_raw(calling("f", f"days:12,port:{Q}Cork, Éire{Q}"))
     assert tokens[: len(constraint.opening)] == list(constraint.opening)
     assert grammars.matcher(constraint, []).accept(tokens) == len(tokens)
-    ending = grammars.matcher(constraint, list(constraint.opening)).shortest_ending(50)
-    assert published_vocabulary.spell(ending) == f"days:0,port:{Q}{Q}}}<tool_call|><|tool_response>"
+    assert published_vocabulary.spell(grammars.matcher(constraint, tokens[:-4]).close_what_is_open()) == (
+        f"{Q}}}<tool_call|>"
+    )
+
+
+def test_a_pattern_that_fills_the_lexer_fails_neither_its_reply_nor_a_later_one(published_folder, published_vocabulary):
+    stops = (1, 106, 50)
+    constraint = constrain(answering(STRING | {"pattern": r"[A-Z].{20,200}\."}), False, published_vocabulary, stops)
+    grammars = Grammars(published_folder / "tokenizer.json", 262144, stops)
+    for seed in range(10):
+        words = random.Random(seed).choices(["The", "Cork", "harbour", "of", "ships.", "Is", "a", "quiet"], k=25)
+        tokens = published_vocabulary.encode_raw(f'"A {" ".join(words)}."')
+        assert follows_causally(grammars.matcher(constraint.constraint, []), tokens)
+
+
+def follows_causally(matcher, tokens):
+    for token in tokens:
+        assert matcher.allows(token)
+        matcher.accept([token])
+    return matcher.may_stop
+
+
+def test_a_lexer_that_is_full_is_renewed_within_a_reply(rig, monkeypatch):
+    monkeypatch.setattr("serve_app.engine.decoding.grammar._LEXER_STATES", 300)
+    compiled, compile = [], rig.grammars.compile
+    monkeypatch.setattr(rig.grammars, "compile", lambda *given, **more: compiled.append(1) or compile(*given, **more))
+    conversation, text = answering(STRING | {"maxLength": 900}), '"' + "Some words. " * 70 + '"'
+    assert follows_causally(rig.grammars.matcher(rig.constraint(conversation), []), rig.vocabulary.encode_raw(text))
+    assert len(compiled) > 1
+    assert rig.accepts(conversation, text)
+
+
+def test_a_string_of_64000_characters_is_followed(rig):
+    assert rig.accepts(answering(STRING | {"maxLength": 70_000}), '"' + "Ab cd. " * 9_200 + '"')
 
 
 def test_an_agents_whole_catalogue_can_be_enforced(published_folder, published_vocabulary):

@@ -78,10 +78,10 @@ class CausalDecoder:
         writer, before = self._writer, len(self._writer.tokens)
         kept = agreement(draft, drawn)
         if writer.matcher:
-            kept = next((at for at in range(kept) if writer.is_early_stop(output.unmasked[at], drawn[at])), kept)
+            kept = next((at for at in range(kept) if writer.may_be_early_stop(output.unmasked[at])), kept)
         if drawn[kept] < 0:
             raise NanLogits
-        writer.write_drawn(drawn[: kept + 1], output.hidden, writer.is_early_stop(output.unmasked[kept], drawn[kept]))
+        writer.write_drawn(drawn[: kept + 1], output.hidden, output.unmasked[kept])
         written = writer.tokens[before:]
         counts = DraftCounts(len(draft), kept, self._drafter.follow(written, source, len(draft)))
         checks = (Check(source if draft else None, draft, kept, written[kept]),) if self._job.drafts else ()
@@ -99,7 +99,8 @@ class CausalDecoder:
         return Progress(block=block, kept=kept)
 
     def _next_step(self) -> TokenInput | None:
-        writer, best = self._writer, self._drafter.best
+        writer = self._writer
+        best = None if writer.block.early_stops else self._drafter.best  # A draft would pass for the model's own will.
         if writer.finish or not writer.room:
             return None
         self._source = best.source if best else None

@@ -18,9 +18,8 @@ if TYPE_CHECKING:
 
 # Each repair costs a new canvas. After this many, a block is finished one token at a time.
 MAX_REPAIRS = 3
-# A model that stops too soon is made to go on. It gets the shortest ending only after this many tries to stop,
-# or if what it then writes does not end within this many tokens.
-MAX_EARLY_STOPS, LONGEST_COMPLETION = 16, 1024
+# A model that stops too soon is made to go on, by at most this many tokens in a row that it did not want.
+MAX_EARLY_STOPS = 16
 
 
 @dataclass
@@ -31,8 +30,8 @@ class OpenBlock:
     scores: list[Score] = field(default_factory=list)
     steps: int = 0
     repairs: int = 0
-    early_stops: int = 0
-    deadline: int = 0  # after an early stop, the length of all the tokens at which the model's own time is up
+    early_stops: int = 0  # since the model last wrote a token of its own accord
+    has_stopped_early: bool = False
     endings: int = 0
     converged: bool = True
 
@@ -47,6 +46,8 @@ class Writer:
         self._top_logprobs, self._logprob_tokens = job.top_logprobs, job.logprob_tokens
         self._denoising, self._head, self.matcher = denoising, head, matcher
         self._earliest_stop = len(job.tokens) - job.produced + job.min_tokens
+        # A model that pads has finished without saying so.
+        self._endings = {*denoising.stop_tokens, denoising.pad_token} if denoising.stop_tokens else set()
         self._fails_if_incomplete = bool(job.constraint and job.constraint.fails_if_incomplete)
         if matcher and job.constraint and not job.produced and job.max_tokens:
             opening = list(job.constraint.opening)
@@ -60,7 +61,7 @@ class Writer:
 
     @property
     def left_to_right(self) -> bool:
-        return self.block.repairs >= MAX_REPAIRS or self.block.early_stops > 0
+        return self.block.repairs >= MAX_REPAIRS or self.block.has_stopped_early
 
     @property
     def is_slow(self) -> bool:
@@ -91,12 +92,12 @@ class Writer:
         proposal = proposal[: min(self._denoising.first_stop(proposal) + 1, self.room)]
         valid = self.matcher.accept(proposal) if self.matcher else len(proposal) - self._stops_too_soon(proposal)
         self._append(proposal[:valid], hidden)
+        if valid:
+            self.block.early_stops = 0
         if valid < len(proposal):
-            self._repair(proposal[valid], hidden[valid : valid + 1])
+            self._repair(proposal[valid:], hidden[valid : valid + 1])
         if self.block.early_stops and not self.finish:
-            if len(self.tokens) >= self.block.deadline:
-                self._end_for_it()
-            return self.finish is not None
+            return False
         untouched = from_canvas and valid == len(proposal)
         return untouched or self.finish is not None or len(self.block.tokens) >= self._denoising.canvas_length
 
@@ -115,22 +116,25 @@ class Writer:
             masks[: self._earliest_stop - len(self.tokens), token // 8] &= 255 ^ 1 << token % 8
         return masks
 
-    def is_early_stop(self, wanted: int, drawn: int) -> bool:
-        """`wanted` is the likeliest token without the grammar's mask. The grammar may still allow it."""
-        return (
-            self.matcher is not None
-            and wanted in self._denoising.stop_tokens
-            and drawn not in self._denoising.stop_tokens
-        )
+    def may_be_early_stop(self, wanted: int) -> bool:
+        """`wanted` is the likeliest token without the grammar's mask."""
+        return self.matcher is not None and wanted in self._endings
 
-    def write_drawn(self, tokens: list[int], hidden: Tensor, instead_of_stop: bool) -> None:
-        """Tokens that were drawn under the mask, and so need no repair. The last may stand `instead_of_stop`."""
-        self._take_allowed(tokens[:-1], hidden)
-        instead_of_stop = instead_of_stop and self.matcher is not None and not self.matcher.may_stop
-        if len(tokens) > 1 or not instead_of_stop:
-            self.block.early_stops = 0  # It has written something of its own accord.
-        if not (instead_of_stop and self._settles_early_stop()):
-            self._take_allowed(tokens[-1:], hidden[len(tokens) - 1 :])
+    def write_drawn(self, tokens: list[int], hidden: Tensor, wanted: int) -> None:
+        """Tokens that were drawn under the mask, and so need no repair. `wanted` goes with the last of them."""
+        *earlier, last = tokens
+        self._take_allowed(earlier, hidden)
+        row = hidden[len(earlier) : len(tokens)]
+        is_stopping = self.may_be_early_stop(wanted) or self.block.early_stops > 0
+        if not (is_stopping and self.matcher and not self.matcher.allows(wanted)):
+            self.block.early_stops = 0
+        elif self._settles_early_stop():
+            return
+        else:
+            if self.matcher.is_blank(last):
+                last = self.matcher.best_allowed(self._head.logits(row)[0].cpu(), avoid_blanks=True)
+            self._require_no_invented_argument(last)
+        self._take_allowed([last], row)
 
     def _take_allowed(self, tokens: list[int], hidden: Tensor) -> None:
         if self.matcher and self.matcher.accept(tokens) < len(tokens):
@@ -140,38 +144,50 @@ class Writer:
     def _stops_too_soon(self, proposal: list[int]) -> bool:
         return len(self.tokens) + len(proposal) <= self._earliest_stop and proposal[-1] in self._denoising.stop_tokens
 
-    def _repair(self, refused: int, hidden: Tensor) -> None:
-        is_stop, endings = refused in self._denoising.stop_tokens, self.block.endings
+    def _repair(self, refused: list[int], hidden: Tensor) -> None:
+        is_stopping = self._endings.issuperset(refused) or self.block.early_stops > 0
+        if self.matcher and is_stopping and self._settles_early_stop():
+            return
+        self.block.repairs += 1
+        logits = self._head.logits(hidden)[0].cpu()
         if not self.matcher:
-            ending = torch.tensor([*self._denoising.stop_tokens, self._denoising.pad_token])
-            self._append([int(self._head.logits(hidden)[0].cpu().index_fill(0, ending, -torch.inf).argmax())], hidden)
-        elif not (is_stop and self._settles_early_stop()):
-            # Whitespace fits nearly everywhere and settles nothing, so repairs would pile it up.
-            avoid_blanks = is_stop or any(map(self.matcher.is_blank, self.tokens[-1:]))
-            self._append(self.matcher.best_allowed(self._head.logits(hidden)[0].cpu(), avoid_blanks), hidden)
-        self.block.repairs += self.block.endings == endings
+            self._append([int(logits.index_fill(0, torch.tensor(list(self._endings)), -torch.inf).argmax())], hidden)
+            return
+        # Whitespace fits nearly everywhere and settles nothing, so repairs would pile it up.
+        avoid_blanks = is_stopping or any(map(self.matcher.is_blank, self.tokens[-1:]))
+        token = self.matcher.best_allowed(logits, avoid_blanks)
+        if is_stopping:
+            self._require_no_invented_argument(token)
+        self._append(self.matcher.take_with_forced(token), hidden)
 
     def _settles_early_stop(self) -> bool:
-        """The model wants to stop before its answer is valid. Unless this is True, it must choose another token."""
+        """The model wants to stop. Unless this is True, it must choose another token."""
         assert self.matcher
+        stop = [self._denoising.stop_tokens[0]]
+        if self.matcher.may_stop:
+            self._append(stop)
+            return True
         if self._fails_if_incomplete:
-            raise IncompleteOutput("The model stopped before its answer was valid, and on_incomplete is `fail`.")
+            raise _incomplete("on_incomplete is `fail`")
         if closing := self.matcher.close_thought():
             self._append(closing)
             return True
-        if not self.block.early_stops:  # Half of the room is kept for the ending.
-            self.block.deadline = len(self.tokens) + min(self.room // 2, LONGEST_COMPLETION)
+        # Only the model's own tokens are closed. Those that it was made to write need not be a value that it meant.
+        if not self.block.early_stops and (closing := self.matcher.close_what_is_open()):
+            self.block.endings += 1
+            self._append(closing + stop)
+            return True
         self.block.early_stops += 1
-        return (
-            self.block.early_stops > MAX_EARLY_STOPS or len(self.tokens) >= self.block.deadline
-        ) and self._end_for_it()
+        self.block.has_stopped_early = True
+        if self.block.early_stops > MAX_EARLY_STOPS:
+            raise _incomplete("would not go on")
+        return False
 
-    def _end_for_it(self) -> bool:
+    def _require_no_invented_argument(self, token: int) -> None:
+        """A client acts on a call without reading it, so its values must be ones that the model wanted."""
         assert self.matcher
-        ending = self.matcher.shortest_ending(self._denoising.stop_tokens[0])
-        self.block.endings += len(ending) > 1
-        self._append(ending)
-        return bool(ending)
+        if self.matcher.would_choose_an_argument(token):
+            raise _incomplete("gave no value for an argument of its call")
 
     def _append(self, tokens: list[int], hidden: Tensor | None = None) -> None:
         tokens = tokens[: self.room]
@@ -185,3 +201,7 @@ class Writer:
             self.finish = "stop"
         elif not self.room:
             self.finish = "length"
+
+
+def _incomplete(reason: str) -> IncompleteOutput:
+    return IncompleteOutput(f"The model stopped before its answer was valid, and {reason}.")
