@@ -38,6 +38,13 @@ class NotFound(RequestError):
     code = "not_found"
 
 
+class ModelNotFound(NotFound):
+    code = "model_not_found"
+
+    def __init__(self, message: str, param: str | None = "model") -> None:
+        super().__init__(message, param)
+
+
 class GenerationFailed(RequestError):
     code = "generation_failed"
 

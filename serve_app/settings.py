@@ -62,7 +62,8 @@ class Settings(BaseModel):
     served_model_name: Word | None = None
     """The name in replies and in `/v1/models`. Unset: `gemma`, or `easel-demo` for the demo."""
     model_aliases: Words = []
-    """More names for `/v1/models`."""
+    """More names of the base model. A `*` stands for any text, as in `claude-*`. A server with adapters refuses every
+    name that it does not know."""
     model_owner: Word = "easel"
     """`owned_by` in `/v1/models`."""
     model_created: int | None = Field(None, ge=0, le=2**37)
@@ -81,8 +82,8 @@ class Settings(BaseModel):
     late_confidence_threshold: float | None = Field(None, ge=0, le=100)
     """A looser `confidence_threshold` for a canvas's 12th step and later ones, such as 0.05. Unset: none."""
     on_incomplete: Annotated[OnIncomplete, BeforeValidator(_lower_case)] = "finish"
-    """What happens when the model stops before its answer meets a schema: `finish` makes it go on, and `fail` gives
-    an error. A request may choose for itself."""
+    """What happens when the model stops before its answer meets a schema: `finish` closes the answer or makes the model
+    go on, and `fail` gives an error. A request may choose for itself."""
 
     device: Literal["auto", "cuda", "cpu"] = "auto"
     """`auto` takes the CPU only for a checkpoint under 2 billion parameters, where no GPU can run it."""

@@ -8,8 +8,6 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response
 from serve_app.api.exchange import CurrentExchange
 from serve_app.api.service import Service
 from serve_app.conversation import JsonObject
-from serve_app.errors import NotFound
-from serve_app.generation.decoding import split_model_name
 
 router = APIRouter()
 _DESCRIPTION = "DiffusionGemma, served by Easel"
@@ -52,14 +50,15 @@ async def list_models(exchange: CurrentExchange) -> JsonObject:
 @router.get("/models/{name:path}")
 @router.get("/v1/models/{name:path}")
 async def get_model(exchange: CurrentExchange, name: str) -> JsonObject:
-    if not {name, split_model_name(name)[0]} & set(_names(exchange.service)):
-        raise NotFound(f"There is no model {name[:100]!r}. This server has {exchange.service.model_name!r}.", "model")
+    names = exchange.service.generator.planner.model_names
+    if not names.is_known(name):
+        raise names.not_found(name)
     return _card(exchange.service, name)
 
 
 def _names(service: Service) -> list[str]:
     settings = service.settings
-    plain = [service.model_name, service.checkpoint.name, *settings.model_aliases, *settings.adapters]
+    plain = service.generator.planner.model_names.listed
     suffixes = ["causal", "diffusion"] if settings.decoding == "causal" else ["causal"]
     suffixed = [f"{name}:{suffix}" for name in (service.model_name, *settings.adapters) for suffix in suffixes]
     return list(dict.fromkeys(plain + suffixed))
@@ -74,7 +73,7 @@ def _card(service: Service, name: str) -> JsonObject:
         "object": "model",
         "type": "model",
         "display_name": name,
-        "parent": service.model_name if planner.adapter_for(name) else None,
+        "parent": service.model_name if planner.model_names.adapter_for(name) else None,
         "lifecycle": "active",
         "owned_by": settings.model_owner,
         "created": created,

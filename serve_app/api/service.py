@@ -9,8 +9,8 @@ from serve_app.api.drain import Drain
 from serve_app.blocks import Decoding
 from serve_app.checkpoint import DEMO_MODEL, Checkpoint
 from serve_app.conversation import JsonObject
-from serve_app.generation.decoding import split_model_name
 from serve_app.generation.generator import Generator
+from serve_app.generation.model_names import served_name, split_model_name
 from serve_app.settings import Settings
 from serve_app.store.entries import Store
 
@@ -47,10 +47,6 @@ class Service:
 
     def name_for(self, model: str, decoding: Decoding | None) -> str:
         """The name in the reply to a request for `model`, which shows whether an adapter and a suffix took effect."""
-        name, suffix = self.generator.planner.adapter_for(model) or self.model_name, split_model_name(model)[1]
+        name = self.generator.planner.model_names.adapter_for(model) or self.model_name
+        suffix = split_model_name(model)[1]
         return f"{name}:{suffix}" if suffix and decoding in (suffix, None) and not split_model_name(name)[1] else name
-
-
-def served_name(settings: Settings, checkpoint: Checkpoint) -> str:
-    """A toy's replies must not pass for the real model's."""
-    return settings.served_model_name or (DEMO_MODEL if checkpoint.model == DEMO_MODEL else "gemma")

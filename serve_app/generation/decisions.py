@@ -54,7 +54,7 @@ class Decider:
             Sampling(seed=0),
             cache_salt=caller.owner,
             request_id=caller.request_id,
-            adapter=self._planner.adapter_for(model),
+            adapter=self._planner.model_names.adapter_for(model),
             images=tuple(placed for placed in prompt.images if placed.start < len(shared)),
             branches=tuple(self._branch(question, prompt, len(shared), *span) for question, span in spans),
         )

@@ -1,23 +1,16 @@
 """Settle how a request is decoded, and refuse what that way of decoding cannot honour."""
 
 from dataclasses import replace
-from typing import get_args
 
 from serve_app.blocks import Decoding, Sampling
 from serve_app.checkpoint import Facts
 from serve_app.conversation import Options
 from serve_app.errors import InvalidRequest
+from serve_app.generation.model_names import split_model_name
 from serve_app.settings import Settings
 
 _MAX_BIAS = 100
 _MAX_PENALTY = 2
-
-
-def split_model_name(model: str) -> tuple[str, Decoding | None]:
-    """Some agents can set nothing but the model's name, so it may end in `:causal` or `:diffusion`."""
-    name, colon, suffix = model.strip().rpartition(":")
-    decoding = next((each for each in get_args(Decoding) if colon and each == suffix.lower()), None)
-    return (name if decoding else model.strip()), decoding
 
 
 def settle(options: Options, settings: Settings, facts: Facts) -> Options:

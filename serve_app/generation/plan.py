@@ -19,8 +19,9 @@ from serve_app.gemma.parser import Parser, RawParser, TokenParser
 from serve_app.gemma.prompt import Prompt, encode_sections, render
 from serve_app.gemma.tool_schema import check_size
 from serve_app.gemma.vocabulary import Piece, Vocabulary
-from serve_app.generation.decoding import refuse_beside_a_grammar, settle, split_model_name
+from serve_app.generation.decoding import refuse_beside_a_grammar, settle
 from serve_app.generation.images import ImageLoader
+from serve_app.generation.model_names import ModelNames
 from serve_app.generation.truncation import Truncation
 from serve_app.settings import Settings
 
@@ -57,17 +58,13 @@ class Planner:
         self.context_length = min(settings.max_context_length or self.facts.context_length, self.facts.context_length)
         self._most = self.context_length - 1  # tokens of a prompt
         self._default_limit = settings.default_max_completion_tokens or self.facts.max_new_tokens or _DEFAULT_MAX_TOKENS
-        self._adapters = {name.casefold(): name for name in settings.adapters}
+        self.model_names = ModelNames(settings, checkpoint)
         self._image_margins = settings.image_convention == "google"
         self._images = ImageLoader(settings.image_hosts, checkpoint.image_settings(), self.context_length)
 
-    def adapter_for(self, model: str) -> str | None:
-        """Any other name gets the base model, since agents send names of their own."""
-        whole, without_suffix = model.strip().casefold(), split_model_name(model)[0].casefold()
-        return self._adapters.get(whole) or self._adapters.get(without_suffix)
-
     async def prompt(self, conversation: Conversation, options: Options, most: int | None = None) -> Prompt:
         """Without `most` it is tokenised whole however long it is, for the routes that count."""
+        self.model_names.adapter_for(options.model)  # An unknown name is refused before any work.
         await lanes.run(_check, conversation)
         images = await self._images.load(conversation.images)
         return await lanes.run(self._render, conversation, options, images, most)
@@ -157,7 +154,7 @@ class Planner:
             branch_points=prompt.branch_points,
             cache_salt=caller.owner,
             request_id=caller.request_id,
-            adapter=self.adapter_for(options.model),
+            adapter=self.model_names.adapter_for(options.model),
             images=prompt.images,
             constraint=replace(demands.constraint, fails_if_incomplete=fails) if demands else None,
             top_logprobs=options.top_logprobs,
