@@ -1,6 +1,7 @@
 """What a tool's schema says about one of its values, as far as reading a call needs it."""
 
 import json
+import re
 from functools import cached_property
 from typing import Any
 
@@ -8,6 +9,7 @@ from serve_app.conversation import JsonObject
 from serve_app.gemma.schema_parts import TYPES, Alternatives, item_of, member_of, types_of
 
 _TYPE_NAMES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
+NO_MATCH = "(?!)"
 UNDECLARED_KEY = 2  # its cost in a mended reading
 
 
@@ -16,6 +18,8 @@ class Expected:
 
     def __init__(self, options: list[JsonObject], alternatives: Alternatives, known: dict[str, "Expected"]) -> None:
         self.options, self._alternatives, self._known = options, alternatives, known
+        self._members: dict[str, Expected] = {}
+        self._items: dict[int, Expected] = {}
 
     @classmethod
     def of(cls, schema: JsonObject) -> "Expected":
@@ -38,18 +42,33 @@ class Expected:
     def keys(self) -> list[str]:
         return list(dict.fromkeys(key for option in self.options for key in option.get("properties", ())))
 
+    @cached_property
+    def key_pattern(self) -> str:
+        """Matches any declared key."""
+        return f"(?:{'|'.join(map(re.escape, self.keys))})" if self.keys else NO_MATCH
+
     def key_cost(self, key: str) -> int:
         return UNDECLARED_KEY if self.keys and key not in self.keys else 0
 
     def member(self, key: str) -> "Expected":
         """It has no options if the key is forbidden."""
-        objects = [option for option in self.options if "object" in likely_types(option)] or [{}]
-        declaring = [option for option in objects if key in option.get("properties", ())]
-        return self.part(*(member_of(option, key) for option in declaring or objects))
+        if key not in self._members:
+            objects = [option for option in self.options if "object" in likely_types(option)] or [{}]
+            declaring = [option for option in objects if key in option.get("properties", ())]
+            self._members[key] = self.part(*(member_of(option, key) for option in declaring or objects))
+        return self._members[key]
 
     def item(self, index: int) -> "Expected":
-        arrays = [option for option in self.options if "array" in likely_types(option)] or [{}]
-        return self.part(*(item_of(option, index) for option in arrays))
+        index = min(index, self._distinct_items)
+        if index not in self._items:
+            arrays = [option for option in self.options if "array" in likely_types(option)] or [{}]
+            self._items[index] = self.part(*(item_of(option, index) for option in arrays))
+        return self._items[index]
+
+    @cached_property
+    def _distinct_items(self) -> int:
+        """All the items after so many have the same schema."""
+        return max((len(option.get("prefixItems", ())) for option in self.options), default=0)
 
 
 def likely_types(option: JsonObject) -> list[str]:

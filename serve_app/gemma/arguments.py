@@ -5,15 +5,20 @@ This is a chart parser. From each place it keeps the cheapest reading to each en
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Any, cast
+from dataclasses import replace
+from heapq import heappop, heappush
+from typing import Any
 
-from serve_app.gemma.argument_types import Expected, type_name
-from serve_app.gemma.readings import MEND, QUOTE, STRAY, Reading, Unreadable, best_to_each_end, better, is_balanced
-from serve_app.gemma.scalars import Bare, Place, scalar_readings, unescaped
+from serve_app.gemma.argument_types import Expected
+from serve_app.gemma.containers import Container, Members
+from serve_app.gemma.excerpts import Excerpt, IndexedText
+from serve_app.gemma.readings import MEND, QUOTE, STRAY, Reading, Unreadable, best_to_each_end, better
+from serve_app.gemma.scalars import Bare, Place, Quoted, scalar_readings, unescaped
 
 _MAX_DEPTH = 100
-_MAX_WORK = 60_000  # roughly in readings. It bounds the time of a hopeless search.
+# A search may try so many readings, so that even a hopeless one takes time in proportion to the text.
+_BASE_WORK = 60_000
+_WORK_PER_CHARACTER = 4
 _WRONG_KIND = 2  # the cost of a list or an object where the schema has none, or the reverse
 _CLOSERS = {"{": "}", "[": "]", "(": ")"}
 _GAP = re.compile(rf"[\s{STRAY}]*")
@@ -25,34 +30,17 @@ _ODD_KEY = re.compile(rf"""[^\s,:{{}}\[("'{QUOTE}{STRAY}][^,:{{}}"\n{QUOTE}{STRA
 _KEY_WITH_COLONS = re.compile(r"[\w-]+(?::(?!true|false|null)[A-Za-z_][\w-]*)+(?=:)")
 
 
-@dataclass(frozen=True, eq=False)
-class _Members:
-    """A container's members so far. Readings that begin alike share them."""
-
-    before: "_Members | None"
-    count: int
-    key: str
-    value: Any
-
-    @property
-    def pairs(self) -> list[tuple[str, Any]]:
-        pairs, link = [], cast(_Members | None, self)
-        while link:
-            pairs.append((link.key, link.value))
-            link = link.before
-        return pairs[::-1]
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Members) and self.pairs == other.pairs
-
-
 class ArgumentReader:
-    """Unless `mending`, only what is well formed is read. Only a call that was `closed` may have wrong brackets."""
+    """With a `max_cost` of 0, only what is well formed is read. Only a `closed` call may have wrong brackets."""
 
-    def __init__(self, text: str, closed: bool, mending: bool) -> None:
-        self._text, self._closed, self._mending = text, closed, mending
+    def __init__(self, text: str, closed: bool, max_cost: float) -> None:
+        self.max_cost = max_cost
+        self._text = text
+        self._closed = closed
+        self._mending = max_cost > 0
         self._known: dict[tuple[int, Place], list[Reading]] = {}
-        self._work = 0
+        self._source = IndexedText(text)
+        self._work_left = _BASE_WORK + _WORK_PER_CHARACTER * len(text)
 
     def arguments(self, at: int, expected: Expected) -> Iterator[Reading]:
         at = self.skip(at)
@@ -68,7 +56,7 @@ class ArgumentReader:
         elif opener == "(" and len(expected.keys) == 1:  # With more, their order would be a guess.
             place = Place(expected.member(expected.keys[0]), expected, ")")
             wrapped = [
-                replace(each, value={expected.keys[0]: each.value})
+                replace(each, value=Container(True, Members(None, 1, expected.keys[0], each.value)))
                 for each in self.values(inner, place, 2)
                 if not each.cost
             ]
@@ -79,9 +67,8 @@ class ArgumentReader:
     def values(self, at: int, place: Place, depth: int) -> list[Reading]:
         at = self.skip(at)
         if (at, place) not in self._known:
-            self._known[at, place] = best_to_each_end(
-                self._weighed(each, place) for each in self._value(at, place, depth)
-            )
+            readings = (self._weighed(each, place) for each in self._value(at, place, depth))
+            self._known[at, place] = best_to_each_end(each for each in readings if each.cost <= self.max_cost)
         return self._known[at, place]
 
     def skip(self, at: int) -> int:
@@ -93,14 +80,17 @@ class ArgumentReader:
         if first in ("{", "[") or (first == "(" and "array" in place.expected.types):
             yield from self._container(at, place.expected, first == "{", depth + 1)
         elif first:
-            yield from scalar_readings(self._text, at, place, self._mending)
+            yield from scalar_readings(self._source, at, place, self.max_cost)
 
     def _weighed(self, reading: Reading, place: Place) -> Reading:
         if not self._mending:
             return reading
         value, types = reading.value, place.expected.types
-        self._spend(1 + len(value.text if isinstance(value, Bare) else value) // 2000)
-        fits = type_name(value) in types if isinstance(value, dict | list) else types - {"object", "array", "null"}
+        self._spend(1 + len(value.text) // 100 if isinstance(value, Bare) else 1)
+        if isinstance(value, Container):
+            fits = ("object" if value.is_object else "array") in types
+        else:
+            fits = bool(types - {"object", "array", "null"})
         return reading if fits or value == Bare("null") else replace(reading, cost=reading.cost + _WRONG_KIND)
 
     def _container(self, at: int, expected: Expected, is_object: bool, depth: int) -> Iterator[Reading]:
@@ -108,20 +98,26 @@ class ArgumentReader:
             raise Unreadable
         text, closer = self._text, _CLOSERS[self._text[at]]
         frontier = {at + 1: Reading(None, at + 1)}
-        while frontier:
-            so_far = frontier.pop(min(frontier))
+        places = [at + 1]  # the frontier's keys, as a heap
+        while places:
+            so_far = frontier.pop(heappop(places))
             at = self.skip(so_far.end)
             has_comma = bool(so_far.value) and text.startswith(",", at)
             at = self.skip(at + has_comma)
             for end, cost in self._ends(so_far.end, at, closer):
-                value, has_twins = self._gathered(so_far.value, is_object)
-                yield Reading(value, end, so_far.cost + cost, so_far.doubtful or has_twins)
-            if has_comma or not so_far.value or (self._mending and self._is_apart(so_far.end, at)):
+                if so_far.cost + cost <= self.max_cost:
+                    yield Reading(Container(is_object, so_far.value), end, so_far.cost + cost, so_far.doubtful)
+            if has_comma or not so_far.value or (so_far.cost < self.max_cost and self._is_apart(so_far.end, at)):
                 count = so_far.value.count if so_far.value else 0
                 for key, member in self._members(at, expected, None if is_object else count, closer, depth):
                     if so_far.value and not has_comma:
                         member = _after_no_comma(member, key, so_far.value.value, expected)
-                    longer = so_far.then(member, _Members(so_far.value, count + 1, key, member.value))
+                    self._spend(self._mending)
+                    if so_far.cost + member.cost > self.max_cost:
+                        continue
+                    longer = so_far.then(member, Members(so_far.value, count + 1, key, member.value))
+                    if longer.end not in frontier:
+                        heappush(places, longer.end)
                     frontier[longer.end] = better(frontier.get(longer.end), longer)
 
     def _ends(self, after_last: int, at: int, closer: str) -> Iterator[tuple[int, int]]:
@@ -161,27 +157,20 @@ class ArgumentReader:
         elif bare := _BARE_KEY.match(text, at):
             yield Reading(bare[0].rstrip(), at + len(bare[0].rstrip()))
         for pattern in (_ODD_KEY, *([] if expected.keys else [_KEY_WITH_COLONS])) if self._mending else ():
-            if (odd := pattern.match(text, at)) and is_balanced(odd[0]):
+            if (odd := pattern.match(text, at)) and Excerpt(self._source, at, odd.end()).is_balanced:
                 yield Reading(odd[0].rstrip(), at + len(odd[0].rstrip()), MEND)
 
-    def _gathered(self, members: _Members | None, is_object: bool) -> tuple[Any, bool]:
-        """The value, and whether a mend gave a key two values. If the model did, the last counts, as in JSON."""
-        pairs = members.pairs if members else []
-        self._spend(self._mending * (1 + len(pairs) // 100))
-        if not is_object:
-            return [value for _, value in pairs], False
-        gathered = dict(pairs)
-        return gathered, self._mending and any(gathered[key] != value for key, value in pairs)
-
     def _spend(self, work: int) -> None:
-        self._work += work
-        if self._work > _MAX_WORK:
+        self._work_left -= work
+        if self._work_left < 0:
             raise Unreadable
 
 
 def _after_no_comma(member: Reading, key: str, previous: Any, expected: Expected) -> Reading:
     # In `input(` `Name:` `)` the quotes are the string's own, and it only looks like the end of one and a key.
-    goes_on = isinstance(previous, str) and (not is_balanced(previous) or previous.endswith((" ", "=")))
-    is_mended_too = not isinstance(member.value, dict | list) and member.cost > (expected.key_cost(key) if key else 0)
+    goes_on = isinstance(previous, Quoted) and (
+        previous.written.last(1) in (" ", "=") or not previous.written.is_balanced
+    )
+    is_mended_too = not isinstance(member.value, Container) and member.cost > (expected.key_cost(key) if key else 0)
     is_odd = is_mended_too or (" " in key and key not in expected.keys)
     return replace(member, cost=member.cost + MEND + 3 * goes_on, doubtful=member.doubtful or goes_on or is_odd)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from serve_app.conversation import JsonObject
 from serve_app.gemma.argument_types import Expected, likely_types, type_name
 from serve_app.gemma.arguments import ArgumentReader
+from serve_app.gemma.containers import built
 from serve_app.gemma.readings import Unreadable, only_way
 from serve_app.gemma.scalars import Bare, Place
 from serve_app.gemma.schema_parts import item_of, member_of
@@ -90,8 +91,8 @@ def _unwrapped(text: str, expected: Expected) -> Any:
     """The value that a string holds in JSON or Python, if any."""
     text = text.strip()
     try:
-        readings = ArgumentReader(text, closed=False, mending=False).values(0, Place(expected, None, ""), 1)
-        return only_way(each for each in readings if each.end == len(text))
+        readings = ArgumentReader(text, closed=False, max_cost=0).values(0, Place(expected, None, ""), 1)
+        return only_way(built(each, mending=False) for each in readings if each.end == len(text))
     except Unreadable:
         return None
 

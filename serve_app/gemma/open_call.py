@@ -1,6 +1,7 @@
 """Find where a call ends. Either of its tokens may be missing, and the closing one may stand inside it."""
 
 import re
+from collections import Counter
 
 from serve_app.conversation import ToolCall
 from serve_app.gemma.calls import CallReader
@@ -14,10 +15,13 @@ class OpenCall:
     def __init__(self, reader: CallReader, unopened: str = "") -> None:
         """`unopened` is text that looks like the beginning of a call, but had no token before it."""
         self.is_opened = not unopened
-        self._reader, self._text = reader, unopened
+        self._reader = reader
+        self._pieces: list[str] = []  # Adding to one string would copy a long call at every token.
+        self._mention = _Mention()
         self._closed_at: int | None = None  # its last closing token
         self._calls: list[ToolCall] = []
         self._quotes_a_call = False
+        self.add(unopened)
 
     @property
     def is_closed(self) -> bool:
@@ -26,13 +30,12 @@ class OpenCall:
     @property
     def was_only_quoted(self) -> bool:
         """Whether text has gone on after what looked like a call, so that nothing is gained by holding it."""
-        if self.is_opened or self.is_closed or QUOTE in self._text:
-            return False
-        body, _, after = self._text.rpartition("}")
-        return "\n" in after.strip() and 0 < body.count("{") <= body.count("}") + 1 and not body.count('"') % 2
+        return not self.is_closed and self._mention.is_over
 
     def add(self, text: str) -> None:
-        self._text += text
+        self._pieces.append(text)
+        if not self.is_opened:
+            self._mention.add(text)
 
     def ends_at(self, control: Control, in_thought: bool) -> bool:
         """If not, the token has become a part of it."""
@@ -48,7 +51,7 @@ class OpenCall:
             self._quotes_a_call = True
         elif control is Control.END_CHANNEL and (in_thought or self._is_just_closed):
             return True
-        self._text += QUOTE if control is Control.QUOTE else STRAY
+        self.add(QUOTE if control is Control.QUOTE else STRAY)
         return False
 
     def read(self, awaits_result: bool = False) -> tuple[list[ToolCall], str]:
@@ -68,12 +71,40 @@ class OpenCall:
         return _spelt(self._text)
 
     @property
+    def _text(self) -> str:
+        self._pieces = ["".join(self._pieces)]
+        return self._pieces[0]
+
+    @property
     def _in_string(self) -> bool:
         return self._text.count(QUOTE) % 2 == 1
 
     @property
     def _is_just_closed(self) -> bool:
         return self.is_closed and not _spelt(self._text[self._closed_at :]).strip()
+
+
+class _Mention:
+    """Follows text that may only mention a call, to see when its braces have closed and prose has gone on."""
+
+    def __init__(self) -> None:
+        self._seen: Counter[str] = Counter()
+        self._after: str | None = None  # the text since the closing brace
+
+    @property
+    def is_over(self) -> bool:
+        return self._after is not None and not self._seen[QUOTE] and "\n" in self._after.strip()
+
+    def add(self, text: str) -> None:
+        body, brace, after = text.rpartition("}")
+        seen = self._seen
+        seen.update(body + brace)
+        if brace:
+            is_closed = 0 < seen["{"] <= seen["}"] and not seen['"'] % 2
+            self._after = "" if is_closed else None
+        seen.update(after)
+        if self._after is not None:
+            self._after += after
 
 
 class OpeningFinder:

@@ -13,7 +13,7 @@ class Unreadable(ValueError):
     pass
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Reading:
     value: Any
     end: int
@@ -28,8 +28,9 @@ class Reading:
 def better(known: Reading | None, new: Reading) -> Reading:
     if known is None or new.cost < known.cost:
         return new
-    is_tie = new.cost == known.cost and (new.doubtful or new.value != known.value)
-    return replace(known, doubtful=True) if is_tie else known
+    if known.doubtful or new.cost > known.cost:
+        return known
+    return replace(known, doubtful=True) if new.doubtful or new.value != known.value else known
 
 
 def best_to_each_end(readings: Iterable[Reading]) -> list[Reading]:
@@ -45,7 +46,3 @@ def only_way(readings: Iterable[Reading]) -> Any:
     if not best or best[0].doubtful:
         raise Unreadable
     return best[0].value
-
-
-def is_balanced(text: str) -> bool:
-    return all(text.count(opener) == text.count(closer) for opener, closer in ("()", "[]", "{}"))

@@ -1,4 +1,5 @@
 import json
+import tracemalloc
 
 import pytest
 from hypothesis import given, settings
@@ -26,6 +27,10 @@ READER = CallReader(
         Tool("any"),
     ]
 )
+
+
+def spelt(value):
+    return "".join(piece if isinstance(piece, str) else QUOTE for piece in write_value(value))
 
 
 def read(text, closed=True):
@@ -130,7 +135,7 @@ VALUES = st.recursive(
 @settings(max_examples=600)
 @given(st.dictionaries(TEXT, VALUES, max_size=4))
 def test_what_is_written_is_read_back(arguments):
-    written = "".join(piece if isinstance(piece, str) else QUOTE for piece in write_value(arguments))
+    written = spelt(arguments)
     assert json.dumps(read(f"call:any{written}").arguments, sort_keys=True) == json.dumps(arguments, sort_keys=True)
 
 
@@ -177,6 +182,41 @@ def test_a_value_takes_its_schemas_type_only_where_there_is_one_way(schema, text
 
 
 def test_a_search_for_mends_is_given_up_when_it_has_cost_too_much(monkeypatch):
-    monkeypatch.setattr("serve_app.gemma.arguments._MAX_WORK", 50)
+    monkeypatch.setattr("serve_app.gemma.arguments._BASE_WORK", 50)
+    monkeypatch.setattr("serve_app.gemma.arguments._WORK_PER_CHARACTER", 0)
     few, many = (f"call:search{{tags:[{'§a§,' * count}]" for count in (2, 99))
     assert [read(text) is not None for text in (few, many, many + "}")] == [True, False, True]
+
+
+ROWS = {"type": "array", "items": {"properties": {"id": INTEGER, "tags": {"type": "array", "items": STRING}}}}
+LONG_VALUES = {
+    "code": (STRING, '5" wide\n' + '{"a": "b", "c": f(x, y)},\n' * 5000),
+    "numbers": ({}, [7] * 3000),
+    "rows": (ROWS, [{"id": index, "tags": ["a b"]} for index in range(500)]),
+    "matrix": ({"items": {"items": INTEGER}}, [[1, 2, 3]] * 500),
+}
+
+
+@pytest.mark.parametrize("in_json", [False, True])
+@pytest.mark.parametrize("kind", LONG_VALUES)
+def test_the_work_of_mending_a_last_brace_grows_only_with_the_calls_length(monkeypatch, kind, in_json):
+    monkeypatch.setattr("serve_app.gemma.arguments._BASE_WORK", 0)
+    schema, value = LONG_VALUES[kind]
+    written = json.dumps({"a": value}) if in_json else spelt({"a": value})
+    (call,) = CallReader([Tool("f", parameters={"properties": {"a": schema}})]).read(f"call:f{written[:-1]}", True)
+    assert call.arguments == {"a": value}
+
+
+def test_a_long_call_is_not_run_if_its_brace_may_be_missing_elsewhere():
+    assert read("call:any{a:{" + ",".join(f"k{index}:1" for index in range(1000)) + "}") is None
+
+
+def test_the_places_where_a_long_string_may_end_share_its_text():
+    text = "call:search{query:§" + LONG_VALUES["code"][1] + "§"
+    tracemalloc.start()
+    try:
+        assert read(text)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 200 * len(text)

@@ -107,6 +107,14 @@ def test_a_call_inside_a_string_is_never_run(vocabulary):
 
 
 def test_a_long_file_with_inner_quotes_is_mended(vocabulary):
-    page = '<li class="item"><a href="/x">One, two</a></li>\n' * 200
+    page = '<li class="item"><a href="/x">One, two</a></li>\n' * 2000
     raw = f"<|tool_call>call:write{{text:{Q}{page.replace(chr(34), Q)}{Q}}}<tool_call|><|tool_response>"
     assert read(vocabulary, raw, [Tool("write")]).calls[0]["arguments"] == {"text": page}
+
+
+def test_a_call_of_32000_tokens_may_lack_its_last_brace(vocabulary):
+    names = ["Oban"] * 4600
+    written = "".join(text for text, _ in pieces_of({"names": names}))
+    tokens = vocabulary.encode_raw(f"<|tool_call>call:f{written[:-1]}<tool_call|><|tool_response>")
+    assert len(tokens) > 32_000
+    assert read(vocabulary, tokens, [Tool("f")]).calls == [{"name": "f", "arguments": {"names": names}}]

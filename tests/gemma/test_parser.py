@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from serve_app.conversation import Tool
 from serve_app.gemma.blank import SPECIAL_TOKENS
+from serve_app.gemma.parser import Parser
 from tests.support.cases import each_case, rows
 from tests.support.reading import read
 from tests.support.scripts import Q, call, calling
@@ -109,6 +110,12 @@ def test_plain_text_is_never_changed(vocabulary, text, opening, cuts):
 def test_odd_turns(vocabulary, raw, thinking, reasoning, content, calls):
     found = read(vocabulary, raw, NOW, thinking)
     assert (found.reasoning, found.content, len(found.calls)) == (reasoning, content, calls)
+
+
+def test_text_that_only_mentions_a_call_is_let_go_once_prose_follows(vocabulary):
+    parser = Parser(vocabulary, NOW, thinking=False)
+    text = 'Use call:now{a:{b:"}"}}\nfor that.\nOr not.\n'
+    assert "".join(each.text for token in vocabulary.encode([text]) for each in parser.feed(token)) == text
 
 
 def test_a_prompt_may_have_opened_the_thought(vocabulary):
