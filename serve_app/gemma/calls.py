@@ -65,6 +65,8 @@ class CallReader:
         written = text[at : _end_of(_NAME, text, at)]
         if not written.strip():
             return "", None
+        if written.count(QUOTE) % 2 and STRAY in written:  # A string has opened, and only quotes a call.
+            return written, None
         return written, self._find(written.strip(f" \n\"'{QUOTE}{STRAY}"))
 
     def _from_envelope(self, envelope: JsonObject) -> tuple[str, JsonObject] | None:

@@ -76,10 +76,12 @@ class Parser:
         """Unless `calls_are_free`, a grammar puts each call in its place, and nothing elsewhere is one."""
         self.in_thought = in_thought
         self.thinking = thinking  # If not, a thought is held back: it may turn out to be the answer.
+        self._was_asked_to_think = thinking  # It stays so when a spent budget turns `thinking` off.
         self._vocabulary, self._calls = vocabulary, CallReader(tools)
         self._thoughts_may_call = self._may_be_unopened = calls_are_free
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._call: OpenCall | None = None
+        self._after_thought: OpenCall | None = None  # the rest of a call that the open thought has broken into
         self._openings = OpeningFinder([tool.name for tool in tools])
         self._held: list[str] = []
         self._pondered = _CallsInThought()
@@ -105,7 +107,11 @@ class Parser:
         yield from self._end_label(closes_thought=control is Control.END_CHANNEL)
         yield from self._prose(self._openings.flush())
         if self._call and self._call.ends_at(control, self.in_thought):
-            yield from self._end_call(*self._call.read())
+            calls, after = self._call.read()
+            if not calls and not self.in_thought and (rest := self._call.rest_after(control)):
+                self._break_call(control, rest)
+                return
+            yield from self._end_call(calls, after)
         if self._call is None:
             yield from self._control(control)
 
@@ -120,21 +126,42 @@ class Parser:
             yield from self._end_call(*self._call.read(awaits_result))
         elif self._call and (self._call.is_closed or not self._call.is_opened):
             yield from self._end_call(*self._call.read_at_limit())
+        if self._after_thought and not cut:
+            yield Text(self._after_thought.abandoned)
         calls = [call for call, _ in self._pondered.latest] or self._pondered.shown
         if calls and awaits_result:
             yield from calls
             return
         yield from self._show_pondered()
         if self._held:
-            yield (Thought if cut and self.in_thought else Text)("".join(self._held))
+            is_reasoning = cut and self.in_thought and self._was_asked_to_think
+            yield (Thought if is_reasoning else Text)("".join(self._held))
+
+    def _break_call(self, control: Control, rest: OpenCall) -> None:
+        """A thought, or a second opening token, has come in the middle of a call."""
+        if control is Control.CHANNEL:
+            self._call = None
+            self._after_thought = rest
+            self._open_thought()
+        else:
+            self._call = rest
+
+    def _open_thought(self) -> None:
+        self.in_thought = True
+        self._label = _THOUGHT_LABEL
+
+    def _leave_thought(self) -> None:
+        self.in_thought = False
+        self._held.clear()
+        self._call = self._after_thought
+        self._after_thought = None
 
     def _control(self, control: Control) -> Iterator[Fragment]:
         match control:
             case Control.CHANNEL:
-                self.in_thought, self._label = True, _THOUGHT_LABEL
+                self._open_thought()
             case Control.END_CHANNEL:
-                self.in_thought = False
-                self._held.clear()
+                self._leave_thought()
             case Control.CALL:
                 self._call = OpenCall(self._calls)
             case Control.TURN:
@@ -147,7 +174,7 @@ class Parser:
             self._label_read += text
             if "\n" not in self._label_read.lstrip() and len(self._label_read) < _LONGEST_LABEL:
                 return
-            text, self._label, self._label_read = _without_label(self._label_read), "", ""
+            text, self._label, self._label_read = self._after_label(self._label_read), "", ""
         elif self._label:
             text = self._label_read + text
             if len(text) < len(self._label) and self._label.startswith(text):
@@ -162,16 +189,26 @@ class Parser:
 
     def _end_label(self, closes_thought: bool) -> Iterator[Fragment]:
         """Held text that no end of a thought follows was part of the answer after all."""
+        awaited_label = bool(self._label)
         text, self._label, self._label_read = self._label_read, "", ""
         if self._unmarked_thought:
             text, self._unmarked_thought, self._held = "".join(self._held), False, []
             if closes_thought:
                 yield from [Thought(text.removeprefix(_THOUGHT_LABEL))] if self.thinking else []
                 return
-        if self.in_thought:
-            yield from self._text("" if _THOUGHT_LABEL.startswith(text) else _without_label(text))
+        if self.in_thought and awaited_label:
+            is_cut_label = bool(text) and _THOUGHT_LABEL.startswith(text)
+            yield from self._text("" if is_cut_label else self._after_label(text))
         elif not (closes_thought and text == _THOUGHT_LABEL.strip()):
             yield from self._text(text)
+
+    def _after_label(self, text: str) -> str:
+        """In the middle of a call, a token that no label follows is a stray one, and opens no thought."""
+        if label := _ANY_LABEL.match(text):
+            return text[label.end() :]
+        if self._after_thought:
+            self._leave_thought()
+        return text
 
     def _text(self, text: str) -> Iterator[Fragment]:
         if self._call:
@@ -181,7 +218,9 @@ class Parser:
         elif self.in_answer and self._may_be_unopened:
             text, opening = self._openings.feed(text)
             yield from self._prose(text)
-            self._call = OpenCall(self._calls, opening) if opening else None
+            if opening:
+                self._call = OpenCall(self._calls, is_opened=False)
+                self._call.add(opening)
         else:
             yield from self._prose(text)
 
@@ -201,6 +240,7 @@ class Parser:
 
     def _end_call(self, calls: list[ToolCall], after: str) -> Iterator[Fragment]:
         assert self._call
+        yield from self._prose(self._call.abandoned)
         spelt, self._call = self._call.spelt, None
         if not calls or (self.in_thought and not self._thoughts_may_call):
             yield from self._prose(spelt)
@@ -219,8 +259,3 @@ class Parser:
         for call, spelt in latest:
             self._pondered.shown.append(call)
             yield from self._say(spelt, as_thought=True)
-
-
-def _without_label(text: str) -> str:
-    label = _ANY_LABEL.match(text)
-    return text[label.end() :] if label else text

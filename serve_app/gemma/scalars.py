@@ -17,10 +17,17 @@ from serve_app.unicode import well_formed
 _WORDS = {"true": True, "false": False, "null": None, "True": True, "False": False, "None": None}
 _WORD = re.compile(r"[\w.+-]+")
 _JSON_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]{0,999})(\.[0-9]+)?([eE][+-]?[0-9]+)?")
-# A leading zero is left out, since it may mean octal, or follow a thousands' comma.
-_OTHER_NUMBER = re.compile(r"[+-]?(?:(?:0|[1-9](?:_?[0-9]){0,99})(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]{1,2})?")
+_OTHER_NUMBER = re.compile(
+    r"[+-]?(?:(?:[0-9]{1,100}|[1-9](?:_?[0-9]){0,99})(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]{1,2})?"
+)
+_WITH_A_BASE = re.compile(r"[+-]?0(?:x[0-9a-f]{1,64}|o[0-7]{1,64}|b[01]{1,64})", re.I)
+_MAYBE_OCTAL = re.compile(r"[+-]?0+[1-7][0-7]+")  # 07 and 089 have one value, but 0755 has two.
+# What follows the separator in 1,000 or 1 000, and in 1,05.
+_THOUSANDS = re.compile(r"(?<=[0-9][, ])0[0-9]{2}(?![0-9])")
+_DECIMALS = re.compile(r"(?<=[0-9],)0[0-9]")
 _LIKE_NO_TEXT = re.compile(
-    r"[+-]?(?:\.?[0-9][0-9_.]*(?:e[+-]?[0-9]+)?|0x[0-9a-f]+|nan|inf(?:inity)?)|nil|true|false|null|none", re.I
+    r"[+-]?(?:\.?[0-9][0-9_.]*(?:e[+-]?[0-9]+)?|0x[0-9a-f]+|0[ob][0-7]+|nan|inf(?:inity)?)|nil|true|false|null|none",
+    re.I,
 )
 _NOT_BARE = re.compile(r"""[`“‘'{\[]|[a-zA-Z]{1,2}'""")  # noqa: RUF001 (the beginnings of other languages' strings)
 _ESCAPE = re.compile(r"""(?:\\u[0-9a-fA-F]{4})+|\\["\\/bfnrt]|\\'""")
@@ -48,9 +55,11 @@ class Bare:
     @property
     def number(self) -> Decimal | None:
         """In Python's or JavaScript's spelling too."""
-        if re.fullmatch("0[xX][0-9a-fA-F]{1,64}", self.text):
-            return Decimal(int(self.text, 16))
-        return Decimal(self.text) if _OTHER_NUMBER.fullmatch(self.text) else None
+        if _WITH_A_BASE.fullmatch(self.text):
+            return Decimal(int(self.text, 0))
+        if _OTHER_NUMBER.fullmatch(self.text) and not _MAYBE_OCTAL.fullmatch(self.text):
+            return Decimal(self.text)
+        return None
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,12 +97,18 @@ def scalar_readings(source: IndexedText, at: int, place: Place, max_cost: float)
     word, types = _WORD.match(text, at), place.expected.types
     bare = Bare(word[0] if word else "")
     is_literal = bare.plain is not bare.text
-    if word and (is_literal or (bare.number is not None and "integer" in types and "string" not in types)):
+    if word and (is_literal or (bare.number is not None and _wants_a_new_number(text, at, types))):
         yield Reading(bare, word.end())
     if mending and "string" in types and not _NOT_BARE.match(text, at):
         yield from _unopened(source, at, place)
         if not is_literal or types <= {"string", "null"}:
             yield from takewhile(lambda each: each.cost <= max_cost, _unquoted(text, at, place))
+
+
+def _wants_a_new_number(text: str, at: int, types: set[str]) -> bool:
+    """Whether digits in an odd spelling can be neither text nor the rest of the number before them."""
+    goes_on = _THOUSANDS.match(text, at) or ("number" in types and _DECIMALS.match(text, at))
+    return "integer" in types and "string" not in types and not goes_on
 
 
 def unescaped(text: str) -> str:

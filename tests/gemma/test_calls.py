@@ -104,7 +104,7 @@ def test_names_are_mended(text):
         ("call:search{query:§rm {a,b}", False),
         ("call:search{query:§a,limit:2}", True),
         ("call:search{limit:1", False),
-        *((f"call:search{{{text}}}", True) for text in ("other:1e999", "limit:1,000", "limit:007", "limit:1 limit:2")),
+        *((f"call:search{{{text}}}", True) for text in ("other:1e999", "limit:1,000", "limit:0755", "limit:1 limit:2")),
         *((f"call:search{{{text}}}", True) for text in ("query:smile :)", "query:§the boys'", "query:undefined")),
         *((f"call:search{{{text}}}", True) for text in ("query:r'a'", "query:§print(§path:§)§", "query:§f(){a")),
         *((f"call:any{{{text}}}", True) for text in ("a:{b:1,c:2", "a:[[1,2,[3]]", "a:.5", "a:NaN")),
@@ -179,6 +179,36 @@ def test_a_value_takes_its_schemas_type_only_where_there_is_one_way(schema, text
     reader = CallReader([Tool("f", parameters={"properties": {"a": schema}})])
     (call,) = reader.read(f"call:f{{a:{text}}}".replace("§", QUOTE), closed=True)
     assert call.json == json.dumps({"a": value}, ensure_ascii=False)
+
+
+INTEGERS, NUMBER = {"items": INTEGER}, {"type": "number"}
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        *((INTEGER, text, 7) for text in ("07", "007", "+07", "§07§", "0o7", "0b111", "0x07", "07.0")),
+        (INTEGER, "00", 0),
+        (INTEGER, "-05", -5),
+        (INTEGER, "-0x1F", -31),
+        (INTEGER, "0089", 89),
+        (NUMBER, "012.50", 12.5),
+        (NUMBER, "010e1", 100),
+        (INTEGERS, "[07,05,10,09]", [7, 5, 10, 9]),
+        (INTEGERS, "[001, 002]", [1, 2]),
+        (STRING, "07", "07"),
+        (INTEGER, "§0755§", "0755"),
+        # These may be octal, or text, or the rest of the number before.
+        *((INTEGER, text, None) for text in ("010", "0644", "-012", "1,005")),
+        *(({}, text, None) for text in ("07", "0o7")),
+        *((INTEGERS, text, None) for text in ("[1,000]", "[12,080]", "[1 000]", "[1,005.0]")),
+        ({"items": NUMBER}, "[1,05]", None),
+    ],
+)
+def test_a_number_is_read_in_any_spelling_that_has_one_meaning(schema, text, value):
+    reader = CallReader([Tool("f", parameters={"properties": {"a": schema}})])
+    calls = reader.read(f"call:f{{a:{text}}}".replace("§", QUOTE), closed=True)
+    assert [call.json for call in calls] == ([] if value is None else [json.dumps({"a": value})])
 
 
 def test_a_search_for_mends_is_given_up_when_it_has_cost_too_much(monkeypatch):

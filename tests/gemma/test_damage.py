@@ -100,9 +100,37 @@ def test_calls_may_lack_a_token_or_share_a_pair(vocabulary, form):
         assert [call["arguments"] for call in found.calls] == [arguments] * form.count("{0}")
 
 
-def test_a_call_inside_a_string_is_never_run(vocabulary):
+THOUGHTS = ["<|channel>thought\n<channel|>", "<|channel>thought<channel|>", "<|channel><channel|>"]
+ASIDE = "<|channel>thought\nWhich, {a} or b?<channel|>"
+
+
+@pytest.mark.parametrize("thinking", [False, True])
+@pytest.mark.parametrize("stray", [*STRAYS, *THOUGHTS, ASIDE])
+def test_tokens_and_thoughts_between_the_pieces_of_a_call_are_skipped(vocabulary, stray, thinking):
+    rng = random.Random(2)
+    for _ in range(40):
+        arguments, schema = draw_object(rng, 2)
+        pieces = pieces_of(arguments)
+        gaps = [at for at, (_, role) in enumerate(pieces) if "text" not in (role, pieces[at - 1][1])]
+        chosen = rng.sample(gaps[1:], 1 if stray == "<tool_call|>" else 2)
+        written = "".join(stray * (at in chosen) + text for at, (text, _) in enumerate(pieces))
+        raw = f"<|tool_call>call:f{written}<tool_call|><|tool_response>"
+        found = read(vocabulary, raw, [Tool("f", parameters=schema)], thinking)
+        assert (found.calls, found.content) == ([{"name": "f", "arguments": arguments}], ""), raw
+        assert found.reasoning == "Which, {a} or b?" * 2 * (thinking and stray == ASIDE)
+
+
+@pytest.mark.parametrize("stray", ["<|tool_call>", *THOUGHTS])
+@pytest.mark.parametrize("halves", [("a:1", "2"), ("a:[1", "2]"), ("a", "b:1"), ("a:tr", "ue"), ("a:", "no idea")])
+def test_the_halves_of_a_call_are_not_joined_into_a_new_value(vocabulary, halves, stray):
+    found = read(vocabulary, f"<|tool_call>call:f{{{stray.join(halves)}}}<tool_call|><|tool_response>", [Tool("f")])
+    assert (found.calls, found.content) == ([], f"call:f{{{''.join(halves)}}}")
+
+
+@pytest.mark.parametrize("stray", ["", "<|tool_call>", ASIDE])
+def test_a_call_inside_a_string_is_never_run(vocabulary, stray):
     inner = "<|tool_call>call:rm{}<tool_call|>"
-    raw = f"<|tool_call>call:write{{text:{Q}{inner}{inner}{Q}}}<tool_call|><|tool_response>"
+    raw = f"<|tool_call>call:write{{text:{stray}{Q}{inner}{inner}{Q}}}<tool_call|><|tool_response>"
     assert not read(vocabulary, raw, [Tool("write"), Tool("rm")]).calls
 
 
