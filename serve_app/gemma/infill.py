@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from serve_app.conversation import Conversation, Message, Text
 from serve_app.gemma.parser import Fragment, Parser
@@ -14,7 +15,7 @@ INSTRUCTION = (
 )
 GAP = "<GAP>"
 _INTRODUCTION = r"\s*(?:(?:Here|Sure)\b[^\n]*:\s*\n)?"
-_OPENING_FENCE = re.compile(rf"{_INTRODUCTION}(?:(`{{3,}})(?:[\w+#.-]*[ \t]*\r?\n|(?=[^\n`]+\1))|<FILE>\r?\n)")
+_OPENING_FENCE = re.compile(rf"{_INTRODUCTION}(?:(`{{3,}})(?:[\w+#.-]*[ \t]*\n|(?=[^\n`]+\1))|<FILE>\n)")
 _BEFORE_A_FENCE = re.compile(rf"{_INTRODUCTION}(`{{0,2}}|`{{3,}}[^\n]*)")
 _SURE_OVERLAP = 12  # characters. A shorter one counts as a repeat only if it is a whole line.
 
@@ -34,8 +35,28 @@ class Gap:
 
     def middle(self, reply: str, whole: bool) -> str:
         """Without a fence or a repeat of either side. Until the reply is `whole`, only as much as is certain."""
+        return self._with_own_line_ends(self._with_line_feeds._trimmed(_line_feeds(reply), whole))
+
+    def stops(self, given: Sequence[str]) -> list[str]:
+        """Stop strings are looked for in the middle, so they need its line ends."""
+        return [self._with_own_line_ends(_line_feeds(each)) for each in given]
+
+    @cached_property
+    def _with_line_feeds(self) -> "Gap":
+        """The model may answer with either line end, whichever the file has."""
+        return Gap(_line_feeds(self.prefix), _line_feeds(self.suffix))
+
+    @cached_property
+    def _is_crlf(self) -> bool:
+        file = self.prefix + self.suffix
+        return 2 * file.count("\r\n") > file.count("\n")
+
+    def _with_own_line_ends(self, text: str) -> str:
+        return text.replace("\n", "\r\n") if self._is_crlf else text
+
+    def _trimmed(self, reply: str, whole: bool) -> str:
         if fence := _OPENING_FENCE.match(reply):
-            closing = rf"(?:\r?\n|\A){fence[1]}|{fence[1]}(?=\s*\Z|\r?\n)" if fence[1] else "</FILE>"
+            closing = rf"(?:\n|\A){fence[1]}|{fence[1]}(?=\s*\Z|\n)" if fence[1] else "</FILE>"
             reply, *after = re.split(closing, reply[fence.end() :], maxsplit=1)
             whole = whole or bool(after)
         elif not whole and _BEFORE_A_FENCE.fullmatch(reply):
@@ -67,6 +88,10 @@ class Gap:
             if runs_on or (suffix.startswith(rest) and (not whole or _is_repeat(before, rest, lead, suffix))):
                 return len(before.removesuffix(lead) if whole else before.rstrip())
         return len(reply)
+
+
+def _line_feeds(text: str) -> str:
+    return text.replace("\r\n", "\n")
 
 
 def _is_repeat(before: str, overlap: str, lead: str, suffix: str) -> bool:

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from serve_app.gemma.infill import Gap, MiddleParser
@@ -40,15 +42,28 @@ FUNCTION = "def f(x):\n    "
         ("", "", "one\n\ntwo\n", "one\n\ntwo\n"),
     ],
 )
-def test_a_fence_and_repeats_are_cut_and_nothing_else_whole_or_streamed(vocabulary, prefix, suffix, reply, middle):
-    gap = Gap(prefix, suffix)
+@pytest.mark.parametrize("replys_end", ["\n", "\r\n"])
+@pytest.mark.parametrize("files_end", ["\n", "\r\n"])
+def test_a_fence_and_repeats_are_cut_and_nothing_else_whole_or_streamed(
+    vocabulary, prefix, suffix, reply, middle, files_end, replys_end
+):
+    gap = Gap(prefix.replace("\n", files_end), suffix.replace("\n", files_end))
+    reply = re.sub(r"\r?\n", replys_end, reply)
+    if "\n" in prefix + suffix:
+        middle = middle.replace("\n", files_end)
     assert gap.middle(reply, whole=True) == middle
     parser = MiddleParser(vocabulary, gap)
     fragments = [fragment for token in vocabulary.encode([reply]) for fragment in parser.feed(token)]
     assert "".join(each.text for each in (*fragments, *parser.finish(1))) == middle
 
 
-def test_a_thought_that_is_never_closed_is_the_middle(vocabulary):
+def test_a_file_with_mixed_line_ends_gets_its_commoner_one():
+    assert Gap("a\r\nb\r\n", "\n").middle("c\nd", whole=True) == "c\r\nd"
+    assert Gap("a\r\nb\n", "\n").middle("c\r\nd", whole=True) == "c\nd"
+
+
+@pytest.mark.parametrize("stop_token", [1, None])
+def test_a_thought_that_is_never_closed_is_the_middle(vocabulary, stop_token):
     parser, tokens = MiddleParser(vocabulary, Gap("x = ", "\n")), vocabulary.encode_raw("<|channel>thought\n1")
     fragments = [fragment for token in tokens for fragment in parser.feed(token)]
-    assert [each.text for each in (*fragments, *parser.finish(1))] == ["1"]
+    assert [each.text for each in (*fragments, *parser.finish(stop_token))] == ["1"]

@@ -1,5 +1,7 @@
 """A Completions request as plans."""
 
+from dataclasses import replace
+
 from serve_app.api.completions.schema import CompletionRequest
 from serve_app.api.schema import MAX_CHOICES, refuse_fields
 from serve_app.conversation import Caller, Options
@@ -13,8 +15,9 @@ async def plans_of(request: CompletionRequest, texts: list[str], planner: Planne
     options, form = _options(request), request.form
     if request.suffix and form.has_answer_form:
         raise InvalidRequest("suffix cannot be combined with a schema or a grammar.", "suffix")
-    if request.suffix:
-        return [await planner.plan_gap(Gap(text, request.suffix), options, caller) for text in texts]
+    if request.suffix or (request.suffix == "" and not _needs_a_raw_prompt(request)):
+        gaps = [Gap(text, request.suffix) for text in texts]
+        return [await planner.plan_gap(gap, replace(options, stop=gap.stops(options.stop)), caller) for gap in gaps]
     return [await planner.plan_raw(each, request.add_special_tokens, form, options, caller) for each in request.prompt]
 
 
@@ -31,6 +34,14 @@ def check(request: CompletionRequest, planner: Planner) -> None:
     for tokens in (each for each in request.prompt if isinstance(each, list)):
         planner.require_room(len(tokens))
         planner.check_tokens(tokens)
+
+
+def _needs_a_raw_prompt(request: CompletionRequest) -> bool:
+    """Editors send an empty suffix at the end of a file. Beside what no fill-in offers, it is only a neutral value."""
+    has_tokens = any(isinstance(each, list) for each in request.prompt)
+    scores = request.top_logprobs is not None or request.prompt_logprobs is not None
+    sets_canvas = request.vllm_xargs.seed_canvas is not None or request.vllm_xargs.diffusion_read_only
+    return has_tokens or scores or sets_canvas or request.echo or request.form.has_answer_form
 
 
 def _options(request: CompletionRequest) -> Options:

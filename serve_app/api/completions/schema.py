@@ -17,7 +17,7 @@ def _as_batch(prompt: Any) -> Any:
 
 class CompletionRequest(ChoicesRequest, AnswerForm):
     prompt: Annotated[list[str | Tokens], Field(min_length=1), BeforeValidator(_as_batch)]
-    suffix: str = ""
+    suffix: str | None = None
     max_tokens: int = Field(16, ge=0)
     logprobs: TopLogprobs | None = None
     echo: bool = False

@@ -1,4 +1,6 @@
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import replace
+from functools import partial
 
 from fastapi import APIRouter
 from starlette.responses import JSONResponse, Response
@@ -12,7 +14,7 @@ from serve_app.api.infill.schema import FimRequest, InfillRequest
 from serve_app.api.schema import refuse_fields
 from serve_app.api.sse import data_frame, event_stream
 from serve_app.conversation import JsonObject
-from serve_app.events import Delta, Event, Finished, Waiting
+from serve_app.events import Delta, Event, Finished, Tally, Waiting
 from serve_app.gemma.infill import Gap
 
 router = APIRouter()
@@ -23,10 +25,11 @@ SCHEMAS = [FimRequest, InfillRequest]
 async def fim_completions(exchange: CurrentExchange) -> Response:
     request, planner = await read_body(exchange.request, FimRequest), exchange.service.generator.planner
     refuse_fields(prompt_logprobs=request.prompt_logprobs is not None, logprob_token_ids=request.logprob_token_ids)
-    options = request.options(max_tokens=request.max_tokens)
-    plan = await planner.plan_gap(Gap(request.prompt, request.suffix), options, exchange.caller())
+    gap = Gap(request.prompt, request.suffix)
+    options = replace(request.options(max_tokens=request.max_tokens), stop=gap.stops(request.stop))
+    plan = await planner.plan_gap(gap, options, exchange.caller())
     choices = Choices(exchange, [plan], request.n, "cmpl-")
-    write = ChunkWriter(request).write
+    write = partial(_with_content, ChunkWriter(request))
     chunks = choices.chunks(await choices.start(), "chat.completion.chunk", write, request)
     return choices.stream(chunks) if request.stream else JSONResponse(await collect(chunks, with_logprobs=False))
 
@@ -34,9 +37,11 @@ async def fim_completions(exchange: CurrentExchange) -> Response:
 @router.post("/infill", openapi_extra=documented(InfillRequest))
 async def infill(exchange: CurrentExchange) -> Response:
     request, service = await read_body(exchange.request, InfillRequest), exchange.service
+    gap = request.gap
     # Editors send 0 to have their other files read ahead of time.
-    options = request.options(max_tokens=None if request.n_predict < 0 else request.n_predict, stop=request.stop)
-    plan = await service.generator.planner.plan_gap(request.gap, options, exchange.caller())
+    max_tokens = None if request.n_predict < 0 else request.n_predict
+    options = request.options(max_tokens=max_tokens, stop=gap.stops(request.stop))
+    plan = await service.generator.planner.plan_gap(gap, options, exchange.caller())
     events = await exchange.keep(service.generator.run(plan, exchange.new_tally()))
     await anext(events)  # A refusal still gets its own status.
     chunks = _chunks(events, service.name_for(request.model, request.decoding))
@@ -46,6 +51,14 @@ async def infill(exchange: CurrentExchange) -> Response:
     whole: JsonObject = received[-1] | {"content": "".join(chunk["content"] for chunk in received)}
     by_path = whole | {f"timings/{name}": value for name, value in whole["timings"].items()}
     return JSONResponse({path: by_path[path] for path in request.response_fields if path in by_path} or whole)
+
+
+def _with_content(writer: ChunkWriter, index: int, event: Event) -> Iterator[JsonObject]:
+    """Tabby fails on a chunk whose delta has no content, such as the last of a chat."""
+    for chunk in writer.write(index, event):
+        for choice in chunk["choices"]:
+            choice["delta"].setdefault("content", "")
+        yield chunk
 
 
 async def _chunks(events: AsyncIterator[Event], model: str) -> AsyncIterator[JsonObject | None]:
@@ -65,5 +78,12 @@ async def _chunks(events: AsyncIterator[Event], model: str) -> AsyncIterator[Jso
                 "tokens_evaluated": event.tally.prompt_tokens,
                 "tokens_cached": event.tally.cached_tokens,
                 "tokens_predicted": event.tally.completion_tokens,
-                "timings": event.tally.timings,
+                "timings": _timings(event.tally),
             }
+
+
+def _timings(tally: Tally) -> dict[str, float]:
+    """With the rate of reading the prompt, which llama.vim shows."""
+    timings = tally.timings
+    speed = 1000 * timings["prompt_n"] / tally.prompt_ms if tally.prompt_ms else 0.0
+    return timings | {"prompt_per_second": round(speed, 3)}
