@@ -5,13 +5,14 @@ import json
 import logging
 import posixpath
 import re
-from typing import Any
+import zlib
+from typing import Any, TypeGuard
 
 import httpx
 
 from serve_app.conversation import WebSearch
 from serve_app.events import Searched, Source
-from serve_app.generation.fetching import TooLarge, new_client, read_at_most
+from serve_app.generation.fetching import TooLarge, new_client
 from serve_app.unicode import well_formed
 
 logger = logging.getLogger(__name__)
@@ -20,6 +21,10 @@ _MAX_SOURCES = 8
 _MAX_ANSWER_BYTES = 4 * 2**20
 _MAX_TEXT = 600
 _MAX_URL = 2048
+# SearXNG's limiter refuses a client that accepts no compression or names no language. With "*" it searches in all.
+_HEADERS = {"accept-encoding": "gzip", "accept-language": "*"}
+_GZIP = 16 + zlib.MAX_WBITS
+_FAILURES = (httpx.HTTPError, httpx.InvalidURL, TimeoutError, TooLarge, zlib.error, ValueError, LookupError, TypeError)
 
 
 class Searxng:
@@ -32,25 +37,57 @@ class Searxng:
             async with (
                 asyncio.timeout(self._timeout_s),
                 new_client() as client,
-                client.stream("GET", self._url, params={"q": query, "format": "json"}) as response,
+                client.stream("GET", self._url, params={"q": query, "format": "json"}, headers=_HEADERS) as response,
             ):
-                answer = json.loads(await read_at_most(response, _MAX_ANSWER_BYTES))
+                answer = json.loads(await _read_body(response))
                 results = list(answer["results"])
-        except (httpx.HTTPError, httpx.InvalidURL, TimeoutError, TooLarge, ValueError, LookupError, TypeError) as error:
+                # An infobox is about the very thing that was asked for, and Wikipedia's hit comes in no other form.
+                results = [*map(_as_result, answer.get("infoboxes") or ()), *results]
+        except _FAILURES as error:
             # Not the error's own text, which holds the query. SearXNG answers 403 if its JSON format is off.
             status = error.response.status_code if isinstance(error, httpx.HTTPStatusError) else ""
             logger.warning("A search failed: %s %s", type(error).__name__, status)
             return Searched(query, [], "unavailable")
-        if not results and answer.get("unresponsive_engines"):
+        found = [source for source in map(_source, results) if source]
+        if not found and answer.get("unresponsive_engines"):
             logger.warning("A search found nothing, and some of SearXNG's engines did not answer.")
             return Searched(query, [], "unavailable")
-        sources = [source for source in map(_source, results) if source and _is_wanted(source.url, wishes)]
-        return Searched(query, sources[:_MAX_SOURCES])
+        by_url: dict[str, Source] = {}
+        for source in found:
+            if _is_wanted(source.url, wishes):
+                by_url.setdefault(source.url, source)
+        return Searched(query, list(by_url.values())[:_MAX_SOURCES])
+
+
+async def _read_body(response: httpx.Response) -> bytes:
+    """httpx would unpack a whole chunk at once, and one chunk can grow to many times the limit."""
+    response.raise_for_status()
+    is_packed = response.headers.get("content-encoding", "").lower() == "gzip"
+    unpacker = zlib.decompressobj(_GZIP)
+    body = bytearray()
+    async for chunk in response.aiter_raw():
+        body += unpacker.decompress(chunk, _MAX_ANSWER_BYTES + 1 - len(body)) if is_packed else chunk
+        if len(body) + len(unpacker.unused_data) > _MAX_ANSWER_BYTES:
+            raise TooLarge
+    return bytes(body)
+
+
+def _as_result(infobox: Any) -> dict[str, Any]:
+    """Its `id` is the address of its page, if it has one. Otherwise its first link stands for it."""
+    if not isinstance(infobox, dict):
+        return {}
+    links = [link.get("url") for link in infobox.get("urls") or () if isinstance(link, dict)]
+    url = next(filter(_is_page, [infobox.get("id"), *links]), None)
+    return {"url": url, "title": infobox.get("infobox"), "content": infobox.get("content")}
+
+
+def _is_page(url: Any) -> TypeGuard[str]:
+    return isinstance(url, str) and url.startswith(("http://", "https://")) and len(url) <= _MAX_URL
 
 
 def _source(result: Any) -> Source | None:
     url = result.get("url") if isinstance(result, dict) else None
-    if not isinstance(url, str) or not url.startswith(("http://", "https://")) or len(url) > _MAX_URL:
+    if not _is_page(url):
         return None
     title, snippet = (well_formed(str(result.get(key) or ""))[:_MAX_TEXT] for key in ("title", "content"))
     return Source(well_formed(url), title or well_formed(url), snippet)

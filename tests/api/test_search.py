@@ -1,11 +1,14 @@
 """Hosted web search, against a stand-in for SearXNG's documented JSON API: GET /search?q=...&format=json."""
 
 import asyncio
+import gzip
+import json
 import re
+import tracemalloc
 
 import pytest
-from fastapi import FastAPI
-from starlette.responses import JSONResponse, PlainTextResponse, RedirectResponse
+from fastapi import FastAPI, Request
+from starlette.responses import JSONResponse, PlainTextResponse, RedirectResponse, Response
 
 from serve_app.api.responses.citations import citations
 from serve_app.conversation import WebSearch
@@ -216,6 +219,62 @@ def test_a_result_may_be_plain_http_and_lack_a_title():
 async def test_search_url_may_name_the_search_page_itself(searxng):
     found = await Searxng(f"{searxng[0]}/search/", timeout_s=60).search("cork", WebSearch())
     assert (found.query, len(found.sources)) == ("cork", 2)
+
+
+async def answered(body, wishes=None, packed=True):
+    """What Easel finds on a server that has SearXNG's limiter on, behind a proxy that may compress."""
+    app = FastAPI()
+
+    @app.get("/search")
+    async def search(request: Request):
+        encodings = {each.strip() for each in request.headers.get("accept-encoding", "").split(",")}
+        if not encodings & {"gzip", "deflate"} or not request.headers.get("accept-language", "").strip():
+            return PlainTextResponse("Too Many Requests", 429)
+        if isinstance(body, dict):
+            return JSONResponse(body)
+        return Response(body, headers={"content-encoding": "gzip"} if packed else {})
+
+    with listening(app) as (url, _):
+        return await Searxng(url, timeout_s=60).search("cork", wishes or WebSearch())
+
+
+async def test_the_limiter_lets_a_search_through_and_its_answer_may_be_compressed():
+    found = await answered(gzip.compress(json.dumps({"results": RESULTS}).encode()))
+    assert [source.title for source in found.sources] == ["Cork tides", "News"]
+    assert (await answered(b"not gzip")).error == "unavailable"
+
+
+async def test_an_answer_is_read_and_unpacked_only_up_to_its_limit():
+    assert (await answered(b'{"results": []}' + b" " * 2**22, packed=False)).error == "unavailable"
+    packed = gzip.compress(b'{"results": []}' + b" " * 2**26)
+    tracemalloc.start()
+    try:
+        found = await answered(packed)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert found.error == "unavailable"
+    assert peak < 2**25
+
+
+WIKI = "https://en.wikipedia.example/wiki/Cork"
+INFOBOX = {"infobox": "Cork", "id": WIKI, "content": "A city.", "url": None, "urls": [{"url": "https://cork.example/"}]}
+
+
+async def test_an_infobox_is_a_result_even_when_the_other_engines_are_down():
+    found = await answered({"results": [], "infoboxes": [INFOBOX], "unresponsive_engines": [["one", "timeout"]]})
+    assert (found.sources, found.error) == ([Source(WIKI, "Cork", "A city.")], None)
+
+
+async def test_infoboxes_come_first_and_once_and_keep_to_the_domains():
+    results = [{"url": url} for url in (WIKI, *(f"https://news.example/{page}" for page in range(9)))]
+    answer = {"results": results, "infoboxes": [INFOBOX, INFOBOX | {"id": None}, {"infobox": "No link"}, 7]}
+    found = await answered(answer)
+    assert found.sources[0].snippet == "A city."
+    assert [each.url for each in found.sources[:3]] == [WIKI, "https://cork.example/", "https://news.example/0"]
+    assert len(found.sources) == 8
+    found = await answered(answer, WebSearch(allowed_domains=["cork.example"]))
+    assert [each.url for each in found.sources] == ["https://cork.example/"]
 
 
 def test_after_a_search_the_model_sees_all_that_it_has_written(server):
