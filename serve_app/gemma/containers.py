@@ -1,4 +1,4 @@
-"""Lists and objects while a call is being read. A long one may end after any member, so it is built only once chosen."""
+"""Lists and objects in a call that is being read. Each may end after any member, so only the chosen one is built."""
 
 from dataclasses import dataclass, replace
 from typing import Any

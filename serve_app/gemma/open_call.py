@@ -1,4 +1,4 @@
-"""Find where a call ends. Either of its tokens may be missing, and either of them, or a thought, may stand inside it."""
+"""Find where a call ends. Either of its tokens may be missing, and tokens or a thought may stand inside it."""
 
 import re
 from collections import Counter
