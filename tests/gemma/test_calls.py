@@ -1,4 +1,5 @@
 import json
+import tracemalloc
 
 import pytest
 from hypothesis import given, settings
@@ -26,6 +27,10 @@ READER = CallReader(
         Tool("any"),
     ]
 )
+
+
+def spelt(value):
+    return "".join(piece if isinstance(piece, str) else QUOTE for piece in write_value(value))
 
 
 def read(text, closed=True):
@@ -99,7 +104,7 @@ def test_names_are_mended(text):
         ("call:search{query:§rm {a,b}", False),
         ("call:search{query:§a,limit:2}", True),
         ("call:search{limit:1", False),
-        *((f"call:search{{{text}}}", True) for text in ("other:1e999", "limit:1,000", "limit:007", "limit:1 limit:2")),
+        *((f"call:search{{{text}}}", True) for text in ("other:1e999", "limit:1,000", "limit:0755", "limit:1 limit:2")),
         *((f"call:search{{{text}}}", True) for text in ("query:smile :)", "query:§the boys'", "query:undefined")),
         *((f"call:search{{{text}}}", True) for text in ("query:r'a'", "query:§print(§path:§)§", "query:§f(){a")),
         *((f"call:any{{{text}}}", True) for text in ("a:{b:1,c:2", "a:[[1,2,[3]]", "a:.5", "a:NaN")),
@@ -130,7 +135,7 @@ VALUES = st.recursive(
 @settings(max_examples=600)
 @given(st.dictionaries(TEXT, VALUES, max_size=4))
 def test_what_is_written_is_read_back(arguments):
-    written = "".join(piece if isinstance(piece, str) else QUOTE for piece in write_value(arguments))
+    written = spelt(arguments)
     assert json.dumps(read(f"call:any{written}").arguments, sort_keys=True) == json.dumps(arguments, sort_keys=True)
 
 
@@ -176,7 +181,72 @@ def test_a_value_takes_its_schemas_type_only_where_there_is_one_way(schema, text
     assert call.json == json.dumps({"a": value}, ensure_ascii=False)
 
 
+INTEGERS, NUMBER = {"items": INTEGER}, {"type": "number"}
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        *((INTEGER, text, 7) for text in ("07", "007", "+07", "§07§", "0o7", "0b111", "0x07", "07.0")),
+        (INTEGER, "00", 0),
+        (INTEGER, "-05", -5),
+        (INTEGER, "-0x1F", -31),
+        (INTEGER, "0089", 89),
+        (NUMBER, "012.50", 12.5),
+        (NUMBER, "010e1", 100),
+        (INTEGERS, "[07,05,10,09]", [7, 5, 10, 9]),
+        (INTEGERS, "[001, 002]", [1, 2]),
+        (STRING, "07", "07"),
+        (INTEGER, "§0755§", "0755"),
+        # These may be octal, or text, or the rest of the number before.
+        *((INTEGER, text, None) for text in ("010", "0644", "-012", "1,005")),
+        *(({}, text, None) for text in ("07", "0o7")),
+        *((INTEGERS, text, None) for text in ("[1,000]", "[12,080]", "[1 000]", "[1,005.0]")),
+        ({"items": NUMBER}, "[1,05]", None),
+    ],
+)
+def test_a_number_is_read_in_any_spelling_that_has_one_meaning(schema, text, value):
+    reader = CallReader([Tool("f", parameters={"properties": {"a": schema}})])
+    calls = reader.read(f"call:f{{a:{text}}}".replace("§", QUOTE), closed=True)
+    assert [call.json for call in calls] == ([] if value is None else [json.dumps({"a": value})])
+
+
 def test_a_search_for_mends_is_given_up_when_it_has_cost_too_much(monkeypatch):
-    monkeypatch.setattr("serve_app.gemma.arguments._MAX_WORK", 50)
+    monkeypatch.setattr("serve_app.gemma.arguments._BASE_WORK", 50)
+    monkeypatch.setattr("serve_app.gemma.arguments._WORK_PER_CHARACTER", 0)
     few, many = (f"call:search{{tags:[{'§a§,' * count}]" for count in (2, 99))
     assert [read(text) is not None for text in (few, many, many + "}")] == [True, False, True]
+
+
+ROWS = {"type": "array", "items": {"properties": {"id": INTEGER, "tags": {"type": "array", "items": STRING}}}}
+LONG_VALUES = {
+    "code": (STRING, '5" wide\n' + '{"a": "b", "c": f(x, y)},\n' * 5000),
+    "numbers": ({}, [7] * 3000),
+    "rows": (ROWS, [{"id": index, "tags": ["a b"]} for index in range(500)]),
+    "matrix": ({"items": {"items": INTEGER}}, [[1, 2, 3]] * 500),
+}
+
+
+@pytest.mark.parametrize("in_json", [False, True])
+@pytest.mark.parametrize("kind", LONG_VALUES)
+def test_the_work_of_mending_a_last_brace_grows_only_with_the_calls_length(monkeypatch, kind, in_json):
+    monkeypatch.setattr("serve_app.gemma.arguments._BASE_WORK", 0)
+    schema, value = LONG_VALUES[kind]
+    written = json.dumps({"a": value}) if in_json else spelt({"a": value})
+    (call,) = CallReader([Tool("f", parameters={"properties": {"a": schema}})]).read(f"call:f{written[:-1]}", True)
+    assert call.arguments == {"a": value}
+
+
+def test_a_long_call_is_not_run_if_its_brace_may_be_missing_elsewhere():
+    assert read("call:any{a:{" + ",".join(f"k{index}:1" for index in range(1000)) + "}") is None
+
+
+def test_the_places_where_a_long_string_may_end_share_its_text():
+    text = "call:search{query:§" + LONG_VALUES["code"][1] + "§"
+    tracemalloc.start()
+    try:
+        assert read(text)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 200 * len(text)

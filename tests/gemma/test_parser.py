@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from serve_app.conversation import Tool
 from serve_app.gemma.blank import SPECIAL_TOKENS
+from serve_app.gemma.parser import Parser
 from tests.support.cases import each_case, rows
 from tests.support.reading import read
 from tests.support.scripts import Q, call, calling
@@ -88,7 +89,11 @@ def test_plain_text_is_never_changed(vocabulary, text, opening, cuts):
         (f"{THOUGHT}Try {call('now')}<channel|>{calling('now')}", True, "Try call:now{}", "", 1),
         (f"{THOUGHT}Try {calling('now')}", False, "", "", 1),
         (f"{THOUGHT}Try {call('now')}", True, "Try call:now{}", "", 0),
-        (f"{THOUGHT}Half an ide", False, "Half an ide", "", 0),
+        (f"{THOUGHT}Half an ide", False, "", "Half an ide", 0),
+        (f"{THOUGHT}Half an ide", True, "Half an ide", "", 0),
+        (f"{THOUGHT}Hm.<channel|>{THOUGHT}Half an ide", False, "", "Half an ide", 0),
+        ("<|channel>Half", False, "", "Half", 0),
+        ("<|channel>thou", False, "", "", 0),
         ("<|channel>thou", True, "", "", 0),
         (f"thought\nHm.{calling('now')}", False, "", "thought\nHm.", 1),
         (f"\n{call('now')}\n{calling('now')}", False, "", "", 2),
@@ -109,6 +114,12 @@ def test_plain_text_is_never_changed(vocabulary, text, opening, cuts):
 def test_odd_turns(vocabulary, raw, thinking, reasoning, content, calls):
     found = read(vocabulary, raw, NOW, thinking)
     assert (found.reasoning, found.content, len(found.calls)) == (reasoning, content, calls)
+
+
+def test_text_that_only_mentions_a_call_is_let_go_once_prose_follows(vocabulary):
+    parser = Parser(vocabulary, NOW, thinking=False)
+    text = 'Use call:now{a:{b:"}"}}\nfor that.\nOr not.\n'
+    assert "".join(each.text for token in vocabulary.encode([text]) for each in parser.feed(token)) == text
 
 
 def test_a_prompt_may_have_opened_the_thought(vocabulary):
@@ -141,6 +152,23 @@ def test_stop_strings_apply_to_the_answer(vocabulary, raw, stop, content):
         (f"<|tool_call>call:now{{a:1}}{calling('now')}", "", "", 2),
         (f"{call('now')}Say {Q}{{}}{Q}.<turn|>", "", 'Say "{}".', 1),
         ("call:now{}<|tool_response>", "", "", 1),
+        (f"<|tool_call>call:now{{a:{calling('now')}", "", "call:now{a:", 1),
+        (f"<|tool_call>call:now{{a:1}}{THOUGHT}Hm.<channel|>Done.<turn|>", "Hm.", "Done.", 1),
+        (f"<|tool_call>call:now{{a:{THOUGHT}Hm.<channel|> No.<turn|>", "Hm.", "call:now{a: No.", 0),
+        (f"<|tool_call>call:now{{a:{THOUGHT}Hm.<channel|>{calling('now')}", "Hm.", "call:now{a:", 1),
+        (f"<|tool_call>call:now{{a:{THOUGHT}Hm.<channel|>call:now{{}}<tool_call|><turn|>", "Hm.", "call:now{a:", 1),
+        (f"<|tool_call>call:now{{a:{THOUGHT}Hm.<channel|>1}}<|tool_response>", "Hm.", "", 1),
+        (f"<|tool_call>call:now{{a:{THOUGHT}Hm.<channel|>now<tool_call|><turn|>", "Hm.", "call:now{a:now", 0),
+        (f"<|tool_call>call:now{{a:{THOUGHT}Hm.<turn|>", "Hm.", "call:now{a:", 0),
+        (f"<|tool_call>call:now{{a:{THOUGHT}Hm.<channel|>It is", "Hm.", "call:now{a:It is", 0),
+        (
+            f"<|tool_call>call:now{{a:{THOUGHT}Hm.<channel|> Use call:now{{}}<turn|>",
+            "Hm.",
+            "call:now{a: Use call:now{}",
+            0,
+        ),
+        (f"<|tool_call>call:now{{a:{THOUGHT}Hm", "Hm", "", 0),
+        ("<|tool_call>a" * 20 + "<turn|>", "", "a" * 20, 0),
     ],
 )
 def test_where_a_call_ends_and_what_becomes_of_the_rest(vocabulary, raw, reasoning, content, calls):
