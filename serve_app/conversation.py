@@ -21,7 +21,7 @@ def new_id(prefix: str) -> str:
 @dataclass(frozen=True)
 class Text:
     text: str
-    refusal: str | None = None  # if it stands for a file that cannot be shown: what to say while that file is new
+    refusal: str | None = None  # if it stands for something that cannot be shown: what to say while that is new
 
 
 @dataclass(frozen=True)
@@ -67,11 +67,16 @@ class ToolResult:
     name: str | None = None
     is_error: bool = False
     images: Sequence[Image] = ()
+    answers_a_call: bool = True  # If not, a tool has spoken unasked.
 
     @classmethod
     def of_parts(cls, parts: Sequence[object], call_id: str | None, **fields: Any) -> "ToolResult":
         text = "\n".join(part.text for part in parts if isinstance(part, Text))
         return cls(text, call_id, images=[part for part in parts if isinstance(part, Image)], **fields)
+
+    @property
+    def text(self) -> str:
+        return self.value if isinstance(self.value, str) else json.dumps(self.value, ensure_ascii=False)
 
 
 @dataclass(frozen=True)
@@ -135,6 +140,7 @@ class Conversation:
     tool_choice: ToolChoice = ToolChoice()
     answer_schema: JsonObject | None = None
     answer_grammar: TextGrammar | None = None
+    preserves_thoughts: bool = False  # Those that led to calls stay after the user has spoken again.
 
     @property
     def has_answer_form(self) -> bool:

@@ -37,7 +37,9 @@ def text_file_parts(name: str, text: str) -> list[Part]:
 
 
 def image_part(url: str) -> Part:
-    """Clients send other files in an image's place too."""
+    """`url` is empty for an image that is given by id. Clients send other files in an image's place too."""
+    if not url:
+        return unshown("", "an image that is not sent inline")
     kind = data_urls.media_type(url)
     return unshown("", f"{_NO_IMAGES[kind]} ({kind})") if kind in _NO_IMAGES else Image(url)
 

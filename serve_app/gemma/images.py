@@ -20,13 +20,13 @@ _PNG_SIGNATURE, _PNG_NOTES = b"\x89PNG\r\n\x1a\n", (b"iCCP", b"iTXt", b"zTXt", b
 # By EXIF orientation
 _TURNS = {2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM", 5: "TRANSPOSE", 6: "ROTATE_270"}
 _TURNS |= {7: "TRANSVERSE", 8: "ROTATE_90"}
-_PUBLISHED_SETTINGS = {"patch_size": 16, "pooling_kernel_size": 3, "max_soft_tokens": 280, "resample": 3}
+PUBLISHED_SETTINGS = {"patch_size": 16, "pooling_kernel_size": 3, "max_soft_tokens": 280, "resample": 3}
 _DECODERS = threading.Semaphore(2)  # A decoded image can take 250 MB.
 
 
 def decode(data: bytes, settings: dict[str, Any]) -> DecodedImage:
     """`settings` are those of the checkpoint's image processor."""
-    settings = _PUBLISHED_SETTINGS | settings
+    settings = PUBLISHED_SETTINGS | settings
     side = settings["patch_size"] * settings["pooling_kernel_size"]  # of the square that becomes one token
     with _DECODERS:
         image = _upright_rgb(data)

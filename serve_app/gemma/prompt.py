@@ -46,7 +46,7 @@ def render(
     most: int | None = None,
 ) -> Prompt:
     """A prompt far beyond `most` tokens is refused before all of it has been tokenised."""
-    turns = arrange(conversation.messages, keep_thoughts=conversation.thinking)
+    turns = arrange(conversation)
     system = turns.pop(0).parts if turns and turns[0].role == "system" else []
     last = turns[-1] if turns and turns[-1].role == "model" and turns[-1].parts else None
     after_result = last is not None and isinstance(last.parts[-1], ToolResult)

@@ -1,13 +1,12 @@
 """Arrange a conversation's messages into the turns that the model was trained on."""
 
-import json
 import re
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from serve_app.conversation import Message, Part, Text, Thought, ToolCall, ToolResult
+from serve_app.conversation import Conversation, Message, Part, Text, Thought, ToolCall, ToolResult
 
 _TAGGED_THOUGHT = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
 
@@ -18,10 +17,11 @@ class Turn:
     parts: list[Part]
 
 
-def arrange(messages: Sequence[Message], keep_thoughts: bool) -> list[Turn]:
+def arrange(conversation: Conversation) -> list[Turn]:
     """One model turn spans a whole tool loop: each run of calls is followed by its results, in the calls' order."""
     turns: list[Turn] = []
-    for message in _with_results_after_calls(list(map(_with_tagged_thought, messages))):
+    messages = _with_results_after_calls(list(map(_with_tagged_thought, conversation.messages)))
+    for message in _without_old_thoughts(messages, conversation):
         role: Literal["system", "user", "model"]
         role = "model" if message.role in ("assistant", "tool") else "system" if message.role == "system" else "user"
         continues = turns and turns[-1].role == role and (role == "model" or (role == "system" and len(turns) == 1))
@@ -29,11 +29,19 @@ def arrange(messages: Sequence[Message], keep_thoughts: bool) -> list[Turn]:
             turns[-1].parts += message.parts
         else:
             turns.append(Turn(role, list(message.parts)))
-    # The model keeps its thoughts only until the user speaks again.
-    last_user = max((index for index, turn in enumerate(turns) if turn.role == "user"), default=0)
-    for turn in turns[:last_user] if keep_thoughts else turns:
-        turn.parts = [part for part in turn.parts if not isinstance(part, Thought)]
     return turns
+
+
+def _without_old_thoughts(messages: Sequence[Message], conversation: Conversation) -> Iterator[Message]:
+    """The model keeps its thoughts only until the user speaks again."""
+    last_user = max((index for index, message in enumerate(messages) if message.role == "user"), default=0)
+    for index, message in enumerate(messages):
+        is_current = conversation.thinking and index >= last_user
+        is_preserved = conversation.preserves_thoughts and any(isinstance(part, ToolCall) for part in message.parts)
+        if is_current or is_preserved:
+            yield message
+        else:
+            yield Message(message.role, [part for part in message.parts if not isinstance(part, Thought)])
 
 
 def _with_tagged_thought(message: Message) -> Message:
@@ -67,6 +75,8 @@ class _OpenCalls:
         self._waiting |= latest  # Some clients reuse ids from turn to turn, so the latest wins.
 
     def answer(self, result: ToolResult) -> bool:
+        if not result.answers_a_call:
+            return False
         keys: list[tuple[str, str | None]] = [("id", result.call_id), ("name", result.name)]
         keys = [(kind, value) for kind, value in keys if value]
         for key in keys or [("any", None)]:
@@ -109,6 +119,6 @@ def _split_after_results(message: Message) -> list[Message]:
 
 
 def _as_user_message(result: ToolResult) -> Message:
-    text = result.value if isinstance(result.value, str) else json.dumps(result.value, ensure_ascii=False)
-    heading = f"Result of {result.name}:" if result.name else "Tool result:"
-    return Message("user", [Text(f"{heading}\n{text}"), *result.images])
+    heading = f"Result of {result.name}" if result.name else "Tool result"
+    outcome = " (an error)" if result.is_error else ""
+    return Message("user", [Text(f"{heading}{outcome}:\n{result.text}"), *result.images])

@@ -3,7 +3,7 @@
 import asyncio
 import hashlib
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import httpx
@@ -18,6 +18,7 @@ from serve_app.generation.fetching import TooLarge, new_client, read_at_most
 _CACHE_BYTES = 2**30  # about 550 images
 _HOPELESS_CONTEXTS = 8
 _PIXELS_AS_SLOW_AS_A_BYTE = 16  # of text. A small file can have a great many.
+_MAX_FAILURES = 256  # An image that fails takes no room in the context, so nothing else bounds the work.
 _MAX_REDIRECTS = 3
 _FETCH_TIMEOUT_S = 20
 _TOO_LARGE = f"An image may have at most {MAX_IMAGE_BYTES // 2**20} MiB."
@@ -31,20 +32,41 @@ class ImageLoader:
         self._decoded_bytes = 0
 
     async def load(self, images: Sequence[Image]) -> dict[Image, DecodedImage]:
-        """Newest first. Those that could not fit beside the newer ones are only counted, at a newer one's size."""
-        loaded: dict[Image, DecodedImage] = {}
-        tokens = 0
-        for image in reversed(images):
-            if image not in loaded:
-                fits = tokens <= self._context_length
-                loaded[image] = await self._load(image.url) if fits else next(reversed(loaded.values()))
-            tokens += loaded[image].token_count
-            if tokens > _HOPELESS_CONTEXTS * self._context_length:
-                raise ContextOverflow.of(tokens, self._context_length - 1)
+        loaded, _ = await self.try_to_load(images, required=set(images))
         return loaded
 
-    async def _load(self, url: str) -> DecodedImage:
-        data = await (lanes.run(_inline, url) if url.startswith("data:") else self._fetch(url))
+    async def try_to_load(
+        self, images: Sequence[Image], required: Collection[Image]
+    ) -> tuple[dict[Image, DecodedImage], dict[Image, str]]:
+        """The images that can be shown, and why each of the others cannot.
+
+        Newest first. Those that could not fit beside the newer ones are only counted, at a newer one's size.
+        """
+        loaded: dict[Image, DecodedImage] = {}
+        failures: dict[Image, str] = {}
+        silent_hosts: set[str] = set()
+        tokens = 0
+        for image in reversed(images):
+            if image in loaded or image in failures:
+                pass
+            elif tokens > self._context_length:
+                loaded[image] = next(reversed(loaded.values()))
+            elif len(failures) >= _MAX_FAILURES:
+                failures[image] = "Too many later images have failed."
+            else:
+                try:
+                    loaded[image] = await self._load(image.url, silent_hosts)
+                except InvalidRequest as error:
+                    if image in required:
+                        raise
+                    failures[image] = error.message
+            tokens += loaded[image].token_count if image in loaded else 0
+            if tokens > _HOPELESS_CONTEXTS * self._context_length:
+                raise ContextOverflow.of(tokens, self._context_length - 1)
+        return loaded, failures
+
+    async def _load(self, url: str, silent_hosts: set[str]) -> DecodedImage:
+        data = await (lanes.run(_inline, url) if url.startswith("data:") else self._fetch(url, silent_hosts))
         digest = await lanes.run(lambda: hashlib.sha256(data).digest())
         if (image := self._decoded.get(digest)) is None:
             lanes.weigh(await lanes.run(pixel_count, data) // _PIXELS_AS_SLOW_AS_A_BYTE)
@@ -55,9 +77,13 @@ class ImageLoader:
             self._decoded_bytes -= len(self._decoded.popitem(last=False)[1].rgb)
         return image
 
-    async def _fetch(self, url: str) -> bytes:
+    async def _fetch(self, url: str, silent_hosts: set[str]) -> bytes:
+        """One request waits for a silent host only once, however many of its images are there."""
         try:
             target = self._allowed(httpx.URL(url))
+            host = target.netloc.decode()
+            if host in silent_hosts:
+                raise TimeoutError
             async with asyncio.timeout(_FETCH_TIMEOUT_S), new_client() as client:
                 for _ in range(_MAX_REDIRECTS + 1):
                     async with client.stream("GET", target) as response:
@@ -69,7 +95,10 @@ class ImageLoader:
             raise InvalidRequest(_TOO_LARGE) from None
         except httpx.HTTPStatusError as error:
             cause = f"status {error.response.status_code}"
-        except (httpx.HTTPError, httpx.InvalidURL, TimeoutError, ValueError) as error:
+        except TimeoutError:
+            silent_hosts.add(host)
+            cause = "TimeoutError"
+        except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
             cause = type(error).__name__
         raise InvalidRequest(f"An image could not be fetched: {cause}.")
 

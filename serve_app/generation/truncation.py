@@ -49,7 +49,9 @@ class Truncation:
         """What those messages add. A user's turn after them makes the model's thoughts go, as in the whole."""
         stretch = [each for each in self._messages[start:end] if each.role != "system"]
         after = _EMPTY_TURN if end <= self._last_user else []
-        bare = Conversation(after, thinking=self._conversation.thinking)
+        bare = Conversation(
+            after, thinking=self._conversation.thinking, preserves_thoughts=self._conversation.preserves_thoughts
+        )
         prompt = self._try(replace(bare, messages=stretch + after))
         return None if prompt is None else len(prompt.tokens) - len(self._render(bare).tokens)
 

@@ -8,6 +8,7 @@ import re
 import pytest
 
 from serve_app.blocks import Sampling
+from tests.support.images import data_url, encoded, noise
 from tests.support.scripts import calling
 from tests.support.serving import eventually, frames
 
@@ -200,7 +201,9 @@ def test_thinking_in_responses_and_messages(server):
         ("/v1/responses", {"reasoning": {"effort": "none"}}, False),
         ("/v1/responses", {"reasoning": {"effort": "minimal", "summary": "auto"}}, False),
         ("/v1/responses", {"reasoning": {"summary": "auto"}}, True),
+        ("/v1/responses", {"reasoning": {"generate_summary": "auto"}}, True),
         ("/v1/messages", {}, False),
+        ("/v1/messages", {"chat_template_kwargs": {"enable_thinking": True}}, True),
         ("/v1/messages", {"thinking": {"type": "disabled"}}, False),
         ("/v1/messages", {"thinking": {"type": "adaptive"}}, True),
     ]:
@@ -244,11 +247,103 @@ def test_what_nothing_here_can_honour_is_refused_by_name(server):
         ("/chat", "functions", [{"name": "f"}]),
         ("/chat", "audio", {"voice": "alloy"}),
         ("/chat", "web_search_options", {}),
+        ("/chat", "function_call", {"name": "f"}),
+        ("/chat", "moderation", {"model": "any"}),
+        ("/chat", "documents", [{"text": "Fog."}]),
+        ("/chat", "chat_template", "{{ messages }}"),
+        ("/chat", "return_prompt_text", True),
         ("/v1/messages", "mcp_servers", [{"name": "port"}]),
+        ("/v1/messages", "compaction", {"type": "summarize"}),
+        ("/v1/responses", "moderation", {"model": "any"}),
+        ("/v1/responses", "multi_agent", {"enabled": True}),
+        ("/v1/responses", "logit_bias", {"7": 1}),
+        ("/v1/responses", "structured_outputs", {"regex": "a"}),
+        ("/v1/responses", "previous_input_messages", [{"role": "user"}]),
         ("/v1/responses", "prompt", {"id": "pmpt_1"}),
     ]:
         assert server.post(path, ROUTES[path] | {name: value}).json()["error"]["message"] == f"{name} is not supported."
     assert not server.model.jobs
+
+
+PICTURE = {"role": "user", "content": [{"type": "image_url", "image_url": data_url(encoded(noise(1)))}]}
+BEGUN = [*HI["messages"], {"role": "assistant", "content": "Once"}]
+
+
+@pytest.mark.parametrize(
+    ("path", "name", "refused", "neutral"),
+    [
+        ("/chat", "echo", {"echo": True, "messages": BEGUN}, {"echo": True}),
+        ("/chat", "function_call", {"function_call": {"name": "f"}}, {"function_call": "auto"}),
+        ("/chat", "documents", {"documents": [{}]}, {"documents": [], "chat_template": "", "moderation": None}),
+        (
+            "/chat",
+            "add_generation_prompt",
+            {"add_generation_prompt": False},
+            {"add_generation_prompt": False, "continue_final_message": True, "messages": BEGUN},
+        ),
+        (
+            "/chat",
+            "mm_processor_kwargs",
+            {"mm_processor_kwargs": {"max_soft_tokens": 1120}, "messages": [PICTURE]},
+            {"mm_processor_kwargs": {"max_soft_tokens": 280}, "messages": [PICTURE]},
+        ),
+        (
+            "/chat",
+            "media_io_kwargs",
+            {"media_io_kwargs": {"image": {"rgba_background_color": [0, 0, 0]}}, "messages": [PICTURE]},
+            {"media_io_kwargs": {"image": {"rgba_background_color": [0, 0, 0]}}, "mm_processor_kwargs": {"a": []}},
+        ),
+        ("/v1/messages", "thread", {"thread": {"type": "continue"}}, {"thread": {"type": "create"}}),
+        (
+            "/v1/messages/count_tokens",
+            "thread",
+            {"thread": {"type": "continue"}},
+            {"compaction": {"type": "summarize"}},
+        ),
+        ("/v1/messages", "resumption", {"resumption": {"token": "t"}}, {"resumption": {"type": "enabled"}}),
+        ("/v1/responses", "multi_agent", {"multi_agent": {"enabled": True}}, {"multi_agent": {"enabled": False}}),
+    ],
+)
+def test_a_field_is_refused_only_where_it_would_change_the_reply(server, path, name, refused, neutral):
+    body = ROUTES.get(path, HI)
+    assert server.post(path, body | refused).json()["error"]["message"].startswith(name)
+    assert server.post(path, body | neutral).status_code == 200
+
+
+@pytest.mark.parametrize("fields", [{"include_reasoning": False}, {"reasoning": {"exclude": True}}])
+def test_a_thought_can_be_left_out_of_the_reply(server, fields):
+    server.model.say(*["<|channel>thought\nHm.<channel|>Yes<turn|>"] * 2)
+    for extra, thought in (({}, "Hm."), (fields, None)):
+        message = server.post("/chat", HI | {"think": True} | extra).json()["choices"][0]["message"]
+        assert (message.get("reasoning"), message["content"]) == (thought, "Yes")
+
+
+def test_preserve_thinking_keeps_the_thoughts_that_led_to_calls(server):
+    called = {"role": "assistant", "reasoning": "Look.", "tool_calls": [{"id": "c", "name": "f"}]}
+    answered = {"role": "assistant", "reasoning": "Tell.", "content": "Four."}
+    messages = [*HI["messages"], called, {"role": "tool", "content": "4"}, answered, *HI["messages"]]
+    for preserved in (False, True):
+        options = {"enable_thinking": True, "preserve_thinking": preserved}
+        server.post("/chat", {"messages": messages, "chat_template_kwargs": options})
+        assert ("Look." in server.model.prompt, "Tell." in server.model.prompt) == (preserved, False)
+
+
+def test_a_response_echoes_its_penalties(server):
+    response = server.post("/v1/responses", {"input": "Hi", "presence_penalty": 0.5, "frequency_penalty": -1}).json()
+    assert (response["presence_penalty"], response["frequency_penalty"]) == (0.5, -1)
+
+
+def test_a_response_ends_at_a_stop_string(server):
+    server.model.say("One, two<turn|>")
+    assert server.respond(extra_body={"stop": ","}).output_text == "One"
+
+
+def test_prewarming_reads_the_prompt_and_writes_nothing(real):
+    instructions = "You mend nets. " * 20
+    warming = real.respond("One", instructions=instructions, prompt_cache_options={"prewarm": True})
+    assert (warming.status, warming.output, warming.usage.output_tokens) == ("completed", [], 0)
+    usage = real.respond("Two", instructions=instructions, max_output_tokens=4).usage
+    assert usage.input_tokens_details.cached_tokens > 200
 
 
 def test_instructions_and_tools_that_were_found_reach_a_responses_prompt(server):

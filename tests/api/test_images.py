@@ -194,6 +194,32 @@ def test_a_fetch_gives_up_on_a_fourth_redirect_and_on_a_host_that_is_silent(star
         assert "could not be fetched: TimeoutError" in show(server, f"{url}/0?silent=1").text
 
 
+def test_a_request_waits_once_for_a_silent_host_of_earlier_images(start, monkeypatch):
+    app, asked = FastAPI(), []
+
+    @app.get("/{name}")
+    async def serve(request: Request, name: str):
+        asked.append(name)
+        await request.body()
+        await request.receive()  # It returns when the client has left.
+
+    monkeypatch.setattr(images, "_FETCH_TIMEOUT_S", 0.5)
+    with listening(app) as (url, _):
+        server = start(image_hosts=url.removeprefix("http://"))
+        parts = [{"type": "image_url", "image_url": {"url": f"{url}/{name}"}} for name in "abc"]
+        server.chat(messages=[{"role": "user", "content": parts}, {"role": "user", "content": "And?"}])
+    assert (server.model.prompt.count("TimeoutError"), set(asked) - {"c"}) == (3, set())
+
+
+async def test_only_so_many_images_are_tried_in_vain(monkeypatch):
+    tried = []
+    monkeypatch.setattr(images, "_MAX_FAILURES", 2)
+    monkeypatch.setattr(images, "decode", lambda data, settings: tried.append(data) or decode(data, settings))
+    broken = [conversation.Image(data_url(bytes([number]))) for number in range(5)]
+    loaded, failures = await images.ImageLoader([], {}, 4096).try_to_load(broken, required=())
+    assert (loaded, set(failures), tried) == ({}, set(broken), [b"\4", b"\3"])
+
+
 async def test_an_image_that_is_shown_again_takes_no_more_room_among_the_decoded(monkeypatch):
     small, decoded = {"max_soft_tokens": 4}, []
     monkeypatch.setattr(images, "_CACHE_BYTES", sum(len(decode(each, small).rgb) for each in (PNG, OTHER)))

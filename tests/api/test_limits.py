@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from serve_app.api import body as bodies
 from serve_app.checkpoint import Checkpoint
 from serve_app.conversation import Caller, Conversation, Message, Options, Text
 from serve_app.errors import ContextOverflow, InvalidRequest, ReplicaLost
@@ -43,6 +44,47 @@ async def test_a_conversation_may_have_exactly_the_most_messages(tiny_folder, mo
     await planner.plan(Conversation([HI] * 3), Options(), Caller())
     with pytest.raises(InvalidRequest, match="at most 3 messages"):
         await planner.plan(Conversation([HI] * 4), Options(), Caller())
+
+
+MANY = [7] * 10_001
+ADDED = {"type": "tool_addition", "tool": {"type": "tool_definition"}}
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "limit"),
+    [
+        *((path, {"tools": MANY}, "1,024 tools") for path in ("/chat", "/tokenize", "/v1/messages", "/v1/responses")),
+        ("/chat", {"tool_choice": {"allowed_tools": {"tools": MANY}}}, "1,024 tools"),
+        ("/v1/messages", {"messages": [{"content": [ADDED] * 10_001}]}, "1,024 tools"),
+        ("/v1/responses", {"tools": [{"tools": [7] * 100}] * 100}, "1,024 tools"),
+        ("/v1/responses", {"input": [{"tools": MANY}]}, "1,024 tools"),
+        ("/v1/responses", {"input": [{"tools": {"add": [{"definition": {"tools": MANY}}]}}]}, "1,024 tools"),
+        ("/v1/messages", {"messages": MANY * 2}, "20,000 messages"),
+        ("/chat", {"messages": [{"tool_calls": MANY}] * 20}, "200,000 parts"),
+        ("/chat", {"messages": [{"content": [{"reasoning": MANY * 20}]}]}, "200,000 parts"),
+        ("/chat", {"tools": [{"function": {"input_examples": MANY * 20}}]}, "200,000 parts"),
+        ("/chat", {"prediction": {"content": MANY * 20}}, "200,000 parts"),
+        ("/v1/messages", {"messages": [{"content": [{"content": MANY * 20}]}]}, "200,000 parts"),
+        ("/v1/responses", {"input": [{"output": MANY * 20}]}, "200,000 parts"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_long_lists_are_counted_before_any_entry_is_validated(server, monkeypatch, path, body, limit):
+    monkeypatch.setattr(bodies, "validate", None)
+    assert limit in server.post(path, body).json()["error"]["message"]
+
+
+def test_a_reference_to_a_namespace_counts_as_its_tools(server):
+    namespace = {"type": "namespace", "name": "port"}
+    tools = [namespace | {"tools": [{"type": "function", "name": f"f{number}"} for number in range(1000)]}]
+    update = {"type": "configuration_update", "tools": {"remove": [namespace] * 201}}
+    error = server.post("/v1/responses", {"tools": tools, "input": [update]}).json()["error"]
+    assert "at most 200,000 tools in all" in error["message"]
+
+
+def test_deferred_tools_may_be_more_than_those_that_a_prompt_can_declare(server):
+    deferred = [{"name": f"f{number}", "defer_loading": True} for number in range(2000)]
+    assert server.message(tools=[{"name": "find"}, *deferred]).content[0].text == "Fine."
 
 
 def test_max_resumes_is_how_many_replicas_a_reply_may_lose(start):

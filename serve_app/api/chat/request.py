@@ -2,8 +2,10 @@
 
 from dataclasses import replace
 
+from serve_app.api.by_type import Other
 from serve_app.api.chat import schema
-from serve_app.api.files import file_parts, image_part
+from serve_app.api.files import file_parts, image_part, unshown
+from serve_app.api.foreign import foreign_part
 from serve_app.api.schema import effort_thinks, has_failed, refuse_fields, with_examples
 from serve_app.conversation import (
     FREE_TEXT,
@@ -18,26 +20,42 @@ from serve_app.conversation import (
     ToolChoice,
     ToolResult,
 )
+from serve_app.errors import InvalidRequest
+from serve_app.gemma.images import PUBLISHED_SETTINGS
 
 
 def conversation_of(request: schema.ChatPrompt) -> Conversation:
-    last = request.messages[-1]
-    return replace(
+    refuse_fields(documents=request.documents, chat_template=request.chat_template)
+    conversation = replace(
         request.form,
         messages=[_message(message) for message in request.messages],
         tools=[_tool(tool) for tool in request.tools],
         thinking=_thinks(request),
-        continue_final_message=request.continue_final_message or (last.prefix and last.role == "assistant"),
+        continue_final_message=request.continues,
+        preserves_thoughts=request.chat_template_kwargs.preserve_thinking,
         tool_choice=_tool_choice(request),
     )
+    if conversation.images:
+        refuse_fields(
+            mm_processor_kwargs=not request.mm_processor_kwargs.items() <= PUBLISHED_SETTINGS.items(),
+            media_io_kwargs=request.media_io_kwargs.get("image"),
+        )
+    return conversation
 
 
 def options_of(request: schema.ChatRequest) -> Options:
     refuse_fields(
         functions=request.functions,
+        function_call=request.function_call not in ("auto", "none"),
         audio=request.audio,
         web_search_options=request.web_search_options is not None,
+        moderation=request.moderation,
+        echo=request.echo and request.messages[-1].role in ("assistant", "model"),  # vLLM echoes only such a message.
+        return_prompt_text=request.return_prompt_text,
     )
+    if not request.add_generation_prompt and not request.continues:
+        message = "add_generation_prompt: false is supported only with continue_final_message."
+        raise InvalidRequest(message, "add_generation_prompt")
     with_logprobs = request.logprobs or request.top_logprobs or request.logprob_token_ids
     return request.options(
         max_tokens=request.max_completion_tokens or request.max_tokens,
@@ -72,6 +90,8 @@ def _parts(part: schema.ContentPart) -> list[Part]:
             return [image_part(part.image_url.url)]
         case schema.FilePart():
             return file_parts(part.file.filename, part.file.file_data)
+        case Other():
+            return [foreign_part(part)]
     return []
 
 
@@ -90,6 +110,8 @@ def _message(message: schema.ChatMessage) -> Message:
     reasoning = message.reasoning_content or message.reasoning or "\n".join(in_parts)
     thought = [Thought(reasoning)] if reasoning else []
     said = [part for part in (*content, Text(message.refusal)) if part != Text("")]
+    if message.audio:
+        said.append(unshown("", "a reply in audio"))
     calls = [_call(call) for call in (*message.tool_calls, message.function_call) if call]
     results = [ToolResult(result.response, name=result.name) for result in message.tool_responses]
     # Gemma's own form holds a whole loop in one message, whose text is what follows the results.

@@ -1,11 +1,12 @@
 """A Chat Completions request."""
 
-import json
 from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
 from serve_app.api.answer_forms import AnswerForm
+from serve_app.api.by_type import ByType, Other, strings_as_parts
+from serve_app.api.chat.tool_results import result_content
 from serve_app.api.choices_schema import ChoicesRequest
 from serve_app.api.schema import (
     CustomFormat,
@@ -16,7 +17,6 @@ from serve_app.api.schema import (
     Wire,
     effort_thinks,
     string_as,
-    text_as_part,
 )
 from serve_app.conversation import JsonObject
 
@@ -47,13 +47,13 @@ class FilePart(Wire):
 
 class ThinkingPart(Wire):
     type: Literal["thinking", "reasoning", "redacted_thinking"]
-    thought: Annotated[list[TextPart], text_as_part("text")] = Field(
+    thought: Annotated[list[TextPart], strings_as_parts("text")] = Field(
         [], validation_alias=AliasChoices("thinking", "reasoning", "text")
     )
 
 
-ContentPart = TextPart | ImagePart | FilePart | ThinkingPart
-Content = Annotated[list[Annotated[ContentPart, Field(discriminator="type")]], text_as_part("text")]
+ContentPart = TextPart | ImagePart | FilePart | ThinkingPart | Other
+Content = Annotated[list[Annotated[ContentPart, ByType()]], strings_as_parts("text")]
 
 
 class Flattened(Wire):
@@ -74,7 +74,7 @@ class Flattened(Wire):
 
 class ReplayedCall(Flattened):
     id: str | None = None
-    name: Name
+    name: str
     arguments: str | JsonObject = ""
     input: str = ""
 
@@ -88,6 +88,7 @@ class ChatMessage(Wire):
     role: Literal["system", "developer", "user", "assistant", "model", "tool", "function"]
     content: Content = []
     refusal: str = ""
+    audio: JsonObject = {}
     reasoning_content: str = ""
     reasoning: str = ""
     tool_calls: list[ReplayedCall] = []
@@ -102,12 +103,8 @@ class ChatMessage(Wire):
     @model_validator(mode="before")
     @classmethod
     def _result_as_text(cls, value: Any) -> Any:
-        """Some clients send a tool's result as the JSON value that it is."""
-        if isinstance(value, dict) and value.get("role") in ("tool", "function"):
-            content = value.get("content")
-            is_parts = isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)
-            if not (content is None or isinstance(content, str) or is_parts):
-                return value | {"content": json.dumps(content, ensure_ascii=False)}
+        if isinstance(value, dict) and value.get("role") in ("tool", "function") and value.get("content") is not None:
+            return value | {"content": result_content(value["content"])}
         return value
 
 
@@ -154,6 +151,7 @@ class ThinkingOptions(Wire):
     type: str | None = None
     enabled: bool | None = None
     effort: str | None = None
+    exclude: bool = False
     budget_tokens: int = Field(0, validation_alias=AliasChoices("budget_tokens", "max_tokens"))
 
     @property
@@ -178,6 +176,16 @@ class ChatPrompt(AnswerForm):
     reasoning: Thinking = ThinkingOptions()
     think: Thinking = ThinkingOptions()
     continue_final_message: bool = False
+    # Refused
+    documents: list[Any] = []
+    chat_template: str = ""
+    mm_processor_kwargs: JsonObject = {}
+    media_io_kwargs: JsonObject = {}
+
+    @property
+    def continues(self) -> bool:
+        last = self.messages[-1]
+        return self.continue_final_message or (last.prefix and last.role == "assistant")
 
 
 class ChatRequest(ChatPrompt, ChoicesRequest):
@@ -186,7 +194,17 @@ class ChatRequest(ChatPrompt, ChoicesRequest):
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
     prompt_cache_key: str | None = None
+    include_reasoning: bool = True
     # Refused
+    add_generation_prompt: bool = True
+    echo: bool = False
+    return_prompt_text: bool = False
+    moderation: JsonObject = {}
     functions: list[Any] = []
+    function_call: str | JsonObject = "auto"
     audio: JsonObject = {}
     web_search_options: JsonObject | None = None
+
+    @property
+    def shows_thoughts(self) -> bool:
+        return self.include_reasoning and not self.reasoning.exclude

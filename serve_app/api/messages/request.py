@@ -1,12 +1,15 @@
 """A Messages request as a conversation."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 from serve_app.api import opaque
-from serve_app.api.files import file_parts, text_file_parts
+from serve_app.api.by_type import Other
+from serve_app.api.files import file_parts, image_part, text_file_parts
+from serve_app.api.foreign import describe, foreign_part, readable
 from serve_app.api.messages import schema
 from serve_app.api.messages.tools import Toolbox
-from serve_app.api.schema import refuse_fields
+from serve_app.api.schema import has_failed, refuse_fields
 from serve_app.conversation import (
     Conversation,
     Image,
@@ -28,25 +31,30 @@ _BILLING_LINE = "x-anthropic-billing-header:"
 
 
 def conversation_of(request: schema.CountRequest, toolbox: Toolbox) -> Conversation:
+    _refuse_held_state(request)
     texts = [block.text for block in request.system]
     texts = [text.partition("\n")[2] if text.startswith(_BILLING_LINE) else text for text in texts]
     messages = [Message("system", [Text(text) for text in texts if text])]
-    for message in request.messages:
-        messages += _messages(message, toolbox)
+    last_user = max((index for index, message in enumerate(request.messages) if message.role == "user"), default=0)
+    for index, message in enumerate(request.messages):
+        is_cleared = message.clear_at == "next_user_message" and index < last_user
+        messages += _messages(_without_text(message) if is_cleared else message, toolbox)
+    messages = [message for message in messages if message.parts or message.role == "user"]
     form = request.output_config.format or request.output_format
-    last = messages[-1]
+    template = request.chat_template_kwargs
     return Conversation(
-        [message for message in messages if message.parts or message.role == "user"],
+        messages,
         toolbox.declared,
-        thinking=request.thinking.type != "disabled",
-        continue_final_message=last.role == "assistant" and any(isinstance(part, Text) for part in last.parts[-1:]),
+        thinking=request.thinking.type != "disabled" if template.enable_thinking is None else template.enable_thinking,
+        preserves_thoughts=template.preserve_thinking,
+        continue_final_message=_ends_in_an_answer(messages),
         tool_choice=toolbox.choice,
         answer_schema=form.schema_ if form else None,
     )
 
 
 def options_of(request: schema.MessagesRequest, toolbox: Toolbox) -> Options:
-    refuse_fields(mcp_servers=request.mcp_servers)
+    refuse_fields(mcp_servers=request.mcp_servers, compaction=request.compaction is not None)
     return request.options(
         max_tokens=request.max_tokens,
         stop=request.stop_sequences,
@@ -55,47 +63,95 @@ def options_of(request: schema.MessagesRequest, toolbox: Toolbox) -> Options:
     )
 
 
+def _refuse_held_state(request: schema.CountRequest) -> None:
+    """Such a request leaves out part of its conversation."""
+    if request.thread.type != "create":
+        message = "thread: this server holds no threads, so it cannot continue one. Send the whole conversation."
+        raise InvalidRequest(message, "thread")
+    if request.resumption.token:
+        raise InvalidRequest("resumption: this server cannot resume a turn from a token.", "resumption")
+
+
+def _without_text(message: schema.InputMessage) -> schema.InputMessage:
+    """Its changes to the tools stay in force."""
+    kept = [block for block in message.content if not isinstance(block, schema.TextBlock)]
+    return message.model_copy(update={"content": kept})
+
+
+def _ends_in_an_answer(messages: list[Message]) -> bool:
+    return bool(messages) and messages[-1].role == "assistant" and isinstance(messages[-1].parts[-1], Text)
+
+
 def _messages(message: schema.InputMessage, toolbox: Toolbox) -> list[Message]:
     """Results first, then any change to the tools, then what is said. Earlier tokens never change."""
     results: list[Part] = []
     changes: list[Part] = []
     said: list[Part] = []
     for block in message.content:
-        if isinstance(block, schema.ToolResultBlock):
-            results.append(_result(block))
-            names = [each.tool_name for each in block.content if isinstance(each, schema.ToolReference)]
-            changes += [tool for name in names for tool in toolbox.find(name)]
-        elif isinstance(block, schema.ToolChangeBlock):
-            (said if message.role == "system" else changes).extend(_changes(block, toolbox))
-        else:
-            if message.role != "assistant" and isinstance(block, schema.ToolUseBlock | schema.ThinkingBlock):
-                raise InvalidRequest(f"messages: only the assistant's messages may hold {block.type}.", "messages")
-            said += _parts(block)
+        (said if message.role == "system" else changes).extend(_changes(block, toolbox))
+        for part in _parts(block):
+            if message.role == "assistant":  # A hosted tool's result stays beside its call.
+                said.append(part)
+            elif isinstance(part, ToolResult):
+                results.append(part)
+            else:
+                said.append(_outside_an_answer(part, block.type))
     leading = [each for each in (Message("tool", results), Message("system", changes)) if each.parts]
     return [*leading, Message(message.role, said)] if said or not leading else leading
 
 
-def _result(block: schema.ToolResultBlock) -> ToolResult:
-    parts = [part for each in block.content for part in _parts(each)]
-    return ToolResult.of_parts(parts, block.tool_use_id, is_error=block.is_error)
+def _outside_an_answer(part: Part, kind: str) -> Part:
+    """Only the model thinks and calls. From anyone else those are text."""
+    refusal = f"messages: only the assistant's messages may hold {kind}."
+    if isinstance(part, ToolCall):
+        return Text(describe(kind, {"name": part.name, "input": part.arguments}), refusal)
+    if isinstance(part, Thought):
+        return Text(describe(kind, {"thinking": part.text}), refusal)
+    return part
 
 
-def _changes(block: schema.ToolChangeBlock, toolbox: Toolbox) -> list[Part]:
-    if isinstance(block.tool, schema.ChangedByDefinition):
-        tools = [tool] if (tool := toolbox.define(block.tool.definition)) else []
-    else:
-        tools = toolbox.find(block.tool.name)
+def _changes(block: schema.Block, toolbox: Toolbox) -> list[Part]:
+    match block:
+        case schema.ToolChangeBlock():
+            return _change(block, toolbox)
+        case schema.CompactionBlock():
+            return [part for each in block.tool_changes for part in _change(each, toolbox)]
+        case schema.ToolResultBlock():
+            names = [each.tool_name for each in block.content if isinstance(each, schema.ToolReference)]
+            return [tool for name in names for tool in toolbox.find(name)]
+        case Other(type="tool_search_tool_result", fields={"content": {"tool_references": list(references)}}):
+            names = [str(each.get("tool_name")) for each in references if isinstance(each, dict)]
+            return [tool for name in names for tool in toolbox.find_deferred(name)]
+    return []
+
+
+def _change(block: schema.ToolChangeBlock, toolbox: Toolbox) -> list[Part]:
+    match block.tool:
+        case schema.ChangedByDefinition(definition=definition):
+            name = definition.name or definition.type
+            tools = [tool] if (tool := toolbox.define(definition)) else []
+        case schema.ChangedByName(name=name):
+            tools = toolbox.find(name)
+        case Other() as hosted:
+            name = describe(hosted.type, hosted.fields)
+            tools = []
+    if not tools:
+        return [Text(f"The tool {name} is not available.")]
     return [tool if block.type == "tool_addition" else Withdrawal(tool.name) for tool in tools]
 
 
 def _parts(block: schema.Block | schema.ToolReference) -> Iterator[Part]:
     match block:
-        case schema.TextBlock(text=text) | schema.CompactionBlock(content=text):
-            yield Text(text)
+        case schema.TextBlock():
+            yield Text(block.text)
+        case schema.CompactionBlock() if block.content:  # One without content has failed, and changes nothing.
+            yield Text(block.content)
         case schema.ImageBlock(source=schema.UrlSource(url=url)):
             yield Image(url)
         case schema.ImageBlock(source=schema.Base64Source() as source):
             yield Image(f"data:{source.media_type};base64,{source.data}")
+        case schema.ImageBlock():
+            yield image_part("")
         case schema.DocumentBlock():
             yield from _document(block)
         case schema.SearchResultBlock():
@@ -105,9 +161,32 @@ def _parts(block: schema.Block | schema.ToolReference) -> Iterator[Part]:
         case schema.ThinkingBlock():
             yield Thought(block.thinking or opaque.unpack(block.signature))
         case schema.ToolUseBlock():
-            yield ToolCall(block.name, block.input, block.id)
+            name = f"{block.server_name}.{block.name}" if block.server_name else block.name
+            yield ToolCall(name, block.input, block.id)
+        case schema.ToolResultBlock():
+            yield _result(block)
         case schema.WebSearchResultBlock():
             yield search_result(_searched(block), block.tool_use_id)
+        case Other(fields={"tool_use_id": str(call_id), "content": content}):
+            yield _hosted_result(content, call_id)
+        case Other() if block.type != "fallback":  # Anthropic does not show that one to its models either.
+            yield foreign_part(block)
+
+
+def _result(block: schema.ToolResultBlock) -> ToolResult:
+    parts = [part for each in block.content for part in _nested_parts(each)]
+    if block.status == "running":
+        parts.append(Text("[The call is still running.]"))
+    return ToolResult.of_parts(parts, block.tool_use_id, is_error=block.is_error or has_failed(block.status))
+
+
+def _nested_parts(block: schema.Shown | schema.ToolReference) -> Iterable[Part]:
+    return [foreign_part(block)] if isinstance(block, Other) else _parts(block)
+
+
+def _hosted_result(content: Any, call_id: str) -> ToolResult:
+    is_error = isinstance(content, dict) and "error_code" in content
+    return ToolResult(readable(content), call_id, is_error=is_error)
 
 
 def _document(block: schema.DocumentBlock) -> Iterator[Part]:
@@ -118,7 +197,7 @@ def _document(block: schema.DocumentBlock) -> Iterator[Part]:
         inline = f"data:{source.media_type};base64,{source.data}" if source.type == "base64" else ""
         yield from file_parts(heading, inline)
     for each in source.content:
-        yield from _parts(each)
+        yield from _nested_parts(each)
 
 
 def _searched(block: schema.WebSearchResultBlock) -> Searched:

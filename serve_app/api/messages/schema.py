@@ -2,9 +2,10 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from serve_app.api.schema import Name, SampledRequest, Stops, TokenLimit, Wire, text_as_part
+from serve_app.api.by_type import ByType, Other, strings_as_parts
+from serve_app.api.schema import Name, SampledRequest, Stops, TemplateOptions, TokenLimit, Wire
 from serve_app.conversation import JsonObject
 
 
@@ -26,14 +27,14 @@ class UrlSource(Wire):
 
 class ImageBlock(Wire):
     type: Literal["image"]
-    source: Base64Source | UrlSource = Field(discriminator="type")
+    source: Annotated[Base64Source | UrlSource | Other, ByType()]
 
 
 class DocumentSource(Wire):
     type: str
     media_type: str = ""
     data: str = ""
-    content: Annotated[list[Annotated[TextBlock | ImageBlock, Field(discriminator="type")]], text_as_part("text")] = []
+    content: Annotated[list[Annotated[TextBlock | ImageBlock | Other, ByType()]], strings_as_parts("text")] = []
 
 
 class DocumentBlock(Wire):
@@ -55,7 +56,7 @@ class ToolReference(Wire):
     tool_name: str
 
 
-Shown = TextBlock | ImageBlock | DocumentBlock | SearchResultBlock
+Shown = TextBlock | ImageBlock | DocumentBlock | SearchResultBlock | Other
 
 
 class ThinkingBlock(Wire):
@@ -65,17 +66,19 @@ class ThinkingBlock(Wire):
 
 
 class ToolUseBlock(Wire):
-    type: Literal["tool_use", "server_tool_use"]
+    type: Literal["tool_use", "server_tool_use", "mcp_tool_use"]
     id: str
-    name: Name
+    name: str
+    server_name: str = ""
     input: JsonObject = {}
 
 
 class ToolResultBlock(Wire):
-    type: Literal["tool_result"]
+    type: Literal["tool_result", "mcp_tool_result"]
     tool_use_id: str
-    content: Annotated[list[Annotated[Shown | ToolReference, Field(discriminator="type")]], text_as_part("text")] = []
+    content: Annotated[list[Annotated[Shown | ToolReference, ByType()]], strings_as_parts("text")] = []
     is_error: bool = False
+    status: str = "completed"
 
 
 class WebSearchResult(Wire):
@@ -119,12 +122,13 @@ class ChangedByDefinition(Wire):
 
 class ToolChangeBlock(Wire):
     type: Literal["tool_addition", "tool_removal"]
-    tool: ChangedByName | ChangedByDefinition = Field(discriminator="type")
+    tool: Annotated[ChangedByName | ChangedByDefinition | Other, ByType()]
 
 
 class CompactionBlock(Wire):
     type: Literal["compaction"]
     content: str = ""
+    tool_changes: list[ToolChangeBlock] = []
 
 
 Block = (
@@ -134,7 +138,18 @@ Block = (
 
 class InputMessage(Wire):
     role: Literal["user", "assistant", "system"]
-    content: Annotated[list[Annotated[Block, Field(discriminator="type")]], text_as_part("text")]
+    content: Annotated[list[Annotated[Block, ByType()]], strings_as_parts("text")] = []
+    clear_at: Literal["next_user_message", "never"] = "never"
+    output_config: JsonObject = {}
+
+    @model_validator(mode="after")
+    def _fits_its_role(self) -> "InputMessage":
+        has_options = self.role == "system" and any(value is not None for value in self.output_config.values())
+        if "content" not in self.model_fields_set and not has_options:
+            raise ValueError("content is required, except in a system message that has an output_config.")
+        if self.clear_at != "never" and self.role != "system":
+            raise ValueError("only a system message may have clear_at.")
+        return self
 
 
 class Thinking(Wire):
@@ -158,16 +173,28 @@ class OutputConfig(Wire):
     format: OutputFormat | None = None
 
 
+class Thread(Wire):
+    type: str = "create"
+
+
+class Resumption(Wire):
+    token: str = ""
+
+
 class CountRequest(Wire):
     """The fields that decide the prompt."""
 
     messages: list[InputMessage] = Field(min_length=1)
-    system: Annotated[list[TextBlock], text_as_part("text")] = []
+    system: Annotated[list[TextBlock], strings_as_parts("text")] = []
     tools: list[MessagesTool] = []
     tool_choice: MessagesToolChoice = MessagesToolChoice()
     thinking: Thinking = Thinking()
     output_config: OutputConfig = OutputConfig()
     output_format: OutputFormat | None = None  # its earlier name
+    chat_template_kwargs: TemplateOptions = TemplateOptions()
+    # Refused, if they refer to what another server holds
+    thread: Thread = Thread()
+    resumption: Resumption = Resumption()
 
 
 class MessagesRequest(CountRequest, SampledRequest):
@@ -175,3 +202,4 @@ class MessagesRequest(CountRequest, SampledRequest):
     stop_sequences: Stops = []
     # Refused
     mcp_servers: list[JsonObject] = []
+    compaction: JsonObject | None = None

@@ -21,6 +21,7 @@ class Toolbox:
             tool = self.define(given)
             if tool and not (given.defer_loading and findable and tool.name != self._choice.name):
                 self.declared.append(tool)
+        self._declared_names = {tool.name for tool in self.declared}
 
     def define(self, given: MessagesTool) -> Tool | None:
         """None for a tool that only Anthropic can run or describe."""
@@ -42,6 +43,9 @@ class Toolbox:
 
     def find(self, name: str) -> list[Tool]:
         return [self._known[name]] if name in self._known else []
+
+    def find_deferred(self, name: str) -> list[Tool]:
+        return [] if name in self._declared_names else self.find(name)
 
     @property
     def choice(self) -> ToolChoice:

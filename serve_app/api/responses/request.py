@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 
 from serve_app.api import opaque
-from serve_app.api.files import file_parts, image_part
+from serve_app.api.files import file_parts, image_part, unshown
+from serve_app.api.foreign import foreign_part
 from serve_app.api.responses import schema
+from serve_app.api.responses.hosted import hosted_message
 from serve_app.api.responses.tools import Toolbox, qualified
 from serve_app.api.schema import answer_schema, effort_thinks, has_failed, refuse_fields
 from serve_app.conversation import (
@@ -22,11 +24,19 @@ from serve_app.errors import InvalidRequest
 from serve_app.events import Searched, Source
 from serve_app.generation.search import search_call, search_result
 
+# How the tokens begin that OpenAI encrypts. With any other server, Codex puts plain text in their place.
+_CIPHERTEXT = "gAAAAA"
+
 
 def conversation_of(
     request: schema.InputTokensRequest, items: Sequence[schema.InputItem], toolbox: Toolbox
 ) -> Conversation:
-    refuse_fields(conversation=request.conversation, prompt=request.prompt)
+    refuse_fields(
+        conversation=request.conversation,
+        prompt=request.prompt,
+        previous_input_messages=request.previous_input_messages,
+        compaction_trigger=items and items[-1].type == "compaction_trigger",
+    )
     if not items and not request.instructions:
         raise InvalidRequest("input is empty.", "input")
     _check_outputs(items)
@@ -42,31 +52,40 @@ def conversation_of(
             parts += message.parts
         elif message.parts or message.role == "user":
             messages.append(message)
-    form = request.text.format
+    updates = [item for item in items if isinstance(item, schema.UpdateItem)]
+    form = next((each.text for each in reversed(updates) if each.text), request.text).format
     return Conversation(
         messages,
         tools,
-        thinking=_thinks(request),
+        thinking=_thinks(request, updates),
+        preserves_thoughts=request.chat_template_kwargs.preserve_thinking,
         tool_choice=toolbox.choice(request),
         answer_schema=answer_schema(form.type, form.schema_, form.description, "text.format"),
     )
 
 
 def options_of(request: schema.ResponsesRequest, toolbox: Toolbox) -> Options:
-    refuse_fields(background=request.background)
+    refuse_fields(
+        background=request.background,
+        moderation=request.moderation,
+        multi_agent=request.multi_agent.enabled,
+        logit_bias=request.logit_bias,
+        structured_outputs=request.structured_outputs,
+    )
     with_logprobs = request.top_logprobs or "message.output_text.logprobs" in request.include
     return request.options(
-        max_tokens=request.max_output_tokens,
+        max_tokens=0 if request.prompt_cache_options.prewarm else request.max_output_tokens,
+        stop=request.stop,
         top_logprobs=request.top_logprobs if with_logprobs else None,
         truncate=request.truncation == "auto",
         web_search=toolbox.web_search,
     )
 
 
-def _thinks(request: schema.InputTokensRequest) -> bool:
+def _thinks(request: schema.InputTokensRequest, updates: Sequence[schema.UpdateItem]) -> bool:
     if (switch := request.chat_template_kwargs.enable_thinking) is not None:
         return switch
-    reasoning = request.reasoning
+    reasoning = next((each.reasoning for each in reversed(updates) if each.reasoning.effort), request.reasoning)
     return effort_thinks(reasoning.effort) if reasoning.effort else reasoning.summary not in (None, "none")
 
 
@@ -75,7 +94,9 @@ def _check_outputs(items: Sequence[schema.InputItem]) -> None:
     for item in items:
         if isinstance(item, schema.CallItem):
             calls.add(item.call_id)
-        elif isinstance(item, schema.OutputItem) and item.call_id not in calls:
+        elif isinstance(item, schema.OtherItem):
+            calls.add(str(item.fields.get("call_id") or item.id))
+        elif isinstance(item, schema.OutputItem) and item.call_id and item.call_id not in calls:
             raise InvalidRequest(f"No tool call found for the output with call_id {item.call_id[:100]!r}.", "input")
 
 
@@ -83,6 +104,9 @@ def _message(item: schema.InputItem, toolbox: Toolbox) -> Message:
     match item:
         case schema.MessageItem():
             return Message("system" if item.role == "developer" else item.role, _parts(item.content))
+        case schema.AgentMessageItem():
+            heading = f"Message from {item.author or 'an agent'} to {item.recipient or 'you'}:"
+            return Message("user", [Text(heading), *_parts(item.content)])
         case schema.ReasoningItem():
             content, summary = ("\n".join(part.text for part in parts) for parts in (item.content, item.summary))
             text = content or opaque.unpack(item.encrypted_content) or summary
@@ -90,9 +114,7 @@ def _message(item: schema.InputItem, toolbox: Toolbox) -> Message:
         case schema.CallItem():
             return Message("assistant", [_call(item)])
         case schema.OutputItem():
-            return Message(
-                "tool", [ToolResult.of_parts(_parts(item.output), item.call_id, is_error=has_failed(item.status))]
-            )
+            return Message("tool", [_result(item)])
         case schema.SearchItem():
             query = item.action.query or " ".join(item.action.queries)
             sources = [Source(each.url, each.title, each.snippet) for each in item.results or item.action.sources]
@@ -100,6 +122,10 @@ def _message(item: schema.InputItem, toolbox: Toolbox) -> Message:
             return Message("assistant", [search_call(query, item.id), search_result(searched, item.id)])
         case schema.ToolsItem():
             return Message("system", toolbox.define(item.tools))
+        case schema.UpdateItem():
+            return Message("system", toolbox.update(item.tools))
+        case schema.OtherItem():
+            return hosted_message(item)
     raise AssertionError("references are resolved before this")
 
 
@@ -110,11 +136,30 @@ def _call(item: schema.CallItem) -> ToolCall:
     return ToolCall.from_json(name, item.arguments, item.call_id)
 
 
+def _result(item: schema.OutputItem) -> ToolResult:
+    """Codex sends a timer's tick, or word from another thread, as an output with no call_id."""
+    return ToolResult.of_parts(
+        _parts(item.output),
+        item.call_id,
+        name=qualified(item.name, item.namespace) if item.name else None,
+        is_error=has_failed(item.status),
+        answers_a_call=bool(item.call_id),
+    )
+
+
 def _parts(content: schema.Content) -> list[Part]:
     parts: list[Part] = []
     for part in content:
-        if isinstance(part, schema.InputFile):
-            parts += file_parts(part.filename, part.file_data)
-        else:
-            parts.append(Text(part.text) if isinstance(part, schema.InputText) else image_part(part.image_url))
+        match part:
+            case schema.InputText():
+                parts.append(Text(part.text))
+            case schema.InputImage():
+                parts.append(image_part(part.image_url or ""))
+            case schema.InputFile():
+                parts += file_parts(part.filename, part.file_data)
+            case schema.EncryptedContent(encrypted_content=text):
+                is_encrypted = text.startswith(_CIPHERTEXT)
+                parts.append(unshown("", "a message that another server encrypted") if is_encrypted else Text(text))
+            case _:
+                parts.append(foreign_part(part))
     return parts

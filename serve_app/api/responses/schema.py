@@ -4,16 +4,17 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field
 
+from serve_app.api.by_type import ByType, Other, strings_as_parts
 from serve_app.api.schema import (
     CustomFormat,
     Name,
     SampledRequest,
+    Stops,
     TemplateOptions,
     TokenLimit,
     TopLogprobs,
     Wire,
     string_as,
-    text_as_part,
 )
 from serve_app.conversation import JsonObject
 
@@ -25,7 +26,8 @@ class InputText(Wire):
 
 class InputImage(Wire):
     type: Literal["input_image"]
-    image_url: str
+    image_url: str | None = None
+    file_id: str | None = None
     detail: str = "auto"
 
 
@@ -35,8 +37,13 @@ class InputFile(Wire):
     file_data: str = ""
 
 
-ContentPart = InputText | InputImage | InputFile
-Content = Annotated[list[Annotated[ContentPart, Field(discriminator="type")]], text_as_part("input_text")]
+class EncryptedContent(Wire):
+    type: Literal["encrypted_content"]
+    encrypted_content: str
+
+
+ContentPart = InputText | InputImage | InputFile | EncryptedContent | Other
+Content = Annotated[list[Annotated[ContentPart, ByType()]], strings_as_parts("input_text")]
 
 
 class Filters(Wire):
@@ -57,6 +64,37 @@ class ResponsesTool(Wire):
     filters: Filters = Filters()
 
 
+class Chosen(Wire):
+    """Names a tool, or some tools."""
+
+    type: str
+    name: str | None = None
+    namespace: str | None = None
+    mode: Literal["auto", "required"] = "auto"
+    tools: list["Chosen"] = []
+
+
+class Reasoning(Wire):
+    effort: str | None = None
+    summary: Literal["auto", "concise", "detailed", "none"] | None = Field(
+        None, validation_alias=AliasChoices("summary", "generate_summary")
+    )
+
+
+class TextFormat(Wire):
+    model_config = Wire.model_config | {"serialize_by_alias": True}  # so that a stored item reads back
+
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    name: str = "answer"
+    description: str | None = None
+    strict: bool = False
+    schema_: JsonObject | None = Field(None, alias="schema")
+
+
+class TextOptions(Wire):
+    format: TextFormat = TextFormat()
+
+
 class Item(Wire):
     id: str | None = None
 
@@ -66,6 +104,13 @@ class MessageItem(Item):
     role: Literal["user", "assistant", "system", "developer"]
     content: Content = []
     phase: str | None = None
+
+
+class AgentMessageItem(Item):
+    type: Literal["agent_message"]
+    author: str = ""
+    recipient: str = ""
+    content: Content = []
 
 
 class ReasoningText(Wire):
@@ -83,7 +128,7 @@ class ReasoningItem(Item):
 class CallItem(Item):
     type: Literal["function_call", "custom_tool_call"]
     call_id: str
-    name: Name
+    name: str
     namespace: str | None = None
     arguments: str = ""
     input: str = ""
@@ -91,14 +136,16 @@ class CallItem(Item):
 
 class OutputItem(Item):
     type: Literal["function_call_output", "custom_tool_call_output"]
-    call_id: str
+    call_id: str | None = None
+    name: str | None = None
+    namespace: str | None = None
     output: Content = []
     status: str = "completed"
 
 
 class Found(Wire):
-    url: str = ""
-    title: str = ""
+    url: str = Field("", validation_alias=AliasChoices("url", "source_website_url"))
+    title: str = Field("", validation_alias=AliasChoices("title", "caption"))
     snippet: str = ""
 
 
@@ -116,8 +163,30 @@ class SearchItem(Item):
 
 
 class ToolsItem(Item):
-    type: Literal["additional_tools", "tool_search_call", "tool_search_output"]
+    type: Literal["additional_tools", "tool_search_output"]
     tools: list[ResponsesTool] = []
+
+
+class ToolEntry(Wire):
+    definition: ResponsesTool | None = None
+    reference: Chosen | None = None
+
+
+class ToolUpdate(Wire):
+    add: list[ToolEntry] = []
+    remove: list[Chosen] = []
+    replace: list[ToolEntry] | None = None
+
+
+class UpdateItem(Item):
+    type: Literal["configuration_update"]
+    reasoning: Reasoning = Reasoning()
+    text: TextOptions | None = None
+    tools: ToolUpdate = ToolUpdate()
+
+
+class OtherItem(Item, Other):
+    model_config = Other.model_config
 
 
 class ReferenceItem(Wire):
@@ -131,9 +200,27 @@ def with_type(item: Any) -> Any:
     return item
 
 
-InputItem = MessageItem | ReasoningItem | CallItem | OutputItem | SearchItem | ToolsItem | ReferenceItem
+def _type_of(item: JsonObject) -> Any:
+    match item:
+        case {"type": "web_search_call", "action": {"type": str(action)}} if action != "search":
+            return "hosted"  # This server only searches, so opening a page is another server's tool.
+    return item["type"]
+
+
+InputItem = (
+    MessageItem
+    | AgentMessageItem
+    | ReasoningItem
+    | CallItem
+    | OutputItem
+    | SearchItem
+    | ToolsItem
+    | UpdateItem
+    | ReferenceItem
+    | OtherItem
+)
 Items = Annotated[
-    list[Annotated[InputItem, Field(discriminator="type"), BeforeValidator(with_type)]],
+    list[Annotated[InputItem, ByType(_type_of), BeforeValidator(with_type)]],
     string_as(lambda text: [{"role": "user", "content": text}]),
 ]
 
@@ -144,29 +231,12 @@ class Context(Wire):
     input: Items
 
 
-class Chosen(Wire):
-    type: str
-    name: str | None = None
-    namespace: str | None = None
-    mode: Literal["auto", "required"] = "auto"
-    tools: list["Chosen"] = []
+class CacheOptions(Wire):
+    prewarm: bool = False
 
 
-class Reasoning(Wire):
-    effort: str | None = None
-    summary: Literal["auto", "concise", "detailed", "none"] | None = None
-
-
-class TextFormat(Wire):
-    type: Literal["text", "json_object", "json_schema"] = "text"
-    name: str = "answer"
-    description: str | None = None
-    strict: bool = False
-    schema_: JsonObject | None = Field(None, alias="schema")
-
-
-class TextOptions(Wire):
-    format: TextFormat = TextFormat()
+class MultiAgent(Wire):
+    enabled: bool = False
 
 
 class InputTokensRequest(Wire):
@@ -185,6 +255,7 @@ class InputTokensRequest(Wire):
     # Refused
     conversation: str | JsonObject | None = None
     prompt: JsonObject | None = None
+    previous_input_messages: list[Any] = []
 
 
 class ResponsesRequest(InputTokensRequest, SampledRequest):
@@ -197,7 +268,13 @@ class ResponsesRequest(InputTokensRequest, SampledRequest):
         {}, max_length=16
     )
     prompt_cache_key: str | None = None
+    prompt_cache_options: CacheOptions = CacheOptions()
+    stop: Stops = []
     safety_identifier: str | None = None
     user: str | None = None
     # Refused
     background: bool = False
+    moderation: JsonObject = {}
+    multi_agent: MultiAgent = MultiAgent()
+    logit_bias: JsonObject = {}
+    structured_outputs: JsonObject = {}

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from serve_app.api.responses.schema import Chosen, InputTokensRequest, ResponsesTool
-from serve_app.conversation import Tool, ToolChoice, WebSearch
+from serve_app.api.entry_counts import MAX_PARTS
+from serve_app.api.responses.schema import Chosen, InputTokensRequest, ResponsesTool, ToolEntry, ToolUpdate
+from serve_app.conversation import Tool, ToolChoice, WebSearch, Withdrawal
 from serve_app.errors import InvalidRequest
+from serve_app.generation.plan import MAX_TOOLS
 from serve_app.generation.search import SEARCH_TOOL
 
 
@@ -26,14 +28,56 @@ class Toolbox:
         self.omitted: list[str] = []
         self.web_search: WebSearch | None = None
         self._can_search, self._max_searches = can_search, max_searches
+        self._known: dict[str, Tool] = {}
+        self._active: dict[str, Tool] = {}
+        self._namespaces: dict[str, dict[str, Tool]] = {}
+        self._tools_referred_to = 0
 
-    def define(self, given: Sequence[ResponsesTool], namespace: ResponsesTool | None = None) -> list[Tool]:
+    def define(self, given: Sequence[ResponsesTool]) -> list[Tool]:
+        tools = self._read(given)
+        self._active |= {tool.name: tool for tool in tools}
+        return tools
+
+    def update(self, update: ToolUpdate) -> list[Tool | Withdrawal]:
+        """Only what changes, since a client may repeat all of its tools to add one."""
+        wanted = {tool.name: tool for entry in (*update.add, *(update.replace or ())) for tool in self._entry(entry)}
+        if update.replace is None:
+            unwanted = [tool.name for reference in update.remove for tool in self._find(reference)]
+        else:
+            unwanted = [name for name in self._active if name not in wanted]
+        withdrawals = [Withdrawal(name) for name in unwanted if self._active.pop(name, None)]
+        added = [tool for name, tool in wanted.items() if self._active.get(name) != tool]
+        self._active |= wanted
+        return [*withdrawals, *added]
+
+    def _entry(self, entry: ToolEntry) -> list[Tool]:
+        if entry.definition:
+            return self._read([entry.definition])
+        return self._find(entry.reference) if entry.reference else []
+
+    def _find(self, reference: Chosen) -> list[Tool]:
+        if reference.type == "namespace":
+            return self._in_namespace(reference.name or "")
+        if reference.type in ("function", "custom"):
+            tool = self._known.get(qualified(reference.name or "", reference.namespace))
+            return [tool] if tool else []
+        return [SEARCH_TOOL] if reference.type.startswith("web_search") and self.web_search else []
+
+    def _in_namespace(self, name: str) -> list[Tool]:
+        """A short reference stands for many tools, so the body's limits do not bound this work."""
+        tools = list(self._namespaces.get(name, {}).values())
+        self._tools_referred_to += len(tools)
+        if self._tools_referred_to > MAX_PARTS:
+            raise InvalidRequest(f"input: the updates may refer to at most {MAX_PARTS:,} tools in all.", "input")
+        return tools
+
+    def _read(self, given: Sequence[ResponsesTool], namespace: ResponsesTool | None = None) -> list[Tool]:
         tools = []
         for each in given:
             if each.type in ("function", "custom", "namespace") and each.name is None:
                 raise InvalidRequest(f"tools: a {each.type} tool needs a name at its top level.", "tools")
             if each.type == "namespace":
-                tools += self.define(each.tools, each)
+                tools += self._read(each.tools, each)
             elif each.type in ("function", "custom"):
                 tools.append(self._own(each, namespace))
             elif each.type.startswith("web_search") and self._can_search:
@@ -55,20 +99,27 @@ class Toolbox:
             return ToolChoice(choice, parallel=parallel)
         if choice.type != "allowed_tools":
             return ToolChoice.named(self._name(choice))
-        return ToolChoice(
-            choice.mode, [self._name(each) for each in choice.tools if each.type not in self.omitted], parallel
-        )
+        omitted = set(self.omitted)
+        names = [self._name(each) for each in choice.tools if each.type not in omitted]
+        return ToolChoice(choice.mode, names, parallel)
 
     def _own(self, given: ResponsesTool, namespace: ResponsesTool | None) -> Tool:
         origin = Origin(given.name or "", namespace.name if namespace else None, given.type == "custom")
         name = qualified(origin.name, origin.namespace)
         self.origins[name] = origin
+        if len(self.origins) > MAX_TOOLS:  # Now, because each name in tool_choice is looked for among them all.
+            raise InvalidRequest(f"A request may have at most {MAX_TOOLS:,} tools.", "tools")
         # The namespace's own description is told once, with its first tool.
         introduction = namespace.description if namespace and given is namespace.tools[0] else ""
         description = f"{introduction}\n{given.description}".strip()
         if origin.custom:
-            return Tool.free_text(name, description, given.format.grammar)
-        return Tool(name, description, given.parameters, given.strict)
+            tool = Tool.free_text(name, description, given.format.grammar)
+        else:
+            tool = Tool(name, description, given.parameters, given.strict)
+        self._known[name] = tool
+        if origin.namespace:
+            self._namespaces.setdefault(origin.namespace, {})[name] = tool
+        return tool
 
     def _name(self, chosen: Chosen) -> str:
         if chosen.type.startswith("web_search") and self.web_search:

@@ -16,6 +16,7 @@ class StreamWriter:
     def __init__(self, request: schema.ResponsesRequest, toolbox: Toolbox, model: str) -> None:
         encrypted = "reasoning.encrypted_content" in request.include or not request.store
         self._items = ItemWriter(toolbox.origins, request.reasoning.summary not in (None, "none"), encrypted)
+        self._only_warms = request.prompt_cache_options.prewarm
         self._numbers = count()
         self.id = new_id("resp_")
         self._response = {"id": self.id, "object": "response", "created_at": int(time.time()), "model": model}
@@ -45,7 +46,7 @@ class StreamWriter:
 
     def _finished(self, finished: Finished) -> JsonObject:
         costs = {"usage": _usage(finished.tally), "timings": finished.tally.timings}
-        if finished.cut:
+        if finished.cut and not self._only_warms:
             return self._snapshot("incomplete") | costs | {"incomplete_details": {"reason": "max_output_tokens"}}
         return self._snapshot("completed") | costs | {"completed_at": int(time.time())}
 
@@ -60,17 +61,16 @@ def _echo(request: schema.ResponsesRequest, toolbox: Toolbox) -> JsonObject:
     """Strict clients want every field, with explicit nulls."""
     plain = {"instructions", "previous_response_id", "parallel_tool_calls", "truncation", "temperature", "top_p"}
     plain |= {"max_output_tokens", "max_tool_calls", "top_logprobs", "store", "background", "metadata", "reasoning"}
-    plain |= {"prompt_cache_key", "safety_identifier", "user"}
+    plain |= {"prompt_cache_key", "safety_identifier", "user", "presence_penalty", "frequency_penalty"}
     echo = request.model_dump(include=plain)
     if echo["reasoning"]["summary"] == "none":
         echo["reasoning"]["summary"] = None
     choice, form = request.tool_choice, request.text.format
+    omitted = set(toolbox.omitted)
     return echo | {
-        "tools": [_tool(tool) for tool in request.tools if tool.type not in toolbox.omitted],
+        "tools": [_tool(tool) for tool in request.tools if tool.type not in omitted],
         "tool_choice": choice if isinstance(choice, str) else choice.model_dump(exclude_unset=True),
-        "text": {"format": form.model_dump(by_alias=True) if form.type == "json_schema" else {"type": form.type}},
-        "presence_penalty": 0,
-        "frequency_penalty": 0,
+        "text": {"format": form.model_dump() if form.type == "json_schema" else {"type": form.type}},
         "service_tier": "default",
     }
 

@@ -1,0 +1,52 @@
+"""Refuse a body whose lists are far too long, before anything is done for each of their entries."""
+
+from typing import Any
+
+from serve_app.conversation import JsonObject
+from serve_app.errors import InvalidRequest
+from serve_app.generation.plan import MAX_MESSAGES, MAX_TOOLS
+
+MAX_ITEMS = 4 * MAX_MESSAGES  # One message may take several of Responses' items.
+MAX_PARTS = 10 * MAX_MESSAGES
+MAX_LISTED_TOOLS = 10_000  # Only those that reach the prompt count towards MAX_TOOLS.
+
+_TOOL_LISTS = {"tools", "add", "remove", "replace"}
+_PART_LISTS = {"system", "content", "output", "summary", "thinking", "reasoning", "text", "results", "sources"}
+_PART_LISTS |= {"tool_calls", "tool_responses", "tool_changes", "input_examples"}
+_WRAPPERS = {"tool_choice", "allowed_tools", "tool", "function", "custom", "definition"}
+_WRAPPERS |= {"source", "action", "prediction"}
+_FOLLOWED = _TOOL_LISTS | _PART_LISTS | _WRAPPERS
+
+
+def check_counts(body: JsonObject) -> None:
+    history = []
+    for name, noun, most in (("messages", "messages", MAX_MESSAGES), ("input", "items", MAX_ITEMS)):
+        if isinstance(body.get(name), list):
+            if len(body[name]) > most:
+                raise InvalidRequest(f"A conversation may have at most {most:,} {noun}.", name)
+            history += body[name]
+    _check_nested([body, *history])
+
+
+def _check_nested(pending: list[Any]) -> None:
+    """It does not recurse, because the body's depth has not been checked yet."""
+    tools = 0
+    parts = 0
+    while pending:
+        entry = pending.pop()
+        for name in _FOLLOWED & entry.keys() if isinstance(entry, dict) else ():
+            value = entry[name]
+            if isinstance(value, list):
+                if name in _TOOL_LISTS:
+                    tools += len(value)
+                else:
+                    parts += len(value)
+                pending += value
+            elif isinstance(value, dict):
+                tools += value.get("type") == "tool_definition"
+                pending.append(value)
+        if tools > MAX_LISTED_TOOLS:
+            limits = f"{MAX_TOOLS:,} tools, or {MAX_LISTED_TOOLS:,} with those that are deferred or left out"
+            raise InvalidRequest(f"A request may have at most {limits}.", "tools")
+        if parts > MAX_PARTS:
+            raise InvalidRequest(f"A request may have at most {MAX_PARTS:,} parts, calls and examples in all.")

@@ -1,0 +1,63 @@
+"""An attachment that cannot be shown is refused while it is new. Later a line stands for it, so that turns go on."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from serve_app import lanes
+from serve_app.blocks import DecodedImage
+from serve_app.conversation import Conversation, Image, Message, Part, Text, ToolResult
+from serve_app.errors import InvalidRequest
+from serve_app.generation.images import ImageLoader
+
+_MISPLACED = "Images can be shown only in user messages and tool results."
+
+
+async def load_attachments(
+    conversation: Conversation, loader: ImageLoader
+) -> tuple[Conversation, dict[Image, DecodedImage]]:
+    """The conversation as the model will see it, and its images."""
+    new = _just_attached(conversation.messages)
+    for part in new:
+        if isinstance(part, Text) and part.refusal:
+            raise InvalidRequest(part.refusal, "messages")
+    if not conversation.images:
+        return conversation, {}
+    conversation = await lanes.run(_with_lines, conversation, {})
+    required = {part for part in new if isinstance(part, Image)}
+    loaded, failures = await loader.try_to_load(conversation.images, required)
+    if failures:
+        conversation = await lanes.run(_with_lines, conversation, failures)
+    return conversation, loaded
+
+
+def _just_attached(messages: Sequence[Message]) -> Sequence[Part]:
+    """What directly follows a tool's result comes from the tool, and the user could not take it back."""
+    spoken = [message for message in messages if message.role != "system"]  # Agents add reminders after the user's.
+    if spoken and spoken[-1].role == "user" and not any(each.role == "tool" for each in spoken[-2:]):
+        return spoken[-1].parts
+    return []
+
+
+def _with_lines(conversation: Conversation, failures: Mapping[Image, str]) -> Conversation:
+    """In place of the images that failed, and of those in turns where the model has never seen one."""
+    messages = [
+        Message(message.role, [_shown(part, message.role == "user", failures) for part in message.parts])
+        for message in conversation.messages
+    ]
+    return replace(conversation, messages=messages)
+
+
+def _shown(part: Part, is_from_user: bool, failures: Mapping[Image, str]) -> Part:
+    if isinstance(part, Image) and not is_from_user:
+        return Text(_line(_MISPLACED))
+    if isinstance(part, Image) and part in failures:
+        return Text(_line(failures[part]))
+    if isinstance(part, ToolResult) and any(image in failures for image in part.images):
+        lines = [_line(failures[image]) for image in part.images if image in failures]
+        images = [image for image in part.images if image not in failures]
+        return replace(part, value="\n".join([part.text, *lines]).lstrip("\n"), images=images)
+    return part
+
+
+def _line(cause: str) -> str:
+    return f"[An image cannot be shown to you. The server says: {cause}]"
