@@ -15,10 +15,10 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect
 
 from serve_app import lanes
+from serve_app.api.entry_counts import check_counts
 from serve_app.api.ignored_fields import log_ignored
 from serve_app.conversation import JsonObject
 from serve_app.errors import BodyTooLarge, InvalidRequest
-from serve_app.generation.plan import MAX_MESSAGES
 from serve_app.unicode import well_formed
 
 if sys.version_info >= (3, 14):
@@ -28,7 +28,6 @@ else:
 
 MAX_BODY_BYTES = 32 * 2**20
 MAX_JSON_DEPTH = 128
-_MAX_ITEMS = 4 * MAX_MESSAGES
 Schema = TypeVar("Schema", bound=BaseModel)
 _TOO_LARGE = f"The body may have at most {MAX_BODY_BYTES // 2**20} MiB."
 _TOO_DEEP = f"The body's JSON may be nested at most {MAX_JSON_DEPTH} deep."
@@ -155,15 +154,8 @@ def _parse(body: bytes, charset: str | None) -> JsonObject:
         raise InvalidRequest(f"The body is not valid JSON: {error}") from None
     if not isinstance(value, dict):
         raise InvalidRequest("The body must be a JSON object.")
-    _count_lists(value)
+    check_counts(value)
     return _tidied(value, 1)
-
-
-def _count_lists(body: JsonObject) -> None:
-    """Before anything is done for each entry. One message may take several of Responses' items."""
-    for name, noun, most in (("messages", "messages", MAX_MESSAGES), ("input", "items", _MAX_ITEMS)):
-        if isinstance(body.get(name), list) and len(body[name]) > most:
-            raise InvalidRequest(f"A conversation may have at most {most:,} {noun}.", name)
 
 
 def _decode(body: bytes, charset: str | None) -> str:

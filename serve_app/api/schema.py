@@ -103,7 +103,10 @@ class StreamOptions(Wire):
 
 
 class TemplateOptions(Wire):
+    """vLLM's `chat_template_kwargs`. Gemma 4's template has these two switches."""
+
     enable_thinking: bool | None = None
+    preserve_thinking: bool = False
 
 
 class CustomFormat(Wire):

@@ -21,7 +21,9 @@ async def chat_completions(exchange: CurrentExchange) -> Response:
     options, caller = options_of(request), exchange.caller(request.prompt_cache_key)
     plan = await exchange.service.generator.planner.plan(await lanes.run(conversation_of, request), options, caller)
     choices = Choices(exchange, [plan], request.n, "chatcmpl-")
-    writer = ChunkWriter(request, {tool.name for tool in request.tools if tool.type == "custom"})
+    writer = ChunkWriter(
+        request, {tool.name for tool in request.tools if tool.type == "custom"}, request.shows_thoughts
+    )
     chunks = choices.chunks(await choices.start(), "chat.completion.chunk", writer.write, request)
     if request.stream:
         return choices.stream(chunks)

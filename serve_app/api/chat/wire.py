@@ -23,8 +23,11 @@ from serve_app.events import (
 
 
 class ChunkWriter:
-    def __init__(self, request: ChoicesRequest, custom_tools: Collection[str] = ()) -> None:
+    def __init__(
+        self, request: ChoicesRequest, custom_tools: Collection[str] = (), shows_thoughts: bool = True
+    ) -> None:
         self._request, self._custom_tools = request, custom_tools
+        self._shows_thoughts = shows_thoughts
         self._calls: Counter[int] = Counter()
 
     def write(self, index: int, event: Event) -> Iterator[JsonObject]:
@@ -34,6 +37,8 @@ class ChunkWriter:
         match event:
             case Started():
                 yield chunk({"role": "assistant", "content": ""})
+            case Delta(kind="thought") if not self._shows_thoughts:
+                yield chunk({})  # It keeps the stream alive.
             case Delta(kind="thought"):
                 yield chunk({"reasoning_content": event.text, "reasoning": event.text})
             case Delta():
