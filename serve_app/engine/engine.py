@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import sys
 import threading
 import time
 from collections.abc import AsyncGenerator, Callable
@@ -24,6 +23,7 @@ from serve_app.engine.loading.placement import holdings
 from serve_app.engine.options import EngineOptions
 from serve_app.engine.sequence import Deliver, Sequence
 from serve_app.engine.startup import build_core, describe_engine, warm_up
+from serve_app.engine.switches import SWITCHES
 from serve_app.errors import ReplicaClosed, ReplicaLost, RequestError, StartupError, describe
 from serve_app.mailbox import Mailbox
 from serve_app.model_files.room import Holding
@@ -31,8 +31,6 @@ from serve_app.stages import Watchdog, begin_stage
 
 logger = logging.getLogger(__name__)
 
-# A step gives up the GIL about ten times. By default a thread that is busy in Python keeps it for 5 ms each time.
-_SWITCH_INTERVAL_S = 1e-4
 # Every message through a Ray handle costs CPU time on both sides. Causal tokens that come sooner wait for each other.
 STREAM_INTERVAL_S = 0.02
 
@@ -51,7 +49,7 @@ class Engine:
         self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._listeners: set[Deliver] = set()
         self._step_started: float | None = None
-        sys.setswitchinterval(_SWITCH_INTERVAL_S)
+        SWITCHES.hold(self)
         built: Future[Core] = Future()
         watchdog = Watchdog(startup_timeout_s)
         self._thread = threading.Thread(target=self._run, args=(build, built, watchdog), name="engine", daemon=True)
@@ -60,6 +58,7 @@ class Engine:
             self.core = watchdog.result_of(built)
         except BaseException:
             self._stop("The engine did not start.")  # Its thread then ends, if a stage that hung ever does.
+            SWITCHES.release(self)
             raise
         self.description = describe_engine(self.core)
 
@@ -134,6 +133,7 @@ class Engine:
         self._stop("The engine was shut down.")
         self._thread.join(timeout=10)
         self.core.close()
+        SWITCHES.release(self)
 
     def _stop(self, reason: str) -> None:
         """Jobs are told at once, so that they can go on elsewhere without waiting for this replica to be replaced."""

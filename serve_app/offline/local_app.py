@@ -3,7 +3,7 @@
 import asyncio
 import gc
 import json
-import sys
+import logging
 import threading
 from collections.abc import AsyncGenerator, Callable, Coroutine, Sequence
 from concurrent.futures import Future
@@ -22,9 +22,12 @@ from serve_app.conversation import JsonObject
 from serve_app.engine.engine import Engine
 from serve_app.engine.options import EngineOptions
 from serve_app.errors import GenerationFailed, ReplicaLost
+from serve_app.gemma.template import template_warning
 from serve_app.generation.generator import Generator
 from serve_app.settings import Settings
 from serve_app.store.entries import NoStore
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 # Enough to keep the batch full while prompts are prepared. The rest wait as they are, untokenised.
@@ -44,10 +47,17 @@ class LocalApp:
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings, device: str) -> None:
         settings = settings.model_copy(update={"api_keys": [], "api_keys_file": None})
-        generator, self._switch_interval = Generator(checkpoint, settings, self._generate), sys.getswitchinterval()
+        generator = Generator(checkpoint, settings, self._generate)
+        if warning := template_warning(checkpoint, generator.planner.vocabulary):
+            logger.warning("%s", warning)
         self._engine = Engine.of(
             checkpoint, EngineOptions.of(settings, device), settings.stall_timeout_s, lambda _: None
         )
+        try:
+            self._engine.prepare_grammars_and_images()
+        except BaseException:
+            self._engine.close()
+            raise
         store = NoStore()
         self._app = create_app(Service(settings, checkpoint, generator, store, _healthy, _no_replicas, _no_metrics))
         self._places = asyncio.Semaphore(_BATCHES_IN_FLIGHT * settings.max_batch_size)
@@ -110,7 +120,6 @@ class LocalApp:
         del self._engine, self._app
         gc.collect()
         torch.cuda.empty_cache()
-        sys.setswitchinterval(self._switch_interval)
 
     async def _watch_engine(self) -> None:
         """A step that outlasts `stall_timeout_s` fails its requests."""
