@@ -4,7 +4,7 @@ They hold only what a grammar can enforce. A keyword that it cannot is left out,
 """
 
 import json
-from itertools import combinations
+from itertools import chain, combinations, product
 from typing import Any
 
 from serve_app.conversation import JsonObject
@@ -13,6 +13,7 @@ from serve_app.gemma.schema_dialects import is_no_bound, normalise, resolve_refe
 TYPES = ("string", "integer", "number", "boolean", "null", "array", "object")
 _MAX_ALTERNATIVES = 256
 _MAX_VISITS = 300_000
+_MAX_COMPARISONS = 50_000
 _NUMBER = (int, float)
 _SCHEMA = (dict, bool)
 _ENFORCED: dict[str, type | tuple[type, ...]] = {
@@ -59,7 +60,7 @@ class Alternatives:
         for keyword in (each for each in ("anyOf", "oneOf") if each in combined):
             branches = [self.of(option, references) for option in combined[keyword]]
             self.exact &= keyword == "anyOf" or _exclusive(branches)
-            factors.append([option for branch in branches for option in branch])
+            factors.append(_with_enums_joined([option for branch in branches for option in branch]))
         options = [own]
         for factor in factors:
             if len(options) > 1 and len(options) * len(factor) > _MAX_ALTERNATIVES:
@@ -104,7 +105,8 @@ class Alternatives:
             if key == "type":
                 merged[key] = [name for name in types_of(first) if name in types_of(second)]
             elif key == "enum":
-                merged[key] = [value for value in a if json.dumps(value) in map(json.dumps, b)]
+                allowed = set(map(json.dumps, b))
+                merged[key] = [value for value in a if json.dumps(value) in allowed]
             elif key == "required":
                 merged[key] = list(dict.fromkeys(a + b))
             elif key.lower().startswith(("min", "exclusivemin", "max", "exclusivemax")):
@@ -158,7 +160,31 @@ def _all_of(*schemas: Any) -> Any:
 
 
 def _exclusive(branches: list[list[JsonObject]]) -> bool:
-    return all(_disjoint(a, b) for first, second in combinations(branches, 2) for a in first for b in second)
+    """False also where it would take too long to tell, which leaves the matter to the validator."""
+    options = [(index, option) for index, branch in enumerate(branches) for option in branch]
+    listed = [(index, option) for index, option in options if _lists_scalars(option)]
+    owners: dict[Any, int] = {}
+    if any(owners.setdefault(value, index) != index for index, option in listed for value in option["enum"]):
+        return False
+    others = [(index, option) for index, option in options if not _lists_scalars(option)]
+    if len(others) * len(options) > _MAX_COMPARISONS:
+        return False
+    pairs = chain(combinations(others, 2), product(others, listed))
+    return all(index == other or _disjoint(first, second) for (index, first), (other, second) in pairs)
+
+
+def _lists_scalars(option: JsonObject) -> bool:
+    return "enum" in option and not any(isinstance(value, list | dict) for value in option["enum"])
+
+
+def _with_enums_joined(options: list[JsonObject]) -> list[JsonObject]:
+    """Generators write a choice of titled constants as one option each. As one list they make one terminal."""
+    joined: dict[str, JsonObject] = {}
+    for option in options:
+        if "enum" in option:
+            rest: JsonObject = option | {"enum": []}
+            joined.setdefault(json.dumps(rest), rest)["enum"].extend(option["enum"])
+    return [*joined.values(), *(option for option in options if "enum" not in option)]
 
 
 def _disjoint(first: JsonObject, second: JsonObject) -> bool:

@@ -567,3 +567,12 @@ def test_a_tool_that_is_not_strict_may_be_called_with_any_object_if_its_schema_i
         rig.constraint(forcing(schema))
     loose = replace(forcing({}), tools=[Tool("f", parameters=schema), Tool("g", parameters=schema)])
     assert [rig.accepts(loose, calling("g", arguments)) for arguments in ("x:1", "1")] == [True, False]
+
+
+def test_a_choice_of_titled_constants_is_one_list_and_is_never_compared_in_pairs(rig, monkeypatch):
+    monkeypatch.setattr("serve_app.gemma.schema_parts._disjoint", None)
+    constants = [{"const": f"c{n}", "title": f"C{n}"} for n in range(3000)]
+    conversation = answering({"oneOf": constants})
+    assert rig.demands(conversation).exact
+    assert rig.constraint(conversation) == rig.constraint(answering({"enum": [each["const"] for each in constants]}))
+    assert not rig.demands(answering({"oneOf": [*constants, {"const": "c7"}]})).exact
