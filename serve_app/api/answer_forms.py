@@ -1,9 +1,10 @@
 """The form that an answer must have, in OpenAI's spelling and in vLLM's two."""
 
 import json
+import re
 from typing import Annotated, Any, Literal
 
-from llguidance.gbnf_to_lark import any_to_lark
+from llguidance.gbnf_to_lark import gbnf_to_lark
 from pydantic import BeforeValidator, Field
 
 from serve_app.api.schema import Wire, answer_schema, refuse_fields
@@ -18,6 +19,8 @@ def _parsed(value: Any) -> Any:
         raise ValueError("it is nested too deeply") from None
 
 
+# A rule's name may have Lark's modifiers and a priority. GBNF may have a rule of this name too, but with `::=`.
+_LARK_START = re.compile(r"^[ \t]*(?:%llguidance\b|[?!]{0,2}start(?:\.-?\d+)?[ \t]*:(?!:=))", re.MULTILINE)
 _ANY_OBJECT = {"type": "object"}
 Schema = Annotated[JsonObject, BeforeValidator(_parsed)]
 Choices = Annotated[list[Annotated[str, Field(min_length=1)]], Field(min_length=1)]
@@ -76,8 +79,9 @@ def _one_of(choices: list[str]) -> TextGrammar:
 
 
 def _lark(grammar: str) -> TextGrammar:
+    grammar = grammar.removeprefix("\ufeff").replace("\r\n", "\n")
     try:
-        return TextGrammar("lark", any_to_lark(grammar.removeprefix("\ufeff").replace("\r\n", "\n")))
+        return TextGrammar("lark", grammar if _LARK_START.search(grammar) else gbnf_to_lark(grammar))
     except Exception as error:  # The converter raises no narrower kind.
         raise InvalidRequest(
             f"The grammar is neither Lark nor GBNF: {str(error)[:200]}", "structured_outputs"
