@@ -1,5 +1,7 @@
 """The plain data that travels between the ingress and the engine: token ids in, blocks of token ids out."""
 
+from array import array
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Literal, get_args
 
@@ -16,6 +18,7 @@ class Sampling:
     temperature: float = 1.0
     top_p: float = 1.0
     top_k: int = 0
+    min_p: float = 0
     max_steps: int | None = None
     canvas_length: int | None = None
     entropy_bound: float | None = None
@@ -95,6 +98,9 @@ class Job:
     branch_points: tuple[int, ...] = ()
     # Stands for the API key. Only jobs with the same salt share prefixes, and the batch is shared fairly between salts.
     cache_salt: str = ""
+    client_salt: str = (
+        ""  # Only jobs with the same one share prefixes. Unlike the key's, it earns no share of the batch.
+    )
     # The same for all the choices and prompts of one request. Empty for a job that stands alone.
     request_id: str = ""
     # Of the checkpoint that it was written for. Only a replica with the same one may run it.
@@ -116,6 +122,7 @@ class Job:
     read_only: bool = False  # The reply is one canvas, stop tokens and all.
     min_tokens: int = 0  # of the whole reply, before a stop token may come
     ignore_eos: bool = False
+    stop_tokens: tuple[int, ...] = ()  # the client's own, which hold with `ignore_eos` too
     branches: tuple[Branch, ...] = ()  # With any, the reply is one block with a token and a score for each.
 
 
@@ -162,6 +169,31 @@ class Score:
     rank: int = 1
 
 
+class PackedScores:
+    """A prompt's scores in flat arrays. As a million objects they would hold the ingress up while it unpickled them."""
+
+    def __init__(self) -> None:
+        self._logprobs, self._ranks = array("d"), array("i")
+        self._top_logprobs, self._top_tokens = array("d"), array("i")
+
+    def extend(self, scores: Iterable[Score]) -> None:
+        """Each must list as many tokens as the others."""
+        for score in scores:
+            self._logprobs.append(score.logprob)
+            self._ranks.append(score.rank)
+            self._top_tokens.extend(token for token, _ in score.top)
+            self._top_logprobs.extend(logprob for _, logprob in score.top)
+
+    def __len__(self) -> int:
+        return len(self._ranks)
+
+    def __iter__(self) -> Iterator[Score]:
+        for index, (logprob, rank) in enumerate(zip(self._logprobs, self._ranks, strict=True)):
+            width = len(self._top_tokens) // len(self)
+            top = slice(index * width, (index + 1) * width)
+            yield Score(logprob, list(zip(self._top_tokens[top], self._top_logprobs[top], strict=True)), rank)
+
+
 @dataclass(frozen=True)
 class DraftCounts:
     drafted: int = 0
@@ -185,7 +217,7 @@ class Block:
     repairs: int = 0
     endings: int = 0  # times that closing punctuation was added for a model that had stopped
     scores: list[Score] | None = None  # one for each token
-    prompt_scores: list[Score] | None = None  # on a job's first block, for each token of the prompt but the first
+    prompt_scores: PackedScores | None = None  # on a job's first block, for each token of the prompt but the first
     # A causal block is whatever has been written since the last, so neighbours can be joined.
     causal: bool = False
     draft_counts: DraftCounts = DraftCounts()

@@ -193,11 +193,14 @@ class Options:
 
     max_tokens: int | None = None
     stop: Sequence[str] = ()
+    stop_tokens: Sequence[int] = ()
     sampling: Sampling = field(default_factory=Sampling)
     thinking_budget: int | None = None
     top_logprobs: int | None = None  # None for no logprobs at all
     drafts: bool = False
     truncate: bool = False  # drop the oldest turns of a conversation that does not fit
+    longest_prompt: int | None = None  # in tokens. A longer one is refused.
+    cache_salt: str = ""
     web_search: WebSearch | None = None
     model: str = ""  # as the client named it
     decoding: Decoding | None = None

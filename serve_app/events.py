@@ -1,7 +1,7 @@
 """What a reply is made of, in no protocol's terms. Parts never overlap: each is closed before another opens."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -26,6 +26,7 @@ class Logprob:
     logprob: float | None  # None for a prompt's first token, which nothing predicts
     top: list["Logprob"] = field(default_factory=list)
     rank: int = 1
+    is_in_text: bool = True  # Padding, for one, is not.
 
     @property
     def text(self) -> str:
@@ -34,7 +35,7 @@ class Logprob:
 
 @dataclass(frozen=True)
 class PromptScored:
-    logprobs: list[Logprob]
+    logprobs: Callable[[], Iterator[Logprob]]  # made as they are read, which for a long prompt takes seconds
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,13 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, S
 
 from starlette.responses import Response
 
+from serve_app import lanes
 from serve_app.api.choices_schema import ChoicesRequest
 from serve_app.api.exchange import Exchange
 from serve_app.api.failures import openai_envelope
 from serve_app.api.sse import DONE, data_frame, event_stream
 from serve_app.conversation import JsonObject, new_id
-from serve_app.events import Event, Finished, Started, Tally, Waiting
+from serve_app.events import Event, Finished, PromptScored, Started, Tally, Waiting
 from serve_app.generation.plan import Plan
 
 IndexedEvents = AsyncIterator[tuple[int, Event]]
@@ -58,7 +59,8 @@ class Choices:
         unfinished, openings = len(self.plans), dict[int, list[JsonObject]]()
         async for index, event in events:
             unfinished -= isinstance(event, Finished)
-            written = list(write(index, event))
+            chunks = write(index, event)  # A generator, so its work is done wherever it is listed.
+            written = await lanes.run(list, chunks) if isinstance(event, PromptScored) else list(chunks)
             if isinstance(event, Waiting):
                 yield None
             elif isinstance(event, Started) and not wishes.include_drafts:

@@ -14,6 +14,7 @@ from serve_app.api.schema import (
     Tokens,
     TopLogprobs,
     Wire,
+    refuse_fields,
     string_as,
     text_as_part,
 )
@@ -62,6 +63,7 @@ class VllmExtras(Wire):
 
 class ChoicesRequest(SampledRequest):
     stop: Stops = []
+    include_stop_str_in_output: bool = False  # refused
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     stream_options: StreamOptions = StreamOptions()
     logit_bias: dict[int, float] = {}
@@ -81,12 +83,14 @@ class ChoicesRequest(SampledRequest):
         )
 
     def options(self, **own: Any) -> Options:
-        shared = super().options(
-            stop=self.stop,
-            prediction="".join(part.text for part in self.prediction.content),
-            prompt_logprobs=self.prompt_logprobs,
-            logprob_tokens=self.logprob_token_ids,
-            seed_canvas=self.vllm_xargs.seed_canvas,
-            read_only=self.vllm_xargs.diffusion_read_only,
-        )
-        return replace(shared, **own)
+        stops = any(self.stop) or self.stop_token_ids
+        refuse_fields(include_stop_str_in_output=self.include_stop_str_in_output and stops)
+        shared = {
+            "stop": self.stop,
+            "prediction": "".join(part.text for part in self.prediction.content),
+            "prompt_logprobs": self.prompt_logprobs,
+            "logprob_tokens": self.logprob_token_ids,
+            "seed_canvas": self.vllm_xargs.seed_canvas,
+            "read_only": self.vllm_xargs.diffusion_read_only,
+        }
+        return super().options(**shared | own)

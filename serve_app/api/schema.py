@@ -2,10 +2,22 @@
 
 import json
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, model_validator
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    GetCoreSchemaHandler,
+    StrictInt,
+    model_validator,
+)
+from pydantic_core import CoreSchema
 
+from serve_app.api.vllm_fields import RefusedFields
 from serve_app.blocks import Decoding, DraftSource, Sampling
 from serve_app.conversation import JsonObject, OnIncomplete, Options, TextGrammar
 from serve_app.errors import InvalidRequest
@@ -15,6 +27,17 @@ MAX_STEPS = 256
 MAX_STOPS = 32
 MAX_STOP_LENGTH = 256
 MAX_TOP_LOGPROBS = 20
+_UNLIMITED = -1
+
+
+def _fail_fast(schema: Any) -> None:
+    """Otherwise pydantic describes every bad entry of a list, and half a million of them take seconds."""
+    if isinstance(schema, dict):
+        if schema.get("type") in ("list", "dict") and {"items_schema", "values_schema"} & schema.keys():
+            schema["fail_fast"] = True
+        schema = [part for name, part in schema.items() if name != "default"]
+    for part in schema if isinstance(schema, list | tuple) else ():
+        _fail_fast(part)
 
 
 class Wire(BaseModel):
@@ -26,6 +49,12 @@ class Wire(BaseModel):
     @classmethod
     def _without_nulls(cls, value: Any) -> Any:
         return {key: item for key, item in value.items() if item is not None} if isinstance(value, dict) else value
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
+        schema = handler(source)
+        _fail_fast(handler.resolve_ref_schema(schema))
+        return schema
 
 
 def string_as(convert: Callable[[str], Any]) -> BeforeValidator:
@@ -47,7 +76,7 @@ Stops = Annotated[
 ]
 
 
-class SampledRequest(Wire):
+class SampledRequest(Wire, RefusedFields):
     """The sampler's settings, which every protocol takes at the top level."""
 
     model: str = ""
@@ -56,6 +85,7 @@ class SampledRequest(Wire):
     temperature: float = Field(1, ge=0, le=2)
     top_p: float = Field(1, ge=0, le=1)
     top_k: int = Field(0, ge=-1, le=2**20)
+    min_p: float = Field(0, ge=0, le=1)
     num_inference_steps: int | None = Field(
         None, ge=1, le=MAX_STEPS, validation_alias=AliasChoices("num_inference_steps", "max_denoising_steps")
     )
@@ -68,15 +98,32 @@ class SampledRequest(Wire):
     on_incomplete: Annotated[OnIncomplete, AnyCase] | None = None
     min_tokens: int = Field(0, ge=0)
     ignore_eos: bool = False
+    stop_token_ids: Annotated[Tokens, Field(max_length=MAX_STOPS)] = []
+    thinking_token_budget: int = Field(_UNLIMITED, ge=_UNLIMITED)
+    truncate_prompt_tokens: int = Field(_UNLIMITED, ge=_UNLIMITED)
+    cache_salt: str = Field("", max_length=1024)
     # Diffusion ignores these, so their ranges are checked once the decoding is known.
     frequency_penalty: float = 0
     presence_penalty: float = 0
     repetition_penalty: float = Field(1, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty"))
 
     def options(self, **own: Any) -> Options:
-        """With the protocol's `own`."""
-        names = ("sampling", "model", "decoding", "draft_sources", "on_incomplete", "min_tokens", "ignore_eos")
-        return Options(streams=self.stream, **{name: getattr(self, name) for name in names}, **own)
+        """With those of the protocol's `own` that are set."""
+        shared = Options(
+            sampling=self.sampling,
+            model=self.model,
+            streams=self.stream,
+            decoding=self.decoding,
+            draft_sources=self.draft_sources,
+            on_incomplete=self.on_incomplete,
+            min_tokens=self.min_tokens,
+            ignore_eos=self.ignore_eos,
+            stop_tokens=self.stop_token_ids,
+            thinking_budget=None if self.thinking_token_budget == _UNLIMITED else self.thinking_token_budget,
+            longest_prompt=self.truncate_prompt_tokens if self.truncate_prompt_tokens > 0 else None,
+            cache_salt=self.cache_salt,
+        )
+        return replace(shared, **{name: value for name, value in own.items() if value is not None})
 
     @property
     def sampling(self) -> Sampling:
@@ -85,6 +132,7 @@ class SampledRequest(Wire):
             temperature=self.temperature,
             top_p=self.top_p,
             top_k=max(self.top_k, 0),
+            min_p=self.min_p,
             max_steps=self.num_inference_steps,
             canvas_length=self.canvas_length,
             entropy_bound=self.entropy_bound,

@@ -141,6 +141,7 @@ def _pack_canvases(fields: Arrays, placed: Placed) -> None:
             fields["temperatures"][rows] = canvas.sampling.temperature
             fields["top_k"][rows] = min(canvas.sampling.top_k, _INT32_MAX)
             fields["top_p"][rows] = canvas.sampling.top_p
+            fields["min_p"][rows] = canvas.sampling.min_p
             fields["entropy_bounds"][rows] = canvas.entropy_bound
             fields["canvas_starts"][rows] = rows.start
             fields["canvas_stops"][rows] = rows.stop
@@ -160,6 +161,7 @@ def _pack_draws(fields: Arrays, placed: Placed) -> None:
         fields["draw.temperatures"][own] = sampling.temperature
         fields["draw.top_k"][own] = min(sampling.top_k, _INT32_MAX)
         fields["draw.top_p"][own] = sampling.top_p
+        fields["draw.min_p"][own] = sampling.min_p
         if step.allowed is not None:
             fields["draw.mask_indices"][own] = masked + indices
             masked += count

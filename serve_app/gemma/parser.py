@@ -23,6 +23,7 @@ _LONGEST_LABEL = 14
 class TokenParser(Protocol):
     in_thought: bool
     thinking: bool
+    is_raw: bool  # whether control tokens are part of the text
 
     @property
     def in_answer(self) -> bool: ...
@@ -40,7 +41,7 @@ class RawParser:
     """For raw completions: all is text, control tokens too."""
 
     in_thought = thinking = False
-    in_answer = can_be_interrupted = True
+    in_answer = can_be_interrupted = is_raw = True
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
@@ -65,6 +66,8 @@ class _CallsInThought:
 
 
 class Parser:
+    is_raw = False
+
     def __init__(
         self,
         vocabulary: Vocabulary,

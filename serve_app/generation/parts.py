@@ -84,7 +84,8 @@ class PartWriter:
         """All, but for those of text that is held back or that a stop string has cut off."""
         count = len(self._logprobs)
         if self._stops.held or self.stop_string is not None:
-            count = sum(end <= len(text.encode()) for end in accumulate(len(each.piece) for each in self._logprobs))
+            ends = accumulate(len(each.piece) * each.is_in_text for each in self._logprobs)
+            count = sum(end <= len(text.encode()) for end in ends)
         ready, self._logprobs = self._logprobs[:count], self._logprobs[count:]
         return ready
 

@@ -11,7 +11,7 @@ from functools import partial
 from serve_app import lanes
 from serve_app.blocks import DecodedImage, Job
 from serve_app.checkpoint import Checkpoint
-from serve_app.conversation import Caller, Conversation, Image, Message, Options, Text
+from serve_app.conversation import Caller, Conversation, Image, Options
 from serve_app.errors import ContextOverflow, InvalidRequest
 from serve_app.gemma.grammar import Demands, constrain
 from serve_app.gemma.infill import Gap, MiddleParser
@@ -19,6 +19,7 @@ from serve_app.gemma.parser import Parser, RawParser, TokenParser
 from serve_app.gemma.prompt import Prompt, encode_sections, render
 from serve_app.gemma.tool_schema import check_size
 from serve_app.gemma.vocabulary import Piece, Vocabulary
+from serve_app.generation.attachments import load_attachments
 from serve_app.generation.decoding import refuse_beside_a_grammar, settle
 from serve_app.generation.images import ImageLoader
 from serve_app.generation.model_names import ModelNames
@@ -66,7 +67,7 @@ class Planner:
         """Without `most` it is tokenised whole however long it is, for the routes that count."""
         self.model_names.adapter_for(options.model)  # An unknown name is refused before any work.
         await lanes.run(_check, conversation)
-        images = await self._images.load(conversation.images)
+        conversation, images = await load_attachments(conversation, self._images)
         return await lanes.run(self._render, conversation, options, images, most)
 
     async def plan(self, conversation: Conversation, options: Options, caller: Caller) -> Plan:
@@ -75,7 +76,7 @@ class Planner:
         arguments = conversation, prompt.opens_thought, self.vocabulary, self.facts.stop_tokens
         demands, demanding = await lanes.run(constrain, *arguments), conversation.is_demanding
         parser = partial(Parser, self.vocabulary, tools, conversation.thinking, prompt.opens_thought, not demanding)
-        options = replace(options, stop=()) if demanding else options  # A stop string would cut valid JSON short.
+        options = _without_stops(options) if demanding else options
         plan = await self._plan(prompt, options, caller, parser, demands)
         holds = demands is not None and not demands.exact and (demanding or not options.streams)
         return replace(plan, one_call=not conversation.tool_choice.parallel, holds_reply=holds)
@@ -94,7 +95,7 @@ class Planner:
         prompt = Prompt(tokens, branch_points=(len(tokens),), opening_length=self.facts.canvas_length)
         check_size([form.answer_schema or {}])
         demands = await lanes.run(constrain, form, False, self.vocabulary, self.facts.stop_tokens, False)
-        options = replace(options, stop=()) if demands else options
+        options = _without_stops(options) if demands else options
         plan = await self._plan(prompt, options, caller, partial(RawParser, self.vocabulary), demands)
         return replace(plan, holds_reply=demands is not None and not demands.exact)
 
@@ -140,7 +141,10 @@ class Planner:
     ) -> Plan:
         options = settle(options, self._settings, self.facts)
         sampling, room = options.sampling, self.context_length - len(prompt.tokens)
-        self.check_tokens(options.logprob_tokens)
+        self.check_tokens([*options.logprob_tokens, *options.stop_tokens])
+        if options.longest_prompt and len(prompt.tokens) > options.longest_prompt:
+            message = f"truncate_prompt_tokens is not supported, and the prompt has {len(prompt.tokens)} tokens."
+            raise InvalidRequest(f"{message} Shorten it yourself.", "truncate_prompt_tokens")
         if demands:
             refuse_beside_a_grammar(options)
         fails = (options.on_incomplete or self._settings.on_incomplete) == "fail"
@@ -153,6 +157,7 @@ class Planner:
             sampling,
             branch_points=prompt.branch_points,
             cache_salt=caller.owner,
+            client_salt=options.cache_salt,
             request_id=caller.request_id,
             adapter=self.model_names.adapter_for(options.model),
             images=prompt.images,
@@ -168,6 +173,7 @@ class Planner:
             read_only=options.read_only,
             min_tokens=options.min_tokens,
             ignore_eos=options.ignore_eos,
+            stop_tokens=tuple(set(options.stop_tokens) - set(() if options.ignore_eos else self.facts.stop_tokens)),
         )
         session = session_name(caller, prompt.tokens[: prompt.opening_length])
         return Plan(job, session, options, new_parser, limited_by_context=room < wanted, demands=demands)
@@ -178,6 +184,11 @@ class Planner:
             if len(tokens := self.vocabulary.encode([text])) <= self.context_length:
                 return tuple(tokens)
         raise InvalidRequest(f"A prediction may have at most {self.context_length:,} tokens.", "prediction")
+
+
+def _without_stops(options: Options) -> Options:
+    """They would cut a valid answer short."""
+    return replace(options, stop=(), stop_tokens=())
 
 
 def session_name(caller: Caller, opening: list[int]) -> str:
@@ -196,15 +207,3 @@ def _check(conversation: Conversation) -> None:
         raise InvalidRequest("tool_choice requires a call, but there are no tools.", "tool_choice")
     if conversation.continue_final_message and conversation.has_answer_form:
         raise InvalidRequest("A final assistant message cannot be continued under an output schema.", "messages")
-    _refuse_new_files(conversation.messages)
-    for message in conversation.messages:
-        if message.role not in ("user", "tool") and any(isinstance(part, Image) for part in message.parts):
-            raise InvalidRequest("Images can be shown only in user messages and tool results.", "messages")
-
-
-def _refuse_new_files(messages: Sequence[Message]) -> None:
-    """Only what the user has just attached. Refusing a file in the history would fail every later turn."""
-    if messages and messages[-1].role == "user" and not any(each.role == "tool" for each in messages[-2:]):
-        for part in messages[-1].parts:
-            if isinstance(part, Text) and part.refusal:
-                raise InvalidRequest(part.refusal, "messages")

@@ -1,6 +1,8 @@
 """Read one reply's blocks into events, and notice where the reply must end or its thought be closed."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import cache, partial
 
 from serve_app.blocks import Block, Score
 from serve_app.events import Event, Finished, FinishReason, Logprob, PromptScored, Scored, Tally
@@ -8,6 +10,8 @@ from serve_app.gemma.parser import Fragment
 from serve_app.gemma.vocabulary import Control, Vocabulary
 from serve_app.generation.parts import PartWriter
 from serve_app.generation.plan import Plan
+
+_LONG_REPLY = 1024
 
 
 class Reader:
@@ -19,18 +23,23 @@ class Reader:
         self._plan, self._vocabulary = plan, vocabulary
         self._parser = plan.new_parser()
         self._scored: list[Event] = []
+        self._piece = cache(partial(_piece_of, vocabulary))
 
     def read(self, block: Block) -> bool:
         """Returns False if it closed a thought, after which the rest of the job is of no use."""
         if block.prompt_scores is not None:
-            first, *rest = self._plan.job.tokens
-            scored = map(self._logprob, rest, block.prompt_scores)
-            self._scored.append(PromptScored([Logprob(first, self._piece(first), None), *scored]))
+            prompt = partial(_prompt_logprobs, self._plan.job.tokens, block.prompt_scores, self._piece)
+            self._scored.append(PromptScored(prompt))
         if not (self._plan.options.scores_every_token and block.scores):
             return self._read_tokens(block, block.scores)
         before, uninterrupted = len(self.tokens), self._read_tokens(block, None)
         self._scored.append(Scored(list(map(self._logprob, self.tokens[before:], block.scores))))
         return uninterrupted
+
+    def is_slow_to_read(self, block: Block) -> bool:
+        """A call is parsed, and an answer validated, all at once when it ends."""
+        may_end_something = block.finish or any(map(self._vocabulary.control, block.tokens))
+        return len(self.tokens) + len(block.tokens) > _LONG_REPLY and bool(may_end_something)
 
     def take(self) -> list[Event]:
         scored, self._scored = self._scored, []
@@ -69,7 +78,7 @@ class Reader:
 
     def _feed(self, token: int, score: Score | None) -> None:
         parser = self._parser
-        if score and parser.in_answer and self._vocabulary.bytes_of(token):
+        if score and parser.in_answer and (parser.is_raw or self._vocabulary.bytes_of(token)):
             self.parts.note(self._logprob(token, score))
         self.parts.stops_apply = len(self.tokens) >= self._plan.options.min_tokens
         self._add(parser.feed(token))
@@ -77,7 +86,9 @@ class Reader:
         self.thought_tokens += parser.in_thought and parser.thinking
 
     def _end(self, stop_token: int | None) -> None:
-        self._add(self._parser.finish(stop_token))
+        # A client's own stop token may fall anywhere, so it must not complete a call as the model's would.
+        is_the_clients = stop_token in self._plan.job.stop_tokens
+        self._add(self._parser.finish(None if is_the_clients else stop_token))
         self._finish(cut=stop_token is None)
 
     def _add(self, fragments: Iterable[Fragment]) -> None:
@@ -97,8 +108,20 @@ class Reader:
             self.reason = "calls" if self.parts.calls else "end"
 
     def _logprob(self, token: int, score: Score) -> Logprob:
-        top = [Logprob(other, self._piece(other), logprob) for other, logprob in score.top]
-        return Logprob(token, self._piece(token), score.logprob, top, score.rank)
+        is_in_text = bool(self._vocabulary.bytes_of(token) or self._vocabulary.control(token))
+        return replace(_named(token, score, self._piece), is_in_text=is_in_text)
 
-    def _piece(self, token: int) -> bytes:
-        return self._vocabulary.bytes_of(token) or self._vocabulary.piece(token).encode()
+
+def _prompt_logprobs(tokens: list[int], scores: Iterable[Score], piece: Callable[[int], bytes]) -> Iterator[Logprob]:
+    yield Logprob(tokens[0], piece(tokens[0]), None)
+    for token, score in zip(tokens[1:], scores, strict=False):
+        yield _named(token, score, piece)
+
+
+def _named(token: int, score: Score, piece: Callable[[int], bytes]) -> Logprob:
+    top = [Logprob(other, piece(other), logprob) for other, logprob in score.top]
+    return Logprob(token, piece(token), score.logprob, top, score.rank)
+
+
+def _piece_of(vocabulary: Vocabulary, token: int) -> bytes:
+    return vocabulary.bytes_of(token) or vocabulary.piece(token).encode()

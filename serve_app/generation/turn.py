@@ -1,5 +1,6 @@
 """One turn of the model: a job, run again if its answer is empty or invalid, and continued after a closed thought."""
 
+import asyncio
 import logging
 import time
 from collections.abc import AsyncGenerator
@@ -39,7 +40,7 @@ class Turn:
         self._stream = self._start(self._plan.job)
         try:
             update = await self._stream.next(self._settings.keep_alive_s)
-            events: list[Event] = [Started(len(self._plan.job.tokens)), *(self._take(update) if update else [])]
+            events: list[Event] = [Started(len(self._plan.job.tokens)), *(await self._take(update) if update else [])]
             while True:
                 for event in events:
                     yield event
@@ -47,7 +48,7 @@ class Turn:
                 if self._reader.reason is not None:
                     break
                 update = await self._stream.next(heard_at + self._settings.keep_alive_s - time.monotonic())
-                events = self._take(update) if update else [Waiting()]
+                events = await self._take(update) if update else [Waiting()]
         finally:
             self._stream.close()
             self._settle()
@@ -57,19 +58,23 @@ class Turn:
     def _start(self, job: Job) -> JobStream:
         return JobStream(self._backend, job, self._plan.session, self._settings, self._tally)
 
-    def _take(self, update: Update) -> list[Event]:
+    async def _take(self, update: Update) -> list[Event]:
         if isinstance(update, Block):
-            return self._read(update)
+            return await self._read(update)
         return [self._drafted(update)] if isinstance(update, Draft) else []
 
-    def _read(self, block: Block) -> list[Event]:
+    async def _read(self, block: Block) -> list[Event]:
         self._count(block)
-        is_first, uninterrupted = not self._reader.tokens, self._reader.read(block)
+        is_first = not self._reader.tokens
+        if self._reader.is_slow_to_read(block):
+            uninterrupted, events, miss = await asyncio.to_thread(self._parse, block)
+        else:
+            uninterrupted, events, miss = self._parse(block)
         self._count_tokens()
         passes: list[Event] = [Checked(list(map(self._pass, block.checks)))] if block.checks else []
-        events, job = self._reader.take(), self._plan.job
+        job = self._plan.job
         may_retry = self._retries < _MAX_RETRIES and not self._has_spoken
-        if miss := self._miss_in(events):
+        if miss:
             if not may_retry or (job.decoding == "causal" and not job.sampling.temperature):
                 raise InvalidOutput(f"{miss}{f', in {self._retries + 1} tries' if self._retries else ''}.")
             return self._retry(None)
@@ -84,6 +89,11 @@ class Turn:
         events, self._held = self._held, []
         self._has_spoken |= bool(events)
         return passes + events
+
+    def _parse(self, block: Block) -> tuple[bool, list[Event], str | None]:
+        uninterrupted = self._reader.read(block)
+        events = self._reader.take()
+        return uninterrupted, events, self._miss_in(events)
 
     def _miss_in(self, events: list[Event]) -> str | None:
         if (demands := self._plan.demands) is None:

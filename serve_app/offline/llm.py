@@ -64,10 +64,9 @@ class LLM:
         work = app.start(app.post(_CHAT, fields | options | {"messages": _conversation(messages)}, received.put))
         work.add_done_callback(lambda _: received.put(None))
         try:
-            for message in iter(received.get, None):
-                for line in message.get("body", b"").decode().splitlines():
-                    if (payload := line.removeprefix("data: ")).startswith("{"):
-                        yield Chunk.of_event(_unless_error(json.loads(payload)))
+            for line in _lines_of(iter(received.get, None)):
+                if (payload := line.removeprefix("data: ")).startswith("{"):
+                    yield Chunk.of_event(_unless_error(json.loads(payload)))
             work.result()
         finally:
             work.cancel()
@@ -112,6 +111,16 @@ def _conversation(given: Any) -> Any:
     if isinstance(given, str):
         return [{"role": "user", "content": given}]
     return [given] if isinstance(given, Mapping) else list(given) if isinstance(given, Iterable) else given
+
+
+def _lines_of(messages: Iterable[Message]) -> Iterator[str]:
+    """A long line comes in several messages."""
+    pieces: list[str] = []
+    for message in messages:
+        pieces.append(message.get("body", b"").decode())
+        if pieces[-1].endswith("\n") or not message.get("more_body"):
+            yield from "".join(pieces).split("\n")
+            pieces = []
 
 
 def _unless_error(body: JsonObject) -> JsonObject:

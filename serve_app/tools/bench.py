@@ -11,9 +11,13 @@ from typing import Any
 from serve_app.errors import StartupError
 from serve_app.tools.batch_race import race
 from serve_app.tools.load_test import Traffic, load_test
+from serve_app.tools.neighbours import neighbour_rows
 from serve_app.tools.report import Report, Row
 
-_SCENARIOS = ("step", "prefill", "clients", "prefix", "long", "memory", "causal", "profile", "formats", "host", "http")
+_SCENARIOS: tuple[str, ...] = ("step", "prefill", "clients", "prefix", "long", "memory", "causal", "profile", "formats")
+_SCENARIOS += ("host", "http", "neighbours")
+_NEED_RAY = {"http", "neighbours"}
+_NEED_NO_WEIGHTS = {"host", "neighbours"}
 _LAYOUTS = ("bf16", "fp8", "nvfp4", "int4")
 _CONTEXTS = {"cpu": [1000, 4000], "cuda": [1000, 4000, 32_000, 128_000]}
 
@@ -41,7 +45,11 @@ def _parser() -> argparse.ArgumentParser:
         "--shape", choices=["eighth", "six-layers", "full"], help="default: eighth, or full in a dry run"
     )
     engine.add_argument(
-        "--scenarios", nargs="+", choices=[*_SCENARIOS, "all"], default=["step", "prefill"], help="http needs Ray"
+        "--scenarios",
+        nargs="+",
+        choices=[*_SCENARIOS, "all"],
+        default=["step", "prefill"],
+        help="http and neighbours need Ray",
     )
     engine.add_argument(
         "--profile",
@@ -147,9 +155,9 @@ def _benchmark(args: argparse.Namespace) -> Iterator[Row]:
     if device == "cuda" and not torch.cuda.is_available():
         raise StartupError(f"--device cuda: torch {torch.__version__} sees no GPU")
     scenarios = list(_SCENARIOS) if "all" in args.scenarios else args.scenarios
-    if "http" in scenarios and not find_spec("ray"):
-        print("Leaving out the http scenario, which needs Ray.", file=sys.stderr)
-        scenarios.remove("http")
+    if _NEED_RAY & set(scenarios) and not find_spec("ray"):
+        print("Leaving out the scenarios that need Ray.", file=sys.stderr)
+        scenarios = [name for name in scenarios if name not in _NEED_RAY]
     layout = args.layout or "bf16"
     if args.quantization and layout not in ("bf16", args.quantization):
         raise StartupError(f"--layout {layout} is quantised already, so leave out --quantization")
@@ -165,7 +173,9 @@ def _benchmark(args: argparse.Namespace) -> Iterator[Row]:
     if "host" in scenarios:
         yield from host_rows(args.contexts or HOST_CONTEXTS, args.repeats)
         yield from look_ahead_rows()
-    if set(scenarios) != {"host"}:  # which needs no weights
+    if "neighbours" in scenarios:
+        yield from neighbour_rows(args.repeats)
+    if set(scenarios) - _NEED_NO_WEIGHTS:
         yield from Benchmark(Setup(shape, options, layout, scenarios, contexts, args.steps, args.repeats)).rows()
 
 

@@ -11,8 +11,12 @@ _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))  # A prox
 
 
 def post(url: str, body: dict[str, Any], api_key: str | None = None) -> HTTPResponse:
+    return post_encoded(url, json.dumps(body).encode(), api_key)
+
+
+def post_encoded(url: str, body: bytes, api_key: str | None = None) -> HTTPResponse:
     headers = {"content-type": "application/json"} | ({"authorization": f"Bearer {api_key}"} if api_key else {})
-    return _DIRECT.open(urllib.request.Request(url, json.dumps(body).encode(), headers), timeout=_TIMEOUT_S)
+    return _DIRECT.open(urllib.request.Request(url, body, headers), timeout=_TIMEOUT_S)
 
 
 def get(url: str, api_key: str | None = None, timeout: float = 10) -> Any:

@@ -87,7 +87,7 @@ def test_sampler_settings_reach_the_job(server):
     server.chat(seed=3, temperature=0.5, top_p=0.9, extra_body=extra)
     server.chat(temperature=0)
     server.chat(), server.chat()
-    assert server.model.jobs[0].sampling == Sampling(3, 0.5, 0.9, 5, 7, 4, 1, 0)
+    assert server.model.jobs[0].sampling == Sampling(3, 0.5, 0.9, 5, 0, 7, 4, 1, 0)
     greedy, first, second = (job.sampling.seed for job in server.model.jobs[1:])
     assert greedy == 0
     assert first != second

@@ -1,5 +1,9 @@
 import pytest
 
+from serve_app.api.body import InvalidFields, validate
+from serve_app.api.completions.schema import CompletionRequest
+from tests.support.serving import frames
+
 
 def complete(server, prompt, **fields):
     return server.openai.completions.create(model="any", prompt=prompt, **fields)
@@ -69,3 +73,49 @@ def test_logprob_token_ids_take_the_place_of_the_likeliest(real):
 def test_a_raw_prompts_schema_has_the_same_limit_as_any_other(server):
     huge = {"guided_json": {"description": "x" * 2**21}}
     assert "too large" in server.post("/v1/completions", {"prompt": "a"} | huge).json()["error"]["message"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_logprobs_list_every_token_that_was_sampled_at_its_place_in_the_text(server, vocabulary, stream):
+    server.model.say("a<|channel>b<pad>c<channel|>€d<turn|>")
+    reply = server.post("/v1/completions", {"prompt": "a", "logprobs": 1, "stream": stream})
+    choices = [chunk["choices"][0] for chunk in (frames(reply) if stream else [reply.json()])]
+    tokens = [token for each in choices for token in each["logprobs"]["tokens"]]
+    offsets = [offset for each in choices for offset in each["logprobs"]["text_offset"]]
+    assert "".join(each["text"] for each in choices) == "a<|channel>bc<channel|>€d"
+    assert tokens == [
+        "a",
+        "<|channel>",
+        "b",
+        "<pad>",
+        "c",
+        "<channel|>",
+        r"bytes:\xe2",
+        r"bytes:\x82",
+        r"bytes:\xac",
+        "d",
+    ]
+    assert offsets == [0, 1, 11, 12, 12, 13, 23, 23, 23, 24]
+
+
+def test_no_alternative_hides_another_of_the_same_name(real):
+    listed = [*range(20, 48), *range(148, 176), *range(276, 348)]  # signs, the same as bytes, and other bytes
+    body = {"prompt": "a", "max_tokens": 3, "decoding": "causal", "logprob_token_ids": listed}
+    reply = real.post("/v1/completions", body).json()
+    assert {len(each) for each in reply["choices"][0]["logprobs"]["top_logprobs"]} == {128}
+
+
+def test_long_scores_come_whole_and_the_same_in_a_stream(real):
+    body = {"prompt": [40 + n % 99 for n in range(300)], "max_tokens": 0, "prompt_logprobs": 20}
+    whole = real.post("/v1/completions", body).json()["choices"][0]["prompt_logprobs"]
+    streamed = frames(real.post("/v1/completions", body | {"stream": True}))
+    assert whole in [chunk["choices"][0].get("prompt_logprobs") for chunk in streamed]
+    assert len(whole) == 300
+    assert {len(entry) for entry in whole[1:]} <= {20, 21}
+
+
+@pytest.mark.parametrize("fields", [{"prompt": [-100] * 999}, {"prompt": "a", "logit_bias": dict.fromkeys("abcdefgh")}])
+def test_validation_stops_at_a_lists_first_bad_entry(fields):
+    with pytest.raises(InvalidFields) as refusal:
+        validate(CompletionRequest, fields)
+    assert len(refusal.value.problems) <= 2

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from transformers import RepetitionPenaltyLogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
+from transformers import MinPLogitsWarper, RepetitionPenaltyLogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
 
 from serve_app.engine.model import head
 from serve_app.engine.scheduling.kv_manager import pages_for
@@ -61,14 +61,17 @@ def test_penalties_and_biases_have_their_usual_meaning(tiny, reference, sampling
         assert tokens[index] == logits.argmax()
 
 
-@pytest.mark.parametrize("sampling", [{"temperature": 0.5}, {"top_k": 4}, {"top_p": 0.3, "temperature": 0.8}])
+@pytest.mark.parametrize(
+    "sampling", [{"temperature": 0.5}, {"top_k": 4}, {"top_p": 0.3, "temperature": 0.8}, {"min_p": 0.4}]
+)
 def test_tokens_are_drawn_from_the_distribution_that_the_settings_describe(tiny, reference, sampling):
     job = causal_job(3, 1, **sampling)
     jobs = [replace(job, sampling=replace(job.sampling, seed=seed)) for seed in range(400)]
     drawn = torch.tensor([run.tokens[0] for run in run_together(core_of(tiny, max_batch_size=50), jobs)])
     plain = causal_logits(reference, job.tokens)[-1:]
     logits = TopKLogitsWarper(job.sampling.top_k or 384)(None, plain / job.sampling.temperature)
-    expected, found = TopPLogitsWarper(job.sampling.top_p)(None, logits)[0].softmax(-1), drawn.bincount(minlength=384)
+    logits = MinPLogitsWarper(job.sampling.min_p)(None, TopPLogitsWarper(job.sampling.top_p)(None, logits))
+    expected, found = logits[0].softmax(-1), drawn.bincount(minlength=384)
     assert not found[expected == 0].any()
     assert (found / 400 - expected).abs().max() < 0.07 < (plain[0].softmax(-1) - expected).abs().max()
 

@@ -131,6 +131,22 @@ def test_they_are_through_graphs(model, never_waits_for_convergence, seed):
     check_against_the_plain_loop(model, random.Random(seed), make_core=on_graphs)
 
 
+def test_what_a_replay_hands_out_outlasts_the_next_one(tiny, monkeypatch):
+    core, handed_out = on_graphs(tiny), []
+    replay = core.runner.graphs.replay
+
+    def keeping(given):
+        output = replay(given)
+        kept = [output.hidden, *(vars(output.sampled.state).values() if output.sampled else ())]
+        handed_out.extend((tensor, tensor.clone()) for tensor in kept)
+        return output
+
+    monkeypatch.setattr(core.runner.graphs, "replay", keeping)
+    run_together(core, [job_of(5, steps=3)])
+    assert len(handed_out) > 3
+    assert all(tensor.equal(copy) for tensor, copy in handed_out)
+
+
 @pytest.mark.parametrize("least", [1, 2, 5])
 def test_a_reply_may_stop_at_exactly_its_min_tokens(model, least):
     job = replace(causal_job(9, 20, logit_bias=((40, 100.0),)), draft_sources=(), min_tokens=least)

@@ -15,7 +15,7 @@ def drafts(tiny, **changes):
     return [update for update in run.updates if isinstance(update, Draft)]
 
 
-@pytest.mark.parametrize("changes", [{"temperature": 0}, {"top_k": 1}, {"top_p": 0.01}])
+@pytest.mark.parametrize("changes", [{"temperature": 0}, {"top_k": 1}, {"top_p": 0.01}, {"min_p": 1}])
 def test_each_way_to_draw_greedily_gives_the_same_reply_and_not_the_usual_one(tiny, changes):
     found, greedy, usual = ([each.tokens for each in drafts(tiny, **given)] for given in (changes, {"top_k": 1}, {}))
     assert found == greedy != usual

@@ -5,13 +5,13 @@ from serve_app.blocks import Sampling
 from serve_app.engine.kernels import sampler
 from serve_app.engine.kernels.sampler_cpu import TiledSampler
 
-SETTINGS = ("temperature", "top_k", "top_p")
+SETTINGS = ("temperature", "top_k", "top_p", "min_p")
 PROBS = torch.tensor([[0.2, 1.0, 0.0, 0.5, 0.3, 0.0]])
 
 
 def shaped(probs, *settings):
-    temperatures, top_k, top_p = (torch.tensor([getattr(each, name) for each in settings]) for name in SETTINGS)
-    return sampler.shape_rows(probs, sampler.SamplingMetadata(None, None, temperatures, top_k, top_p))
+    columns = (torch.tensor([getattr(each, name) for each in settings]) for name in SETTINGS)
+    return sampler.shape_rows(probs, sampler.SamplingMetadata(None, None, *columns))
 
 
 @pytest.mark.parametrize("width", [6, 383, 1024])
@@ -42,6 +42,10 @@ def test_draws_are_proportional_to_the_probs_and_never_impossible():
         (Sampling(top_p=0.8), [0, 1, 0, 0.5, 0.3, 0]),
         (Sampling(top_p=0), [0, 1, 0, 0, 0, 0]),
         (Sampling(top_k=3, top_p=0.8), [0, 1, 0, 0.5, 0, 0]),
+        (Sampling(min_p=0.25), [0, 1, 0, 0.5, 0.3, 0]),
+        (Sampling(min_p=1), [0, 1, 0, 0, 0, 0]),
+        (Sampling(temperature=0.5, min_p=0.2), [0, 1, 0, 0.25, 0, 0]),
+        (Sampling(top_p=0.6, min_p=0.25), [0, 1, 0, 0.5, 0, 0]),
     ],
 )
 def test_a_requests_settings_shape_the_draw(sampling, expected):
@@ -72,8 +76,10 @@ def test_each_canvas_accepts_its_surest_positions_and_always_one():
 @pytest.mark.parametrize("sharpness", [0.05, 1, 5])
 def test_the_cpus_tiled_sampler_equals_the_reference(sharpness):
     embedding, hidden = torch.randn(3072, 8), torch.randn(300, 8) * sharpness
-    settings = torch.tensor([(1, 0, 1), (0, 5, 1), (0.3, 0, 1), (2, 0, 1), (1, 0, 1), (1, 4, 0.9)] * 50).T
-    fields = torch.linspace(0.4, 0.8, 300), torch.rand(300), settings[0], settings[1].int(), settings[2]
+    settings = torch.tensor(
+        [(1, 0, 1, 0), (0, 5, 1, 0), (0.3, 0, 1, 0), (2, 0, 1, 0.5), (2, 0, 1, 0), (1, 4, 0.9, 0)] * 50
+    ).T
+    fields = torch.linspace(0.4, 0.8, 300), torch.rand(300), settings[0], settings[1].int(), *settings[2:]
     hidden[-2] = torch.nan
     assert TiledSampler.suits(embedding)
     for rows in (slice(None), slice(1)):

@@ -18,10 +18,10 @@ def small_tiles(monkeypatch):
     monkeypatch.setattr(sampler_triton, "_TILE_ELEMENTS", 64)
 
 
-def sample(backend, products, uniforms, temperature=1.0, top_k=0, top_p=1.0):
+def sample(backend, products, uniforms, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
     rows = len(products)
-    settings = [torch.tensor(each).expand(rows) for each in (temperature, top_k, top_p)]
-    fields = torch.linspace(0.4, 0.8, rows), torch.as_tensor(uniforms), settings[0], settings[1].int(), settings[2]
+    settings = [torch.tensor(each).expand(rows) for each in (temperature, top_k, top_p, min_p)]
+    fields = torch.linspace(0.4, 0.8, rows), torch.as_tensor(uniforms), settings[0], settings[1].int(), *settings[2:]
     summary = torch.full((4, rows), torch.nan, device=DEVICE)
     sampling = SamplingMetadata(*(each.to(DEVICE).contiguous() for each in fields))
     return summary, backend._sample_tile(products.to(DEVICE, copy=True), 30.0, sampling, summary)
@@ -50,12 +50,14 @@ def test_each_row_has_its_own_temperature():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
-@pytest.mark.parametrize(("top_k", "top_p"), [(7, 1.0), (0, 0.7), (9, 0.5)])
-def test_top_k_and_top_p_cut_at_the_same_token(top_k, top_p, dtype):
+@pytest.mark.parametrize(
+    ("top_k", "top_p", "min_p"), [(7, 1.0, 0.0), (0, 0.7, 0.0), (9, 0.5, 0.0), (0, 1.0, 0.004), (0, 0.9, 0.5)]
+)
+def test_top_k_top_p_and_min_p_cut_at_the_same_token(top_k, top_p, min_p, dtype):
     # The last draw lands on the last token that is kept, so a floor that is one rank off changes it.
     products = torch.stack([torch.linspace(2, -2, 150), -1 - torch.rand(150)]).to(dtype)
     uniforms = [0.9999, 0.43]
-    assert assert_same(products, uniforms, top_k=top_k, top_p=top_p) != assert_same(products, uniforms)
+    assert assert_same(products, uniforms, top_k=top_k, top_p=top_p, min_p=min_p) != assert_same(products, uniforms)
 
 
 def test_extreme_settings_and_ties():
@@ -91,7 +93,7 @@ def test_sparse_conditioning_is_off_by_at_most_the_probability_that_it_drops(row
     embedding = torch.randn(vocabulary, width, device=DEVICE) * width**-0.5
     hidden = torch.randn(rows, width, device=DEVICE) * torch.linspace(0.1, 4, rows, device=DEVICE)[:, None]
     ones = torch.ones(rows, device=DEVICE)
-    sampling = SamplingMetadata(0.6 * ones, 0.5 * ones, ones, (0 * ones).int(), ones)
+    sampling = SamplingMetadata(0.6 * ones, 0.5 * ones, ones, (0 * ones).int(), ones, 0 * ones)
     (summary, sparse), (expected, exact) = (
         each.sample(hidden, embedding, 30.0, sampling) for each in (SparseTritonSampler(), Sampler())
     )

@@ -1,4 +1,5 @@
 import gc
+import shutil
 import subprocess
 import sys
 import threading
@@ -147,3 +148,30 @@ def test_the_manuals_examples(capsys):
     printed = capsys.readouterr().out
     assert printed.startswith(lessons.GREETING)
     assert "['Oslo', 'Lisbon', 'Cork']" in printed
+
+
+def test_the_processs_switches_come_back_when_the_last_llm_closes():
+    code = """
+import sys, torch
+from serve_app import LLM
+def switches(): return sys.getswitchinterval(), torch.backends.cuda.cudnn_sdp_enabled()
+before = switches()
+first, second = LLM("easel-demo", kv_cache_gb=0.05), LLM("easel-demo", kv_cache_gb=0.05)
+during = switches()
+first.close()
+assert switches() == during != before
+second.close()
+assert switches() == before
+"""
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_a_chat_template_that_differs_gets_the_servers_warning(tiny_folder, tmp_path, caplog):
+    folder = shutil.copytree(tiny_folder, tmp_path / "tuned")
+    (folder / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    LLM(folder, kv_cache_gb=0.05).close()
+    assert "template" in caplog.text
+
+
+def test_a_stream_reads_lines_that_come_in_pieces(llm):
+    assert list(llm.stream("Hello " * 200, prompt_logprobs=20, max_tokens=2))[-1].usage

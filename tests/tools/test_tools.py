@@ -131,7 +131,7 @@ def test_the_benchmark_reports_every_figure_and_does_without_ray(small_benchmark
     assert last["prefix"]["reused"] == 1
     assert 0.01 < last["fp8"]["error_of_a_layers_experts"] < 0.08
     printed = capsys.readouterr()
-    assert ("floor_ms" in printed.out, "needs Ray" in printed.err) == (True, True)
+    assert ("floor_ms" in printed.out, "need Ray" in printed.err) == (True, True)
 
 
 def test_the_profile_has_each_kernel_of_a_step_beside_its_floor(small_benchmark):

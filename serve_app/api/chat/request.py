@@ -51,7 +51,6 @@ def options_of(request: schema.ChatRequest) -> Options:
         web_search_options=request.web_search_options is not None,
         moderation=request.moderation,
         echo=request.echo and request.messages[-1].role in ("assistant", "model"),  # vLLM echoes only such a message.
-        return_prompt_text=request.return_prompt_text,
     )
     if not request.add_generation_prompt and not request.continues:
         message = "add_generation_prompt: false is supported only with continue_final_message."

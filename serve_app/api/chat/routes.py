@@ -1,5 +1,5 @@
 from fastapi import APIRouter
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 
 from serve_app import lanes
 from serve_app.api.body import documented, read_body
@@ -7,6 +7,7 @@ from serve_app.api.chat.request import conversation_of, options_of
 from serve_app.api.chat.schema import ChatRequest
 from serve_app.api.chat.wire import ChunkWriter, collect
 from serve_app.api.choices import Choices
+from serve_app.api.encoded_json import json_response
 from serve_app.api.exchange import CurrentExchange
 
 router = APIRouter()
@@ -27,4 +28,4 @@ async def chat_completions(exchange: CurrentExchange) -> Response:
     chunks = choices.chunks(await choices.start(), "chat.completion.chunk", writer.write, request)
     if request.stream:
         return choices.stream(chunks)
-    return JSONResponse(await collect(chunks, with_logprobs=options.top_logprobs is not None))
+    return json_response(await collect(chunks, with_logprobs=options.top_logprobs is not None))

@@ -198,7 +198,6 @@ class ChatRequest(ChatPrompt, ChoicesRequest):
     # Refused
     add_generation_prompt: bool = True
     echo: bool = False
-    return_prompt_text: bool = False
     moderation: JsonObject = {}
     functions: list[Any] = []
     function_call: str | JsonObject = "auto"

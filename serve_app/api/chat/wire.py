@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Collection, Iterator
 
 from serve_app.api.choices import finish_reason
 from serve_app.api.choices_schema import ChoicesRequest
+from serve_app.api.encoded_json import encoded
 from serve_app.api.logprobs import logprob_entry, prompt_entries
 from serve_app.conversation import JsonObject, ToolCall
 from serve_app.events import (
@@ -59,7 +60,7 @@ class ChunkWriter:
 
     def _scores(self, logprobs: list[Logprob]) -> JsonObject | None:
         as_ids = self._request.return_tokens_as_token_ids
-        return {"content": [logprob_entry(each, as_ids) for each in logprobs]} if logprobs else None
+        return {"content": encoded(logprob_entry(each, as_ids) for each in logprobs)} if logprobs else None
 
     def _call(self, call: ToolCall) -> JsonObject:
         if call.name in self._custom_tools:

@@ -22,7 +22,7 @@ async def plans_of(request: CompletionRequest, texts: list[str], planner: Planne
 
 
 def check(request: CompletionRequest, planner: Planner) -> None:
-    refuse_fields(best_of=request.best_of > request.n)
+    refuse_fields(best_of=request.best_of > request.n, thinking_token_budget=request.thinking_token_budget >= 0)
     if len(request.prompt) * request.n > MAX_CHOICES:
         raise InvalidRequest(f"Prompts times n may be at most {MAX_CHOICES}.", "prompt")
     reads_prompt = request.echo or request.prompt_logprobs is not None

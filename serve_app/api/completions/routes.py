@@ -9,6 +9,7 @@ from serve_app.api.choices import Choices
 from serve_app.api.completions.request import check, plans_of
 from serve_app.api.completions.schema import CompletionRequest, DetokenizeRequest, TokenizeRequest
 from serve_app.api.completions.wire import ChunkWriter, collect
+from serve_app.api.encoded_json import json_response
 from serve_app.api.exchange import CurrentExchange
 from serve_app.conversation import JsonObject, Options
 from serve_app.errors import InvalidRequest
@@ -25,7 +26,7 @@ async def completions(exchange: CurrentExchange) -> Response:
     choices = Choices(exchange, await plans_of(request, texts, planner, exchange.caller()), request.n, "cmpl-")
     writer = ChunkWriter(request, texts)
     chunks = choices.chunks(await choices.start(), "text_completion", writer.write, request)
-    return choices.stream(chunks) if request.stream else JSONResponse(await collect(chunks))
+    return choices.stream(chunks) if request.stream else json_response(await collect(chunks))
 
 
 @router.post("/tokenize", openapi_extra=documented(TokenizeRequest))

@@ -8,6 +8,7 @@ from starlette.responses import JSONResponse, Response
 from serve_app.api.body import documented, read_body
 from serve_app.api.chat.wire import ChunkWriter, collect
 from serve_app.api.choices import Choices
+from serve_app.api.encoded_json import json_response
 from serve_app.api.exchange import CurrentExchange
 from serve_app.api.failures import openai_envelope
 from serve_app.api.infill.schema import FimRequest, InfillRequest
@@ -31,7 +32,7 @@ async def fim_completions(exchange: CurrentExchange) -> Response:
     choices = Choices(exchange, [plan], request.n, "cmpl-")
     write = partial(_with_content, ChunkWriter(request))
     chunks = choices.chunks(await choices.start(), "chat.completion.chunk", write, request)
-    return choices.stream(chunks) if request.stream else JSONResponse(await collect(chunks, with_logprobs=False))
+    return choices.stream(chunks) if request.stream else json_response(await collect(chunks, with_logprobs=False))
 
 
 @router.post("/infill", openapi_extra=documented(InfillRequest))

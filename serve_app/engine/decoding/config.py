@@ -38,8 +38,9 @@ class DenoisingConfig:
 
     def for_job(self, job: Job) -> "DenoisingConfig":
         sampling = job.sampling
+        own_stops = () if job.ignore_eos else self.stop_tokens
         return self._with(
-            stop_tokens=() if job.read_only or job.ignore_eos else None,
+            stop_tokens=() if job.read_only else own_stops + job.stop_tokens,
             late_confidence_threshold=sampling.late_confidence_threshold,
             step_cap=sampling.step_cap,
             cuts_repeats=not (sampling.max_steps or sampling.step_cap or job.seed_canvas or job.read_only),

@@ -3,14 +3,14 @@
 import numpy as np
 from torch import Tensor
 
-from serve_app.blocks import Job, Score
+from serve_app.blocks import Job, PackedScores
 from serve_app.engine.decoding.canvas import require_finite
 from serve_app.engine.model.head import Head
 
 
 class PromptScorer:
     def __init__(self, job: Job, head: Head) -> None:
-        self.scores: list[Score] = []  # Row n scores token n + 1.
+        self.scores = PackedScores()  # Row n scores token n + 1.
         self._job, self._head = job, head
 
     @property
@@ -24,4 +24,4 @@ class PromptScorer:
         rows = hidden[len(self.scores) - start :][: len(tokens)]
         scores = self._head.scores(rows, tokens, job.prompt_logprobs or 0)
         require_finite(np.array([each.logprob for each in scores]))
-        self.scores += scores
+        self.scores.extend(scores)

@@ -47,7 +47,8 @@ class Writer:
         self._denoising, self._head, self.matcher = denoising, head, matcher
         self._earliest_stop = len(job.tokens) - job.produced + job.min_tokens
         # A model that pads has finished without saying so.
-        self._endings = {*denoising.stop_tokens, denoising.pad_token} if denoising.stop_tokens else set()
+        self._ends_at_padding = bool(denoising.stop_tokens) and not job.ignore_eos
+        self._endings = {*denoising.stop_tokens, *[denoising.pad_token] * self._ends_at_padding}
         self._fails_if_incomplete = bool(job.constraint and job.constraint.fails_if_incomplete)
         if matcher and job.constraint and not job.produced and job.max_tokens:
             opening = list(job.constraint.opening)
@@ -86,7 +87,7 @@ class Writer:
         """`hidden` has the row that each token was read from. Returns whether the block is whole."""
         from_canvas = not self.left_to_right
         is_padding = len(proposal) > 1 and set(proposal) == {self._denoising.pad_token}
-        if is_padding and self._denoising.stop_tokens and len(self.tokens) != self._pinned_at:
+        if is_padding and self._ends_at_padding and len(self.tokens) != self._pinned_at:
             # It has finished without saying so, and would pad to the limit.
             proposal = [self._denoising.stop_tokens[0]]
         proposal = proposal[: min(self._denoising.first_stop(proposal) + 1, self.room)]

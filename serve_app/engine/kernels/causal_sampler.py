@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from serve_app.engine.kernels.sampler import LOWEST_TEMPERATURE, truncate
+from serve_app.engine.kernels.sampler import LOWEST_TEMPERATURE, NO_LIMITS, truncate
 
 NOISE_PLACES = 2**20
 FAILED = -1  # in place of the unmasked token, if the logits were not finite
@@ -32,6 +32,7 @@ class DrawMetadata:
     temperatures: Tensor  # 0 takes the best token
     top_k: Tensor  # 0 is off
     top_p: Tensor
+    min_p: Tensor
     mask_indices: Tensor  # -1 for none
     tally_indices: Tensor  # -1 for none, and then the next four are not read
     untallied: Tensor  # how many of the pass's tokens, up to its own row's, count as written too
@@ -118,8 +119,8 @@ def _masked(logits: Tensor, masks: Tensor) -> Tensor:
 def _race(shifted_logits: Tensor, draws: DrawMetadata) -> Tensor:
     temperatures = draws.temperatures.where(draws.temperatures > 0, 1).clamp(min=LOWEST_TEMPERATURE)
     probs = shifted_logits.div_(temperatures[:, None]).exp_()
-    limits = list(zip(draws.top_k.tolist(), draws.top_p.tolist(), strict=True))
-    for limit in set(limits) - {(0, 1)}:
+    limits = list(zip(draws.top_k.tolist(), draws.top_p.tolist(), draws.min_p.tolist(), strict=True))
+    for limit in set(limits) - {NO_LIMITS}:
         rows = [row for row, own in enumerate(limits) if own == limit]
         probs[rows] = truncate(probs[rows], *limit)
     vocabulary_size = probs.shape[1]

@@ -1,7 +1,7 @@
 """causal_sampler.py in Triton. After the head's product, one kernel runs the race within each tile of the vocabulary,
 and another between the tiles.
 
-Any top_k and top_p keep the best token, so they need a search only if another token wins.
+Any top_k, top_p and min_p keep the best token, so they need a search only if another token wins.
 """
 
 import torch
@@ -13,7 +13,7 @@ from serve_app.engine.kernels import causal_sampler, sampler
 from serve_app.engine.kernels.causal_sampler import CausalSampler, DrawMetadata, DrawTables, race_noise
 from serve_app.engine.kernels.common_triton import dynamic_range, launch
 from serve_app.engine.kernels.logits_triton import rank_of, ranked_probs
-from serve_app.engine.kernels.nucleus_triton import NO_FLOOR, nucleus_floor
+from serve_app.engine.kernels.nucleus_triton import NO_FLOOR, floor_of, is_limited
 
 _TILE_ELEMENTS = 4096
 _LOWEST_TEMPERATURE = tl.constexpr(sampler.LOWEST_TEMPERATURE)
@@ -38,7 +38,7 @@ class TritonCausalSampler(CausalSampler):
         stats = products.new_empty(rows, _STATS.value, tiles, dtype=torch.float32)
         logits = products.new_empty(rows, vocabulary, dtype=torch.float32)
         noise = race_noise(vocabulary, products.device)
-        common = logits, stats, noise, draws.noise_places, draws.temperatures, draws.top_k, draws.top_p
+        common = logits, stats, noise, draws.noise_places, draws.temperatures, draws.top_k, draws.top_p, draws.min_p
         shape = {"VOCABULARY": vocabulary, "TILE": tile, "TILES": tiles, "num_warps": 8}
         launch(
             race_kernel,
@@ -54,13 +54,14 @@ class TritonCausalSampler(CausalSampler):
 
 @triton.jit
 def race_kernel(
-    logits_out: tl.tensor,  # written only for a row with a top_k or a top_p
+    logits_out: tl.tensor,  # written only for a row with a top_k, a top_p or a min_p
     stats: tl.tensor,
     noise: tl.tensor,
     noise_places: tl.tensor,
     temperatures: tl.tensor,
     top_ks: tl.tensor,
     top_ps: tl.tensor,
+    min_ps: tl.tensor,
     products: tl.tensor,
     softcap: tl.tensor,
     masks: tl.tensor,
@@ -103,7 +104,7 @@ def race_kernel(
     if mask >= 0:
         bits = tl.load(masks + mask * ((VOCABULARY + 7) // 8) + tokens // 8, exists, other=0).to(tl.int32)
         logits = tl.where((bits >> (tokens % 8)) & 1 == 1, logits, float("-inf"))
-    if (tl.load(top_ks + draw) > 0) | (tl.load(top_ps + draw) < 1):
+    if is_limited((tl.load(top_ks + draw), tl.load(top_ps + draw), tl.load(min_ps + draw))):
         tl.store(logits_out + draw * VOCABULARY + tokens, logits, exists)
 
     peak, best = _highest(logits)
@@ -136,6 +137,7 @@ def winner_kernel(
     temperatures: tl.tensor,
     top_ks: tl.tensor,
     top_ps: tl.tensor,
+    min_ps: tl.tensor,
     drawn: tl.tensor,
     drawn_stride: tl.tensor,
     VOCABULARY: tl.constexpr,
@@ -159,12 +161,11 @@ def winner_kernel(
     if is_finite & (temperature > 0):
         scores = shares * tl.load(stats + _SCORE * TILES + tiles, exists, other=0.0)
         winner = _token_of_highest(stats + _WINNER * TILES, scores, TILES)
-        top_k = tl.load(top_ks + draw)
-        top_p = tl.load(top_ps + draw)
-        if (winner != token) & ((top_k > 0) | (top_p < 1)):
+        limits = (tl.load(top_ks + draw), tl.load(top_ps + draw), tl.load(min_ps + draw))
+        if (winner != token) & is_limited(limits):
             row = (logits + draw * VOCABULARY, peak, None, divisor)
             peak_ranks = tl.where(peaks > _LOWEST_PEAK, rank_of(peaks), NO_FLOOR)
-            floor = nucleus_floor(row, peak_ranks, top_k, top_p, total, VOCABULARY, TILE)
+            floor = floor_of(row, peak_ranks, limits, total, VOCABULARY, TILE)
             winner = _winner_above(row, peak_ranks, floor, noise + tl.load(noise_places + draw), VOCABULARY, TILE)
         token = winner
 

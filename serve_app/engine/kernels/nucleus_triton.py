@@ -1,4 +1,4 @@
-"""top_k and top_p without sorting: search for the lowest rank that they keep, as `sampler.truncate` decides it.
+"""top_k, top_p and min_p without sorting: search for the lowest rank that `sampler.truncate` would keep.
 
 The search reads the tiles with the highest peaks first, and never one that peaks too low to matter. So a position of
 which the model is sure costs a few reads of one tile, and only a flat one has all its tiles read.
@@ -15,9 +15,49 @@ _PROBES = tl.constexpr(8)  # floors that one round of the search tries together
 
 
 @triton.jit
-def nucleus_floor(
+def is_limited(limits: tl.tensor) -> tl.tensor:
+    """`limits` holds a row's top_k, top_p and min_p."""
+    return (limits[0] > 0) | (limits[1] < 1) | (limits[2] > 0)
+
+
+@triton.jit
+def floor_of(
     row: tl.tensor,
     peak_ranks: tl.tensor,  # of each tile; NO_FLOOR beyond the last
+    limits: tl.tensor,
+    total: tl.tensor,
+    VOCABULARY: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tl.tensor:
+    top_k, top_p, min_p = limits
+    floor = tl.full((), NO_FLOOR, tl.int32)
+    if (top_k > 0) | (top_p < 1):
+        floor = _nucleus_floor(row, peak_ranks, top_k, top_p, total, VOCABULARY, TILE)
+    if min_p > 0:
+        floor = tl.maximum(floor, _min_p_floor(row, peak_ranks, min_p, VOCABULARY, TILE))
+    return floor
+
+
+@triton.jit
+def _min_p_floor(
+    row: tl.tensor, peak_ranks: tl.tensor, min_p: tl.tensor, VOCABULARY: tl.constexpr, TILE: tl.constexpr
+) -> tl.tensor:
+    tiles = tl.arange(0, peak_ranks.shape[0])
+    floor = tl.max(peak_ranks)
+    highest, tile = tl.max(peak_ranks, 0, return_indices=True)
+    while highest > NO_FLOOR:
+        ranks, probs = ranked_probs(row, tile, VOCABULARY, TILE)
+        floor = tl.minimum(floor, tl.min(tl.where(probs >= min_p, ranks, floor)))
+        peak_ranks = tl.where(tiles == tile, NO_FLOOR, peak_ranks)
+        highest, tile = tl.max(peak_ranks, 0, return_indices=True)
+        highest = tl.where(tl.max(probs) >= min_p, highest, NO_FLOOR)  # The other tiles peak lower still.
+    return floor
+
+
+@triton.jit
+def _nucleus_floor(
+    row: tl.tensor,
+    peak_ranks: tl.tensor,
     top_k: tl.tensor,
     top_p: tl.tensor,
     total: tl.tensor,

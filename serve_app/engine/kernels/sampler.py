@@ -11,6 +11,7 @@ from torch import Tensor
 SPARSE_CUTOFF = -10.0  # Sparse conditioning drops the tokens whose logit is further than this below the best.
 _FIRST_CANDIDATES = 1024  # for top_p. Only a row that they do not settle is sorted whole.
 LOWEST_TEMPERATURE = 1e-6
+NO_LIMITS = (0, 1, 0)  # top_k, top_p and min_p
 _LOWEST_LOGIT = -60.0  # Lower logits add nothing to a sum, and their denormal exponentials are slow on a CPU.
 # Every tile reads the whole embedding again. A GPU needs many rows to make up for that, and a CPU's cache holds few.
 _CPU_TILE_ROWS, _GPU_TILE_ROWS = 64, 256
@@ -18,13 +19,14 @@ _CPU_TILE_ROWS, _GPU_TILE_ROWS = 64, 256
 
 @dataclass(frozen=True)
 class SamplingMetadata:
-    """Each is [rows]. The last four shape only the draw: entropies and conditioning stay on the schedule."""
+    """Each is [rows]. The last five shape only the draw: entropies and conditioning stay on the schedule."""
 
     scheduled_temperatures: Tensor
     uniforms: Tensor
     temperatures: Tensor  # 0 takes the best token
     top_k: Tensor  # 0 is off
     top_p: Tensor
+    min_p: Tensor
 
     def __getitem__(self, rows: slice | Tensor) -> "SamplingMetadata":
         return SamplingMetadata(*(values[rows] for values in vars(self).values()))
@@ -88,23 +90,30 @@ def weigh(products: Tensor, softcap: float, temperatures: Tensor) -> tuple[Tenso
 
 
 def shape_rows(probs: Tensor, sampling: SamplingMetadata) -> Tensor:
-    """Apply each row's temperature, top_k and top_p. `probs` are left as they are."""
-    settings = list(zip(sampling.temperatures.tolist(), sampling.top_k.tolist(), sampling.top_p.tolist(), strict=True))
+    """Apply each row's temperature, top_k, top_p and min_p. `probs` are left as they are."""
+    columns = sampling.temperatures, sampling.top_k, sampling.top_p, sampling.min_p
+    settings = list(zip(*(column.tolist() for column in columns), strict=True))
     shaped = probs
-    for setting in {each for each in settings if each[0] and each != (1, 0, 1)}:
+    for setting in {each for each in settings if each[0] and each != (1, *NO_LIMITS)}:
         rows = [row for row, own in enumerate(settings) if own == setting]
         shaped = probs.clone() if shaped is probs else shaped
         shaped[rows] = shape_probs(probs[rows], *setting)
     return shaped
 
 
-def shape_probs(probs: Tensor, temperature: float, top_k: int, top_p: float) -> Tensor:
+def shape_probs(probs: Tensor, temperature: float, top_k: int, top_p: float, min_p: float) -> Tensor:
     if temperature != 1:
         probs = probs.log().div_(max(temperature, LOWEST_TEMPERATURE)).clamp_(min=_LOWEST_LOGIT).exp_()
-    return truncate(probs, top_k, top_p)
+    return truncate(probs, top_k, top_p, min_p)
 
 
-def truncate(probs: Tensor, top_k: int, top_p: float) -> Tensor:
+def truncate(probs: Tensor, top_k: int, top_p: float, min_p: float) -> Tensor:
+    """In transformers' order."""
+    probs = _nucleus(probs, top_k, top_p)
+    return probs * (probs >= min_p) if min_p else probs
+
+
+def _nucleus(probs: Tensor, top_k: int, top_p: float) -> Tensor:
     """Keep the `top_k` likeliest, and of those the fewest that hold `top_p` of their mass. Ties are all kept."""
     if top_k == 0 and top_p == 1:
         return probs

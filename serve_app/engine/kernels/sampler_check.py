@@ -14,15 +14,16 @@ from serve_app.engine.kernels.causal_sampler import (
 )
 from serve_app.engine.kernels.sampler import SPARSE_CUTOFF, SamplingMetadata, shape_rows, weigh
 
-_SETTINGS = [(1, 0, 1), (0, 0, 1), (0.5, 0, 1), (1, 3, 1), (1, 0, 0.2), (1.5, 5, 0.9)]  # temperature, top_k, top_p
+# temperature, top_k, top_p and min_p
+_SETTINGS = [(1, 0, 1, 0), (0, 0, 1, 0), (0.5, 0, 1, 0), (1, 3, 1, 0), (1, 0, 0.2, 0), (1.5, 5, 0.9, 0), (2, 0, 1, 0.6)]
 _PENALTIES = [(2, 0, 0), (1, 2, 0), (1, 0, 3)]  # repetition, frequency, presence
 _DRAW_TOLERANCE = 1e-3
 
 
 def varied_sampling(generator: torch.Generator, device: torch.device) -> SamplingMetadata:
-    temperatures, top_k, top_p = torch.tensor(_SETTINGS * 3, device=device).T.contiguous()
+    temperatures, top_k, top_p, min_p = torch.tensor(_SETTINGS * 3, device=device).T.contiguous()
     uniforms = torch.rand(len(top_p), generator=generator).to(device)
-    return SamplingMetadata(torch.full_like(top_p, 0.6), uniforms, temperatures, top_k.int(), top_p)
+    return SamplingMetadata(torch.full_like(top_p, 0.6), uniforms, temperatures, top_k.int(), top_p, min_p)
 
 
 def wrong_draws(summary: Tensor, products: Tensor, softcap: float, sampling: SamplingMetadata) -> Tensor:
@@ -60,6 +61,7 @@ def random_draws(products: Tensor, generator: torch.Generator) -> tuple[DrawMeta
         temperatures=settings[:, 0],
         top_k=settings[:, 1].int(),
         top_p=settings[:, 2],
+        min_p=settings[:, 3],
         mask_indices=torch.where(rows % 4 == 3, rows % 3, -1).int(),
         tally_indices=torch.where(is_penalised, rows % 2, -1).int(),
         untallied=(rows % 2 * 2).int(),

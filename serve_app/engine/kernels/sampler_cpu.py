@@ -27,7 +27,8 @@ class TiledSampler(Sampler):
         self, hidden: Tensor, embedding: Tensor, softcap: float, sampling: SamplingMetadata
     ) -> tuple[Tensor, Tensor]:
         summary, expected = hidden.new_empty(4, len(hidden)), torch.empty_like(hidden)
-        needs_whole_row = (sampling.temperatures > 0) & ((sampling.top_k > 0) | (sampling.top_p < 1))
+        is_limited = (sampling.top_k > 0) | (sampling.top_p < 1) | (sampling.min_p > 0)
+        needs_whole_row = (sampling.temperatures > 0) & is_limited
         for chosen, sample in ((needs_whole_row, super().sample), (~needs_whole_row, _sample_online)):
             for rows in filter(len, chosen.nonzero()[:, 0].split(_ROWS)):
                 summary[:, rows], expected[rows] = sample(hidden[rows], embedding, softcap, sampling[rows])

@@ -16,7 +16,7 @@ from serve_app.engine.kernels import sampler
 from serve_app.engine.kernels.common_triton import launch
 from serve_app.engine.kernels.conditioning_triton import condition_sparsely
 from serve_app.engine.kernels.logits_triton import load_tile, rank_of, ranked_probs, shifted_logits
-from serve_app.engine.kernels.nucleus_triton import NO_FLOOR, kept_by, nucleus_floor
+from serve_app.engine.kernels.nucleus_triton import NO_FLOOR, floor_of, is_limited, kept_by
 from serve_app.engine.kernels.sampler import Sampler, SamplingMetadata
 
 _TILE_ROWS = 512  # 256 MiB of logits in bfloat16
@@ -78,7 +78,8 @@ def _summarize(products: Tensor, softcap: float, sampling: SamplingMetadata, sum
     launch(
         draw_kernel,
         (rows,),
-        *(*common, sampling.top_k, sampling.top_p, sampling.uniforms, stats, peaks, summary, summary.stride(0)),
+        *(*common, sampling.top_k, sampling.top_p, sampling.min_p),
+        *(sampling.uniforms, stats, peaks, summary, summary.stride(0)),
         VOCABULARY=vocabulary,
         TILES=tiles,
         PADDED_TILES=max(triton.next_power_of_2(tiles), 2),
@@ -125,6 +126,7 @@ def draw_kernel(
     temperatures: tl.tensor,
     top_ks: tl.tensor,
     top_ps: tl.tensor,
+    min_ps: tl.tensor,
     uniforms: tl.tensor,
     stats: tl.tensor,
     peaks_out: tl.tensor,
@@ -153,11 +155,11 @@ def draw_kernel(
         temperature = tl.maximum(temperature, _LOWEST_TEMPERATURE)
         masses = tl.exp(shifts / temperature) * tl.load(stats + 3 * TILES, tiles < TILES, other=0.0)
         drawn_from = (products, peak, softcap, scheduled * temperature)
-        top_k, top_p = tl.load(top_ks + row), tl.load(top_ps + row)
+        limits = (tl.load(top_ks + row), tl.load(top_ps + row), tl.load(min_ps + row))
         floor = tl.full((), NO_FLOOR, tl.int32)
-        if (top_k > 0) | (top_p < 1):
+        if is_limited(limits):
             peak_ranks = tl.where(tiles < TILES, rank_of(peaks.to(products.dtype.element_ty)), NO_FLOOR)
-            floor = nucleus_floor(drawn_from, peak_ranks, top_k, top_p, tl.sum(masses), VOCABULARY, TILE)
+            floor = floor_of(drawn_from, peak_ranks, limits, tl.sum(masses), VOCABULARY, TILE)
             if floor > NO_FLOOR:
                 masses = kept_by(drawn_from, peak_ranks, floor, VOCABULARY, TILE)[1]
         tile, left = _invert(masses, tl.load(uniforms + row) * tl.sum(masses))

@@ -19,6 +19,7 @@ class Request:
         self.id = job.request_id  # for the log
         self.arrival = next(_arrivals)
         self.owner = job.cache_salt
+        self._client_salt = job.client_salt
         self.group = (self.owner, job.request_id or self.arrival)
         self.images, self.adapter = job.images, job.adapter
         # Its decoder sets these four.
@@ -55,7 +56,8 @@ class Request:
     def prefix_keys(self, lengths: Iterable[int]) -> Iterator[PrefixKey]:
         """In rising order, for the lengths that its tokens reach, in one pass over them."""
         # An adapter changes the keys and values, so its prefixes are its own.
-        digest, done = hashlib.sha256(hashlib.sha256(repr((self.owner, self.adapter)).encode()).digest()), 0
+        sharers = repr((self.owner, self._client_salt, self.adapter)).encode()
+        digest, done = hashlib.sha256(hashlib.sha256(sharers).digest()), 0
         for length in sorted({length for length in lengths if 0 < length <= len(self.tokens)}):
             digest.update(self.tokens[done:length])
             done = length

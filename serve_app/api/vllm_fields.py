@@ -1,0 +1,32 @@
+"""vLLM's fields that would change a reply, and that Easel cannot honour. Their neutral values are accepted."""
+
+from typing import Any, Self
+
+from pydantic import BaseModel, model_validator
+
+from serve_app.errors import InvalidRequest
+
+_INSTEAD = {
+    "allowed_token_ids": " Use structured_outputs, or logit_bias with causal decoding.",
+    "bad_words": " Use logit_bias with causal decoding.",
+    "return_token_ids": " Use logprobs with return_tokens_as_token_ids.",
+}
+
+
+class RefusedFields(BaseModel):
+    allowed_token_ids: Any = None
+    bad_words: Any = None
+    kv_transfer_params: Any = None
+    logits_processors: Any = None
+    prompt_embeds: Any = None
+    return_prompt_text: Any = None
+    return_token_ids: Any = None
+    return_token_offsets: Any = None
+    use_beam_search: Any = None
+
+    @model_validator(mode="after")
+    def _refuse(self) -> Self:
+        for name in RefusedFields.model_fields:
+            if getattr(self, name):
+                raise InvalidRequest(f"{name} is not supported.{_INSTEAD.get(name, '')}", name)
+        return self
