@@ -1,6 +1,7 @@
 """The Store deployment: a SQLite file that every ingress replica shares."""
 
 import asyncio
+import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -13,19 +14,32 @@ from serve_app.errors import RequestError
 from serve_app.store.entries import Record, Retention, store_is_down
 from serve_app.store.sqlite import SqliteStore
 
+logger = logging.getLogger(__name__)
+
+ERASE_EVERY_S = 60.0
 _TIMEOUT_S = 10
 
 
 class Store:
-    def __init__(self, path: str | None, retention: Retention) -> None:
+    async def __init__(self, path: str | None, retention: Retention) -> None:  # type: ignore[misc]
         use_serve_log()
         self._store = SqliteStore(path, retention)
+        self._erasing = asyncio.create_task(keep_erasing(self._store))
 
     async def call(self, method: str, *arguments: Any) -> Any:
         try:
             return await getattr(self._store, method)(*arguments)
         except RequestError as error:
             return error
+
+
+async def keep_erasing(store: SqliteStore) -> None:
+    while True:
+        await asyncio.sleep(ERASE_EVERY_S)
+        try:
+            await store.erase_expired()
+        except (RequestError, OSError) as error:
+            logger.warning("Expired responses could not be erased: %s", error)
 
 
 class RemoteStore:

@@ -4,9 +4,11 @@ import asyncio
 import json
 import logging
 import sqlite3
+import stat
 import threading
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from importlib.resources import files
 from pathlib import Path
 from typing import TypeVar
@@ -14,11 +16,13 @@ from typing import TypeVar
 from platformdirs import user_data_path
 
 from serve_app.store.entries import Record, Retention, store_is_down, too_large
+from serve_app.store.migration_copies import delete_expired_copies, make_copy
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Database = sqlite3.Connection
+_BUSY_TIMEOUT_MS = 5000
 _OLDEST_OF_LARGEST = (
     "SELECT min(number) FROM records WHERE owner = (SELECT owner FROM owners ORDER BY size DESC LIMIT 1)"
 )
@@ -44,8 +48,8 @@ class SqliteStore:
         return await self._run(lambda database: _read(database, condition, owner, alias))
 
     async def delete(self, owner: str, id: str) -> bool:
-        query = "DELETE FROM records WHERE owner = ? AND id = ? AND expires > ?"
-        return await self._run(lambda database: database.execute(query, (owner, id, time.time())).rowcount > 0)
+        query = "DELETE FROM records WHERE owner = ? AND id = ?"
+        return await self._run(lambda database: database.execute(query, (owner, id)).rowcount > 0)
 
     async def link(self, owner: str, former: Sequence[str]) -> list[str]:
         def link(database: Database) -> list[str]:
@@ -54,9 +58,15 @@ class SqliteStore:
 
         return await self._run(link)
 
+    async def erase_expired(self) -> None:
+        """Every operation erases the expired records first. This is for a store that nobody is using."""
+        if self._path.exists():
+            await self._run(lambda database: None)
+        await asyncio.to_thread(delete_expired_copies, self._path, self._retention.seconds)
+
     def _put(self, database: Database, owner: str, record: Record, aliases: Sequence[str]) -> None:
         now, cap, size = time.time(), self._retention.max_bytes, record.whole_size(aliases)
-        database.execute("DELETE FROM records WHERE expires <= ? OR (owner = ? AND id = ?)", (now, owner, record.id))
+        database.execute("DELETE FROM records WHERE owner = ? AND id = ?", (owner, record.id))
         (kept,) = database.execute("SELECT total(min(size, ?)) FROM owners WHERE owner != ?", (size, owner)).fetchone()
         if size + kept > cap:
             raise too_large()
@@ -70,7 +80,10 @@ class SqliteStore:
                 self._connection = self._connection or self._open()
                 with self._connection:
                     self._connection.execute("BEGIN IMMEDIATE")
-                    return action(self._connection)
+                    self._connection.execute("DELETE FROM records WHERE expires <= ?", (time.time(),))
+                    result = action(self._connection)
+                _empty_the_log(self._connection)
+                return result
 
         try:
             return await asyncio.to_thread(transaction)
@@ -79,15 +92,45 @@ class SqliteStore:
             raise store_is_down(error) from None
 
     def _open(self) -> Database:
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        self._path.touch(mode=0o600)  # It holds conversations.
-        database = sqlite3.connect(self._path, check_same_thread=False, isolation_level=None)
+        _make_private(self._path)
+        database = sqlite3.connect(self._path, _BUSY_TIMEOUT_MS / 1000, check_same_thread=False, isolation_level=None)
         schema = files("serve_app.store").joinpath("schema.sql").read_text("utf-8")
         with database:
             database.executescript(f"PRAGMA journal_mode = WAL; PRAGMA secure_delete = ON; BEGIN IMMEDIATE; {schema}")
             if database.execute("SELECT * FROM sqlite_master WHERE name = 'entries'").fetchone():
-                _migrate_format_1(database)
+                self._migrate(database)
         return database
+
+    def _migrate(self, database: Database) -> None:
+        copy = make_copy(self._path, format_version=1)
+        try:
+            _migrate_format_1(database)
+            database.commit()
+        except BaseException:
+            copy.unlink()  # The store is as it was, and each further try would leave one more.
+            raise
+        logger.info("The store has been migrated. %s keeps it as it was, for store_ttl_s.", copy)
+
+
+def _make_private(path: Path) -> None:
+    """It holds conversations. SQLite gives its log the file's own mode."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.touch(mode=0o600)
+    if (mode := stat.S_IMODE(path.stat().st_mode)) & stat.S_IRWXO:  # as after it was restored from a backup
+        with suppress(PermissionError):
+            path.chmod(mode & ~stat.S_IRWXO)
+
+
+def _empty_the_log(database: Database) -> None:
+    """Until then the file and its write-ahead log both keep what has been deleted.
+
+    It does not wait for a reader, such as a backup. The next operation tries again.
+    """
+    database.execute("PRAGMA busy_timeout = 0")
+    try:
+        database.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+    finally:
+        database.execute(f"PRAGMA busy_timeout = {_BUSY_TIMEOUT_MS}")
 
 
 def _insert(database: Database, owner: str, record: Record, aliases: Sequence[str], expires: float) -> None:
@@ -100,8 +143,8 @@ def _insert(database: Database, owner: str, record: Record, aliases: Sequence[st
 
 
 def _read(database: Database, condition: str, owner: str, name: str) -> Record | None:
-    query = f"SELECT id, value, digests FROM records WHERE {condition} AND expires > ?"
-    if (row := database.execute(query, (owner, name, time.time())).fetchone()) is None:
+    query = f"SELECT id, value, digests FROM records WHERE {condition}"
+    if (row := database.execute(query, (owner, name)).fetchone()) is None:
         return None
     id, value, digests = row
     query = "SELECT digest, value FROM blobs WHERE owner = ? AND digest IN (SELECT value FROM json_each(?))"

@@ -1,7 +1,6 @@
 import asyncio
 import json
 import re
-import shutil
 import sqlite3
 import zlib
 from contextlib import closing
@@ -13,31 +12,10 @@ from serve_app.errors import InvalidRequest, Unavailable
 from serve_app.store.entries import Record, Retention
 from serve_app.store.redis import RedisStore
 from serve_app.store.sqlite import SqliteStore
-from serve_app.tools.local_server import free_port, running
 from tests.support.cases import FOLDER
 from tests.support.images import data_url, encoded, noise
 from tests.support.scripts import ScriptedBackend
-from tests.support.serving import eventually, serving
-
-
-@pytest.fixture
-def redis(tmp_path):
-    if not shutil.which("redis-server"):
-        pytest.skip("redis-server is not installed")
-    port = free_port()
-    with running(
-        [shutil.which("redis-server"), "--bind", "127.0.0.1", "--port", str(port), "--save", ""], {}, tmp_path
-    ) as child:
-        eventually(lambda: "Ready to accept" in child.log)
-        yield f"redis://127.0.0.1:{port}", child.process
-
-
-@pytest.fixture(params=["sqlite", "redis"])
-def open_store(request, tmp_path):
-    if request.param == "sqlite":
-        return lambda seconds=60, size=1000: SqliteStore(str(tmp_path / "new/store.db"), Retention(seconds, size))
-    url, _ = request.getfixturevalue("redis")
-    return lambda seconds=60, size=1000: RedisStore(url, Retention(seconds, size))
+from tests.support.serving import serving
 
 
 async def held(store, owner, ids):
