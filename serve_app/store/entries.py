@@ -72,6 +72,7 @@ def too_large() -> InvalidRequest:
     return InvalidRequest("The response is larger than its share of store_max_mb. Send store: false.", "store")
 
 
-def store_is_down(error: BaseException) -> Unavailable:
-    """The error's own text may hold a path or a password."""
-    return Unavailable(f"The response store is unavailable ({type(error).__name__}). Requests with store: false work.")
+def store_is_down(cause: BaseException | str) -> Unavailable:
+    """An error's own text may hold a path or a password, so only its type is shown."""
+    shown = cause if isinstance(cause, str) else type(cause).__name__
+    return Unavailable(f"The response store is unavailable ({shown}). Requests with store: false work.")

@@ -2,27 +2,38 @@
 
 import json
 import logging
-from collections.abc import Awaitable, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from importlib.resources import files
 from typing import Any
 
-from redis import RedisError
 from redis.asyncio import Redis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
+from redis.exceptions import OutOfMemoryError, RedisError, ResponseError
 
+from serve_app.errors import Unavailable
 from serve_app.store.entries import Record, Retention, store_is_down, too_large
 
 logger = logging.getLogger(__name__)
 
 _TIMEOUT_S = 5
+_LOWEST_VERSION = 5  # for ZPOPMIN, and for a script to write after it has read the time
+_FULL = "Redis has reached its maxmemory. Raise that, or lower store_max_mb"
+_CLUSTER = "Easel cannot use Redis Cluster. Set store to a single Redis server"
+
+
+class _RedisIsFull(Unavailable):
+    pass
 
 
 class RedisStore:
     def __init__(self, url: str, retention: Retention) -> None:
         timeouts: dict[str, Any] = {"socket_timeout": _TIMEOUT_S, "socket_connect_timeout": _TIMEOUT_S}
         # One retry, for a pooled connection that went stale when Redis restarted.
-        self._redis = Redis.from_url(url, retry=Retry(NoBackoff(), 1), max_connections=2**16, **timeouts)
+        retry = Retry(NoBackoff(), 1)
+        # Redis 5 lacks the newer protocol, which is the default of newer clients.
+        self._redis = Redis.from_url(url, retry=retry, protocol=2, max_connections=2**16, **timeouts)
         self._script = self._redis.register_script(files("serve_app.store").joinpath("store.lua").read_text("utf-8"))
         self._retention = retention
 
@@ -30,8 +41,14 @@ class RedisStore:
         sizes = {"size": record.own_size(aliases), "whole_size": record.whole_size(aliases)}
         description = json.dumps(sizes | {"aliases": list(aliases), "digests": list(record.blobs)})
         limits = max(round(1000 * self._retention.seconds), 1), self._retention.max_bytes
+        arguments = owner, record.id, record.value, description, *limits, *record.blobs.values()
         await self._migrate()
-        if not await self._run("put", owner, record.id, record.value, description, *limits, *record.blobs.values()):
+        try:
+            is_stored = await self._run("put", *arguments)
+        except _RedisIsFull:
+            await self._run("make_room", self._retention.max_bytes)  # The cap may have been lowered.
+            is_stored = await self._run("put", *arguments)
+        if not is_stored:
             raise too_large()
 
     async def get(self, owner: str, id: str) -> Record | None:
@@ -45,11 +62,7 @@ class RedisStore:
         return bool(await self._run("delete", owner, id))
 
     async def link(self, owner: str, former: Sequence[str]) -> list[str]:
-        key, commands = f"easel:{owner}:ledger:links", self._redis.pipeline()
-        if former:
-            commands.sadd(key, *former)
-        commands.smembers(key)
-        return sorted(each.decode() for each in (await _guarded(commands.execute()))[-1])
+        return sorted(each.decode() for each in await self._run("link", owner, *former))
 
     async def _migrate(self) -> None:
         """Before every write, since a server of the older release may still be using the same Redis."""
@@ -57,7 +70,30 @@ class RedisStore:
             pass
 
     async def _run(self, *arguments: str | bytes | int) -> Any:
-        return await _guarded(self._script(args=arguments))
+        try:
+            return await self._script(args=arguments)
+        except (RedisError, OSError) as error:
+            cause = await self._cause_of(error)
+            logger.warning("The store cannot be used: %s.", cause or type(error).__name__)
+            failure = store_is_down(cause or error)
+            raise _RedisIsFull(failure.message) if cause == _FULL else failure from None
+
+    async def _cause_of(self, error: Exception) -> str | None:
+        """The server is asked only after a failure, since an ACL may forbid INFO."""
+        if not isinstance(error, ResponseError):
+            return None
+        if isinstance(error, OutOfMemoryError) or "OOM command" in str(error):  # Before version 7 a script wraps it.
+            return _FULL
+        if "in cluster mode" in str(error):  # The URL names a database, so no connection is made at all.
+            return _CLUSTER
+        with suppress(RedisError, OSError):
+            server = await self._redis.info()
+            if server.get("cluster_enabled"):
+                return _CLUSTER
+            version = str(server.get("redis_version", _LOWEST_VERSION))
+            if int(version.partition(".")[0]) < _LOWEST_VERSION:
+                return f"Easel needs Redis {_LOWEST_VERSION} or later, and this is {version}"
+        return None
 
 
 def _record(found: list[Any]) -> Record | None:
@@ -65,11 +101,3 @@ def _record(found: list[Any]) -> Record | None:
         return None
     id, value, *blobs = found
     return Record(id.decode(), value, dict(zip(map(bytes.decode, blobs[::2]), blobs[1::2], strict=True)))
-
-
-async def _guarded(command: Awaitable[Any]) -> Any:
-    try:
-        return await command
-    except (RedisError, OSError) as error:
-        logger.warning("Redis cannot be used: %s", type(error).__name__)
-        raise store_is_down(error) from None

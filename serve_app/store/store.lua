@@ -3,8 +3,15 @@
 -- easel:OWNER:response:ID, :item:ALIAS and :blob:DIGEST hold the data, and Redis expires them itself.
 -- The ledger keeps the cap. For each owner it has a queue of ids by age, each record's description, and each blob's
 -- uses and size. `owners` has their sizes.
+--
+-- Redis lets a script's first write decide what happens at maxmemory. If that write can take memory it is refused,
+-- and otherwise every later one is allowed.
 local OWNERS = 'easel:ledger:owners'
 local OLD_QUEUE, OLD_SIZES, OLD_TOTAL = 'easel:ledger:queue', 'easel:ledger:sizes', 'easel:ledger:total'
+local NEVER_SET = 'easel:ledger:never-set'
+
+local function stop_if_full() redis.call('SET', NEVER_SET, '', 'XX') end
+local function go_on_if_full() redis.call('DEL', NEVER_SET) end
 
 local function key(owner, kind, name) return 'easel:' .. owner .. ':' .. kind .. ':' .. name end
 local function ledger(owner, name) return key(owner, 'ledger', name) end
@@ -37,6 +44,48 @@ local function forget(owner, id)
   return redis.call('DEL', key(owner, 'response', id))
 end
 
+-- Under most maxmemory policies Redis may evict any of the ledger's keys.
+local function is_ledger_whole(owner)
+  local records, blobs = redis.call('HLEN', ledger(owner, 'records')), redis.call('HLEN', ledger(owner, 'uses'))
+  if records ~= redis.call('ZCARD', ledger(owner, 'queue')) then return false end
+  if blobs ~= redis.call('HLEN', ledger(owner, 'sizes')) then return false end
+  local is_charged = redis.call('ZSCORE', OWNERS, owner) ~= false
+  if records == 0 then return blobs == 0 and not is_charged end
+  local newest = redis.call('ZRANGE', ledger(owner, 'queue'), -1, -1)[1]
+  return is_charged and (blobs > 0 or #description(owner, newest).digests == 0)
+end
+
+local function recount_blob(owner, digest)
+  if redis.call('HINCRBY', ledger(owner, 'uses'), digest, 1) == 1 then
+    local size = redis.call('STRLEN', key(owner, 'blob', digest))
+    redis.call('HSET', ledger(owner, 'sizes'), digest, size)
+    charge(owner, size)
+  end
+end
+
+-- From the descriptions. A record that has lost its own cannot be read, and so is deleted with its blobs.
+local function mend_ledger(owner)
+  if is_ledger_whole(owner) then return end
+  local listed = {redis.call('HKEYS', ledger(owner, 'uses')), redis.call('HKEYS', ledger(owner, 'sizes'))}
+  redis.call('DEL', ledger(owner, 'uses'), ledger(owner, 'sizes'))
+  redis.call('ZREM', OWNERS, owner)
+  for _, id in ipairs(redis.call('ZRANGE', ledger(owner, 'queue'), 0, -1)) do
+    if redis.call('HEXISTS', ledger(owner, 'records'), id) == 0 then forget(owner, id) end
+  end
+  for _, id in ipairs(redis.call('HKEYS', ledger(owner, 'records'))) do
+    local record = description(owner, id)
+    -- What has less time left is older. Any such score comes before a time of day in microseconds.
+    redis.call('ZADD', ledger(owner, 'queue'), 'NX', redis.call('PTTL', key(owner, 'response', id)), id)
+    charge(owner, record.size)
+    for _, digest in ipairs(record.digests) do recount_blob(owner, digest) end
+  end
+  for _, digests in ipairs(listed) do
+    for _, digest in ipairs(digests) do
+      if redis.call('HEXISTS', ledger(owner, 'uses'), digest) == 0 then redis.call('DEL', key(owner, 'blob', digest)) end
+    end
+  end
+end
+
 local function sizes()
   local found, listed = {}, redis.call('ZRANGE', OWNERS, 0, -1, 'WITHSCORES')
   for at = 1, #listed, 2 do found[listed[at]] = tonumber(listed[at + 1]) end
@@ -51,9 +100,17 @@ end
 
 local function forget_expired()
   for owner in pairs(sizes()) do
+    mend_ledger(owner)
     while oldest(owner) and redis.call('EXISTS', key(owner, 'response', oldest(owner))) == 0 do
       forget(owner, oldest(owner))
     end
+  end
+end
+
+local function evict_down_to(cap)
+  while total() > tonumber(cap) do
+    local largest = redis.call('ZRANGE', OWNERS, -1, -1)[1]
+    if oldest(largest) then forget(largest, oldest(largest)) else redis.call('ZREM', OWNERS, largest) end
   end
 end
 
@@ -74,6 +131,8 @@ local operations = {}
 -- The blobs follow the named arguments, in the order of the description's digests. Returns 0 if it is too large.
 function operations.put(owner, id, value, encoded, lifetime_ms, cap)
   local record, clock = cjson.decode(encoded), redis.call('TIME')
+  stop_if_full()
+  mend_ledger(owner)
   forget_expired()
   local needed = record.whole_size
   for other, size in pairs(sizes()) do
@@ -87,11 +146,14 @@ function operations.put(owner, id, value, encoded, lifetime_ms, cap)
   redis.call('HSET', ledger(owner, 'records'), id, encoded)
   redis.call('ZADD', ledger(owner, 'queue'), clock[1] .. string.format('%06d', clock[2]), id)
   charge(owner, record.size)
-  while total() > tonumber(cap) do
-    local largest = redis.call('ZRANGE', OWNERS, -1, -1)[1]
-    if oldest(largest) then forget(largest, oldest(largest)) else redis.call('ZREM', OWNERS, largest) end
-  end
+  evict_down_to(cap)
   return 1
+end
+
+function operations.make_room(cap)
+  go_on_if_full()
+  forget_expired()
+  evict_down_to(cap)
 end
 
 -- Returns the id, the value, and each digest with its blob. Redis's own maxmemory policy may have taken any of them.
@@ -108,10 +170,22 @@ function operations.find(owner, alias)
   return operations.get(owner, redis.call('GET', key(owner, 'item', alias)) or '')
 end
 
-operations.delete = forget
+function operations.delete(owner, id)
+  go_on_if_full()
+  mend_ledger(owner)
+  return forget(owner, id)
+end
+
+-- The former owners follow the owner. They take little room, and reads and deletes depend on them.
+function operations.link(owner)
+  go_on_if_full()
+  for at = 3, #ARGV do redis.call('SADD', ledger(owner, 'links'), ARGV[at]) end
+  return redis.call('SMEMBERS', ledger(owner, 'links'))
+end
 
 -- Format 1 had the same keys for data, and one ledger for all owners. Returns how many of its rows were moved.
 function operations.migrate()
+  go_on_if_full()
   local rows = redis.call('ZPOPMIN', OLD_QUEUE, 500)
   for at = 1, #rows, 2 do
     local owner, kind, name = string.match(rows[at], '^([^:]*):([^:]*):(.*)$')

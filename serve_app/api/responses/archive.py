@@ -33,9 +33,9 @@ class Archive:
 
     async def load(self, response_id: str) -> JsonObject:
         """Its "response", and the items of its "input"."""
-        if (record := await self._under_any_owner(self._store.get, response_id)) is None:
+        if (stored := await _opened(await self._under_any_owner(self._store.get, response_id))) is None:
             raise NotFound(f"There is no stored response {response_id[:100]!r}.")
-        return await _opened(record)
+        return stored
 
     async def delete(self, response_id: str) -> None:
         if not await self._under_any_owner(self._store.delete, response_id):
@@ -63,9 +63,9 @@ class Archive:
 
     async def _neighbours(self, item_id: str) -> dict[str, JsonObject]:
         """The items of the response that holds this one. Later references are likely to name them too."""
-        if (record := await self._under_any_owner(self._store.find, item_id)) is None:
+        if (stored := await _opened(await self._under_any_owner(self._store.find, item_id))) is None:
             raise InvalidRequest(f"input: there is no stored item {item_id[:100]!r}.", "input")
-        return {item["id"]: item for item in _items(await _opened(record))}
+        return {item["id"]: item for item in _items(stored)}
 
     async def _under_any_owner(self, action: Callable[[str, str], Awaitable[T]], name: str) -> T:
         """A name also has what its keys stored before they were listed under it."""
@@ -94,17 +94,22 @@ def _packed(response: JsonObject, context: list[schema.InputItem]) -> tuple[Reco
     return record, [id for id, _ in named_here + outputs]
 
 
-async def _opened(record: Record) -> JsonObject:
+async def _opened(record: Record | None) -> JsonObject | None:
+    if record is None:
+        return None
     lanes.weigh(record.whole_size(()))
     return await lanes.run(_unpacked, record)
 
 
-def _unpacked(record: Record) -> JsonObject:
+def _unpacked(record: Record) -> JsonObject | None:
+    """None if any item is missing, as when Redis has evicted the record's list of them."""
     value = json.loads(zlib.decompress(record.value))
     if value["version"] > FORMAT_VERSION:
         raise RequestError(f"The response was stored in format {value['version']}, by a newer release of Easel.")
     if value["version"] == 1:
         return value
+    if any(digest not in record.blobs for _, digest in [*value["input"], *value["output"]]):
+        return None
     contents = {digest: json.loads(zlib.decompress(blob)) for digest, blob in record.blobs.items()}
     inputs, outputs = ([contents[digest] | {"id": id} for id, digest in value[side]] for side in ("input", "output"))
     return {"response": value["response"] | {"output": outputs}, "input": inputs}
