@@ -4,6 +4,7 @@ import json
 import logging
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from importlib.resources import files
 from typing import Any
 
@@ -41,13 +42,13 @@ class RedisStore:
         sizes = {"size": record.own_size(aliases), "whole_size": record.whole_size(aliases)}
         description = json.dumps(sizes | {"aliases": list(aliases), "digests": list(record.blobs)})
         limits = max(round(1000 * self._retention.seconds), 1), self._retention.max_bytes
-        arguments = owner, record.id, record.value, description, *limits, *record.blobs.values()
+        put = partial(self._run, "put", owner, record.id, record.value, description, *limits, *record.blobs.values())
         await self._migrate()
         try:
-            is_stored = await self._run("put", *arguments)
+            is_stored = await put()
         except _RedisIsFull:
             await self._run("make_room", self._retention.max_bytes)  # The cap may have been lowered.
-            is_stored = await self._run("put", *arguments)
+            is_stored = await put()
         if not is_stored:
             raise too_large()
 

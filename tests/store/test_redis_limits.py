@@ -28,7 +28,7 @@ def test_a_response_is_whole_or_gone_whichever_key_is_evicted(redis, client, tin
     with serving(tiny_folder, ScriptedBackend(vocabulary), tmp_path, store) as server:
         stored = server.respond("First")
         outcomes = set()
-        for key in client.keys():
+        for key in client.keys("*"):
             saved = client.dump(key)
             client.delete(key)
             read = server.http.get(f"/v1/responses/{stored.id}")
