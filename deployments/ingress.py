@@ -15,6 +15,7 @@ from ray.exceptions import RayError, RayTaskError
 from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError, RayServeException
 
 from deployments import ray_internals
+from deployments.disconnects import DisconnectMiddleware, abandon
 from deployments.fleet import POLL_S, Fleet
 from deployments.logs import use_serve_log
 from deployments.metrics import RequestMetrics
@@ -56,7 +57,9 @@ class Ingress:
         self._following = asyncio.create_task(self._fleet.follow())
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        return create_app(self._fleet.own_service, RequestMetrics().observe, self._fleet.current_service)
+        app = create_app(self._fleet.own_service, RequestMetrics().observe, self._fleet.current_service)
+        app.add_middleware(DisconnectMiddleware)
+        return app
 
     async def drain(self, ends_replies: bool) -> int:
         """`easel serve` calls this until it returns that no request is open."""
@@ -111,4 +114,4 @@ class Ingress:
                 if awaited:
                     self._fleet.check_worth_waiting(awaited)
         finally:
-            reading.cancel()
+            abandon(reading)
