@@ -5,6 +5,8 @@ controller gets it by value with the scaling policy.
 """
 
 import inspect
+from concurrent.futures import Future
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -51,6 +53,11 @@ def clusters_here() -> list[str]:
 
 def owns_the_cluster() -> bool:
     return bool(ray._private.worker.global_worker.node.is_head())
+
+
+def folder_on_this_node() -> Path:
+    """For files that are of use as long as the cluster runs."""
+    return Path(ray._private.worker.global_worker.node.get_session_dir_path(), _NAMESPACE)
 
 
 def dashboard_url() -> str | None:
@@ -106,8 +113,21 @@ class Controller:
         return self._ask("get_deployment_config", self._id)
 
     def status(self) -> Any:
-        message = self._ask("get_deployment_status", self._id.name, self._id.app_name)
-        return message and DeploymentStatusInfo.from_proto(StatusMessage.FromString(message))
+        return status_in(self._ask("get_deployment_status", self._id.name, self._id.app_name))
+
+    def ask_for_status(self) -> Future[bytes | None]:
+        """Without waiting, for the controller's own code. `status_in` reads the answer."""
+        return self._actor.get_deployment_status.remote(self._id.name, self._id.app_name).future()
+
+    def application_has_deployments(self) -> bool:
+        return any(each.app_name == self._id.app_name for each in self._ask("list_deployment_ids"))
+
+    def http_address(self) -> tuple[str, int] | None:
+        """Where Serve's proxies listen, if it has any."""
+        config = self._ask("get_http_config")
+        if config.host is None or self._ask("get_proxy_location") == "Disabled":
+            return None
+        return config.host, config.port
 
     def running_replicas(self) -> list[Any]:
         return self._ask("_all_running_replicas").get(self._id, [])
@@ -119,6 +139,10 @@ class Controller:
 
     def _ask(self, method: str, *arguments: Any) -> Any:
         return ray.get(getattr(self._actor, method).remote(*arguments), timeout=_TIMEOUT_S)
+
+
+def status_in(message: bytes | None) -> Any:
+    return message and DeploymentStatusInfo.from_proto(StatusMessage.FromString(message))
 
 
 class OrderingRouter(ConsistentHashRouter):

@@ -8,6 +8,7 @@ import json
 import math
 import time
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -50,6 +51,28 @@ def limits_of(config: Any) -> Limits:
     return Limits(scaling.min_replicas, scaling.max_replicas) if scaling else Limits(*[config.num_replicas] * 2)
 
 
+class StartWatch:
+    """Whether replicas keep failing to start, after a deploy that succeeded. A policy is not told, and has to ask."""
+
+    def __init__(self) -> None:
+        self.is_failing = False
+        self._answer: Future[bytes | None] | None = None
+        self._asked_at = -math.inf
+
+    def update(self, context: Any, now: float) -> None:
+        """It never waits, since the controller could not answer meanwhile."""
+        with suppress(RayError):
+            if self._answer and self._answer.done():
+                answer, self._answer = self._answer, None
+                status = ray_internals.status_in(answer.result())
+                found = status and (status.status, status.status_trigger)
+                self.is_failing = found == ("UNHEALTHY", "REPLICA_STARTUP_FAILED")
+            elif not self._answer and now - self._asked_at >= _REREAD_S:
+                self._asked_at = now
+                controller = ray_internals.Controller.of(context.app_name, context.deployment_name)
+                self._answer = controller.ask_for_status() if controller else None
+
+
 class ScalingPolicy:
     """Runs in Serve's controller, ten times a second."""
 
@@ -66,10 +89,14 @@ class ScalingPolicy:
         self._delays = {1: upscale_delay_s, -1: downscale_delay_s}
         self._outgoing, self._most_beside_outgoing = set(outgoing), most_beside_outgoing
         self._direction, self._since = 0, 0.0
+        self._has_started = False
+        self._starts = StartWatch()
 
     def __call__(self, context: Any) -> tuple[int, dict[str, Any]]:
         now = time.monotonic()
         limits = self._limits_for(context, now)
+        if self._has_failed_to_wake(context, limits, now):
+            return 0, {}
         current = limits.clamp(context.target_num_replicas)
         for_load = math.ceil(context.total_num_requests / context.config.target_ongoing_requests)
         wanted = limits.clamp(for_load) if context.current_num_replicas else current
@@ -80,6 +107,17 @@ class ScalingPolicy:
             return current, {}
         self._direction = 0
         return wanted, {}
+
+    def _has_failed_to_wake(self, context: Any, limits: Limits, now: float) -> bool:
+        """Serve gives up for good if no replica has started since the deploy. Wanting none for a moment resets that."""
+        self._has_started |= bool(context.current_num_replicas)
+        serve_tries_again = self._has_started and limits.least > 0
+        is_asleep = not context.target_num_replicas and not self._starts.is_failing
+        if context.current_num_replicas or serve_tries_again or is_asleep:
+            self._starts = StartWatch()
+        else:
+            self._starts.update(context, now)
+        return self._starts.is_failing
 
     def _limits_for(self, context: Any, now: float) -> Limits:
         if now - self._read_at >= _REREAD_S:

@@ -1,10 +1,12 @@
 """The queue in front of the replicas, over one mock replica with a batch of four."""
 
 import asyncio
+from types import SimpleNamespace
 
 import pytest
 
 from deployments.queueing import QueueFull, ReplicaQueue, Ticket
+from deployments.router import AffinityRouter
 
 BATCH = 4
 
@@ -78,3 +80,19 @@ async def test_a_full_queue_refuses_the_key_that_filled_it_and_not_the_others():
     for refused in (line.tasks[4], line.tasks[7]):
         with pytest.raises(QueueFull):
             await refused
+
+
+@pytest.mark.parametrize(("is_admitted", "is_retry"), [(True, False), (False, True)])
+async def test_a_reply_that_lost_its_replica_goes_to_the_front_of_even_a_full_queue(is_admitted, is_retry):
+    line = Line(max_waiting=3)
+    line.others = 4 * BATCH
+    await line.join("", *range(3))
+    router = SimpleNamespace(_queue_for=lambda fingerprint: line.queue, _tickets={})
+    router._find_room = lambda call, *arguments: line.find_room(*arguments)
+    job = SimpleNamespace(cache_salt="", request_id="resumed", fingerprint="", is_admitted=is_admitted)
+    call = SimpleNamespace(args=[job], metadata=SimpleNamespace(internal_request_id="call"))
+    resumed = asyncio.create_task(AffinityRouter.wait_for_replica(router, call, is_retry))
+    await line.settle()
+    line.others = 0
+    await asyncio.wait_for(asyncio.gather(resumed, *line.tasks), 60)
+    assert [ticket.group for ticket in line.queue.sent] == ["resumed", 0, 1, 2]

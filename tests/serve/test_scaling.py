@@ -1,6 +1,7 @@
 """The scaling policy and a roll-out's arithmetic, without a cluster."""
 
 import re
+from concurrent.futures import Future
 from types import SimpleNamespace
 
 import pytest
@@ -15,9 +16,16 @@ from tests.support.cluster import ROOT
 
 @pytest.fixture(autouse=True)
 def world(monkeypatch):
-    world, remembered = SimpleNamespace(now=0), {}
+    def ask_for_status():
+        answer = Future()
+        answer.set_result(SimpleNamespace(status=world.status, status_trigger="REPLICA_STARTUP_FAILED"))
+        return answer
+
+    world, remembered = SimpleNamespace(now=0, status="HEALTHY"), {}
     monkeypatch.setattr(ray_internals, "remember", remembered.__setitem__)
     monkeypatch.setattr(ray_internals, "recall", remembered.get)
+    monkeypatch.setattr(ray_internals.Controller, "of", lambda *names: SimpleNamespace(ask_for_status=ask_for_status))
+    monkeypatch.setattr(ray_internals, "status_in", lambda status: status)
     monkeypatch.setattr(scaling, "time", SimpleNamespace(monotonic=lambda: world.now))
     return world
 
@@ -27,9 +35,10 @@ def targets(world, policy, loads, target=1, names=None, capacity=MOST_REPLICAS):
     found = []
     for load in loads:
         world.now += 1
-        running = [SimpleNamespace(unique_id=name) for name in names or range(target)]
+        running = [SimpleNamespace(unique_id=name) for name in (range(target) if names is None else names)]
         context = SimpleNamespace(target_num_replicas=target, total_num_requests=load, running_replicas=running)
         context.current_num_replicas, context.capacity_adjusted_max_replicas = len(running), capacity
+        context.app_name, context.deployment_name = "easel", "Model"
         context.config = SimpleNamespace(target_ongoing_requests=6)
         found.append(target := policy(context)[0])
     return found
@@ -47,6 +56,25 @@ def test_new_limits_apply_at_once(world):
     set_limits("k", Limits(0, 2))
     assert targets(world, policy, [99], target=3) == [2]
     assert targets(world, policy, [99], target=2, capacity=MOST_REPLICAS // 2) == [1]
+
+
+@pytest.mark.parametrize("least", [0, 1])
+def test_a_wake_that_serve_has_given_up_is_reset(world, least):
+    policy = ScalingPolicy("k", (least, 1), 0, 0)
+    world.status = "UPSCALING"
+    assert targets(world, policy, [0] * 9, names=[]) == [1] * 9  # A slow start goes on, though its client has left.
+    world.status = "UNHEALTHY"
+    assert targets(world, policy, [0] * 6, names=[])[-3:] == [0] * 3
+    world.status = "HEALTHY"
+    assert targets(world, policy, [0] * 6, target=0, names=[])[-1] == least
+
+
+def test_a_failed_deploy_and_a_replacement_that_serve_retries_are_left_alone(world):
+    policy = ScalingPolicy("k", (1, 1), 0, 0)
+    world.status = "DEPLOY_FAILED"
+    assert targets(world, policy, [0] * 6, names=[]) == [1] * 6
+    world.status = "UNHEALTHY"
+    assert targets(world, policy, [0]) + targets(world, policy, [0] * 6, names=[]) == [1] * 7
 
 
 def test_a_roll_out_keeps_one_place_free_until_the_old_replicas_have_gone(world):
