@@ -14,10 +14,11 @@ from ray.serve.exceptions import RayServeException
 from deployments import ray_internals
 from deployments.addresses import addresses, reachable
 from deployments.choice import choose, gpus_for_replica
+from deployments.deployed_files import keep_adapters
 from deployments.ingress import INGRESS, Ingress, retention_of
+from deployments.key_memory import note_deployed_keys
 from deployments.logs import FAILURE_MARK, RAY_LOGGING, use_serve_log
 from deployments.model import Model, check_replicas_can_start
-from deployments.model_version import ModelVersion
 from deployments.rollout import MODEL, Predecessor, scaling_options
 from deployments.router import MOST_BATCHES
 from deployments.scaling import Limits
@@ -43,7 +44,7 @@ def build(args: Mapping[str, Any]) -> Any:
     application, code_version = ray_internals.application_being_built()
     try:
         predecessor = Predecessor.of(application, code_version)
-        bound = graph(*announce(configure(args, os.environ), predecessor), predecessor)
+        bound = graph(application, *announce(configure(args, os.environ), predecessor), predecessor)
     except StartupError as error:
         raise RayServeException(f"{FAILURE_MARK}{error}") from None  # Serve shows this kind without a traceback.
     if controller := ray_internals.Controller.of(application, MODEL):
@@ -59,7 +60,7 @@ def announce(
     settings = configuration.settings
     for name, source in configuration.sources.items():
         logger.info("Setting %s comes from %s.", name, source)
-    named = read_keys_file(settings.api_keys_file) if settings.api_keys_file else {}
+    named = read_keys_file(settings.api_keys_file).keys_by_name if settings.api_keys_file else {}
     count = len(settings.api_keys) + sum(map(len, named.values()))
     logger.info("API keys are %s.", f"on: {count}" if settings.has_keys else "off")
     checkpoint, settings = choose(settings, predecessor.held_bytes, may_grow)
@@ -68,7 +69,7 @@ def announce(
     return settings, checkpoint
 
 
-def graph(settings: Settings, checkpoint: Checkpoint, predecessor: Predecessor) -> Any:
+def graph(application: str, settings: Settings, checkpoint: Checkpoint, predecessor: Predecessor) -> Any:
     cluster_gpus = ray.cluster_resources().get("GPU", 0)
     gpus = gpus_for_replica(settings, checkpoint, cluster_gpus)
     if predecessor.config and predecessor.is_replaced:  # On a first deploy a replica finds the same faults as soon.
@@ -77,7 +78,10 @@ def graph(settings: Settings, checkpoint: Checkpoint, predecessor: Predecessor) 
     scaling, surge = scaling_options(settings, Limits(settings.min_replicas, most), checkpoint, gpus, predecessor)
     keys_file = settings.api_keys_file and str(Path(settings.api_keys_file).expanduser().absolute())
     settings = settings.model_copy(update={"max_replicas": most, "api_keys_file": keys_file})
-    version = ModelVersion.of(checkpoint, settings)
+    if keys_file:
+        note_deployed_keys(application, keys_file, is_running=bool(predecessor.config))
+    version = predecessor.next_version(checkpoint, settings)
+    keep_adapters(version, ray_internals.folder_on_this_node())
     model = _deployment(
         Model,
         settings,
@@ -85,7 +89,7 @@ def graph(settings: Settings, checkpoint: Checkpoint, predecessor: Predecessor) 
         max_surge_percent=surge,
         user_config={"version": version.to_json()},
         **_model_options(settings, gpus),
-    ).bind(checkpoint, settings.model_copy(update={"api_keys": []}), gpus)
+    ).bind(version, settings.model_copy(update={"api_keys": []}), gpus)
     return _ingress(settings).bind(version, settings, model, None if settings.stores_in_redis else _store(settings))
 
 

@@ -131,4 +131,4 @@ class Fleet:
 
 def _described(report: dict[str, Any]) -> dict[str, Any]:
     """Its version has paths in it, and what it holds has the cards' serial identities."""
-    return {name: value for name, value in report.items() if name not in ("version", "held_bytes")}
+    return {name: value for name, value in report.items() if name not in ("version", "code_version", "held_bytes")}

@@ -1,6 +1,5 @@
 """`easel serve`: run the graph in the foreground, on the running cluster or on one of its own."""
 
-import ipaddress
 import json
 import time
 from contextlib import suppress
@@ -11,11 +10,12 @@ from ray import serve
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from deployments.addresses import addresses, reachable
+from deployments.addresses import Address, addresses, choose_address, reachable
 from deployments.app import announce, graph
 from deployments.connection import connect
 from deployments.logs import RAY_LOGGING, cause_in
-from deployments.rollout import Predecessor
+from deployments.ray_internals import Controller
+from deployments.rollout import MODEL, Predecessor
 from deployments.stopping import drain, withdraw
 from serve_app.api.keys_file import read_keys_file
 from serve_app.api.service import served_name
@@ -29,10 +29,6 @@ APPLICATION = "easel"
 
 def launch(configuration: Configuration, host: str, port: int, console: Console) -> None:
     settings = configuration.settings
-    if not settings.has_keys and not _is_loopback(host):
-        console.print(
-            f"Warning: anyone who can reach {host}:{port} can use this server. Set --api-key.", style="yellow"
-        )
     if settings.model:  # before Ray starts, so that a mistake costs no wait
         named_checkpoint(settings, settings.model)
     if settings.api_keys_file:
@@ -40,16 +36,18 @@ def launch(configuration: Configuration, host: str, port: int, console: Console)
     deployed, ingress = False, None
     try:
         own_cluster = connect("easel serve")
+        controller = Controller.of(APPLICATION, MODEL)
+        if controller:
+            _require_not_deployed(controller)
+        address = choose_address(Address(host, port), controller, settings.has_keys, console)
         settings, checkpoint = announce(configuration, Predecessor(), may_grow=not own_cluster)
         if own_cluster:
             if fault := port_fault(host, port):
                 raise StartupError(fault)
             checkpoint.tensor_files()  # Here the hub can draw its progress bars.
-        else:
-            _require_not_deployed()
-        application, deployed = graph(settings, checkpoint, Predecessor()), True
-        ingress = _deploy(application, host, port, console)
-        console.print(_welcome(configuration, checkpoint, host, port), soft_wrap=True, markup=False, highlight=False)
+        application, deployed = graph(APPLICATION, settings, checkpoint, Predecessor()), True
+        ingress = _deploy(application, address, console)
+        console.print(_welcome(configuration, checkpoint, address), soft_wrap=True, markup=False, highlight=False)
         while True:
             time.sleep(3600)
     except KeyboardInterrupt:
@@ -65,15 +63,13 @@ def launch(configuration: Configuration, host: str, port: int, console: Console)
         ray.shutdown()
 
 
-def _deploy(application: object, host: str, port: int, console: Console) -> Any:
+def _deploy(application: object, address: Address, console: Console) -> Any:
     """Returns a handle to the ingress."""
     columns = SpinnerColumn(), TextColumn("{task.description}"), TimeElapsedColumn()
     try:
         with Progress(*columns, console=console, transient=True) as progress:
             progress.add_task("Loading the model and warming up")
-            serve.start(
-                proxy_location="HeadOnly", http_options={"host": host, "port": port}, logging_config=RAY_LOGGING
-            )
+            serve.start(proxy_location="HeadOnly", http_options=address._asdict(), logging_config=RAY_LOGGING)
             return serve.run(application, name=APPLICATION)
     except Exception as error:
         raise StartupError(cause_in("\n".join([str(error), *_failure_messages()])) or type(error).__name__) from None
@@ -87,21 +83,17 @@ def _failure_messages() -> list[str]:
     return []
 
 
-def _is_loopback(host: str) -> bool:
-    with suppress(ValueError):
-        return ipaddress.ip_address(host).is_loopback
-    return host == "localhost"
-
-
-def _require_not_deployed() -> None:
-    """We would replace it, and delete it when we stop."""
+def _require_not_deployed(controller: Controller) -> None:
+    """We would replace it, and delete it when we stop. After a failed deploy its old replicas go on serving."""
     running = serve.status().applications.get(APPLICATION)
-    if running and running.status not in ("DELETING", "DEPLOY_FAILED"):
+    if not running or running.status == "DELETING":
+        return
+    if running.status != "DEPLOY_FAILED" or controller.application_has_deployments():
         raise StartupError("the running Ray cluster already serves Easel. Stop that first, or set RAY_ADDRESS=local")
 
 
-def _welcome(configuration: Configuration, checkpoint: Checkpoint, host: str, port: int) -> str:
-    url = reachable(f"http://{f'[{host}]' if ':' in host else host}:{port}")
+def _welcome(configuration: Configuration, checkpoint: Checkpoint, address: Address) -> str:
+    url = reachable(f"http://{address}")
     name = served_name(configuration.settings, checkpoint)
     key = " -H 'Authorization: Bearer YOUR_KEY'" if configuration.settings.has_keys else ""
     toy = " (a toy for trying the server)" if checkpoint.model == DEMO_MODEL else ""

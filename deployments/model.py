@@ -9,6 +9,8 @@ import ray
 from ray import serve
 from ray.serve.exceptions import RayServeException
 
+from deployments import ray_internals
+from deployments.deployed_files import deployed_checkpoint, require_unchanged
 from deployments.logs import FAILURE_MARK, use_serve_log
 from deployments.metrics import EngineMetrics
 from deployments.model_version import ModelVersion
@@ -27,28 +29,32 @@ _WORTH_THREADS = 20_000_000
 
 
 class Model:
-    def __init__(self, checkpoint: Checkpoint, settings: Settings, gpus: int) -> None:
+    def __init__(self, version: ModelVersion, settings: Settings, gpus: int) -> None:
         # Imported here so that torch is loaded by replicas alone, not by all who build the graph.
         from serve_app.engine.engine import Engine
 
         use_serve_log()
         self._gpus, self._name = gpus, serve.get_replica_context().replica_tag
-        self._metrics = EngineMetrics(served_name(settings, checkpoint))
+        self._version = version
+        self._metrics = EngineMetrics(served_name(settings, version.checkpoint))
         try:
-            checkpoint.check()
+            checkpoint = deployed_checkpoint(version, ray_internals.folder_on_this_node())
             options = EngineOptions.of(settings, settle_device(checkpoint, settings, gpus))
-            self._version = ModelVersion.of(checkpoint, settings)
             self._engine = Engine.of(checkpoint, options, settings.stall_timeout_s, self._metrics.observe)
+            require_unchanged(checkpoint, version)  # The files may have changed in the minutes that loading takes.
             self._engine.prepare_grammars_and_images()
         except StartupError as error:
             raise RayServeException(f"{FAILURE_MARK}{error}") from None
 
     async def record_replica_metadata(self) -> dict[str, Any]:
         """Serve calls this once, and passes it on to every ingress."""
-        identity = {"fingerprint": self._version.fingerprint, "version": self._version.to_json()}
-        return (
-            self._engine.description | identity | {"reserved_gpus": self._gpus, "held_bytes": self._engine.held_bytes()}
-        )
+        return self._engine.description | {
+            "fingerprint": self._version.fingerprint,
+            "version": self._version.to_json(),
+            "code_version": serve.get_replica_context().code_version,
+            "reserved_gpus": self._gpus,
+            "held_bytes": self._engine.held_bytes(),
+        }
 
     async def reconfigure(self, user_config: dict[str, Any]) -> None:
         """Serve requires this. The `user_config` is for the ingress, which learns from it what is being rolled out."""

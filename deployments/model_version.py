@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ from pydantic import TypeAdapter
 
 from serve_app.checkpoint import Checkpoint
 from serve_app.model_files import shards
+from serve_app.model_files.adapter import CONFIG, Adapter
 from serve_app.settings import Settings
 
 # An ingress that serves another deploy's model takes these from that deploy, and keeps the rest of its own.
@@ -29,13 +30,15 @@ class ModelVersion:
     checkpoint: Checkpoint
     settings: dict[str, Any]
     prompt_digest: str  # of the files and settings from which prompts are made
-    weights_digest: str
+    weights_digest: str  # of where the model and its adapters are, and of what they hold
+    adapter_digests: dict[str, str] = field(default_factory=dict)  # by name
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, settings: Settings) -> "ModelVersion":
-        """From the files as they are now, since a folder may have been overwritten since it was deployed."""
+        """From the files as they are now."""
         own = settings.model_dump(mode="json", include=_MODEL_SETTINGS)
-        return cls(checkpoint, own, _prompt_digest(checkpoint, own), _weights_digest(checkpoint))
+        adapters = {each.name: adapter_digest(each) for each in checkpoint.adapters}
+        return cls(checkpoint, own, _prompt_digest(checkpoint, own), _located_digest(checkpoint, adapters), adapters)
 
     @classmethod
     def from_json(cls, value: Any) -> "ModelVersion":
@@ -52,6 +55,11 @@ class ModelVersion:
         """For an ingress, which reads no weights."""
         return replace(self, prompt_digest=_prompt_digest(self.checkpoint, self.settings))
 
+    def has_the_model_of(self, checkpoint: Checkpoint) -> bool:
+        """Whether that checkpoint's own files are those of this version. Its adapters are not looked at."""
+        here = _prompt_digest(checkpoint, self.settings), _located_digest(checkpoint, self.adapter_digests)
+        return here == (self.prompt_digest, self.weights_digest)
+
 
 _JSON = TypeAdapter(ModelVersion)
 
@@ -62,14 +70,34 @@ def _prompt_digest(checkpoint: Checkpoint, settings: dict[str, Any]) -> str:
     return hashlib.sha256(described + checkpoint.file("tokenizer.json").read_bytes()).hexdigest()[:12]
 
 
-def _weights_digest(checkpoint: Checkpoint) -> str:
-    """A commit names the hub's weights. A folder's are sampled, since reading them all takes minutes."""
+def _located_digest(checkpoint: Checkpoint, adapters: dict[str, str]) -> str:
+    described = json.dumps(
+        [checkpoint.model, checkpoint.revision, weights_digest(checkpoint), adapters], sort_keys=True
+    )
+    return hashlib.sha256(described.encode()).hexdigest()[:12]
+
+
+def weights_digest(checkpoint: Checkpoint) -> str:
+    """A commit names the hub's weights. A folder's are sampled, since reading them all takes minutes.
+
+    The files of `easel batch` hold this digest and an adapter's, so neither may change from one release to the next.
+    """
     repository = checkpoint.repository
-    paths = [repository.folder / name for name in shards.shard_names(repository)] if repository.folder else []
-    digest = hashlib.sha256(repr((checkpoint.model, checkpoint.revision, checkpoint.adapters)).encode())
-    for path in [*paths, *(adapter.weights_file() for adapter in checkpoint.adapters)]:
-        digest.update(_sampled(path))
-    return digest.hexdigest()[:12]
+    if not repository.folder:
+        return f"{checkpoint.model}@{checkpoint.revision}"
+    digest = hashlib.sha256()
+    for name in sorted(shards.shard_names(repository)):
+        digest.update(_sampled(repository.folder / name))
+    return digest.hexdigest()
+
+
+def adapter_digest(adapter: Adapter) -> str:
+    """Of all its weights, and of its config, which scales them."""
+    config = adapter.repository.read_json(adapter.repository.find(CONFIG))
+    with adapter.weights_file().open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256")
+    digest.update(json.dumps(config, sort_keys=True).encode())
+    return digest.hexdigest()
 
 
 def _sampled(path: Path) -> bytes:

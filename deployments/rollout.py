@@ -11,6 +11,7 @@ from ray import cloudpickle
 from ray.serve.config import AutoscalingPolicy
 
 from deployments import ray_internals
+from deployments.model_version import ModelVersion
 from deployments.scaling import MOST_REPLICAS, POLICY, Limits, limits_under, policy_arguments
 from serve_app.checkpoint import Checkpoint
 from serve_app.settings import Settings
@@ -28,13 +29,25 @@ class Predecessor:
     config: Any = None
     replicas: Sequence[Any] = ()
     is_replaced: bool = True  # False when a config that failed to build is rolled back
+    next_code_version: str | None = None  # Serve's digest of the config that is being deployed
 
     @classmethod
     def of(cls, application: str, code_version: str | None) -> "Predecessor":
         controller = ray_internals.Controller.of(application, MODEL)
         if not controller or not (config := controller.config()):
             return cls()
-        return cls(config, controller.running_replicas(), config.version != code_version)
+        return cls(config, controller.running_replicas(), config.version != code_version, code_version)
+
+    def next_version(self, checkpoint: Checkpoint, settings: Settings) -> ModelVersion:
+        """What a roll-back keeps also keeps its version, whatever has become of its files."""
+        reports = (replica.replica_metadata for replica in self.replicas)
+        kept = [each for each in reports if each.get("code_version", "") == self.next_code_version]
+        if not self.is_replaced:  # It may be asleep, with no replica to ask.
+            kept.append(self.config.user_config or {})
+        for version in (ModelVersion.from_json(each["version"]) for each in kept if "version" in each):
+            if version.checkpoint.model == checkpoint.model:
+                return version
+        return ModelVersion.of(checkpoint, settings)
 
     @property
     def held_bytes(self) -> dict[str, int]:

@@ -1,5 +1,6 @@
 """Read `api_keys_file`. No message quotes it, since any word in it may be a key."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,13 @@ _NULL = "tag:yaml.org,2002:null"
 _FORM = "must map each name to a key or to a list of keys"
 
 
-def read_keys_file(path: str) -> dict[str, list[str]]:
+@dataclass(frozen=True)
+class KeysFile:
+    keys_by_name: dict[str, list[str]]
+    ends_in_a_key: bool  # with no line break, quote or bracket after it
+
+
+def read_keys_file(path: str) -> KeysFile:
     """Nodes are read rather than values, so that a key such as 0123 or `no` stays as it was written."""
     try:
         root = yaml.compose(Path(path).expanduser().read_bytes(), yaml.SafeLoader)
@@ -19,12 +26,15 @@ def read_keys_file(path: str) -> dict[str, list[str]]:
         raise StartupError(f"api_keys_file: {path} cannot be read: {error.strerror}") from None
     except yaml.YAMLError as error:
         raise _error("is not valid YAML", getattr(error, "problem_mark", None)) from None
+    except RecursionError:
+        raise _error(_FORM) from None
     if root is None:  # An editor may be halfway through saving it.
         raise _error("is empty. To let nobody in, write {}")
     if not isinstance(root, yaml.MappingNode):
         raise _error(f"{_FORM}, as in `ann: KEY`")
     names: dict[str, list[str]] = {}
     holders: dict[str, str] = {}
+    ends_in_a_key = False
     for name_node, value in root.value:
         if (name := _text(name_node)) in names:
             raise _error("has a name twice. List its keys together", name_node.start_mark)
@@ -32,7 +42,14 @@ def read_keys_file(path: str) -> dict[str, list[str]]:
         names[name] = [_text(node) for node in nodes if node.tag != _NULL]
         if any(holders.setdefault(key, name) != name for key in names[name]):
             raise _error("gives one key to two names", name_node.start_mark)
-    return names
+        ends_in_a_key = any(node.tag != _NULL and _is_unended(node, root) for node in nodes)
+    return KeysFile(names, ends_in_a_key)
+
+
+def _is_unended(node: Any, root: Any) -> bool:
+    is_quoted = node.style in ('"', "'")
+    is_after_a_line_break = node.end_mark.column == 0  # A key that follows | or > takes in its line break.
+    return node.end_mark.index == root.end_mark.index and not is_quoted and not is_after_a_line_break
 
 
 def _text(node: Any) -> str:

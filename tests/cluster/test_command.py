@@ -109,13 +109,6 @@ def test_a_mistake_is_one_line_and_a_failure(installed, arguments, line):
         assert child.log.startswith(f"Easel cannot start: {line}")
 
 
-def test_it_warns_when_it_would_listen_widely_without_a_key(installed):
-    # The model is absent, so it never does listen.
-    with isolated_environment() as environment, easel(installed, environment, "./absent", "--host=0.0.0.0") as child:
-        child.process.wait(60)
-        assert "anyone who can reach" in child.log
-
-
 def test_on_a_running_cluster_it_carries_the_shells_settings_and_leaves_the_cluster_up(
     installed, tiny_folder, tmp_path
 ):
@@ -141,6 +134,11 @@ def test_on_a_running_cluster_it_carries_the_shells_settings_and_leaves_the_clus
             assert b"stopped before" in endless.read()  # when drain_timeout_s has passed
             child.process.wait(60)
         assert child.process.returncode == 0
+        eventually(lambda: not cluster.application())
+
+        with easel(installed, shell, f"--port={(ignored := free_port())}") as child:  # Serve is still running.
+            eventually(lambda: "Or try" in child.log or child.process.poll() is not None, 180)
+            assert (f"at {cluster.url}\n" in child.log, f":{ignored}" in child.log) == (True, False)
         eventually(lambda: not cluster.application())
 
         broken = shutil.copytree(tiny_folder, tmp_path / "broken")
