@@ -5,12 +5,11 @@ import json
 import shutil
 import tempfile
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
-from typing import TextIO
 
 import ray
 from filelock import FileLock, Timeout
@@ -22,12 +21,14 @@ from deployments.batch_engines import answer_chunks, chunks_in_flight
 from deployments.choice import choose, gpus_for_replica
 from deployments.connection import connect
 from deployments.logs import cause_in
+from deployments.model_version import adapter_digest, weights_digest
 from deployments.rollout import replicas_that_fit
 from serve_app.checkpoint import Checkpoint
 from serve_app.configuration import named_checkpoint
 from serve_app.conversation import JsonObject
-from serve_app.offline.batch_input import BatchError, Line, read_requests
-from serve_app.offline.batch_output import keep_finished, refused_row
+from serve_app.offline.batch_digests import ANSWER_SETTINGS, ModelDigests
+from serve_app.offline.batch_input import BatchError, CustomId, Line, read_requests
+from serve_app.offline.batch_output import append_rows, drop_answers, keep_finished, refused_row
 from serve_app.settings import Settings
 
 # A chunk costs Ray some milliseconds, and is written only when all its rows are done.
@@ -39,16 +40,37 @@ _CPU_PREFIX_CACHE_GB = 0.5
 @dataclass
 class Summary:
     kept: int = 0  # from an earlier run
+    outdated: int = 0  # rows of an earlier run that answered another request, or came from another model
     succeeded: int = 0
     failed: int = 0
     tokens: int = 0
     seconds: float = 0
     first_error: str = ""
 
+    @property
+    def has_only_failures(self) -> bool:
+        return bool(self.failed) and not (self.succeeded or self.kept)
+
     def __str__(self) -> str:
         counts = f"{self.succeeded:,} succeeded, {self.failed:,} failed and {self.kept:,} were done before."
-        speed = f"{self.tokens:,} tokens were written in {self.seconds:,.1f} s, start-up included."
-        return f"{counts} {speed}" + (f"\nThe first failure: {self.first_error}" if self.first_error else "")
+        lines = [f"{counts} {self.tokens:,} tokens were written in {self.seconds:,.1f} s, start-up included."]
+        if self.outdated:
+            lines.append(
+                f"{self.outdated:,} earlier answers were replaced, since the request or the model had changed."
+            )
+        if self.first_error:
+            lines.append(f"The first failure: {self.first_error}")
+        return "\n".join(lines)
+
+
+@dataclass
+class _Work:
+    """The custom_ids, by what is to be done with them."""
+
+    pending: set[CustomId] = field(default_factory=set)
+    outdated: set[CustomId] = field(default_factory=set)  # pending too, and with an answer in the file
+    kept: set[CustomId] = field(default_factory=set)
+    refused: list[Line] = field(default_factory=list)
 
 
 def run_batch(source: Path, target: Path, settings: Settings) -> Summary:
@@ -58,18 +80,24 @@ def run_batch(source: Path, target: Path, settings: Settings) -> Summary:
     total = sum(1 for _ in read_requests(source))
     if target.exists() and (target.samefile(source) or not target.is_file()):
         raise BatchError(f"{target} is the input, or is not a plain file. Name another for the results")
-    named_checkpoint(settings, settings.model or "")  # before Ray starts, so that a mistake costs no wait
+    checkpoint = named_checkpoint(settings, settings.model or "")  # before Ray starts, so that a mistake costs no wait
+    digests = model_digests(checkpoint, settings)
     try:
         with ExitStack() as stack:
             stack.enter_context(FileLock(_scratch_for(target).with_suffix(".lock"), timeout=0))
-            finished = keep_finished(target)
-            results = stack.enter_context(target.open("a", encoding="utf-8", newline="\n"))
-            pending = sum(1 for _ in _sorted_out(read_requests(source), finished, results, summary))
-            if pending:
-                lines = (line for line in read_requests(source) if not line.problem and line.custom_id not in finished)
-                with tqdm(total=total, initial=total - pending, unit="row", mininterval=1, smoothing=0) as bar:
-                    for rows in _answers(lines, pending, settings, _scratch_for(target), stack):
-                        _write(rows, results, summary)
+            work = _prepare(source, target, digests, summary)
+            if work.pending:
+                lines = (
+                    replace(line, digest=digests.of_line(line))
+                    for line in read_requests(source)
+                    if not line.problem and line.custom_id in work.pending
+                )
+                done = total - len(work.pending)
+                with tqdm(total=total, initial=done, unit="row", mininterval=1, smoothing=0) as bar:
+                    for rows in _answers(lines, len(work.pending), settings, _scratch_for(target), stack):
+                        drop_answers(target, work.outdated)  # Only now, so that a run that cannot start loses none.
+                        work.outdated.clear()
+                        _write(rows, target, summary)
                         bar.update(len(rows))
     except Timeout:
         raise BatchError(f"another run is writing {target}") from None
@@ -81,21 +109,46 @@ def run_batch(source: Path, target: Path, settings: Settings) -> Summary:
     return summary
 
 
+def model_digests(checkpoint: Checkpoint, settings: Settings) -> ModelDigests:
+    """From nothing that differs between machines or releases."""
+    configs = [checkpoint.config(), checkpoint.json("generation_config.json", required=False)]
+    chosen = settings.model_dump(mode="json", include=ANSWER_SETTINGS, exclude_defaults=True)
+    digest = hashlib.sha256(json.dumps([*configs, chosen, weights_digest(checkpoint)], sort_keys=True).encode())
+    digest.update(checkpoint.file("tokenizer.json").read_bytes())
+    return ModelDigests(digest.hexdigest(), {each.name: adapter_digest(each) for each in checkpoint.adapters})
+
+
 def _scratch_for(target: Path) -> Path:
     """The same for each run that writes `target`, so that one clears up after another that was killed."""
     name = hashlib.sha256(bytes(target.resolve())).hexdigest()[:16]
     return Path(tempfile.gettempdir(), f"easel-batch-{name}")
 
 
-def _sorted_out(lines: Iterable[Line], finished: set[str | int], results: TextIO, summary: Summary) -> Iterator[Line]:
-    """Writes the bad lines' rows at once, and yields the lines that need the model."""
+def _prepare(source: Path, target: Path, digests: ModelDigests, summary: Summary) -> _Work:
+    """Does all that needs no model. A line that has gone bad loses its earlier answer."""
+    finished = keep_finished(target)
+    work = _sorted_out(read_requests(source), finished, digests)
+    summary.kept = len(work.kept)
+    summary.outdated = len(work.outdated)
+    answered_before = {line.custom_id for line in work.refused if line.custom_id in finished}
+    drop_answers(target, answered_before - work.kept - work.pending)
+    _write(list(map(refused_row, work.refused)), target, summary)
+    return work
+
+
+def _sorted_out(lines: Iterable[Line], finished: Mapping[CustomId, str | None], digests: ModelDigests) -> _Work:
+    work = _Work()
     for line in lines:
         if line.problem:
-            _write([refused_row(line)], results, summary)
-        elif line.custom_id in finished:
-            summary.kept += 1
+            work.refused.append(line)
+        elif line.custom_id not in finished:
+            work.pending.add(line.custom_id)
+        elif finished[line.custom_id] in (None, digests.of_line(line)):
+            work.kept.add(line.custom_id)
         else:
-            yield line
+            work.pending.add(line.custom_id)
+            work.outdated.add(line.custom_id)
+    return work
 
 
 def _answers(
@@ -133,9 +186,9 @@ def _engines(settings: Settings, checkpoint: Checkpoint) -> tuple[int, int]:
     return min(room, settings.max_replicas or room), gpus
 
 
-def _write(rows: list[JsonObject], results: TextIO, summary: Summary) -> None:
+def _write(rows: list[JsonObject], target: Path, summary: Summary) -> None:
+    append_rows(target, rows)
     for row in rows:
-        results.write(json.dumps(row) + "\n")
         if row["error"]:
             summary.failed += 1
             summary.first_error = summary.first_error or row["error"]["message"]
@@ -143,4 +196,3 @@ def _write(rows: list[JsonObject], results: TextIO, summary: Summary) -> None:
             usage = row["response"]["body"]["usage"]
             summary.succeeded += 1
             summary.tokens += usage.get("completion_tokens", usage.get("output_tokens"))
-    results.flush()

@@ -111,11 +111,13 @@ def batch(
         settings = _configured(set_, model=model, device=device, quantization=quantization).settings
         from deployments.batch import run_batch
 
-        typer.echo(run_batch(source, target, settings))
+        summary = run_batch(source, target, settings)
     except (StartupError, BatchError) as error:
         _fail(f"The batch cannot go on: {error}")
     except KeyboardInterrupt:
         _fail("Stopped. The finished rows are kept, and the same command does the rest.")
+    typer.echo(summary)
+    raise typer.Exit(1 if summary.has_only_failures else 0)
 
 
 @app.command()

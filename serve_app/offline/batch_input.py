@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
+CustomId = str | int | None  # A bad line may have none.
 
 
 class BatchError(Exception):
@@ -16,14 +17,15 @@ class BatchError(Exception):
 @dataclass(frozen=True)
 class Line:
     number: int
-    custom_id: str | int | None = None
+    custom_id: CustomId = None
     url: str = ""
     body: Any = None
     problem: str | None = None
+    digest: str | None = None  # of the request and the model, once that is known
 
 
 def read_requests(path: Path) -> Iterator[Line]:
-    seen: dict[str | int, int] = {}
+    seen: dict[CustomId, int] = {}
     for number, text in numbered_lines(path):
         line = _parsed(number, text)
         if (
@@ -64,8 +66,13 @@ def _parsed(number: int, text: str) -> Line:
         return Line(number, problem="it must be a JSON object with a custom_id, a url and a body")
     if str(row.get("method") or "POST").strip().upper() != "POST":
         return Line(number, custom_id, problem="its method must be POST")
-    if (url := str(row.get("url")).strip().lower().rstrip("/")) not in ROUTES:
+    if (url := _route(str(row.get("url")))) not in ROUTES:
         return Line(number, custom_id, problem=f"its url must be one of {', '.join(ROUTES)}")
     if not isinstance(row.get("body"), dict):
         return Line(number, custom_id, problem="its body must be a JSON object")
     return Line(number, custom_id, url, row["body"])
+
+
+def _route(url: str) -> str:
+    """Azure's files leave out /v1."""
+    return "/v1/" + url.strip().lower().strip("/").removeprefix("v1/")

@@ -26,6 +26,12 @@ def test_a_file_as_people_save_it(tmp_path, encoding):
     assert list(read_requests(tmp_path / "in")) == expected
 
 
+@pytest.mark.parametrize("url", ["/chat/completions", "/completions", "/responses"])
+def test_azures_urls(tmp_path, url):
+    (tmp_path / "in").write_text(json.dumps(GOOD | {"url": url}))
+    assert [line.url for line in read_requests(tmp_path / "in")] == [f"/v1{url}"]
+
+
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
@@ -57,7 +63,7 @@ def test_only_what_succeeded_is_kept(tmp_path, torn):
     target.write_text(
         "\n".join([kept[0], row("b", 500), json.dumps(refused_row(Line(1, problem="no"))), kept[1], torn])
     )
-    assert keep_finished(target) == {"a", 3}
+    assert keep_finished(target) == {"a": None, 3: None}
     assert (target.read_text(), list(tmp_path.iterdir())) == ("\n".join([*kept, ""]), [target])
 
 
