@@ -17,6 +17,7 @@ from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError, 
 from deployments import ray_internals
 from deployments.disconnects import DisconnectMiddleware, abandon
 from deployments.fleet import POLL_S, Fleet
+from deployments.key_memory import ClusterKeyMemory
 from deployments.logs import use_serve_log
 from deployments.metrics import RequestMetrics
 from deployments.model_version import ModelVersion
@@ -57,7 +58,8 @@ class Ingress:
         self._following = asyncio.create_task(self._fleet.follow())
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        app = create_app(self._fleet.own_service, RequestMetrics().observe, self._fleet.current_service)
+        key_memory = ClusterKeyMemory(self._application, self._settings.api_keys_file or "")
+        app = create_app(self._fleet.own_service, RequestMetrics().observe, self._fleet.current_service, key_memory)
         app.add_middleware(DisconnectMiddleware)
         return app
 

@@ -16,6 +16,7 @@ from serve_app.api import info, playground, server_info
 from serve_app.api.chat import routes as chat
 from serve_app.api.completions import routes as completions
 from serve_app.api.decisions import routes as decisions
+from serve_app.api.file_keys import KeyMemory
 from serve_app.api.gate import Gate, Observer
 from serve_app.api.infill import routes as infill
 from serve_app.api.keys import Keys
@@ -42,10 +43,13 @@ class _App(FastAPI):
 
 
 def create_app(
-    service: Service, observe: Observer = lambda exchange: None, current: Callable[[], Service] | None = None
+    service: Service,
+    observe: Observer = lambda exchange: None,
+    current: Callable[[], Service] | None = None,
+    key_memory: KeyMemory | None = None,
 ) -> FastAPI:
     """`current` gives the service for a new request. During a roll-out that may be one for another checkpoint."""
-    keys = Keys(service.settings)
+    keys = Keys(service.settings, key_memory)
 
     @asynccontextmanager
     async def following_keys(app: FastAPI) -> AsyncIterator[None]:
