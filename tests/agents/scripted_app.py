@@ -3,7 +3,6 @@
 import re
 
 from deployments import app
-from deployments.model_version import ModelVersion
 from serve_app.gemma.vocabulary import Vocabulary
 from tests.support.scripts import Q, ScriptedBackend, calling
 
@@ -33,8 +32,8 @@ def next_output(prompt):
 
 
 class Model:
-    def __init__(self, checkpoint, settings, gpus):
-        self._vocabulary, self._version = Vocabulary.of(checkpoint), ModelVersion.of(checkpoint, settings)
+    def __init__(self, version, settings, gpus):
+        self._vocabulary, self._version = Vocabulary.of(version.checkpoint), version
 
     def reconfigure(self, user_config):
         pass
