@@ -44,7 +44,9 @@ class Predecessor:
         kept = [each for each in reports if each.get("code_version", "") == self.next_code_version]
         if not self.is_replaced:  # It may be asleep, with no replica to ask.
             kept.append(self.config.user_config or {})
-        for version in (ModelVersion.from_json(each["version"]) for each in kept if "version" in each):
+        # An older release made its digests in another way, so no new replica could match them.
+        comparable = [each["version"] for each in kept if "adapter_digests" in each.get("version", {})]
+        for version in map(ModelVersion.from_json, comparable):
             if version.checkpoint.model == checkpoint.model:
                 return version
         return ModelVersion.of(checkpoint, settings)

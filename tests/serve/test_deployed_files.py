@@ -105,3 +105,10 @@ def test_a_roll_back_keeps_the_version_of_what_it_keeps(version, pirate):
         True,
         False,
     ]
+
+
+def test_a_version_from_an_older_release_is_made_again(version):
+    older = version.to_json() | {"weights_digest": "of another kind"}
+    del older["adapter_digests"]
+    predecessor = Predecessor(SimpleNamespace(user_config={"version": older}), is_replaced=False)
+    assert predecessor.next_version(version.checkpoint, Settings()) == version
