@@ -30,15 +30,15 @@ _WORTH_THREADS = 20_000_000
 
 class Model:
     def __init__(self, version: ModelVersion, settings: Settings, gpus: int) -> None:
-        # Imported here so that torch is loaded by replicas alone, not by all who build the graph.
-        from serve_app.engine.engine import Engine
-
         use_serve_log()
         self._gpus, self._name = gpus, serve.get_replica_context().replica_tag
         self._version = version
         self._metrics = EngineMetrics(served_name(settings, version.checkpoint))
         try:
             checkpoint = deployed_checkpoint(version, ray_internals.folder_on_this_node())
+            # Imported here so that torch is loaded only by replicas, and only once their files are in order.
+            from serve_app.engine.engine import Engine
+
             options = EngineOptions.of(settings, settle_device(checkpoint, settings, gpus))
             self._engine = Engine.of(checkpoint, options, settings.stall_timeout_s, self._metrics.observe)
             require_unchanged(checkpoint, version)  # The files may have changed in the minutes that loading takes.

@@ -41,7 +41,7 @@ def files(cluster, tiny_folder, tmp_path_factory):
 
 
 def scores(cluster, **fields):
-    reply = cluster.post("/chat", ASK | fields, headers=KEY).raise_for_status().json()
+    reply = cluster.post("/chat", ASK | fields, headers=KEY, timeout=300).raise_for_status().json()
     return [each["logprob"] for each in reply["choices"][0]["logprobs"]["content"]]
 
 
@@ -56,9 +56,11 @@ def replace_replica(cluster, deployment):
 def test_a_first_wake_that_fails_is_tried_again(cluster, files):
     weights = Checkpoint(str(files.model)).tensor_files().popitem()[1]
     away = weights.rename(files.model.with_name("away"))
-    refusal = cluster.post("/chat", ASK, headers=KEY)
+    try:
+        refusal = cluster.post("/chat", ASK, headers=KEY, timeout=300)
+    finally:
+        away.rename(weights)
     assert (refusal.status_code, "could not be started" in refusal.text) == (503, True)
-    away.rename(weights)
     eventually(lambda: cluster.http.get("/health").json() == {"status": "idle"})
     assert scores(cluster)
 

@@ -20,7 +20,10 @@ def start_redis(tmp_path):
         port = free_port()
         command = [program, "--bind", "127.0.0.1", "--port", str(port), "--save", "", *flags]
         child = servers.enter_context(running(command, {}, tmp_path))
-        eventually(lambda: "Ready to accept" in child.log)
+        eventually(lambda: "Ready to accept" in child.log or child.process.poll() is not None)
+        if "Bad directive" in child.log:
+            pytest.skip("this redis-server is too old for the test's flags")
+        assert child.process.poll() is None, child.log
         return f"redis://127.0.0.1:{port}", child.process
 
     with ExitStack() as servers:
