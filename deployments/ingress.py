@@ -15,7 +15,9 @@ from ray.exceptions import RayError, RayTaskError
 from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError, RayServeException
 
 from deployments import ray_internals
+from deployments.disconnects import DisconnectMiddleware, abandon
 from deployments.fleet import POLL_S, Fleet
+from deployments.key_memory import ClusterKeyMemory
 from deployments.logs import use_serve_log
 from deployments.metrics import RequestMetrics
 from deployments.model_version import ModelVersion
@@ -56,7 +58,10 @@ class Ingress:
         self._following = asyncio.create_task(self._fleet.follow())
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        return create_app(self._fleet.own_service, RequestMetrics().observe, self._fleet.current_service)
+        key_memory = ClusterKeyMemory(self._application, self._settings.api_keys_file or "")
+        app = create_app(self._fleet.own_service, RequestMetrics().observe, self._fleet.current_service, key_memory)
+        app.add_middleware(DisconnectMiddleware)
+        return app
 
     async def drain(self, ends_replies: bool) -> int:
         """`easel serve` calls this until it returns that no request is open."""
@@ -111,4 +116,4 @@ class Ingress:
                 if awaited:
                     self._fleet.check_worth_waiting(awaited)
         finally:
-            reading.cancel()
+            abandon(reading)
