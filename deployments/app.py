@@ -13,7 +13,7 @@ from ray.serve.exceptions import RayServeException
 
 from deployments import ray_internals
 from deployments.addresses import addresses, reachable
-from deployments.choice import choose, gpus_for_replica
+from deployments.choice import Choice, choose, gpus_for_replica
 from deployments.deployed_files import keep_adapters
 from deployments.ingress import INGRESS, Ingress, retention_of
 from deployments.key_memory import note_deployed_keys
@@ -24,7 +24,6 @@ from deployments.router import MOST_BATCHES
 from deployments.scaling import Limits
 from deployments.store import Store
 from serve_app.api.keys_file import read_keys_file
-from serve_app.checkpoint import Checkpoint
 from serve_app.configuration import Configuration, configure
 from serve_app.errors import StartupError
 from serve_app.gemma.template import template_warning
@@ -44,7 +43,7 @@ def build(args: Mapping[str, Any]) -> Any:
     application, code_version = ray_internals.application_being_built()
     try:
         predecessor = Predecessor.of(application, code_version)
-        bound = graph(application, *announce(configure(args, os.environ), predecessor), predecessor)
+        bound = graph(application, announce(configure(args, os.environ), predecessor), predecessor)
     except StartupError as error:
         raise RayServeException(f"{FAILURE_MARK}{error}") from None  # Serve shows this kind without a traceback.
     if controller := ray_internals.Controller.of(application, MODEL):
@@ -53,9 +52,7 @@ def build(args: Mapping[str, Any]) -> Any:
     return bound
 
 
-def announce(
-    configuration: Configuration, predecessor: Predecessor, may_grow: bool = True
-) -> tuple[Settings, Checkpoint]:
+def announce(configuration: Configuration, predecessor: Predecessor, may_grow: bool = True) -> Choice:
     """Log what is about to be served. Values are left out, since they may be keys or paths."""
     settings = configuration.settings
     for name, source in configuration.sources.items():
@@ -63,19 +60,21 @@ def announce(
     named = read_keys_file(settings.api_keys_file).keys_by_name if settings.api_keys_file else {}
     count = len(settings.api_keys) + sum(map(len, named.values()))
     logger.info("API keys are %s.", f"on: {count}" if settings.has_keys else "off")
-    checkpoint, settings = choose(settings, predecessor.holdings, may_grow)
-    for warning in filter(None, [*configuration.warnings, template_warning(checkpoint, Vocabulary.of(checkpoint))]):
+    choice = choose(settings, predecessor.holdings, may_grow)
+    doubt = template_warning(choice.checkpoint, Vocabulary.of(choice.checkpoint))
+    for warning in filter(None, [*configuration.warnings, doubt]):
         logger.warning("%s", warning)
-    return settings, checkpoint
+    return choice
 
 
-def graph(application: str, settings: Settings, checkpoint: Checkpoint, predecessor: Predecessor) -> Any:
+def graph(application: str, choice: Choice, predecessor: Predecessor) -> Any:
+    settings, checkpoint = choice.settings, choice.checkpoint
     cluster_gpus = ray.cluster_resources().get("GPU", 0)
     gpus = gpus_for_replica(settings, checkpoint, cluster_gpus)
     if predecessor.config and predecessor.is_replaced:  # On a first deploy a replica finds the same faults as soon.
         check_replicas_can_start(checkpoint, settings, gpus)
     most = settings.max_replicas or max(int(cluster_gpus // gpus) if gpus else 1, settings.min_replicas, 1)
-    scaling, surge = scaling_options(settings, Limits(settings.min_replicas, most), checkpoint, gpus, predecessor)
+    scaling, surge = scaling_options(choice, Limits(settings.min_replicas, most), gpus, predecessor)
     keys_file = settings.api_keys_file and str(Path(settings.api_keys_file).expanduser().absolute())
     settings = settings.model_copy(update={"max_replicas": most, "api_keys_file": keys_file})
     if keys_file:

@@ -156,7 +156,8 @@ def _answers(
 ) -> Iterator[list[JsonObject]]:
     stack.callback(ray.shutdown)
     connect("easel batch")
-    checkpoint, settings = choose(settings, may_grow=False)
+    choice = choose(settings, may_grow=False)
+    checkpoint, settings = choice.checkpoint, choice.settings
     engines, gpus = _engines(settings, checkpoint)
     # Small chunks for a small file, so that every engine gets its part.
     size = min(max(count // (4 * engines * chunks_in_flight(settings)), 1), _LARGEST_CHUNK)

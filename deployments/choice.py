@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from deployments.nodes import Node, inspect_nodes
 from serve_app.checkpoint import DEMO_MODEL, PUBLISHED_MODEL, Checkpoint
@@ -15,11 +16,17 @@ from serve_app.settings import Settings
 logger = logging.getLogger(__name__)
 
 
-def choose(
-    settings: Settings, holdings: Mapping[str, Holding] = {}, may_grow: bool = True
-) -> tuple[Checkpoint, Settings]:
-    """The settings come back with what was chosen. `may_grow` says whether a GPU node could still join."""
+@dataclass(frozen=True)
+class Choice:
+    checkpoint: Checkpoint
+    settings: Settings  # with what was chosen
+    usable_replicas: int | None = None  # that the GPUs can hold, if some of Ray's cannot serve the model
+
+
+def choose(settings: Settings, holdings: Mapping[str, Holding] = {}, may_grow: bool = True) -> Choice:
+    """`may_grow` says whether a GPU node could still join."""
     on_cpu = settings.device == "cpu"
+    nodes: list[Node] = []
     if settings.model:  # A named model never falls back.
         checkpoint, reason = named_checkpoint(settings, settings.model), "it was named"
         is_small = checkpoint.facts().parameters < SMALL_MODEL
@@ -34,7 +41,8 @@ def choose(
     at = f" at commit {checkpoint.revision}" if checkpoint.revision else ""
     quantized = f" with quantization: {settings.quantization}" if settings.quantization else ""
     logger.info("Serving %s%s%s, because %s.", checkpoint.name, at, quantized, reason)
-    return checkpoint, settings
+    usable = _usable_replicas(Requirements.of(checkpoint, settings), nodes) if nodes else None
+    return Choice(checkpoint, settings, usable)
 
 
 def default_model(settings: Settings, nodes: Sequence[Node]) -> tuple[Settings, str, str]:
@@ -60,7 +68,7 @@ def default_model(settings: Settings, nodes: Sequence[Node]) -> tuple[Settings, 
         0
     ]
     how = "as it is" if quantization is None else "so" if settings.quantization else "with no lighter quantization"
-    chosen = _within_the_usable(needs, with_gpus, usable).model_copy(update={"quantization": quantization})
+    chosen = _within_the_usable(needs, with_gpus).model_copy(update={"quantization": quantization})
     return chosen, PUBLISHED_MODEL, f"no model was named, and a GPU can hold this one {how}"
 
 
@@ -78,7 +86,7 @@ def require_a_node(needs: Requirements, nodes: Sequence[Node], may_grow: bool) -
     tokens = min(room.context(needs.footprint, needs.settings.quantization, needs.settings.dtype) for room in rooms)
     if tokens < min(PROMISED_TOKENS, needs.footprint.cache.context_length):
         logger.warning("A card has room for only about %s tokens. `easel doctor` shows what would leave more.", tokens)
-    return _within_the_usable(needs, nodes, usable)
+    return _within_the_usable(needs, nodes)
 
 
 def gpus_for_replica(settings: Settings, checkpoint: Checkpoint, cluster_gpus: float) -> int:
@@ -115,11 +123,19 @@ def _usable(needs: Requirements, nodes: Sequence[Node]) -> list[Node]:
     return usable
 
 
-def _within_the_usable(needs: Requirements, nodes: Sequence[Node], usable: Sequence[Node]) -> Settings:
+def _usable_replicas(needs: Requirements, nodes: Sequence[Node]) -> int | None:
+    """None if every GPU will do."""
+    if not needs.cards:
+        return None
+    replicas = sum(len(usable_rooms(node.machine, needs)) for node in nodes if not first_failure(node.machine, needs))
+    return None if replicas == sum(node.gpus // needs.cards for node in nodes) else replicas
+
+
+def _within_the_usable(needs: Requirements, nodes: Sequence[Node]) -> Settings:
     """By default every GPU of Ray's would get a replica, a display card too."""
     settings = needs.settings
-    replicas = sum(len(usable_rooms(node.machine, needs)) for node in usable)
-    if settings.max_replicas or replicas == sum(node.gpus // needs.cards for node in nodes):
+    replicas = _usable_replicas(needs, nodes)
+    if settings.max_replicas or replicas is None:
         return settings
     message = "Not all of Ray's GPUs can serve %s, so it gets at most %d replicas. See CUDA_VISIBLE_DEVICES."
     logger.warning(message, needs.name, replicas)

@@ -18,10 +18,10 @@ from deployments.ray_internals import Controller
 from deployments.rollout import MODEL, Predecessor
 from deployments.stopping import drain, withdraw
 from serve_app.api.keys_file import read_keys_file
-from serve_app.api.service import served_name
 from serve_app.checkpoint import DEMO_MODEL, Checkpoint
 from serve_app.configuration import Configuration, named_checkpoint
 from serve_app.errors import StartupError
+from serve_app.generation.model_names import served_name
 from serve_app.machine.port import port_fault
 
 APPLICATION = "easel"
@@ -40,12 +40,13 @@ def launch(configuration: Configuration, host: str, port: int, console: Console)
         if controller:
             _require_not_deployed(controller)
         address = choose_address(Address(host, port), controller, settings.has_keys, console)
-        settings, checkpoint = announce(configuration, Predecessor(), may_grow=not own_cluster)
+        choice = announce(configuration, Predecessor(), may_grow=not own_cluster)
+        settings, checkpoint = choice.settings, choice.checkpoint
         if own_cluster:
             if fault := port_fault(host, port):
                 raise StartupError(fault)
             checkpoint.tensor_files()  # Here the hub can draw its progress bars.
-        application, deployed = graph(APPLICATION, settings, checkpoint, Predecessor()), True
+        application, deployed = graph(APPLICATION, choice, Predecessor()), True
         ingress = _deploy(application, address, console)
         console.print(_welcome(configuration, checkpoint, address), soft_wrap=True, markup=False, highlight=False)
         while True:

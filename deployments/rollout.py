@@ -11,6 +11,7 @@ from ray import cloudpickle
 from ray.serve.config import AutoscalingPolicy
 
 from deployments import ray_internals
+from deployments.choice import Choice
 from deployments.model_version import ModelVersion
 from deployments.scaling import MOST_REPLICAS, POLICY, Limits, limits_under, policy_arguments
 from serve_app.checkpoint import Checkpoint
@@ -60,12 +61,15 @@ class Predecessor:
 
 
 def scaling_options(
-    settings: Settings, starting: Limits, checkpoint: Checkpoint, gpus: int, predecessor: Predecessor
+    choice: Choice, starting: Limits, gpus: int, predecessor: Predecessor
 ) -> tuple[dict[str, Any], int]:
     """The Model deployment's `autoscaling_config`, and its `max_surge_percent`."""
+    settings = choice.settings
     key = _limits_key(settings, predecessor)
     initial = limits_under(key, starting).clamp(len(predecessor.replicas))
-    room = _room(settings, checkpoint, gpus, predecessor.replicas)
+    room = _room(settings, choice.checkpoint, gpus, predecessor.replicas)
+    if choice.usable_replicas is not None:  # Ray counts a display card as free.
+        room = min(room, choice.usable_replicas)
     has_room = room > max(initial, len(predecessor.replicas))
     # If stopping them all would not make room either, the old replicas may as well serve until a GPU comes.
     surges = has_room or (gpus > 0 and not replicas_that_fit(_reclaimable(predecessor.replicas, gpus), gpus))

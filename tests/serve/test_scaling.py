@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from deployments import ray_internals, scaling
+from deployments.choice import Choice
 from deployments.rescale import ScalingError, changed, only_cluster
 from deployments.rollout import Predecessor, replicas_that_fit, scaling_options
 from deployments.scaling import MOST_REPLICAS, Limits, ScalingPolicy, set_limits
@@ -97,7 +98,7 @@ def test_a_replica_needs_its_gpus_on_one_node():
 def test_old_replicas_stop_first_only_if_that_makes_room(monkeypatch, free, held, surge):
     monkeypatch.setattr(ray_internals, "free_gpus_by_node", lambda: {"a": free})
     old = SimpleNamespace(node_id="a", replica_metadata={} if held is None else {"reserved_gpus": held})
-    assert scaling_options(Settings(), Limits(1, 1), None, 2, Predecessor(None, [old]))[1] == surge
+    assert scaling_options(Choice(None, Settings()), Limits(1, 1), 2, Predecessor(None, [old]))[1] == surge
 
 
 @pytest.mark.parametrize(
@@ -107,17 +108,19 @@ def test_old_replicas_stop_first_only_if_that_makes_room(monkeypatch, free, held
 def test_a_roll_out_keeps_its_size_and_surges_only_if_it_can_finish(monkeypatch, free, running, least, expected):
     monkeypatch.setattr(ray_internals, "free_gpus_by_node", lambda: {"a": free})
     old = SimpleNamespace(node_id="a", replica_metadata={"reserved_gpus": 1}, replica_id=SimpleNamespace(unique_id="r"))
-    config, surge = scaling_options(Settings(), Limits(least, 4), None, 1, Predecessor(None, [old] * running))
+    config, surge = scaling_options(Choice(None, Settings()), Limits(least, 4), 1, Predecessor(None, [old] * running))
     assert (config["initial_replicas"], surge) == expected
 
 
 def test_scaled_limits_outlast_a_deploy_unless_it_changes_the_settings_limits(monkeypatch):
     monkeypatch.setattr(ray_internals, "free_gpus_by_node", dict)
-    first, _ = scaling_options(Settings(), Limits(1, 1), None, 1, Predecessor())
+    first, _ = scaling_options(Choice(None, Settings()), Limits(1, 1), 1, Predecessor())
     set_limits(first["policy"].policy_kwargs["key"], Limits(3, 3))
     running = Predecessor(SimpleNamespace(autoscaling_config=SimpleNamespace(**first)))
     deploys = [(Settings(), running), (Settings(max_replicas=1), running), (Settings(), Predecessor())]
-    assert [scaling_options(each, Limits(1, 1), None, 1, old)[0]["initial_replicas"] for each, old in deploys] == [
+    assert [
+        scaling_options(Choice(None, each), Limits(1, 1), 1, old)[0]["initial_replicas"] for each, old in deploys
+    ] == [
         3,
         1,
         1,
@@ -144,3 +147,10 @@ def test_scaling_never_guesses_between_clusters(monkeypatch):
     assert run(("a:1", "/other"), ("b:2", "/own")) == "b:2"
     with pytest.raises(ScalingError, match=r"--address: a:1, b:2$"):
         run(("b:2", "/own"), ("a:1", "/own"), ("c:3", "/other"))
+
+
+@pytest.mark.parametrize(("usable", "surge"), [(None, 100), (1, 0)])
+def test_a_roll_out_does_not_count_on_a_card_that_cannot_serve(monkeypatch, usable, surge):
+    monkeypatch.setattr(ray_internals, "free_gpus_by_node", lambda: {"a": 1})
+    old = SimpleNamespace(node_id="a", replica_metadata={"reserved_gpus": 1}, replica_id=SimpleNamespace(unique_id="x"))
+    assert scaling_options(Choice(None, Settings(), usable), Limits(1, 1), 1, Predecessor(None, [old]))[1] == surge
