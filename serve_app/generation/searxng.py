@@ -5,14 +5,13 @@ import json
 import logging
 import posixpath
 import re
-import zlib
 from typing import Any, TypeGuard
 
 import httpx
 
 from serve_app.conversation import WebSearch
 from serve_app.events import Searched, Source
-from serve_app.generation.fetching import TooLarge, new_client
+from serve_app.generation.fetching import TooLarge, new_client, read_at_most
 from serve_app.unicode import well_formed
 
 logger = logging.getLogger(__name__)
@@ -23,8 +22,7 @@ _MAX_TEXT = 600
 _MAX_URL = 2048
 # SearXNG's limiter refuses a client that accepts no compression or names no language. With "*" it searches in all.
 _HEADERS = {"accept-encoding": "gzip", "accept-language": "*"}
-_GZIP = 16 + zlib.MAX_WBITS
-_FAILURES = (httpx.HTTPError, httpx.InvalidURL, TimeoutError, TooLarge, zlib.error, ValueError, LookupError, TypeError)
+_FAILURES = (httpx.HTTPError, httpx.InvalidURL, TimeoutError, TooLarge, ValueError, LookupError, TypeError)
 
 
 class Searxng:
@@ -39,7 +37,7 @@ class Searxng:
                 new_client() as client,
                 client.stream("GET", self._url, params={"q": query, "format": "json"}, headers=_HEADERS) as response,
             ):
-                answer = json.loads(await _read_body(response))
+                answer = json.loads(await read_at_most(response, _MAX_ANSWER_BYTES))
                 results = list(answer["results"])
                 # An infobox is about the very thing that was asked for, and Wikipedia's hit comes in no other form.
                 results = [*map(_as_result, answer.get("infoboxes") or ()), *results]
@@ -57,19 +55,6 @@ class Searxng:
             if _is_wanted(source.url, wishes):
                 by_url.setdefault(source.url, source)
         return Searched(query, list(by_url.values())[:_MAX_SOURCES])
-
-
-async def _read_body(response: httpx.Response) -> bytes:
-    """httpx would unpack a whole chunk at once, and one chunk can grow to many times the limit."""
-    response.raise_for_status()
-    is_packed = response.headers.get("content-encoding", "").lower() == "gzip"
-    unpacker = zlib.decompressobj(_GZIP)
-    body = bytearray()
-    async for chunk in response.aiter_raw():
-        body += unpacker.decompress(chunk, _MAX_ANSWER_BYTES + 1 - len(body)) if is_packed else chunk
-        if len(body) + len(unpacker.unused_data) > _MAX_ANSWER_BYTES:
-            raise TooLarge
-    return bytes(body)
 
 
 def _as_result(infobox: Any) -> dict[str, Any]:
