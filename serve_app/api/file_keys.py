@@ -62,7 +62,5 @@ def read_file_keys(path: str, last_good: list[FileKey] | None) -> list[FileKey]:
 
 def _looks_cut_off(keys: list[FileKey], last_good: list[FileKey]) -> bool:
     last = keys[-1]
-    if last in last_good:  # It lets in nobody new, and the other lines may be revoking a key.
-        return False
-    replaced = set(last_good) - set(keys)
+    replaced = set() if last in last_good else set(last_good) - set(keys)
     return last.length < _SHORTEST_UNENDED or any(map(last.may_be_the_start_of, replaced))

@@ -78,7 +78,7 @@ def test_a_name_keeps_its_responses_and_its_prefixes_through_a_rotation(start, f
     file.write_text("ann: one\nbob: other")
     server = start(api_keys_file=str(file))
     stored = store_with(server, "one")
-    file.write_text("ann: [two]\nbob: other")
+    file.write_text("ann: [two]\nbob: other\n")
     eventually(lambda: status(server, "one") == 401)
     assert [status(server, key, stored) for key in ("two", "other")] == [200, 404]
     store_with(server, "two")
@@ -135,7 +135,7 @@ def test_wherever_a_file_is_cut_no_new_key_comes_of_it(file, whole, encoding):
         "ann: |\n new\n",
         "ann: sk-another-key-1",
         f"ann: {LONG}2",
-        "bob: short",
+        "bob: short\n",
     ],
 )
 def test_a_last_key_that_is_whole_is_taken(file, text):
