@@ -10,6 +10,7 @@ from serve_app.conversation import ToolCall
 
 PartKind = Literal["thought", "text"]
 FinishReason = Literal["end", "calls", "stop_string", "length", "context", "paused"]
+MANY_SCORES = 1024  # Those of one block. More are handled off the event loop.
 
 
 @dataclass(frozen=True)

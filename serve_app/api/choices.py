@@ -12,7 +12,7 @@ from serve_app.api.exchange import Exchange
 from serve_app.api.failures import openai_envelope
 from serve_app.api.sse import DONE, data_frame, event_stream
 from serve_app.conversation import JsonObject, new_id
-from serve_app.events import Event, Finished, PromptScored, Started, Tally, Waiting
+from serve_app.events import MANY_SCORES, Delta, Event, Finished, PromptScored, Scored, Started, Tally, Waiting
 from serve_app.generation.plan import Plan
 
 IndexedEvents = AsyncIterator[tuple[int, Event]]
@@ -60,7 +60,7 @@ class Choices:
         async for index, event in events:
             unfinished -= isinstance(event, Finished)
             chunks = write(index, event)  # A generator, so its work is done wherever it is listed.
-            written = await lanes.run(list, chunks) if isinstance(event, PromptScored) else list(chunks)
+            written = await lanes.run(list, chunks) if _is_slow_to_write(event) else list(chunks)
             if isinstance(event, Waiting):
                 yield None
             elif isinstance(event, Started) and not wishes.include_drafts:
@@ -80,6 +80,12 @@ class Choices:
     @property
     def _tally(self) -> Tally:
         return Tally.of_choices(self._exchange.tallies, self._count)
+
+
+def _is_slow_to_write(event: Event) -> bool:
+    if isinstance(event, Delta | Scored):
+        return sum(len(logprob.top) for logprob in event.logprobs) > MANY_SCORES
+    return isinstance(event, PromptScored)
 
 
 def finish_reason(finished: Finished) -> str:

@@ -15,6 +15,7 @@ from serve_app.conversation import JsonObject
 Item = TypeVar("Item")
 _ITEMS_AT_ONCE = 64
 _PIECE_LENGTH = 2**16
+_PAUSE_S = 0.002  # Ray pickles together all the pieces that have piled up since it last sent any.
 _COMPACT = (",", ":")
 _MEDIA_TYPE = "application/json"
 
@@ -67,5 +68,5 @@ async def paced(pieces: list[str]) -> AsyncIterator[str]:
     """Other requests run between them."""
     yield pieces[0]
     for piece in pieces[1:]:
-        await asyncio.sleep(0)
+        await asyncio.sleep(_PAUSE_S)
         yield piece

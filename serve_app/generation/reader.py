@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cache, partial
 
 from serve_app.blocks import Block, Score
-from serve_app.events import Event, Finished, FinishReason, Logprob, PromptScored, Scored, Tally
+from serve_app.events import MANY_SCORES, Event, Finished, FinishReason, Logprob, PromptScored, Scored, Tally
 from serve_app.gemma.parser import Fragment
 from serve_app.gemma.vocabulary import Control, Vocabulary
 from serve_app.generation.parts import PartWriter
@@ -37,7 +37,9 @@ class Reader:
         return uninterrupted
 
     def is_slow_to_read(self, block: Block) -> bool:
-        """A call is parsed, and an answer validated, all at once when it ends."""
+        """Scores take long, and so does the end of a long call or answer, which is parsed all at once."""
+        if sum(len(score.top) for score in block.scores or ()) > MANY_SCORES:
+            return True
         may_end_something = block.finish or any(map(self._vocabulary.control, block.tokens))
         return len(self.tokens) + len(block.tokens) > _LONG_REPLY and bool(may_end_something)
 

@@ -14,6 +14,7 @@ from typing import TypeVar
 
 from serve_app import lanes
 from serve_app.api.body import validate
+from serve_app.api.encoded_json import json_pieces
 from serve_app.api.keys import Identity
 from serve_app.api.responses import schema
 from serve_app.conversation import JsonObject, new_id
@@ -82,7 +83,8 @@ def _packed(response: JsonObject, context: list[schema.InputItem]) -> tuple[Reco
     blobs: dict[str, bytes] = {}
 
     def reference(item: JsonObject) -> tuple[str, str]:
-        content = json.dumps({name: item[name] for name in sorted(item) if name != "id"}).encode()
+        fields = {name: item[name] for name in sorted(item) if name != "id"}
+        content = "".join(json_pieces(fields, ensure_ascii=True)).encode()
         digest = hashlib.sha256(content).hexdigest()[:32]
         blobs[digest] = zlib.compress(content)
         return item["id"], digest

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from serve_app.api import opaque
+from serve_app.api.encoded_json import Encoded, encoded
 from serve_app.api.logprobs import logprob_entry
 from serve_app.api.responses.citations import citations
 from serve_app.api.responses.tools import Origin
@@ -16,7 +17,7 @@ class ItemWriter:
     def __init__(self, origins: Mapping[str, Origin], as_summary: bool, encrypted: bool) -> None:
         self.output: list[JsonObject] = []
         self._origins, self._as_summary, self._encrypted = origins, as_summary, encrypted
-        self._logprobs: list[JsonObject] = []
+        self._logprobs: list[Encoded] = []
         self._sources: list[Source] = []
 
     def write(self, event: Event) -> Iterator[JsonObject]:
@@ -25,7 +26,7 @@ class ItemWriter:
                 yield self._add("msg_", type="message", role="assistant", content=[])
                 yield self._about("content_part.added", content_index=0, part=_text_part("", [], []))
             case Delta(kind="text"):
-                logprobs = list(map(logprob_entry, event.logprobs))
+                logprobs = encoded(map(logprob_entry, event.logprobs))
                 self._logprobs += logprobs
                 yield self._about("output_text.delta", content_index=0, delta=event.text, logprobs=logprobs)
             case Closed(kind="text"):
@@ -113,5 +114,5 @@ class ItemWriter:
         }
 
 
-def _text_part(text: str, annotations: list[JsonObject], logprobs: list[JsonObject]) -> JsonObject:
+def _text_part(text: str, annotations: list[JsonObject], logprobs: list[Encoded]) -> JsonObject:
     return {"type": "output_text", "text": text, "annotations": annotations, "logprobs": logprobs}

@@ -5,6 +5,7 @@ from starlette.responses import JSONResponse, Response
 
 from serve_app import lanes
 from serve_app.api.body import documented, read_body
+from serve_app.api.encoded_json import json_response
 from serve_app.api.exchange import CurrentExchange, Exchange
 from serve_app.api.responses.archive import Archive
 from serve_app.api.responses.request import conversation_of, options_of
@@ -38,7 +39,7 @@ async def create(exchange: CurrentExchange) -> Response:
     stream = writer.stream(events, save)
     if request.stream:
         return event_stream(exchange, stream, named_frame, writer.fail)
-    return JSONResponse([payload async for payload in stream][-1]["response"])
+    return json_response([payload async for payload in stream][-1]["response"])
 
 
 @router.get("", include_in_schema=False)
