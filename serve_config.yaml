@@ -41,7 +41,8 @@ applications:
       # The name in replies and in /v1/models. Unset: gemma, or easel-demo for the demo.
       served_model_name: null
 
-      # More names for /v1/models.
+      # More names of the base model. A * stands for any text, as in claude-*. A server with adapters refuses every
+      # name that it does not know.
       model_aliases: []
 
       # owned_by in /v1/models.
@@ -68,8 +69,8 @@ applications:
       # A looser confidence_threshold for a canvas's 12th step and later ones, such as 0.05. Unset: none.
       late_confidence_threshold: null
 
-      # What happens when the model stops before its answer meets a schema: finish makes it go on, and fail gives an
-      # error. A request may choose for itself.
+      # What happens when the model stops before its answer meets a schema: finish closes the answer or makes the
+      # model go on, and fail gives an error. A request may choose for itself.
       on_incomplete: "finish"
 
       # auto takes the CPU only for a checkpoint under 2 billion parameters, where no GPU can run it.

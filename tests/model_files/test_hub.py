@@ -114,8 +114,8 @@ def test_a_replica_that_starts_later_gets_the_commit_that_was_resolved(hub, fold
     later = hub.publish(REPO, folder)
     hub.references[REPO, "v1"] = hub.first
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "another node"))
-    assert (pinned.weights_folder().name, pinned.facts().stop_tokens != (7,)) == (hub.first, True)
-    assert (start().revision, start().facts().stop_tokens) == (later, (7,))
+    assert (pinned.weights_folder().name, pinned.facts().stop_tokens != (7, 9)) == (hub.first, True)
+    assert (start().revision, start().facts().stop_tokens) == (later, (7, 9))
     assert start(revision="v1") == start(revision=hub.first) == pinned
 
 
