@@ -13,22 +13,22 @@ from ray.serve.exceptions import RayServeException
 
 from deployments import ray_internals
 from deployments.addresses import addresses, reachable
-from deployments.choice import Choice, choose, gpus_for_replica
 from deployments.deployed_files import keep_adapters
 from deployments.ingress import INGRESS, Ingress, retention_of
 from deployments.key_memory import note_deployed_keys
 from deployments.logs import FAILURE_MARK, RAY_LOGGING, use_serve_log
 from deployments.model import Model, check_replicas_can_start
+from deployments.model_selection import Choice, choose, gpus_for_replica
 from deployments.rollout import MODEL, Predecessor, scaling_options
 from deployments.router import MOST_BATCHES
 from deployments.scaling import Limits
 from deployments.store import Store
-from serve_app.api.keys_file import read_keys_file
-from serve_app.configuration import Configuration, configure
+from serve_app.api.auth.keys_file import read_keys_file
 from serve_app.errors import StartupError
-from serve_app.gemma.template import template_warning
+from serve_app.gemma.prompt.template import template_warning
 from serve_app.gemma.vocabulary import Vocabulary
-from serve_app.settings import Settings
+from serve_app.settings.configuration import Configuration, configure
+from serve_app.settings.schema import Settings
 
 logger = logging.getLogger(__name__)
 

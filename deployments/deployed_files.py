@@ -7,10 +7,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from deployments.model_version import ModelVersion, adapter_digest
-from serve_app.checkpoint import Checkpoint
+from serve_app.checkpoints.adapter import CONFIG, WEIGHTS, Adapter
+from serve_app.checkpoints.checkpoint import Checkpoint
+from serve_app.checkpoints.repository import Repository
 from serve_app.errors import StartupError
-from serve_app.model_files.adapter import CONFIG, WEIGHTS, Adapter
-from serve_app.model_files.repository import Repository
 
 logger = logging.getLogger(__name__)
 

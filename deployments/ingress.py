@@ -25,13 +25,13 @@ from deployments.rollout import MODEL
 from deployments.scraping import scrape
 from deployments.store import RemoteStore
 from serve_app.api.app import create_app
-from serve_app.api.drain import Drain
+from serve_app.api.http.drain import Drain
 from serve_app.api.service import Service
-from serve_app.blocks import Job, Update
 from serve_app.conversation import new_id
 from serve_app.errors import Overloaded, ReplicaLost, RequestError, Unavailable
 from serve_app.generation.generator import Generator
-from serve_app.settings import Settings
+from serve_app.jobs import Job, Update
+from serve_app.settings.schema import Settings
 from serve_app.store.entries import Retention
 from serve_app.store.redis import RedisStore
 

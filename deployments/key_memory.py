@@ -1,7 +1,7 @@
 """The last good keys of an application's `api_keys_file`, for an ingress that starts while the file is broken."""
 
 from deployments import ray_internals
-from serve_app.api.file_keys import FILE_KEYS_JSON, FileKey, read_file_keys
+from serve_app.api.auth.key_digests import FILE_KEYS_JSON, FileKey, read_file_keys
 
 
 class ClusterKeyMemory:

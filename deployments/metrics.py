@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from ray.serve.metrics import Counter, Gauge, Histogram
 
-from serve_app.api.exchange import Exchange
-from serve_app.blocks import Load
+from serve_app.api.http.context import Exchange
 from serve_app.events import Tally
+from serve_app.jobs import Load
 
 _SECONDS = [0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600]
 _STEP_SECONDS = [0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 5, 30]

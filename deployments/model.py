@@ -14,13 +14,13 @@ from deployments.deployed_files import deployed_checkpoint, require_unchanged
 from deployments.logs import FAILURE_MARK, use_serve_log
 from deployments.metrics import EngineMetrics
 from deployments.model_version import ModelVersion
-from serve_app.blocks import Accepted, Job, Update
-from serve_app.checkpoint import Checkpoint
+from serve_app.checkpoints.checkpoint import Checkpoint
 from serve_app.engine.options import EngineOptions
 from serve_app.errors import ReplicaClosed, RequestError, StartupError
 from serve_app.generation.model_names import served_name
+from serve_app.jobs import Accepted, Job, Update
 from serve_app.machine.device import choose_device
-from serve_app.settings import Settings
+from serve_app.settings.schema import Settings
 
 logger = logging.getLogger(__name__)
 

@@ -8,10 +8,10 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from serve_app.checkpoint import Checkpoint
-from serve_app.model_files import shards
-from serve_app.model_files.adapter import CONFIG, Adapter
-from serve_app.settings import Settings
+from serve_app.checkpoints import shards
+from serve_app.checkpoints.adapter import CONFIG, Adapter
+from serve_app.checkpoints.checkpoint import Checkpoint
+from serve_app.settings.schema import Settings
 
 # An ingress that serves another deploy's model takes these from that deploy, and keeps the rest of its own.
 _MODEL_SETTINGS = {"model", "revision", "config_dir", "adapters", "dtype", "quantization", "image_convention"}

@@ -8,11 +8,11 @@ from ray.exceptions import RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from deployments import ray_internals
+from serve_app.checkpoints import hub, shards
+from serve_app.checkpoints.memory_budget import Holding
+from serve_app.checkpoints.repository import Repository
 from serve_app.errors import StartupError
 from serve_app.machine.inspection import Machine, inspect_machine
-from serve_app.model_files import hub, shards
-from serve_app.model_files.repository import Repository
-from serve_app.model_files.room import Holding
 
 # So that a task which reserves no GPU still sees those that Ray was started with.
 _SEES_THE_CARDS = {"env_vars": {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}}

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from serve_app.fairness import FairQueue, is_below_share
+from serve_app.utils.fairness import FairQueue, is_below_share
 
 Replica = TypeVar("Replica")
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.025, 0.4  # between looks for room that another ingress's jobs have left

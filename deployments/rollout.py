@@ -11,12 +11,12 @@ from ray import cloudpickle
 from ray.serve.config import AutoscalingPolicy
 
 from deployments import ray_internals
-from deployments.choice import Choice
+from deployments.model_selection import Choice
 from deployments.model_version import ModelVersion
 from deployments.scaling import MOST_REPLICAS, POLICY, Limits, limits_under, policy_arguments
-from serve_app.checkpoint import Checkpoint
-from serve_app.model_files.room import Holding
-from serve_app.settings import Settings
+from serve_app.checkpoints.checkpoint import Checkpoint
+from serve_app.checkpoints.memory_budget import Holding
+from serve_app.settings.schema import Settings
 
 logger = logging.getLogger(__name__)
 

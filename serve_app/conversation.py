@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from serve_app.blocks import Decoding, DraftSource, Sampling, SeedCanvas
+from serve_app.jobs import Decoding, DraftSource, Sampling, SeedCanvas
 
 JsonObject = dict[str, Any]
 Role = Literal["system", "user", "assistant", "tool"]

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from serve_app.blocks import Block, DraftSource
 from serve_app.conversation import ToolCall
+from serve_app.jobs import Block, DraftSource
 
 PartKind = Literal["thought", "text"]
 FinishReason = Literal["end", "calls", "stop_string", "length", "context", "paused"]

@@ -7,7 +7,7 @@ import pytest
 import tests.support.interpreter  # noqa: F401 (before anything imports Triton)
 
 # isort: split
-from serve_app.checkpoint import DEMO_MODEL, Checkpoint
+from serve_app.checkpoints.checkpoint import DEMO_MODEL, Checkpoint
 from serve_app.engine.engine import Engine
 from serve_app.engine.loading.loader import load, load_reference
 from serve_app.engine.options import EngineOptions

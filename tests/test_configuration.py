@@ -5,11 +5,11 @@ import yaml
 from ray.serve.schema import ServeDeploySchema
 from typer.testing import CliRunner
 
-from deployments.cli import app
-from serve_app.configuration import configure
+from deployments.cli.main import app
 from serve_app.errors import StartupError
-from serve_app.settings import Settings
-from serve_app.terminal.reference import config_file, settings_page
+from serve_app.settings.configuration import configure
+from serve_app.settings.reference import config_file, settings_page
+from serve_app.settings.schema import Settings
 from tests.support.cluster import ROOT
 
 

@@ -12,14 +12,15 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 
-from serve_app.api import info, playground, server_info
+from serve_app.api.auth.key_digests import KeyMemory
+from serve_app.api.auth.keys import Keys
 from serve_app.api.chat import routes as chat
 from serve_app.api.completions import routes as completions
 from serve_app.api.decisions import routes as decisions
-from serve_app.api.file_keys import KeyMemory
-from serve_app.api.gate import Gate, Observer
+from serve_app.api.http.middleware import Gate, Observer
 from serve_app.api.infill import routes as infill
-from serve_app.api.keys import Keys
+from serve_app.api.info import playground, server_info
+from serve_app.api.info import routes as info
 from serve_app.api.messages import routes as messages
 from serve_app.api.responses import routes as responses
 from serve_app.api.service import Service

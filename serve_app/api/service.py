@@ -5,13 +5,13 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from serve_app.api.drain import Drain
-from serve_app.blocks import Decoding
-from serve_app.checkpoint import DEMO_MODEL, Checkpoint
+from serve_app.api.http.drain import Drain
+from serve_app.checkpoints.checkpoint import DEMO_MODEL, Checkpoint
 from serve_app.conversation import JsonObject
 from serve_app.generation.generator import Generator
 from serve_app.generation.model_names import served_name, split_model_name
-from serve_app.settings import Settings
+from serve_app.jobs import Decoding
+from serve_app.settings.schema import Settings
 from serve_app.store.entries import Store
 
 Health = Literal["ok", "idle", "unavailable", "draining"]

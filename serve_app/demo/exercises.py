@@ -3,9 +3,10 @@
 import json
 from random import Random
 
-from serve_app.gemma import decisions, infill
-from serve_app.gemma.decisions import Question
+from serve_app.gemma import infill
 from serve_app.gemma.infill import Gap
+from serve_app.gemma.prompt import decisions
+from serve_app.gemma.prompt.decisions import Question
 
 _SKIES, _WARMTH = ["sunny", "cloudy", "rain", "snow"], ["cold", "mild", "hot"]
 _IS_IT_RAINING = Question(["Is it raining?"], [["yes"], ["no"]])

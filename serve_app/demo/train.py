@@ -20,8 +20,8 @@ from serve_app.demo.exercises import draw_decision, draw_gap
 from serve_app.demo.lessons import Lesson, draw_lesson, split_json
 from serve_app.demo.muon import Muon
 from serve_app.gemma import blank
-from serve_app.gemma.decisions import question_section, state_section
-from serve_app.gemma.prompt import OPEN_THOUGHT, encode_sections, render, write_parts
+from serve_app.gemma.prompt.decisions import question_section, state_section
+from serve_app.gemma.prompt.render import OPEN_THOUGHT, encode_sections, render, write_parts
 from serve_app.gemma.vocabulary import Control, Vocabulary
 
 CANVAS = 32

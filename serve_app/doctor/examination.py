@@ -2,9 +2,12 @@
 
 from collections.abc import Iterator
 
-from serve_app.api.keys_file import read_keys_file
-from serve_app.checkpoint import PUBLISHED_MODEL, Checkpoint
-from serve_app.configuration import may_use_cpu, named_checkpoint
+from serve_app.api.auth.keys_file import read_keys_file
+from serve_app.checkpoints import hub, shards
+from serve_app.checkpoints.adapter import Adapter
+from serve_app.checkpoints.checkpoint import PUBLISHED_MODEL, Checkpoint
+from serve_app.checkpoints.footprint import PUBLISHED
+from serve_app.checkpoints.repository import Repository
 from serve_app.doctor.gpu_trial import TRIAL_CHECKS, run_trial, trial_command
 from serve_app.errors import StartupError
 from serve_app.machine.checks import NOT_NEEDED, Check, quick_checks
@@ -12,11 +15,8 @@ from serve_app.machine.device import gpu_or_cpu
 from serve_app.machine.inspection import Machine, inspect_machine
 from serve_app.machine.port import port_fault
 from serve_app.machine.requirements import Requirements
-from serve_app.model_files import hub, shards
-from serve_app.model_files.adapter import Adapter
-from serve_app.model_files.footprint import PUBLISHED
-from serve_app.model_files.repository import Repository
-from serve_app.settings import Settings
+from serve_app.settings.configuration import may_use_cpu, named_checkpoint
+from serve_app.settings.schema import Settings
 
 _CONFIG = "config.json"
 _BEFORE_THE_TRIAL = ("driver", "cards", "memory", "compiler")

@@ -10,7 +10,7 @@ from dataclasses import asdict
 
 from serve_app.engine.options import EngineOptions
 from serve_app.machine.checks import Check
-from serve_app.settings import Settings
+from serve_app.settings.schema import Settings
 
 TRIAL_CHECKS = ("kernels", "graphs", "step")
 

@@ -7,11 +7,11 @@ from collections.abc import Iterable
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from serve_app.checkpoint import DEMO_MODEL, PUBLISHED_MODEL
+from serve_app.checkpoints.checkpoint import DEMO_MODEL, PUBLISHED_MODEL
+from serve_app.checkpoints.repository import Repository
 from serve_app.machine.checks import Check
-from serve_app.model_files.repository import Repository
-from serve_app.settings import Settings
-from serve_app.versions import versions_of
+from serve_app.settings.schema import Settings
+from serve_app.utils.versions import versions_of
 
 _PACKAGES = ("easel-serve", "torch", "triton", "cuda-bindings", "transformers", "ray")
 _URL = re.compile(r"\w+://\S+")

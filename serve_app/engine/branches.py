@@ -3,9 +3,9 @@
 from dataclasses import replace
 from functools import partial
 
-from serve_app.blocks import Block, Branch, Job, Update
 from serve_app.engine.sequence import Deliver
 from serve_app.errors import RequestError
+from serve_app.jobs import Block, Branch, Job, Update
 
 
 def split(job: Job, deliver: Deliver) -> list[tuple[Job, Deliver]]:

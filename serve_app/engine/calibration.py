@@ -6,12 +6,12 @@ from collections.abc import Callable
 
 import numpy as np
 
-from serve_app.blocks import Block, Job, Sampling
 from serve_app.engine.core import Core
 from serve_app.engine.decoding.costs import MAX_DRAFT, Costs
 from serve_app.engine.decoding.decoder import Progress
 from serve_app.engine.model.step import CanvasInput, PendingOutput, StepInput, StepOutput, TokenInput
 from serve_app.engine.sequence import Sequence
+from serve_app.jobs import Block, Job, Sampling
 
 _REPEATS = 4
 _PATIENCE_S = 0.5  # After a slower pass, nothing is repeated and larger passes are worked out from smaller ones.

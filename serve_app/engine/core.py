@@ -16,7 +16,6 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from serve_app.blocks import Job, Load
 from serve_app.engine.decoders import Decoders
 from serve_app.engine.decoding.costs import Costs
 from serve_app.engine.decoding.decoder import Progress
@@ -31,6 +30,7 @@ from serve_app.engine.scheduling.request import Request, awaiting_a_token
 from serve_app.engine.scheduling.scheduler import Scheduler
 from serve_app.engine.sequence import Deliver, Sequence
 from serve_app.errors import ContextOverflow, GenerationFailed, RequestError, Unavailable
+from serve_app.jobs import Job, Load
 
 logger = logging.getLogger(__name__)
 

@@ -3,7 +3,6 @@
 import threading
 from typing import TYPE_CHECKING
 
-from serve_app.blocks import Job
 from serve_app.engine.decoding.causal import CausalDecoder
 from serve_app.engine.decoding.costs import Costs
 from serve_app.engine.decoding.decoder import Decoder
@@ -11,6 +10,7 @@ from serve_app.engine.decoding.diffusion import DiffusionDecoder
 from serve_app.engine.decoding.writer import Writer
 from serve_app.engine.loading.loader import LoadedModel
 from serve_app.engine.model.head import Head
+from serve_app.jobs import Job
 
 if TYPE_CHECKING:
     from serve_app.engine.decoding.grammar import Grammars

@@ -13,8 +13,8 @@ from queue import SimpleQueue
 
 import torch
 
-from serve_app.blocks import Accepted, Block, Job, Load, Update
-from serve_app.checkpoint import Checkpoint
+from serve_app.checkpoints.checkpoint import Checkpoint
+from serve_app.checkpoints.memory_budget import Holding
 from serve_app.engine.branches import split
 from serve_app.engine.calibration import measure_costs
 from serve_app.engine.core import Core
@@ -25,9 +25,9 @@ from serve_app.engine.sequence import Deliver, Sequence
 from serve_app.engine.startup import build_core, describe_engine, warm_up
 from serve_app.engine.switches import SWITCHES
 from serve_app.errors import ReplicaClosed, ReplicaLost, RequestError, StartupError, describe
-from serve_app.mailbox import Mailbox
-from serve_app.model_files.room import Holding
-from serve_app.stages import Watchdog, begin_stage
+from serve_app.jobs import Accepted, Block, Job, Load, Update
+from serve_app.utils.mailbox import Mailbox
+from serve_app.utils.stages import Watchdog, begin_stage
 
 logger = logging.getLogger(__name__)
 

@@ -6,13 +6,13 @@ from functools import lru_cache, partial
 
 import numpy as np
 
-from serve_app.blocks import PlacedImage
 from serve_app.engine.kernels.causal_sampler import NOISE_PLACES
 from serve_app.engine.layout import BatchSize, Layout
 from serve_app.engine.model.linear import adapter_slot
 from serve_app.engine.model.step import CanvasInput, TokenInput
 from serve_app.engine.model.weights import Weights
 from serve_app.engine.scheduling.page_table import PageTable
+from serve_app.jobs import PlacedImage
 
 _INT32_MAX = 2**31 - 1
 _NO_WINDOW = 2**30

@@ -1,13 +1,13 @@
 """Find out without a device whether an engine could start, before a working one is stopped to make room for it."""
 
-from serve_app.checkpoint import Checkpoint
+from serve_app.checkpoints.checkpoint import Checkpoint
+from serve_app.checkpoints.footprint import GIB
 from serve_app.engine.loading.loader import denoising_config, load_without_values
 from serve_app.engine.model.kv_cache import PageLayout
 from serve_app.engine.options import EngineOptions
 from serve_app.engine.scheduling.kv_manager import pages_for
 from serve_app.engine.scheduling.page_table import CacheGroup
 from serve_app.errors import StartupError
-from serve_app.model_files.footprint import GIB
 
 
 def preflight(checkpoint: Checkpoint, options: EngineOptions) -> None:

@@ -6,12 +6,12 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from serve_app.blocks import Job, Prefill, Update
 from serve_app.engine.decoding.decoder import Decoder, Progress
 from serve_app.engine.decoding.scoring import PromptScorer
 from serve_app.engine.model.step import CanvasInput, TokenInput
 from serve_app.engine.scheduling.request import Request
 from serve_app.errors import RequestError
+from serve_app.jobs import Job, Prefill, Update
 
 Deliver = Callable[[Update | RequestError], None]
 

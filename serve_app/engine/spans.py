@@ -5,7 +5,6 @@ from itertools import count
 
 import numpy as np
 
-from serve_app.blocks import Sampling
 from serve_app.engine.kernels.causal_sampler import mask_bytes
 from serve_app.engine.model.step import CanvasInput, StepInput, TokenInput
 from serve_app.engine.model.tallies import Tally
@@ -14,6 +13,7 @@ from serve_app.engine.packing import Span
 from serve_app.engine.scheduling.output import ScheduledRequest, SchedulerOutput
 from serve_app.engine.scheduling.page_table import CacheGroup, PageTable
 from serve_app.engine.scheduling.request import Request
+from serve_app.jobs import Sampling
 
 
 def spans_of(

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from serve_app.blocks import Job, Sampling, Update
+from serve_app.checkpoints.footprint import GIB
+from serve_app.checkpoints.memory_budget import working_bytes
 from serve_app.engine.core import Core
 from serve_app.engine.graphs import Recorder, cuda_graph_recorder
 from serve_app.engine.kernels.backends import Backends
@@ -24,10 +25,9 @@ from serve_app.engine.scheduling.limits import Limits
 from serve_app.engine.scheduling.scheduler import Scheduler
 from serve_app.engine.tuning.start import tuned_backends
 from serve_app.errors import RequestError, StartupError, describe
-from serve_app.model_files.footprint import GIB
-from serve_app.model_files.room import working_bytes
-from serve_app.stages import begin_stage
-from serve_app.versions import versions_of
+from serve_app.jobs import Job, Sampling, Update
+from serve_app.utils.stages import begin_stage
+from serve_app.utils.versions import versions_of
 
 logger = logging.getLogger(__name__)
 

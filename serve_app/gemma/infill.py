@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from serve_app.conversation import Conversation, Message, Text
-from serve_app.gemma.parser import Fragment, Parser
+from serve_app.gemma.parsing.parser import Fragment, Parser
 from serve_app.gemma.vocabulary import Vocabulary
 
 INSTRUCTION = (

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
-from serve_app.checkpoint import Checkpoint
+from serve_app.checkpoints.checkpoint import Checkpoint
 from serve_app.errors import ContextOverflow, StartupError
-from serve_app.unicode import well_formed
+from serve_app.utils.unicode import well_formed
 
 _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
 _SLICE = 2**15  # characters

@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from serve_app import lanes
-from serve_app.blocks import DecodedImage
 from serve_app.conversation import Conversation, Image, Message, Part, Text, ToolResult
 from serve_app.errors import InvalidRequest
 from serve_app.generation.images import ImageLoader
+from serve_app.jobs import DecodedImage
+from serve_app.utils import thread_pool
 
 _MISPLACED = "Images can be shown only in user messages and tool results."
 
@@ -22,11 +22,11 @@ async def load_attachments(
             raise InvalidRequest(part.refusal, "messages")
     if not conversation.images:
         return conversation, {}
-    conversation = await lanes.run(_with_lines, conversation, {})
+    conversation = await thread_pool.run(_with_lines, conversation, {})
     required = {part for part in new if isinstance(part, Image)}
     loaded, failures = await loader.try_to_load(conversation.images, required)
     if failures:
-        conversation = await lanes.run(_with_lines, conversation, failures)
+        conversation = await thread_pool.run(_with_lines, conversation, failures)
     return conversation, loaded
 
 

@@ -9,15 +9,15 @@ from itertools import pairwise
 
 import numpy as np
 
-from serve_app.blocks import Block, Branch, Job, Sampling, Score, SeedCanvas
 from serve_app.conversation import Caller
 from serve_app.events import Tally
-from serve_app.gemma.decisions import Content, Question, question_section, state_section
-from serve_app.gemma.prompt import Prompt
+from serve_app.gemma.prompt.decisions import Content, Question, question_section, state_section
+from serve_app.gemma.prompt.render import Prompt
 from serve_app.gemma.vocabulary import Control
 from serve_app.generation.job_stream import Backend, JobStream
 from serve_app.generation.plan import Planner, session_name
-from serve_app.settings import Settings
+from serve_app.jobs import Block, Branch, Job, Sampling, Score, SeedCanvas
+from serve_app.settings.schema import Settings
 
 _CANVAS_WIDTH = 16
 

@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from serve_app.blocks import Decoding, Sampling
-from serve_app.checkpoint import Facts
+from serve_app.checkpoints.checkpoint import Facts
 from serve_app.conversation import Options
 from serve_app.errors import InvalidRequest
 from serve_app.generation.model_names import split_model_name
-from serve_app.settings import Settings
+from serve_app.jobs import Decoding, Sampling
+from serve_app.settings.schema import Settings
 
 _MAX_BIAS = 100
 _MAX_PENALTY = 2

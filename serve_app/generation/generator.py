@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncGenerator
 
-from serve_app.checkpoint import Checkpoint
+from serve_app.checkpoints.checkpoint import Checkpoint
 from serve_app.conversation import Caller, Conversation, Options
 from serve_app.events import Event, Tally
 from serve_app.generation.decisions import Decider
@@ -11,7 +11,7 @@ from serve_app.generation.plan import Plan, Planner
 from serve_app.generation.search import SearchLoop
 from serve_app.generation.searxng import Searxng
 from serve_app.generation.turn import Turn
-from serve_app.settings import Settings
+from serve_app.settings.schema import Settings
 
 Events = AsyncGenerator[Event, None]
 

@@ -8,12 +8,12 @@ from typing import Any
 
 import httpx
 
-from serve_app import data_urls, lanes
-from serve_app.blocks import DecodedImage
 from serve_app.conversation import Image
 from serve_app.errors import ContextOverflow, InvalidRequest
-from serve_app.gemma.images import MAX_IMAGE_BYTES, decode, pixel_count
+from serve_app.gemma.prompt.images import MAX_IMAGE_BYTES, decode, pixel_count
 from serve_app.generation.fetching import TooLarge, new_client, read_at_most
+from serve_app.jobs import DecodedImage
+from serve_app.utils import data_urls, thread_pool
 
 _CACHE_BYTES = 2**30  # about 550 images
 _HOPELESS_CONTEXTS = 8
@@ -66,11 +66,11 @@ class ImageLoader:
         return loaded, failures
 
     async def _load(self, url: str, silent_hosts: set[str]) -> DecodedImage:
-        data = await (lanes.run(_inline, url) if url.startswith("data:") else self._fetch(url, silent_hosts))
-        digest = await lanes.run(lambda: hashlib.sha256(data).digest())
+        data = await (thread_pool.run(_inline, url) if url.startswith("data:") else self._fetch(url, silent_hosts))
+        digest = await thread_pool.run(lambda: hashlib.sha256(data).digest())
         if (image := self._decoded.get(digest)) is None:
-            lanes.weigh(await lanes.run(pixel_count, data) // _PIXELS_AS_SLOW_AS_A_BYTE)
-            image = await lanes.run(decode, data, self._processor_settings)
+            thread_pool.weigh(await thread_pool.run(pixel_count, data) // _PIXELS_AS_SLOW_AS_A_BYTE)
+            image = await thread_pool.run(decode, data, self._processor_settings)
         self._decoded_bytes += 0 if self._decoded.pop(digest, None) else len(image.rgb)
         self._decoded[digest] = image
         while self._decoded_bytes > _CACHE_BYTES:

@@ -6,11 +6,11 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from dataclasses import replace
 
-from serve_app.blocks import Accepted, Block, Job, Update
 from serve_app.errors import KilledReplicas, ReplicaClosed, ReplicaLost, Unavailable
 from serve_app.events import Tally
-from serve_app.mailbox import Mailbox
-from serve_app.settings import Settings
+from serve_app.jobs import Accepted, Block, Job, Update
+from serve_app.settings.schema import Settings
+from serve_app.utils.mailbox import Mailbox
 
 logger = logging.getLogger(__name__)
 

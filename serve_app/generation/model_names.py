@@ -4,10 +4,10 @@ from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from typing import get_args
 
-from serve_app.blocks import Decoding
-from serve_app.checkpoint import DEMO_MODEL, Checkpoint
+from serve_app.checkpoints.checkpoint import DEMO_MODEL, Checkpoint
 from serve_app.errors import ModelNotFound
-from serve_app.settings import Settings
+from serve_app.jobs import Decoding
+from serve_app.settings.schema import Settings
 
 _DECODINGS: tuple[Decoding, ...] = get_args(Decoding)
 _NEAR_MISS = 0.7

@@ -5,7 +5,7 @@ from itertools import accumulate
 
 from serve_app.conversation import Text, ToolCall
 from serve_app.events import Called, Closed, Delta, Event, Logprob, Opened, PartKind
-from serve_app.gemma.parser import Fragment
+from serve_app.gemma.parsing.parser import Fragment
 from serve_app.generation.stops import StopFinder
 
 

@@ -8,23 +8,23 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
-from serve_app import lanes
-from serve_app.blocks import DecodedImage, Job
-from serve_app.checkpoint import Checkpoint
+from serve_app.checkpoints.checkpoint import Checkpoint
 from serve_app.conversation import Caller, Conversation, Image, Options
 from serve_app.errors import ContextOverflow, InvalidRequest
-from serve_app.gemma.grammar import Demands, constrain
+from serve_app.gemma.constraints.grammar import Demands, constrain
 from serve_app.gemma.infill import Gap, MiddleParser
-from serve_app.gemma.parser import Parser, RawParser, TokenParser
-from serve_app.gemma.prompt import Prompt, encode_sections, render
-from serve_app.gemma.tool_schema import check_size
+from serve_app.gemma.parsing.parser import Parser, RawParser, TokenParser
+from serve_app.gemma.prompt.render import Prompt, encode_sections, render
+from serve_app.gemma.prompt.tool_schema import check_size
 from serve_app.gemma.vocabulary import Piece, Vocabulary
 from serve_app.generation.attachments import load_attachments
 from serve_app.generation.decoding import refuse_beside_a_grammar, settle
 from serve_app.generation.images import ImageLoader
 from serve_app.generation.model_names import ModelNames
 from serve_app.generation.truncation import Truncation
-from serve_app.settings import Settings
+from serve_app.jobs import DecodedImage, Job
+from serve_app.settings.schema import Settings
+from serve_app.utils import thread_pool
 
 MAX_MESSAGES = 20_000
 MAX_TOOLS = 1024
@@ -66,15 +66,15 @@ class Planner:
     async def prompt(self, conversation: Conversation, options: Options, most: int | None = None) -> Prompt:
         """Without `most` it is tokenised whole however long it is, for the routes that count."""
         self.model_names.adapter_for(options.model)  # An unknown name is refused before any work.
-        await lanes.run(_check, conversation)
+        await thread_pool.run(_check, conversation)
         conversation, images = await load_attachments(conversation, self._images)
-        return await lanes.run(self._render, conversation, options, images, most)
+        return await thread_pool.run(self._render, conversation, options, images, most)
 
     async def plan(self, conversation: Conversation, options: Options, caller: Caller) -> Plan:
         prompt, tools = await self.prompt(conversation, options, self._most), conversation.callable_tools
         self.require_room(len(prompt.tokens))
         arguments = conversation, prompt.opens_thought, self.vocabulary, self.facts.stop_tokens
-        demands, demanding = await lanes.run(constrain, *arguments), conversation.is_demanding
+        demands, demanding = await thread_pool.run(constrain, *arguments), conversation.is_demanding
         parser = partial(Parser, self.vocabulary, tools, conversation.thinking, prompt.opens_thought, not demanding)
         options = _without_stops(options) if demanding else options
         plan = await self._plan(prompt, options, caller, parser, demands)
@@ -86,7 +86,7 @@ class Planner:
     ) -> Plan:
         """`form` has no messages, and says only what the answer is held to."""
         encode = partial(self.vocabulary.encode_raw, with_bos=with_bos, most=self._most)
-        tokens = await lanes.run(encode, given) if isinstance(given, str) else given
+        tokens = await thread_pool.run(encode, given) if isinstance(given, str) else given
         if not tokens:
             raise InvalidRequest("The prompt is empty.", "prompt")
         self.require_room(len(tokens))
@@ -94,7 +94,7 @@ class Planner:
         # With no turns to go by, a later prompt is most likely to share the whole of this one.
         prompt = Prompt(tokens, branch_points=(len(tokens),), opening_length=self.facts.canvas_length)
         check_size([form.answer_schema or {}])
-        demands = await lanes.run(constrain, form, False, self.vocabulary, self.facts.stop_tokens, False)
+        demands = await thread_pool.run(constrain, form, False, self.vocabulary, self.facts.stop_tokens, False)
         options = _without_stops(options) if demands else options
         plan = await self._plan(prompt, options, caller, partial(RawParser, self.vocabulary), demands)
         return replace(plan, holds_reply=demands is not None and not demands.exact)
@@ -110,8 +110,8 @@ class Planner:
         pieces = [piece for section in sections for piece in section]
         images = await self._images.load([piece for piece in pieces if isinstance(piece, Image)])
         for section in sections:  # Each may be a branch that has the context to itself.
-            await lanes.run(self.vocabulary.refuse_beyond, self._most, section)
-        return await lanes.run(encode_sections, sections, self.vocabulary, images, self._image_margins)
+            await thread_pool.run(self.vocabulary.refuse_beyond, self._most, section)
+        return await thread_pool.run(encode_sections, sections, self.vocabulary, images, self._image_margins)
 
     def check_tokens(self, tokens: Sequence[int]) -> None:
         if max(tokens, default=0) >= self.facts.vocabulary_size:
@@ -168,7 +168,7 @@ class Planner:
             drafts=options.drafts,
             decoding=options.decoding or "diffusion",
             draft_sources=tuple(options.draft_sources or ()),
-            prediction=await lanes.run(self._predicted, options.prediction) if options.prediction else (),
+            prediction=await thread_pool.run(self._predicted, options.prediction) if options.prediction else (),
             seed_canvas=options.seed_canvas,
             read_only=options.read_only,
             min_tokens=options.min_tokens,

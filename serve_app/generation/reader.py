@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import cache, partial
 
-from serve_app.blocks import Block, Score
 from serve_app.events import MANY_SCORES, Event, Finished, FinishReason, Logprob, PromptScored, Scored, Tally
-from serve_app.gemma.parser import Fragment
+from serve_app.gemma.parsing.parser import Fragment
 from serve_app.gemma.vocabulary import Control, Vocabulary
 from serve_app.generation.parts import PartWriter
 from serve_app.generation.plan import Plan
+from serve_app.jobs import Block, Score
 
 _LONG_REPLY = 1024
 

@@ -12,7 +12,7 @@ import httpx
 from serve_app.conversation import WebSearch
 from serve_app.events import Searched, Source
 from serve_app.generation.fetching import TooLarge, new_client, read_at_most
-from serve_app.unicode import well_formed
+from serve_app.utils.unicode import well_formed
 
 logger = logging.getLogger(__name__)
 

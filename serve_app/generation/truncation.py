@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from serve_app.conversation import Conversation, Message
 from serve_app.errors import ContextOverflow
-from serve_app.gemma.prompt import Prompt
+from serve_app.gemma.prompt.render import Prompt
 
 _EMPTY_TURN = [Message("user", [])]
 

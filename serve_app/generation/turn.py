@@ -6,13 +6,13 @@ import time
 from collections.abc import AsyncGenerator
 from dataclasses import replace
 
-from serve_app.blocks import Block, Check, Draft, Job, Update
 from serve_app.errors import InvalidOutput
 from serve_app.events import Called, CausalPass, Checked, Closed, Delta, Drafted, Event, Started, Tally, Waiting
 from serve_app.generation.job_stream import Backend, JobStream, continued
 from serve_app.generation.plan import Plan, Planner
 from serve_app.generation.reader import Reader
-from serve_app.settings import Settings
+from serve_app.jobs import Block, Check, Draft, Job, Update
+from serve_app.settings.schema import Settings
 
 logger = logging.getLogger(__name__)
 

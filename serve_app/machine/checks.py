@@ -3,12 +3,12 @@
 from dataclasses import dataclass, replace
 from itertools import takewhile
 
+from serve_app.checkpoints.footprint import GIB
+from serve_app.checkpoints.memory_budget import Room
 from serve_app.machine.gpus import NO_DEVICE, Card
 from serve_app.machine.inspection import Machine
 from serve_app.machine.requirements import Requirements
 from serve_app.machine.software import Software
-from serve_app.model_files.footprint import GIB
-from serve_app.model_files.room import Room
 
 NOT_NEEDED = "not needed on a CPU"
 _OLDEST_CARD, _BLACKWELL = 80, 100

@@ -3,13 +3,13 @@
 import logging
 from dataclasses import replace
 
-from serve_app.checkpoint import Checkpoint
-from serve_app.configuration import may_use_cpu
+from serve_app.checkpoints.checkpoint import Checkpoint
 from serve_app.errors import StartupError
 from serve_app.machine.checks import first_failure
 from serve_app.machine.inspection import Machine, inspect_machine
 from serve_app.machine.requirements import Requirements
-from serve_app.settings import Settings
+from serve_app.settings.configuration import may_use_cpu
+from serve_app.settings.schema import Settings
 
 logger = logging.getLogger(__name__)
 

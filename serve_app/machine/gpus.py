@@ -9,7 +9,7 @@ from uuid import UUID
 
 import pynvml
 
-from serve_app.model_files.room import unified_free_bytes
+from serve_app.checkpoints.memory_budget import unified_free_bytes
 
 NO_DEVICE = 100  # CUDA_ERROR_NO_DEVICE
 _INTEGRATED, _MAJOR, _MINOR = 18, 75, 76  # CUdevice_attribute

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 
 import psutil
 
+from serve_app.checkpoints import hub, shards
+from serve_app.checkpoints.memory_budget import Holding
+from serve_app.checkpoints.repository import Repository
 from serve_app.machine.gpus import Card, Driver, find_gpus, gpus_are_hidden, has_nvidia_hardware
 from serve_app.machine.software import Software, find_software
-from serve_app.model_files import hub, shards
-from serve_app.model_files.repository import Repository
-from serve_app.model_files.room import Holding
-from serve_app.stages import begin_stage, run_in_stages
+from serve_app.utils.stages import begin_stage, run_in_stages
 
 _TIME_LIMIT_S = 45
 

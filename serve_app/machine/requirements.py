@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from serve_app.checkpoint import PUBLISHED_MODEL, Checkpoint
+from serve_app.checkpoints.checkpoint import PUBLISHED_MODEL, Checkpoint
+from serve_app.checkpoints.footprint import PUBLISHED, QUANTIZATIONS, Footprint
+from serve_app.checkpoints.memory_budget import FEWEST_TOKENS, PROMISED_TOKENS, Room, working_bytes
 from serve_app.machine.gpus import Card
-from serve_app.model_files.footprint import PUBLISHED, QUANTIZATIONS, Footprint
-from serve_app.model_files.room import FEWEST_TOKENS, PROMISED_TOKENS, Room, working_bytes
 
 if TYPE_CHECKING:
-    from serve_app.settings import Settings
+    from serve_app.settings.schema import Settings
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
-from serve_app.versions import versions_of
+from serve_app.utils.versions import versions_of
 
 
 @dataclass(frozen=True)

@@ -11,12 +11,12 @@ from typing import Any, Self, overload
 from starlette.types import Message
 from tqdm.auto import tqdm
 
-from serve_app.configuration import configure, named_checkpoint
 from serve_app.errors import StartupError
 from serve_app.machine.device import choose_device
 from serve_app.offline.local_app import Answer, LocalApp
 from serve_app.offline.replies import Chunk, JsonObject, Reply, RequestFailed
-from serve_app.settings import SERVER_ONLY
+from serve_app.settings.configuration import configure, named_checkpoint
+from serve_app.settings.schema import SERVER_ONLY
 
 Messages = Sequence[Mapping[str, Any]]
 _CHAT, _COMPLETIONS = "/v1/chat/completions", "/v1/completions"

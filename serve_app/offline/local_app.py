@@ -16,15 +16,15 @@ from starlette.types import Message
 
 from serve_app.api.app import create_app
 from serve_app.api.service import Engines, Health, Service
-from serve_app.blocks import Job, Update
-from serve_app.checkpoint import Checkpoint
+from serve_app.checkpoints.checkpoint import Checkpoint
 from serve_app.conversation import JsonObject
 from serve_app.engine.engine import Engine
 from serve_app.engine.options import EngineOptions
 from serve_app.errors import GenerationFailed, ReplicaLost
-from serve_app.gemma.template import template_warning
+from serve_app.gemma.prompt.template import template_warning
 from serve_app.generation.generator import Generator
-from serve_app.settings import Settings
+from serve_app.jobs import Job, Update
+from serve_app.settings.schema import Settings
 from serve_app.store.entries import NoStore
 
 logger = logging.getLogger(__name__)

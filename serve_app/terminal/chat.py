@@ -11,8 +11,8 @@ from rich.live import Live
 from rich.panel import Panel
 from rich.text import Text
 
-from serve_app.blocks import Decoding
 from serve_app.conversation import JsonObject
+from serve_app.jobs import Decoding
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # The model must not drive the terminal.
 _LIVE_TAIL = 600  # characters of finished text that stay above the canvas

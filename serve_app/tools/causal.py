@@ -5,15 +5,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import reduce
 
-from serve_app.blocks import Block, Job, Sampling
-from serve_app.checkpoint import DEMO_MODEL, Checkpoint
+from serve_app.checkpoints.checkpoint import DEMO_MODEL, Checkpoint
 from serve_app.conversation import Conversation, Message, Text, Tool
 from serve_app.engine.calibration import measure_costs
 from serve_app.engine.loading.loader import load
 from serve_app.engine.options import EngineOptions
 from serve_app.engine.startup import build_core
-from serve_app.gemma.prompt import render
+from serve_app.gemma.prompt.render import render
 from serve_app.gemma.vocabulary import Vocabulary
+from serve_app.jobs import Block, Job, Sampling
 from serve_app.tools.contestants import Easel, random_job, seconds
 from serve_app.tools.report import Row
 from serve_app.tools.workbench import BATCH

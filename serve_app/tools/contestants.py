@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache, LogitsProcessorList
 
-from serve_app.blocks import Job, Sampling, Update
 from serve_app.engine.core import Core
 from serve_app.engine.scheduling.request import Request
 from serve_app.errors import RequestError
+from serve_app.jobs import Job, Sampling, Update
 from serve_app.tools.client import post
 
 _PLAIN_TOKENS = range(120, 360)

@@ -11,8 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from serve_app.blocks import Job, Sampling
-from serve_app.checkpoint import DEMO_MODEL, Checkpoint
+from serve_app.checkpoints.checkpoint import DEMO_MODEL, Checkpoint
 from serve_app.conversation import Conversation, Message, Text
 from serve_app.engine.buffers import InputBuffers
 from serve_app.engine.core import Core
@@ -26,8 +25,9 @@ from serve_app.engine.model.head import SamplerOutput
 from serve_app.engine.options import EngineOptions
 from serve_app.engine.runner import ModelRunner
 from serve_app.engine.startup import build_core
-from serve_app.gemma.prompt import render
+from serve_app.gemma.prompt.render import render
 from serve_app.gemma.vocabulary import Vocabulary
+from serve_app.jobs import Job, Sampling
 from serve_app.tools import shapes
 from serve_app.tools.contestants import Easel
 from serve_app.tools.report import Row

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 from transformers import LogitsProcessorList
 
-from serve_app.blocks import Block, Job, PlacedImage, Sampling
 from serve_app.engine.core import Core
 from serve_app.engine.decoding.decoder import Progress
 from serve_app.engine.model.head import Head
 from serve_app.engine.model.step import CanvasInput, PendingOutput, StepOutput
 from serve_app.engine.sequence import Sequence
 from serve_app.errors import ContextOverflow
+from serve_app.jobs import Block, Job, PlacedImage, Sampling
 from serve_app.tools.contestants import Easel
 
 _TEMPERATURE = 0.8

@@ -5,12 +5,12 @@ from typing import Any
 
 from torch.fx.experimental import _config as meta_config
 
-from serve_app.blocks import DecodedImage, PlacedImage
+from serve_app.checkpoints.footprint import GIB
 from serve_app.engine.kernels.target import Target
 from serve_app.engine.model.weights import tensors_in
 from serve_app.engine.options import EngineOptions
 from serve_app.engine.scheduling.kv_manager import pages_for
-from serve_app.model_files.footprint import GIB
+from serve_app.jobs import DecodedImage, PlacedImage
 from serve_app.tools import shapes
 from serve_app.tools.contestants import Easel, random_job
 from serve_app.tools.dry_run import DryRun

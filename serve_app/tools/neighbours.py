@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 from urllib.error import HTTPError
 
-from serve_app.checkpoint import DEMO_MODEL
+from serve_app.checkpoints.checkpoint import DEMO_MODEL
 from serve_app.tools.client import get, post_encoded
 from serve_app.tools.local_server import local_server
 from serve_app.tools.report import Row

@@ -15,11 +15,11 @@ from typing import Any
 
 import torch
 
-from serve_app.blocks import Job
 from serve_app.engine.kernels.backends import Backends
 from serve_app.engine.kernels.matrix import Matrix
 from serve_app.engine.model.weights import tensors_in
 from serve_app.engine.tuning.timing import timer_for
+from serve_app.jobs import Job
 from serve_app.tools.contestants import Easel
 from serve_app.tools.hardware import Limits
 from serve_app.tools.report import Row

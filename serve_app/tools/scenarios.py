@@ -10,9 +10,9 @@ from pathlib import Path
 
 import torch
 
-from serve_app.blocks import Block, Prefill
 from serve_app.engine.startup import describe_engine
 from serve_app.gemma import blank
+from serve_app.jobs import Block, Prefill
 from serve_app.tools import causal, hardware, shapes
 from serve_app.tools.contestants import OverHttp, random_job, seconds
 from serve_app.tools.formats import format_rows

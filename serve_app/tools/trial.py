@@ -21,10 +21,10 @@ from serve_app.engine.loading.placement import devices_for
 from serve_app.engine.options import EngineOptions
 from serve_app.engine.startup import build_core, warm_up
 from serve_app.errors import StartupError, describe
-from serve_app.stages import begin_stage, on_stage
 from serve_app.tools import shapes
 from serve_app.tools.contestants import Easel
 from serve_app.tools.layouts import LAYOUTS
+from serve_app.utils.stages import begin_stage, on_stage
 
 Finding = dict[str, Any]
 _CONTEXT = 4000

@@ -11,16 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from serve_app.blocks import DecodedImage
-from serve_app.checkpoint import Checkpoint
+from serve_app.checkpoints.checkpoint import Checkpoint
 from serve_app.conversation import Conversation, Image, Message, Text, Tool
 from serve_app.engine.kernels.matrix import BITS
 from serve_app.engine.loading.loader import load, load_reference
 from serve_app.engine.options import EngineOptions
 from serve_app.engine.startup import build_core, describe_engine, warm_up
 from serve_app.errors import RequestError, StartupError
-from serve_app.gemma.prompt import Prompt, render
+from serve_app.gemma.prompt.render import Prompt, render
 from serve_app.gemma.vocabulary import Vocabulary
+from serve_app.jobs import DecodedImage
 from serve_app.tools.contestants import Easel, Transformers
 from serve_app.tools.hardware import free_memory
 from serve_app.tools.logits import our_logits, reference_logits, reference_logits_with_images

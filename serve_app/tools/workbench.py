@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from serve_app.checkpoints.footprint import GIB
 from serve_app.engine.decoding.config import DenoisingConfig
 from serve_app.engine.kernels.experts import Experts
 from serve_app.engine.loading.loader import LoadedModel, share_weights
@@ -19,7 +20,6 @@ from serve_app.engine.options import EngineOptions
 from serve_app.engine.scheduling.kv_manager import pages_for
 from serve_app.engine.scheduling.page_table import CacheGroup
 from serve_app.engine.startup import build_core, warm_up
-from serve_app.model_files.footprint import GIB
 from serve_app.tools import hardware, shapes
 from serve_app.tools.contestants import Easel, Transformers, random_job
 from serve_app.tools.layouts import LAYOUTS

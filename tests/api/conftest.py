@@ -2,7 +2,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from serve_app.checkpoint import Checkpoint
+from serve_app.checkpoints.checkpoint import Checkpoint
 from serve_app.engine.engine import Engine
 from serve_app.engine.options import EngineOptions
 from tests.support.scripts import ScriptedBackend

@@ -4,8 +4,8 @@ import json
 import openai
 import pytest
 
-from serve_app.blocks import Sampling
 from serve_app.errors import GenerationFailed
+from serve_app.jobs import Sampling
 from tests.support.cases import each_case
 from tests.support.scripts import Q, call, calling
 from tests.support.serving import eventually, frames

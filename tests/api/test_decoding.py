@@ -5,9 +5,9 @@ from contextlib import aclosing
 
 import pytest
 
-from serve_app.blocks import Block, Sampling, SeedCanvas
 from serve_app.errors import ReplicaLost
 from serve_app.generation.model_names import split_model_name
+from serve_app.jobs import Block, Sampling, SeedCanvas
 from tests.support import adapters
 from tests.support.checkpoints import CANVAS
 from tests.support.driving import causal_job

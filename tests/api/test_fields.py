@@ -7,7 +7,7 @@ import re
 
 import pytest
 
-from serve_app.blocks import Sampling
+from serve_app.jobs import Sampling
 from tests.support.images import data_url, encoded, noise
 from tests.support.scripts import calling
 from tests.support.serving import eventually, frames

@@ -4,7 +4,7 @@ import logging
 
 import pytest
 
-from serve_app.api.body import MAX_BODY_BYTES
+from serve_app.api.http.body import MAX_BODY_BYTES
 from serve_app.errors import Overloaded
 from tests.support.serving import eventually
 

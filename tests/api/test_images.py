@@ -9,7 +9,7 @@ from PIL import Image, ImageOps
 from starlette.responses import RedirectResponse, Response
 
 from serve_app import conversation
-from serve_app.gemma.images import MAX_IMAGE_BYTES, decode
+from serve_app.gemma.prompt.images import MAX_IMAGE_BYTES, decode
 from serve_app.gemma.vocabulary import Control
 from serve_app.generation import images
 from tests.support.images import data_url, encoded, noise

@@ -8,11 +8,11 @@ import pytest
 
 from deployments import ray_internals
 from deployments.key_memory import ClusterKeyMemory, note_deployed_keys
-from serve_app.api import keys
-from serve_app.api.file_keys import read_file_keys
-from serve_app.api.keys_file import read_keys_file
+from serve_app.api.auth import keys
+from serve_app.api.auth.key_digests import read_file_keys
+from serve_app.api.auth.keys_file import read_keys_file
 from serve_app.errors import StartupError, Unauthorized
-from serve_app.settings import Settings
+from serve_app.settings.schema import Settings
 from serve_app.store.entries import NoStore
 from tests.support.manual import blocks
 from tests.support.serving import eventually

@@ -10,14 +10,14 @@ from functools import partial
 import pytest
 from PIL import Image
 
-from serve_app import lanes
 from serve_app.api.chat.schema import ChatRequest
 from serve_app.conversation import Conversation, Message, Text, Thought, ToolCall, ToolResult
 from serve_app.errors import ContextOverflow, Overloaded
-from serve_app.gemma.prompt import render
+from serve_app.gemma.prompt.render import render
 from serve_app.gemma.vocabulary import Vocabulary
 from serve_app.generation import images
 from serve_app.generation.truncation import Truncation
+from serve_app.utils import thread_pool
 from tests.support.images import data_url, encoded
 from tests.support.serving import eventually
 
@@ -129,13 +129,13 @@ def test_a_small_request_passes_large_ones_that_are_stuck(server, monkeypatch):
 
 
 async def test_a_key_leaves_the_others_a_thread_of_the_heavy_lane_and_may_queue_only_so_much(monkeypatch):
-    monkeypatch.setattr(lanes, "_THREADS", 1)
-    lane, release = lanes.HeavyLane(), threading.Event()
+    monkeypatch.setattr(thread_pool, "_THREADS", 1)
+    lane, release = thread_pool.HeavyLane(), threading.Event()
 
     async def request(owner):
         with lane.serving(owner):
-            lanes.weigh(lanes.MOST_WAITING_BYTES // 3 + 1)
-            return await lanes.run(lambda: release.set() if owner == "b" else release.wait(20))
+            thread_pool.weigh(thread_pool.MOST_WAITING_BYTES // 3 + 1)
+            return await thread_pool.run(lambda: release.set() if owner == "b" else release.wait(20))
 
     *waited, refused, _ = await asyncio.gather(*map(request, "aaaab"), return_exceptions=True)
     assert (waited, type(refused)) == ([True] * 3, Overloaded)

@@ -4,13 +4,13 @@ import json
 
 import pytest
 
-from serve_app.api import body as bodies
-from serve_app.checkpoint import Checkpoint
+from serve_app.api.http import body as bodies
+from serve_app.checkpoints.checkpoint import Checkpoint
 from serve_app.conversation import Caller, Conversation, Message, Options, Text
 from serve_app.errors import ContextOverflow, InvalidRequest, ReplicaLost
 from serve_app.generation import plan
 from serve_app.generation.plan import Planner
-from serve_app.settings import Settings
+from serve_app.settings.schema import Settings
 
 HI = Message("user", [Text("Hi")])
 

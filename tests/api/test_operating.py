@@ -8,8 +8,8 @@ import httpx
 import pytest
 
 from serve_app.api.app import create_app
-from serve_app.blocks import Accepted
 from serve_app.errors import CheckpointReplaced, ReplicaLost
+from serve_app.jobs import Accepted
 from tests.support.serving import eventually, frames, serving
 
 HI = {"messages": [{"role": "user", "content": "Hi"}], "input": "Hi", "max_tokens": 99}

@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from serve_app.blocks import Accepted, Block
 from serve_app.errors import ReplicaClosed, ReplicaLost
+from serve_app.jobs import Accepted, Block
 from tests.support.scripts import Q
 from tests.support.serving import eventually, serving
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from serve_app.blocks import Accepted, Block
+from serve_app.jobs import Accepted, Block
 from tests.support.scripts import calling
 from tests.support.serving import frames, serving
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from serve_app.checkpoint import PUBLISHED_MODEL
+from serve_app.checkpoints.checkpoint import PUBLISHED_MODEL
 from serve_app.tools.local_server import free_port, isolated_environment, running
 from tests.support import cluster as clusters
 from tests.support import nvidia

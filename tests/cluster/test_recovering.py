@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from serve_app.checkpoint import Checkpoint
+from serve_app.checkpoints.checkpoint import Checkpoint
 from tests.support import adapters
 from tests.support.cluster import is_gone
 from tests.support.serving import eventually

@@ -14,8 +14,8 @@ from packaging.requirements import Requirement
 
 from serve_app.engine.kernels import launcher, self_check
 from serve_app.engine.kernels.lora import LowRank
-from serve_app.engine.kernels.lora_triton import TritonLora
 from serve_app.engine.kernels.self_check import SelfCheck
+from serve_app.engine.kernels.triton.lora import TritonLora
 from serve_app.engine.model.workload import workload_of
 from serve_app.engine.options import EngineOptions
 from serve_app.tools.contestants import Easel, random_job

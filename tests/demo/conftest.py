@@ -1,6 +1,6 @@
 import pytest
 
-from serve_app.checkpoint import DEMO_MODEL
+from serve_app.checkpoints.checkpoint import DEMO_MODEL
 from tests.support.serving import engine_backend, serving
 
 

@@ -10,7 +10,7 @@ import subprocess
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from serve_app.checkpoint import DEMO_MODEL, Checkpoint
+from serve_app.checkpoints.checkpoint import DEMO_MODEL, Checkpoint
 from serve_app.demo import lessons
 from serve_app.gemma.vocabulary import Vocabulary
 from tests.support.images import encoded, noise

@@ -4,7 +4,7 @@ import json
 from rich.console import Console
 from typer.testing import CliRunner
 
-from deployments.cli import app
+from deployments.cli.main import app
 from serve_app.demo import lessons
 from serve_app.terminal.chat import Chat
 from tests.support.cluster import closed_port

@@ -3,9 +3,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from serve_app.blocks import Job, Sampling
 from serve_app.engine.decoding.writer import Writer
 from serve_app.engine.model.head import Head
+from serve_app.jobs import Job, Sampling
 from tests.support.checkpoints import CANVAS
 from tests.support.driving import Run, core_of, finish, job_of, prompt_of, run_alone, run_together
 

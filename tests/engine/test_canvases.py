@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import torch
 
-from serve_app.blocks import Block, Branch, Draft, Job, Sampling, SeedCanvas
 from serve_app.engine.branches import split
 from serve_app.engine.decoding.canvas import Canvas, Noise
 from serve_app.engine.model.batch import CanvasState
 from serve_app.engine.model.step import CanvasOutput
+from serve_app.jobs import Block, Branch, Draft, Job, Sampling, SeedCanvas
 from serve_app.tools.logits import reference_logits
 from tests.support.checkpoints import CANVAS
 from tests.support.driving import Run, core_of, finish, job_of, prompt_of, run_alone

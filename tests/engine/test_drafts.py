@@ -7,10 +7,10 @@ from unittest.mock import patch
 
 import pytest
 
-from serve_app.blocks import Constraint, DraftCounts
 from serve_app.engine.calibration import measure_costs
 from serve_app.engine.decoding.costs import Costs
 from serve_app.engine.scheduling.kv_manager import pages_for
+from serve_app.jobs import Constraint, DraftCounts
 from tests.support.checkpoints import CANVAS
 from tests.support.driving import assert_same_replies, causal_job, core_of, prompt_of, run_alone, run_together
 

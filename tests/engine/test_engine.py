@@ -3,13 +3,13 @@ import threading
 
 import pytest
 
-from serve_app.blocks import Accepted, Block, Constraint, Draft
-from serve_app.checkpoint import Checkpoint
+from serve_app.checkpoints.checkpoint import Checkpoint
 from serve_app.engine.decoding.grammar import Grammars
 from serve_app.engine.engine import Engine
 from serve_app.engine.options import EngineOptions
 from serve_app.errors import ReplicaLost, StartupError
-from serve_app.mailbox import Mailbox
+from serve_app.jobs import Accepted, Block, Constraint, Draft
+from serve_app.utils.mailbox import Mailbox
 from tests.support.driving import core_of, job_of, run_alone
 
 

@@ -4,12 +4,12 @@ import random
 
 import pytest
 
-from serve_app.blocks import Job
 from serve_app.engine.scheduling.kv_manager import KVManager
 from serve_app.engine.scheduling.limits import Limits
 from serve_app.engine.scheduling.page_table import CacheGroup
 from serve_app.engine.scheduling.request import Request
 from serve_app.engine.scheduling.scheduler import Scheduler
+from serve_app.jobs import Job
 
 GROUPS = [CacheGroup(16, window=1024), CacheGroup(256)]
 PAGES_IN_3_GIB = 983

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import pytest
 
-from serve_app.blocks import Constraint
 from serve_app.engine.decoding.grammar import GrammarMatcher
 from serve_app.engine.model.head import Head
 from serve_app.engine.scheduling.kv_manager import pages_for
+from serve_app.jobs import Constraint
 from tests.support.checkpoints import CANVAS
 from tests.support.driving import Run, assert_same_replies, core_of, finish, job_of, run_alone
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from serve_app.checkpoint import Checkpoint
+from serve_app.checkpoints.checkpoint import Checkpoint
 from serve_app.engine.kernels.backends import Backends
 from serve_app.engine.kernels.matrix import FP8, QUANTIZERS, Matrix, quantize_nvfp4
 from serve_app.engine.loading.loader import load, load_reference
@@ -16,7 +16,7 @@ from serve_app.engine.loading.source import Source
 from serve_app.engine.options import EngineOptions
 from serve_app.engine.startup import describe_engine
 from serve_app.errors import StartupError
-from serve_app.gemma.images import decode
+from serve_app.gemma.prompt.images import decode
 from serve_app.tools.logits import our_logits, reference_logits
 from tests.support import layouts
 from tests.support.checkpoints import CANVAS, edit_json

@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 from transformers import Gemma4ImageProcessorPil
 from transformers.models.gemma4.image_processing_pil_gemma4 import get_aspect_ratio_preserving_size
 
-from serve_app.blocks import Job, Sampling
 from serve_app.conversation import Conversation, Image, Message, Text
 from serve_app.engine.decoding.canvas import Noise
-from serve_app.gemma.images import decode, token_grid
-from serve_app.gemma.prompt import render
+from serve_app.gemma.prompt.images import decode, token_grid
+from serve_app.gemma.prompt.render import render
+from serve_app.jobs import Job, Sampling
 from serve_app.tools.logits import reference_logits_with_images
 from tests.support.checkpoints import CANVAS, TINY, WINDOW
 from tests.support.driving import core_of, run_alone

@@ -9,7 +9,8 @@ from accelerate.utils import check_device_map
 from safetensors.torch import load_file, save_file
 from transformers import DiffusionGemmaConfig
 
-from serve_app.checkpoint import Checkpoint
+from serve_app.checkpoints.checkpoint import Checkpoint
+from serve_app.checkpoints.footprint import GIB, PUBLISHED
 from serve_app.engine.decoding.config import DenoisingConfig
 from serve_app.engine.loading.assembly import Recipe
 from serve_app.engine.loading.loader import denoising_config, empty_model, load, read_weights, shapes_of
@@ -21,7 +22,6 @@ from serve_app.engine.scheduling.kv_manager import KVManager
 from serve_app.engine.scheduling.page_table import CacheGroup
 from serve_app.errors import StartupError
 from serve_app.gemma.vocabulary import Vocabulary
-from serve_app.model_files.footprint import GIB, PUBLISHED
 from serve_app.tools.layouts import stored_tensors
 from serve_app.tools.shapes import model_without_storage
 from tests.support import layouts

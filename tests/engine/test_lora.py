@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from serve_app.checkpoint import Checkpoint
+from serve_app.checkpoints.checkpoint import Checkpoint
 from serve_app.engine.kernels.backends import Backends
 from serve_app.engine.kernels.lora import Lora
 from serve_app.engine.loading.loader import load_reference

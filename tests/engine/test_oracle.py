@@ -6,9 +6,9 @@ import pytest
 import torch
 from transformers.models.diffusion_gemma import generation_diffusion_gemma as generation
 
-from serve_app.blocks import Draft, Job, Sampling
 from serve_app.engine.decoding.canvas import Noise
 from serve_app.engine.kernels.backends import Backends
+from serve_app.jobs import Draft, Job, Sampling
 from serve_app.tools.logits import our_logits, reference_logits
 from tests.support.checkpoints import CANVAS, WINDOW
 from tests.support.driving import core_of, prompt_of, run_alone

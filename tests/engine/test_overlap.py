@@ -7,12 +7,12 @@ from functools import partial
 import pytest
 import torch
 
-from serve_app.blocks import Constraint, Draft, Job, Sampling
 from serve_app.engine.decoding.canvas import Canvas
 from serve_app.engine.decoding.costs import Costs
 from serve_app.engine.kernels.backends import Backends
 from serve_app.engine.scheduling.kv_manager import pages_for
 from serve_app.engine.startup import record_graphs
+from serve_app.jobs import Constraint, Draft, Job, Sampling
 from serve_app.tools.host import look_ahead_rows
 from tests.support.checkpoints import CANVAS
 from tests.support.driving import Run, assert_same_replies, causal_job, core_of, finish, job_of, prompt_of, run_together

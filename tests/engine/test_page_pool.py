@@ -6,12 +6,12 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from serve_app.blocks import DecodedImage, Job, PlacedImage
 from serve_app.engine.scheduling.kv_manager import KVManager, pages_for
 from serve_app.engine.scheduling.limits import Limits
 from serve_app.engine.scheduling.page_table import CacheGroup
 from serve_app.engine.scheduling.request import Request
 from serve_app.engine.scheduling.scheduler import Scheduler
+from serve_app.jobs import DecodedImage, Job, PlacedImage
 
 LONGEST, CANVAS, IMAGE = 40, 4, 6
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from serve_app.checkpoint import Checkpoint
+from serve_app.checkpoints.checkpoint import Checkpoint
 from serve_app.engine.options import EngineOptions
 from serve_app.engine.preflight import preflight
 from serve_app.engine.startup import build_core, warm_up

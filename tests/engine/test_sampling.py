@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from serve_app.blocks import Draft, Job, Sampling
+from serve_app.jobs import Draft, Job, Sampling
 from tests.support.driving import Run, core_of, job_of, prompt_of, run_alone
 
 USUAL = Sampling(seed=1, max_steps=3, entropy_bound=99, confidence_threshold=0)

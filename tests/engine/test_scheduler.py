@@ -4,13 +4,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from serve_app.blocks import DecodedImage, Job, PlacedImage
 from serve_app.engine.scheduling.kv_manager import KVManager
 from serve_app.engine.scheduling.limits import Limits
 from serve_app.engine.scheduling.page_table import CacheGroup
 from serve_app.engine.scheduling.request import Request
 from serve_app.engine.scheduling.scheduler import Scheduler
-from serve_app.fairness import is_below_share
+from serve_app.jobs import DecodedImage, Job, PlacedImage
+from serve_app.utils.fairness import is_below_share
 
 CANVAS = 4
 

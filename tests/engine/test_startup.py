@@ -9,8 +9,8 @@ import psutil
 import pytest
 import torch
 
-from serve_app.blocks import Constraint
-from serve_app.checkpoint import Checkpoint
+from serve_app.checkpoints.checkpoint import Checkpoint
+from serve_app.checkpoints.footprint import GIB
 from serve_app.engine import engine
 from serve_app.engine.engine import Engine
 from serve_app.engine.graphs import graph_sizes
@@ -20,7 +20,7 @@ from serve_app.engine.model.kv_cache import PageLayout
 from serve_app.engine.options import EngineOptions
 from serve_app.engine.startup import build_core, describe_engine, record_graphs, warm_up
 from serve_app.errors import StartupError
-from serve_app.model_files.footprint import GIB
+from serve_app.jobs import Constraint
 from tests.support.driving import assert_same_replies, core_of, job_of, run_together
 
 

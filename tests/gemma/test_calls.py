@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from serve_app.conversation import Tool
-from serve_app.gemma.calls import CallReader
-from serve_app.gemma.readings import QUOTE
-from serve_app.gemma.values import write_value
+from serve_app.gemma.parsing.calls import CallReader
+from serve_app.gemma.parsing.readings import QUOTE
+from serve_app.gemma.prompt.values import write_value
 
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
 PROPERTIES = {
@@ -212,8 +212,8 @@ def test_a_number_is_read_in_any_spelling_that_has_one_meaning(schema, text, val
 
 
 def test_a_search_for_mends_is_given_up_when_it_has_cost_too_much(monkeypatch):
-    monkeypatch.setattr("serve_app.gemma.arguments._BASE_WORK", 50)
-    monkeypatch.setattr("serve_app.gemma.arguments._WORK_PER_CHARACTER", 0)
+    monkeypatch.setattr("serve_app.gemma.parsing.arguments._BASE_WORK", 50)
+    monkeypatch.setattr("serve_app.gemma.parsing.arguments._WORK_PER_CHARACTER", 0)
     few, many = (f"call:search{{tags:[{'§a§,' * count}]" for count in (2, 99))
     assert [read(text) is not None for text in (few, many, many + "}")] == [True, False, True]
 
@@ -230,7 +230,7 @@ LONG_VALUES = {
 @pytest.mark.parametrize("in_json", [False, True])
 @pytest.mark.parametrize("kind", LONG_VALUES)
 def test_the_work_of_mending_a_last_brace_grows_only_with_the_calls_length(monkeypatch, kind, in_json):
-    monkeypatch.setattr("serve_app.gemma.arguments._BASE_WORK", 0)
+    monkeypatch.setattr("serve_app.gemma.parsing.arguments._BASE_WORK", 0)
     schema, value = LONG_VALUES[kind]
     written = json.dumps({"a": value}) if in_json else spelt({"a": value})
     (call,) = CallReader([Tool("f", parameters={"properties": {"a": schema}})]).read(f"call:f{written[:-1]}", True)

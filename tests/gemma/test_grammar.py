@@ -11,13 +11,13 @@ import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from serve_app.blocks import Job, Sampling
 from serve_app.conversation import Conversation, TextGrammar, Tool, ToolCall, ToolChoice
 from serve_app.engine.decoding.grammar import Grammars
 from serve_app.engine.decoding.writer import MAX_REPAIRS, Writer
 from serve_app.errors import IncompleteOutput, InvalidRequest
-from serve_app.gemma.grammar import constrain
-from serve_app.gemma.values import write_value
+from serve_app.gemma.constraints.grammar import constrain
+from serve_app.gemma.prompt.values import write_value
+from serve_app.jobs import Job, Sampling
 from tests.support.checkpoints import CANVAS
 from tests.support.driving import core_of, prompt_of, run_alone
 from tests.support.reading import read
@@ -561,7 +561,7 @@ def test_beside_too_many_required_keys_to_count_the_others_may_stand_anywhere(ri
 
 
 def test_a_tool_that_is_not_strict_may_be_called_with_any_object_if_its_schema_is_too_large(rig, monkeypatch):
-    monkeypatch.setattr("serve_app.gemma.value_grammar._MAX_RULES", 30)
+    monkeypatch.setattr("serve_app.gemma.constraints.value_grammar._MAX_RULES", 30)
     schema = obj(**{f"k{n}": {"const": n} for n in range(40)})
     with pytest.raises(InvalidRequest, match="too large"):
         rig.constraint(forcing(schema))
@@ -570,7 +570,7 @@ def test_a_tool_that_is_not_strict_may_be_called_with_any_object_if_its_schema_i
 
 
 def test_a_choice_of_titled_constants_is_one_list_and_is_never_compared_in_pairs(rig, monkeypatch):
-    monkeypatch.setattr("serve_app.gemma.schema_parts._disjoint", None)
+    monkeypatch.setattr("serve_app.gemma.json_schema.alternatives._disjoint", None)
     constants = [{"const": f"c{n}", "title": f"C{n}"} for n in range(3000)]
     conversation = answering({"oneOf": constants})
     assert rig.demands(conversation).exact

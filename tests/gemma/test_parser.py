@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from serve_app.conversation import Tool
 from serve_app.gemma.blank import SPECIAL_TOKENS
-from serve_app.gemma.parser import Parser
+from serve_app.gemma.parsing.parser import Parser
 from tests.support.cases import each_case, rows
 from tests.support.reading import read
 from tests.support.scripts import Q, call, calling

@@ -4,11 +4,11 @@ import pytest
 
 from serve_app.api.chat.request import conversation_of
 from serve_app.api.chat.schema import ChatPrompt
-from serve_app.checkpoint import Checkpoint
+from serve_app.checkpoints.checkpoint import Checkpoint
 from serve_app.errors import InvalidRequest
-from serve_app.gemma.prompt import render
-from serve_app.gemma.template import template_warning
-from serve_app.gemma.tool_schema import MAX_SCHEMA_DEPTH, check_size, simplify
+from serve_app.gemma.prompt.render import render
+from serve_app.gemma.prompt.template import template_warning
+from serve_app.gemma.prompt.tool_schema import MAX_SCHEMA_DEPTH, check_size, simplify
 from serve_app.gemma.vocabulary import Control
 from tests.support.cases import each_case
 from tests.support.scripts import Q

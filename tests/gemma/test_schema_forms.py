@@ -2,9 +2,9 @@
 
 import pytest
 
-from serve_app.gemma.schema_dialects import normalise, resolve_reference
-from serve_app.gemma.schema_parts import Alternatives, Unenforceable
-from serve_app.gemma.schema_validation import Validator
+from serve_app.gemma.constraints.schema_validation import Validator
+from serve_app.gemma.json_schema.alternatives import Alternatives, Unenforceable
+from serve_app.gemma.json_schema.dialects import normalise, resolve_reference
 
 STRING, INTEGER, NULL = {"type": "string"}, {"type": "integer"}, {"type": "null"}
 
@@ -111,5 +111,5 @@ def test_a_schema_that_is_nothing_but_itself_is_refused():
 
 
 def test_a_pattern_that_takes_too_long_counts_as_missed(monkeypatch):
-    monkeypatch.setattr("serve_app.gemma.schema_validation._PATTERN_TIMEOUT_S", 0)
+    monkeypatch.setattr("serve_app.gemma.constraints.schema_validation._PATTERN_TIMEOUT_S", 0)
     assert "'pattern'" in Validator({"pattern": "^(a|aa)+$"}).miss("a" * 5000)

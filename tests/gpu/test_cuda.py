@@ -11,8 +11,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from serve_app.blocks import DecodedImage, PlacedImage
-from serve_app.checkpoint import Checkpoint
+from serve_app.checkpoints.checkpoint import Checkpoint
 from serve_app.engine.decoding.config import DenoisingConfig
 from serve_app.engine.engine import Engine
 from serve_app.engine.kernels.choice import candidates, choose_backends
@@ -24,6 +23,7 @@ from serve_app.engine.model.workload import workload_of
 from serve_app.engine.options import EngineOptions
 from serve_app.engine.startup import describe_engine, warm_up
 from serve_app.engine.tuning import start
+from serve_app.jobs import DecodedImage, PlacedImage
 from serve_app.tools import shapes, verify
 from serve_app.tools.layouts import LAYOUTS
 from serve_app.tools.logits import our_logits, reference_logits

@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 import pytest
 import torch
 
-from serve_app.engine.kernels import attention_triton
 from serve_app.engine.kernels.attention import Attention, AttentionMetadata, LayerCache
-from serve_app.engine.kernels.attention_triton import TritonAttention
 from serve_app.engine.kernels.rows import widened
 from serve_app.engine.kernels.self_check import require_agreement
 from serve_app.engine.kernels.target import Target
 from serve_app.engine.kernels.tiles import SIZES, Entry, TileTable
+from serve_app.engine.kernels.triton import attention as attention_triton
+from serve_app.engine.kernels.triton.attention import TritonAttention
 from tests.support.interpreter import DEVICE, needs_fp8
 
 ONE_SPLIT = replace(Target.of([DEVICE]), multiprocessors=1)

@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from serve_app.engine.kernels import causal_sampler_triton
 from serve_app.engine.kernels.causal_sampler import FAILED, CausalSampler
-from serve_app.engine.kernels.causal_sampler_triton import TritonCausalSampler
 from serve_app.engine.kernels.sampler_check import random_draws
+from serve_app.engine.kernels.triton import causal_sampler as causal_sampler_triton
+from serve_app.engine.kernels.triton.causal_sampler import TritonCausalSampler
 from tests.support.interpreter import DEVICE
 
 

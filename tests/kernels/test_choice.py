@@ -6,11 +6,11 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
-from serve_app.checkpoint import Checkpoint
+from serve_app.checkpoints.checkpoint import Checkpoint
 from serve_app.engine.kernels import choice
 from serve_app.engine.kernels.backends import Backends
 from serve_app.engine.kernels.choice import candidates, choose_backends
-from serve_app.engine.kernels.experts_cpu import BatchedExperts
+from serve_app.engine.kernels.cpu.experts import BatchedExperts
 from serve_app.engine.kernels.self_check import Disagreement, SelfCheck
 from serve_app.engine.kernels.target import Target
 from serve_app.engine.kernels.tiles import TileTable

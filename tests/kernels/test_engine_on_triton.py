@@ -5,14 +5,14 @@ from dataclasses import replace
 import pytest
 import torch
 
-from serve_app.blocks import DecodedImage, Job, PlacedImage, Sampling
-from serve_app.checkpoint import Checkpoint
+from serve_app.checkpoints.checkpoint import Checkpoint
 from serve_app.engine import runner
 from serve_app.engine.graphs import cuda_graph_recorder, graph_sizes
 from serve_app.engine.loading.loader import load
 from serve_app.engine.model.transfer import Download
 from serve_app.engine.options import EngineOptions
 from serve_app.engine.startup import describe_engine, record_graphs
+from serve_app.jobs import DecodedImage, Job, PlacedImage, Sampling
 from tests.support import adapters, layouts, replay
 from tests.support.checkpoints import CANVAS
 from tests.support.driving import Run, assert_same_replies, causal_job, core_of, finish, job_of, prompt_of, run_together

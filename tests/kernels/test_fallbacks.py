@@ -7,18 +7,18 @@ import pytest
 import torch
 from torch.torch_version import TorchVersion
 
-from serve_app.checkpoint import Checkpoint
+from serve_app.checkpoints.checkpoint import Checkpoint
 from serve_app.engine.kernels import attention, choice, faults, fp8_reference, self_check
 from serve_app.engine.kernels.choice import candidates, choose_backends
 from serve_app.engine.kernels.experts import Experts
-from serve_app.engine.kernels.experts_triton import TritonExperts
-from serve_app.engine.kernels.linear_triton import TritonProducts
 from serve_app.engine.kernels.matrix import quantize_fp8
 from serve_app.engine.kernels.norms import gated_gelu
 from serve_app.engine.kernels.rows import widened
 from serve_app.engine.kernels.self_check import Disagreement, SelfCheck
 from serve_app.engine.kernels.target import Target
 from serve_app.engine.kernels.tiles import TileTable
+from serve_app.engine.kernels.triton.experts import TritonExperts
+from serve_app.engine.kernels.triton.linear import TritonProducts
 from serve_app.engine.loading.loader import load
 from serve_app.engine.model.workload import workload_of
 from serve_app.engine.options import EngineOptions

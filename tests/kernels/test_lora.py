@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from serve_app.engine.kernels.lora import Lora, LowRank
-from serve_app.engine.kernels.lora_triton import TritonLora
 from serve_app.engine.kernels.self_check import require_agreement
+from serve_app.engine.kernels.triton.lora import TritonLora
 from tests.support.interpreter import DEVICE
 
 # The base model; a rank of several tiles; two slots that share ranks; one with no update to this matrix; rank 1.

@@ -3,9 +3,9 @@ import torch
 from torch.nn.functional import gelu, rms_norm
 
 from serve_app.engine.kernels.norms import Norms
-from serve_app.engine.kernels.norms_triton import TritonNorms
 from serve_app.engine.kernels.rows import widened
 from serve_app.engine.kernels.self_check import require_agreement
+from serve_app.engine.kernels.triton.norms import TritonNorms
 from tests.support.interpreter import DEVICE, needs_fp8
 
 EPS = 0.01  # large enough to matter

@@ -3,16 +3,16 @@
 import pytest
 import torch
 
-from serve_app.engine.kernels import routing_triton
+from serve_app.engine.kernels.cpu.experts import BatchedExperts
 from serve_app.engine.kernels.experts import Experts, GroupedMmExperts
-from serve_app.engine.kernels.experts_cpu import BatchedExperts
-from serve_app.engine.kernels.experts_triton import TritonExperts
 from serve_app.engine.kernels.linear import DenseProducts
-from serve_app.engine.kernels.linear_triton import ScaledMmProducts, TritonProducts
 from serve_app.engine.kernels.matrix import FP8, QUANTIZERS, Matrix, quantize_fp8, quantize_int4
 from serve_app.engine.kernels.rows import in_fp8, widened
 from serve_app.engine.kernels.self_check import require_agreement, worst_row_error
 from serve_app.engine.kernels.target import Target
+from serve_app.engine.kernels.triton import routing as routing_triton
+from serve_app.engine.kernels.triton.experts import TritonExperts
+from serve_app.engine.kernels.triton.linear import ScaledMmProducts, TritonProducts
 from tests.support.interpreter import DEVICE, needs_fp8
 from tests.support.routing import FORMATS, ROUTINGS, routed
 

@@ -3,13 +3,14 @@
 import pytest
 import torch
 
-from serve_app.checkpoint import Checkpoint
-from serve_app.engine.kernels import experts_cpu, products_cpu
+from serve_app.checkpoints.checkpoint import Checkpoint
 from serve_app.engine.kernels.choice import choose_backends
+from serve_app.engine.kernels.cpu import experts as experts_cpu
+from serve_app.engine.kernels.cpu import products as products_cpu
+from serve_app.engine.kernels.cpu.experts import BatchedExperts
+from serve_app.engine.kernels.cpu.products import SlicedProducts, product
 from serve_app.engine.kernels.experts import Experts
-from serve_app.engine.kernels.experts_cpu import BatchedExperts
 from serve_app.engine.kernels.matrix import FP8, Matrix, quantize_int4
-from serve_app.engine.kernels.products_cpu import SlicedProducts, product
 from serve_app.engine.kernels.self_check import require_agreement
 from serve_app.engine.loading.fusing import quantized_experts
 from serve_app.engine.loading.loader import load

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from serve_app.blocks import Sampling
 from serve_app.engine.kernels import sampler
-from serve_app.engine.kernels.sampler_cpu import TiledSampler
+from serve_app.engine.kernels.cpu.sampler import TiledSampler
+from serve_app.jobs import Sampling
 
 SETTINGS = ("temperature", "top_k", "top_p", "min_p")
 PROBS = torch.tensor([[0.2, 1.0, 0.0, 0.5, 0.3, 0.0]])

@@ -5,11 +5,12 @@ import math
 import pytest
 import torch
 
-from serve_app.engine.kernels import sampler, sampler_triton
+from serve_app.engine.kernels import sampler
 from serve_app.engine.kernels.sampler import Sampler, SamplingMetadata
 from serve_app.engine.kernels.sampler_check import sparse_expectation
-from serve_app.engine.kernels.sampler_triton import SparseTritonSampler, TritonSampler
 from serve_app.engine.kernels.self_check import require_agreement
+from serve_app.engine.kernels.triton import sampler as sampler_triton
+from serve_app.engine.kernels.triton.sampler import SparseTritonSampler, TritonSampler
 from tests.support.interpreter import DEVICE
 
 

@@ -8,15 +8,15 @@ import pytest
 import torch
 import triton
 
-from serve_app.checkpoint import Checkpoint
+from serve_app.checkpoints.checkpoint import Checkpoint
 from serve_app.engine.kernels import faults, tiles
-from serve_app.engine.kernels.attention_triton import TritonAttention
 from serve_app.engine.kernels.backends import Backends
-from serve_app.engine.kernels.experts_triton import TritonExperts
-from serve_app.engine.kernels.linear_triton import ScaledMmProducts
 from serve_app.engine.kernels.self_check import Disagreement, SelfCheck
 from serve_app.engine.kernels.target import Target
 from serve_app.engine.kernels.tiles import Entry, Tiles, TileTable
+from serve_app.engine.kernels.triton.attention import TritonAttention
+from serve_app.engine.kernels.triton.experts import TritonExperts
+from serve_app.engine.kernels.triton.linear import ScaledMmProducts
 from serve_app.engine.kernels.triton_setup import prepare_triton_cache
 from serve_app.engine.loading.loader import load
 from serve_app.engine.model.workload import workload_of

@@ -5,16 +5,16 @@ import shlex
 
 import pytest
 
-from serve_app.checkpoint import DEMO_MODEL, Checkpoint
-from serve_app.configuration import configure
+from serve_app.checkpoints.checkpoint import DEMO_MODEL, Checkpoint
+from serve_app.checkpoints.footprint import GIB, PUBLISHED
 from serve_app.errors import StartupError
 from serve_app.machine import device
 from serve_app.machine.checks import first_failure, quick_checks, usable_rooms
 from serve_app.machine.gpus import Driver
 from serve_app.machine.inspection import Download
 from serve_app.machine.requirements import Requirements
-from serve_app.model_files.footprint import GIB, PUBLISHED
-from serve_app.settings import Settings
+from serve_app.settings.configuration import configure
+from serve_app.settings.schema import Settings
 from tests.support.machines import machine
 from tests.support.nvidia import A100, A4500, DISPLAY, H100, L4, RTX_4090, RTX_5090, T4
 

@@ -34,7 +34,7 @@ def python(code, *arguments, variables):
 
 def doctor(*arguments, variables=NO_GPU):
     """Without Ray or torch, which it must not need."""
-    code = "import sys; sys.modules |= {'ray': None, 'torch._C': None}; from deployments.cli import app; app()"
+    code = "import sys; sys.modules |= {'ray': None, 'torch._C': None}; from deployments.cli.main import app; app()"
     return python(code, "doctor", f"--port={free_port()}", *arguments, variables=variables)
 
 

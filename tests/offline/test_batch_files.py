@@ -3,11 +3,11 @@ import json
 import pytest
 from typer.testing import CliRunner
 
-from deployments.batch import engine_settings
-from deployments.cli import app
+from deployments.cli.batch import engine_settings
+from deployments.cli.main import app
 from serve_app.offline.batch_input import BatchError, Line, read_requests
 from serve_app.offline.batch_output import answered_row, keep_finished, refused_row
-from serve_app.settings import Settings
+from serve_app.settings.schema import Settings
 
 GOOD = {"custom_id": "é", "method": "POST", "url": "/v1/responses", "body": {"input": "Café\u2028"}}
 

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 from typer.testing import CliRunner
 
-from deployments.cli import app
+from deployments.cli.main import app
 from serve_app.offline import batch_output
 from serve_app.offline.batch_input import BatchError
 from serve_app.offline.batch_output import answered_row
@@ -44,7 +44,7 @@ def batch(tmp_path, monkeypatch):
         batch.result = CliRunner().invoke(app, command, env=unset, catch_exceptions=False)
         return batch.asked
 
-    monkeypatch.setattr("deployments.batch._answers", answers)
+    monkeypatch.setattr("deployments.cli.batch._answers", answers)
     batch = SimpleNamespace(source=tmp_path / "in", target=tmp_path / "out", run=run, cannot_start=False)
     batch.rows = lambda: list(map(json.loads, batch.target.read_text().splitlines()))
     return batch

@@ -6,19 +6,19 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from deployments.choice import default_model, gpus_for_replica, require_a_node
-from deployments.connection import hub_variables
+from deployments.cli.connection import hub_variables
+from deployments.model_selection import default_model, gpus_for_replica, require_a_node
 from deployments.nodes import Node, as_given
 from deployments.rollout import Predecessor
 from deployments.router import is_clearly_busier
-from serve_app.checkpoint import DEMO_MODEL, PUBLISHED_MODEL, Checkpoint
+from serve_app.checkpoints.checkpoint import DEMO_MODEL, PUBLISHED_MODEL, Checkpoint
+from serve_app.checkpoints.footprint import GIB, PUBLISHED
+from serve_app.checkpoints.memory_budget import Holding
 from serve_app.engine.loading import placement
 from serve_app.errors import StartupError
 from serve_app.machine.gpus import Driver
 from serve_app.machine.requirements import Requirements
-from serve_app.model_files.footprint import GIB, PUBLISHED
-from serve_app.model_files.room import Holding
-from serve_app.settings import Settings
+from serve_app.settings.schema import Settings
 from serve_app.tools.shapes import config_of
 from tests.support.checkpoints import edit_json
 from tests.support.machines import machine

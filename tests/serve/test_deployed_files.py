@@ -9,9 +9,9 @@ from safetensors.torch import load_file
 from deployments.deployed_files import deployed_checkpoint, keep_adapters, require_unchanged
 from deployments.model_version import ModelVersion
 from deployments.rollout import Predecessor
-from serve_app.checkpoint import Checkpoint
+from serve_app.checkpoints.checkpoint import Checkpoint
 from serve_app.errors import StartupError
-from serve_app.settings import Settings
+from serve_app.settings.schema import Settings
 from tests.support import adapters
 from tests.support.traffic import copy_of_demo, renumbered_demo
 

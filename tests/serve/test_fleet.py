@@ -10,9 +10,9 @@ import pytest
 from deployments.fleet import Fleet
 from deployments.model_version import ModelVersion
 from deployments.replica_reports import note_reports
-from serve_app.checkpoint import DEMO_MODEL, Checkpoint
+from serve_app.checkpoints.checkpoint import DEMO_MODEL, Checkpoint
 from serve_app.errors import CheckpointReplaced, Unavailable
-from serve_app.settings import Settings
+from serve_app.settings.schema import Settings
 from tests.support.traffic import copy_of_demo, renumbered_demo
 
 

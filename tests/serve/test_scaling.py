@@ -7,11 +7,11 @@ from types import SimpleNamespace
 import pytest
 
 from deployments import ray_internals, scaling
-from deployments.choice import Choice
-from deployments.rescale import ScalingError, changed, only_cluster
+from deployments.cli.scale import ScalingError, changed, only_cluster
+from deployments.model_selection import Choice
 from deployments.rollout import Predecessor, replicas_that_fit, scaling_options
 from deployments.scaling import MOST_REPLICAS, Limits, ScalingPolicy, set_limits
-from serve_app.settings import Settings
+from serve_app.settings.schema import Settings
 from tests.support.cluster import ROOT
 
 

@@ -6,11 +6,11 @@ import re
 import torch
 from safetensors.torch import save_file
 
-from serve_app.checkpoint import Checkpoint
+from serve_app.checkpoints.adapter import Adapter
+from serve_app.checkpoints.checkpoint import Checkpoint
 from serve_app.engine.loading.loader import empty_model, load, shapes_of
 from serve_app.engine.options import EngineOptions
 from serve_app.gemma import blank
-from serve_app.model_files.adapter import Adapter
 from tests.support.checkpoints import CANVAS, TINY
 
 TRL, NEMO = ("model.encoder.language_model", "model.decoder"), ("model",)

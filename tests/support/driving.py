@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import torch
 
-from serve_app.blocks import Block, Job, Sampling
+from serve_app.checkpoints.footprint import GIB
 from serve_app.engine.model.kv_cache import PageLayout
 from serve_app.engine.options import EngineOptions
 from serve_app.engine.startup import build_core
 from serve_app.errors import RequestError
-from serve_app.model_files.footprint import GIB
+from serve_app.jobs import Block, Job, Sampling
 from serve_app.tools.logits import our_logits
 from tests.support.checkpoints import CANVAS
 

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from serve_app.blocks import Block, Job
 from serve_app.conversation import Options
 from serve_app.events import Called, Closed, Delta, Opened
-from serve_app.gemma.parser import Parser
+from serve_app.gemma.parsing.parser import Parser
 from serve_app.generation.plan import Plan
 from serve_app.generation.reader import Reader
+from serve_app.jobs import Block, Job
 
 
 @dataclass

@@ -3,8 +3,8 @@
 import asyncio
 from collections import deque
 
-from serve_app.blocks import Accepted, Block, Draft, Prefill, Score
 from serve_app.gemma.vocabulary import Control
+from serve_app.jobs import Accepted, Block, Draft, Prefill, Score
 
 Q = '<|"|>'
 

@@ -17,7 +17,7 @@ import uvicorn
 from serve_app.api.app import create_app
 from serve_app.api.service import Engines, Service
 from serve_app.generation.generator import Generator
-from serve_app.settings import Settings
+from serve_app.settings.schema import Settings
 from serve_app.store.entries import Retention
 from serve_app.store.sqlite import SqliteStore
 from tests.support.adapters import checkpoint_with

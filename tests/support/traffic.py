@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import httpx
 from safetensors.torch import load_file, save_file
 
-from serve_app.checkpoint import DEMO_MODEL, Checkpoint
+from serve_app.checkpoints.checkpoint import DEMO_MODEL, Checkpoint
 from serve_app.demo import lessons
 from tests.support.serving import eventually, frames
 

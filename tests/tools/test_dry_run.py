@@ -9,14 +9,14 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from serve_app.engine.kernels.norms_triton import TritonNorms
+from serve_app.checkpoints.adapter import Adapter
+from serve_app.checkpoints.footprint import GIB, PUBLISHED, QUANTIZATIONS
+from serve_app.checkpoints.memory_budget import CACHE_SHARE, CUDA_BYTES, WORKING_BYTES
+from serve_app.engine.kernels.triton.norms import TritonNorms
 from serve_app.engine.loading.adapters import Adapters
 from serve_app.engine.loading.assembly import Recipe
 from serve_app.engine.loading.loader import empty_model, shapes_of
 from serve_app.engine.options import EngineOptions
-from serve_app.model_files.adapter import Adapter
-from serve_app.model_files.footprint import GIB, PUBLISHED, QUANTIZATIONS
-from serve_app.model_files.room import CACHE_SHARE, CUDA_BYTES, WORKING_BYTES
 from serve_app.tools import bench, shapes
 from serve_app.tools.contestants import Easel, random_job
 from serve_app.tools.dry_run import DryRun

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from serve_app.engine.kernels.experts_cpu import BatchedExperts
+from serve_app.engine.kernels.cpu.experts import BatchedExperts
 from serve_app.engine.options import EngineOptions
 from serve_app.tools import shapes, trial
 from serve_app.tools.contestants import Easel

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from serve_app.api.by_type import Other
 from serve_app.api.chat import schema
-from serve_app.api.files import file_parts, image_part, unshown
-from serve_app.api.foreign import foreign_part
-from serve_app.api.schema import effort_thinks, has_failed, refuse_fields, with_examples
+from serve_app.api.shared.by_type import Other
+from serve_app.api.shared.files import file_parts, image_part, unshown
+from serve_app.api.shared.foreign import foreign_part
+from serve_app.api.shared.schema import effort_thinks, has_failed, refuse_fields, with_examples
 from serve_app.conversation import (
     FREE_TEXT,
     Conversation,
@@ -21,7 +21,7 @@ from serve_app.conversation import (
     ToolResult,
 )
 from serve_app.errors import InvalidRequest
-from serve_app.gemma.images import PUBLISHED_SETTINGS
+from serve_app.gemma.prompt.images import PUBLISHED_SETTINGS
 
 
 def conversation_of(request: schema.ChatPrompt) -> Conversation:

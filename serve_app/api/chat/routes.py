@@ -1,14 +1,14 @@
 from fastapi import APIRouter
 from starlette.responses import Response
 
-from serve_app import lanes
-from serve_app.api.body import documented, read_body
+from serve_app.api.chat.reply import ChunkWriter, collect
 from serve_app.api.chat.request import conversation_of, options_of
 from serve_app.api.chat.schema import ChatRequest
-from serve_app.api.chat.wire import ChunkWriter, collect
-from serve_app.api.choices import Choices
-from serve_app.api.encoded_json import json_response
-from serve_app.api.exchange import CurrentExchange
+from serve_app.api.http.body import documented, read_body
+from serve_app.api.http.context import CurrentExchange
+from serve_app.api.http.encoded_json import json_response
+from serve_app.api.shared.choices import Choices
+from serve_app.utils import thread_pool
 
 router = APIRouter()
 SCHEMAS = [ChatRequest]
@@ -20,7 +20,9 @@ SCHEMAS = [ChatRequest]
 async def chat_completions(exchange: CurrentExchange) -> Response:
     request = await read_body(exchange.request, ChatRequest)
     options, caller = options_of(request), exchange.caller(request.prompt_cache_key)
-    plan = await exchange.service.generator.planner.plan(await lanes.run(conversation_of, request), options, caller)
+    plan = await exchange.service.generator.planner.plan(
+        await thread_pool.run(conversation_of, request), options, caller
+    )
     choices = Choices(exchange, [plan], request.n, "chatcmpl-")
     writer = ChunkWriter(
         request, {tool.name for tool in request.tools if tool.type == "custom"}, request.shows_thoughts

@@ -4,11 +4,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
-from serve_app.api.answer_forms import AnswerForm
-from serve_app.api.by_type import ByType, Other, strings_as_parts
 from serve_app.api.chat.tool_results import result_content
-from serve_app.api.choices_schema import ChoicesRequest
-from serve_app.api.schema import (
+from serve_app.api.shared.answer_forms import AnswerForm
+from serve_app.api.shared.by_type import ByType, Other, strings_as_parts
+from serve_app.api.shared.choices_schema import ChoicesRequest
+from serve_app.api.shared.schema import (
     CustomFormat,
     Name,
     TemplateOptions,

@@ -1,18 +1,18 @@
 from fastapi import APIRouter
 from starlette.responses import JSONResponse, Response
 
-from serve_app import lanes
-from serve_app.api.body import documented, read_body, validate
 from serve_app.api.chat.request import conversation_of
 from serve_app.api.chat.schema import ChatPrompt
-from serve_app.api.choices import Choices
+from serve_app.api.completions.reply import ChunkWriter, collect
 from serve_app.api.completions.request import check, plans_of
 from serve_app.api.completions.schema import CompletionRequest, DetokenizeRequest, TokenizeRequest
-from serve_app.api.completions.wire import ChunkWriter, collect
-from serve_app.api.encoded_json import json_response
-from serve_app.api.exchange import CurrentExchange
+from serve_app.api.http.body import documented, read_body, validate
+from serve_app.api.http.context import CurrentExchange
+from serve_app.api.http.encoded_json import json_response
+from serve_app.api.shared.choices import Choices
 from serve_app.conversation import JsonObject, Options
 from serve_app.errors import InvalidRequest
+from serve_app.utils import thread_pool
 
 router = APIRouter()
 SCHEMAS = [CompletionRequest, TokenizeRequest, DetokenizeRequest]
@@ -33,28 +33,32 @@ async def completions(exchange: CurrentExchange) -> Response:
 async def tokenize(exchange: CurrentExchange) -> Response:
     request, planner = await read_body(exchange.request, TokenizeRequest), exchange.service.generator.planner
     if request.messages is not None:
-        conversation = await lanes.run(lambda: conversation_of(validate(ChatPrompt, request.model_dump())))
+        conversation = await thread_pool.run(lambda: conversation_of(validate(ChatPrompt, request.model_dump())))
         prompt = await planner.prompt(conversation, Options())
         tokens = (
             prompt.tokens if request.add_generation_prompt else prompt.tokens[: max(prompt.branch_points, default=1)]
         )
     elif request.prompt is not None:
-        tokens = await lanes.run(planner.vocabulary.encode_raw, request.prompt, request.add_special_tokens)
+        tokens = await thread_pool.run(planner.vocabulary.encode_raw, request.prompt, request.add_special_tokens)
     else:
         raise InvalidRequest("Send either prompt or messages.", "prompt")
-    pieces = await lanes.run(lambda: list(map(planner.vocabulary.piece, tokens))) if request.return_token_strs else None
+    pieces = (
+        await thread_pool.run(lambda: list(map(planner.vocabulary.piece, tokens)))
+        if request.return_token_strs
+        else None
+    )
     counted = {"count": len(tokens), "max_model_len": planner.context_length, "tokens": tokens, "token_strs": pieces}
-    return await lanes.run(JSONResponse, counted)
+    return await thread_pool.run(JSONResponse, counted)
 
 
 @router.post("/detokenize", openapi_extra=documented(DetokenizeRequest))
 async def detokenize(exchange: CurrentExchange) -> Response:
     request, planner = await read_body(exchange.request, DetokenizeRequest), exchange.service.generator.planner
     planner.check_tokens(request.tokens)
-    return JSONResponse({"prompt": await lanes.run(planner.vocabulary.spell, request.tokens)})
+    return JSONResponse({"prompt": await thread_pool.run(planner.vocabulary.spell, request.tokens)})
 
 
 @router.get("/tokenizer_info")
 async def tokenizer_info(exchange: CurrentExchange) -> JsonObject:
     """lm-evaluation-harness reads the special tokens and the chat template from here."""
-    return await lanes.run(exchange.service.checkpoint.tokenizer_info)
+    return await thread_pool.run(exchange.service.checkpoint.tokenizer_info)

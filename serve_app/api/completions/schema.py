@@ -4,9 +4,9 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from serve_app.api.answer_forms import AnswerForm
-from serve_app.api.choices_schema import ChoicesRequest
-from serve_app.api.schema import Tokens, TopLogprobs, Wire
+from serve_app.api.shared.answer_forms import AnswerForm
+from serve_app.api.shared.choices_schema import ChoicesRequest
+from serve_app.api.shared.schema import Tokens, TopLogprobs, Wire
 from serve_app.conversation import JsonObject
 
 

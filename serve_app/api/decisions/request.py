@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from serve_app.api.decisions import schema
 from serve_app.conversation import Image
 from serve_app.errors import InvalidRequest
-from serve_app.gemma.decisions import Content, Question
+from serve_app.gemma.prompt.decisions import Content, Question
 
 _WITHOUT_INSTRUCTIONS = {"noul": "Is it true?", "choice": "Which option fits best?", "score": "Which level fits best?"}
 

@@ -1,14 +1,14 @@
 from fastapi import APIRouter
 from starlette.responses import JSONResponse, Response
 
-from serve_app import lanes
-from serve_app.api.body import documented, read_body_with_parts
 from serve_app.api.decisions import schema
 from serve_app.api.decisions.request import Wording
-from serve_app.api.exchange import CurrentExchange
+from serve_app.api.http.body import documented, read_body_with_parts
+from serve_app.api.http.context import CurrentExchange
 from serve_app.conversation import JsonObject
-from serve_app.gemma.decisions import Content, Question
+from serve_app.gemma.prompt.decisions import Content, Question
 from serve_app.generation.decisions import Verdict
+from serve_app.utils import thread_pool
 
 router = APIRouter()
 SCHEMAS = [schema.SystemOneRequest]
@@ -25,7 +25,7 @@ async def system_one(exchange: CurrentExchange) -> Response:
         wording = Wording(request.assets, parts)
         return wording.state(request), list(map(wording.question, asked.values()))
 
-    state, questions = await lanes.run(word)
+    state, questions = await thread_pool.run(word)
     verdicts = await service.generator.decider.decide(state, questions, request.model, exchange.caller(), tally)
     by_name = dict(zip(asked, verdicts, strict=True))
     return JSONResponse(

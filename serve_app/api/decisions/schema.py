@@ -4,9 +4,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
-from serve_app.api.schema import Wire
+from serve_app.api.shared.schema import Wire
 from serve_app.conversation import JsonObject
-from serve_app.gemma.decisions import LABELS
+from serve_app.gemma.prompt.decisions import LABELS
 
 MAX_QUESTIONS = 128
 Described = str | JsonObject | list[Any]

@@ -5,15 +5,15 @@ from functools import partial
 from fastapi import APIRouter
 from starlette.responses import JSONResponse, Response
 
-from serve_app.api.body import documented, read_body
-from serve_app.api.chat.wire import ChunkWriter, collect
-from serve_app.api.choices import Choices
-from serve_app.api.encoded_json import json_response
-from serve_app.api.exchange import CurrentExchange
-from serve_app.api.failures import openai_envelope
+from serve_app.api.chat.reply import ChunkWriter, collect
+from serve_app.api.http.body import documented, read_body
+from serve_app.api.http.context import CurrentExchange
+from serve_app.api.http.encoded_json import json_response
+from serve_app.api.http.failures import openai_envelope
+from serve_app.api.http.sse import data_frame, event_stream
 from serve_app.api.infill.schema import FimRequest, InfillRequest
-from serve_app.api.schema import refuse_fields
-from serve_app.api.sse import data_frame, event_stream
+from serve_app.api.shared.choices import Choices
+from serve_app.api.shared.schema import refuse_fields
 from serve_app.conversation import JsonObject
 from serve_app.events import Delta, Event, Finished, Tally, Waiting
 from serve_app.gemma.infill import Gap

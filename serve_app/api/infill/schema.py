@@ -2,8 +2,8 @@
 
 from pydantic import AliasChoices, Field, field_validator
 
-from serve_app.api.choices_schema import ChoicesRequest
-from serve_app.api.schema import SampledRequest, Stops, TokenLimit, Wire
+from serve_app.api.shared.choices_schema import ChoicesRequest
+from serve_app.api.shared.schema import SampledRequest, Stops, TokenLimit, Wire
 from serve_app.gemma.infill import Gap
 
 

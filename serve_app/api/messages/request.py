@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from serve_app.api import opaque
-from serve_app.api.by_type import Other
-from serve_app.api.files import file_parts, image_part, text_file_parts
-from serve_app.api.foreign import describe, foreign_part, readable
 from serve_app.api.messages import schema
 from serve_app.api.messages.tools import Toolbox
-from serve_app.api.schema import has_failed, refuse_fields
+from serve_app.api.shared import opaque
+from serve_app.api.shared.by_type import Other
+from serve_app.api.shared.files import file_parts, image_part, text_file_parts
+from serve_app.api.shared.foreign import describe, foreign_part, readable
+from serve_app.api.shared.schema import has_failed, refuse_fields
 from serve_app.conversation import (
     Conversation,
     Image,

@@ -12,14 +12,14 @@ import zlib
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from serve_app import lanes
-from serve_app.api.body import validate
-from serve_app.api.encoded_json import json_pieces
-from serve_app.api.keys import Identity
+from serve_app.api.auth.keys import Identity
+from serve_app.api.http.body import validate
+from serve_app.api.http.encoded_json import json_pieces
 from serve_app.api.responses import schema
 from serve_app.conversation import JsonObject, new_id
 from serve_app.errors import InvalidRequest, NotFound, PreviousResponseNotFound, RequestError
 from serve_app.store.entries import Record, Store
+from serve_app.utils import thread_pool
 
 FORMAT_VERSION = 2
 T = TypeVar("T")
@@ -30,7 +30,7 @@ class Archive:
         self._store, self._identity = store, identity
 
     async def save(self, response: JsonObject, context: list[schema.InputItem]) -> None:
-        await self._store.put(self._identity.owner, *await lanes.run(_packed, response, context))
+        await self._store.put(self._identity.owner, *await thread_pool.run(_packed, response, context))
 
     async def load(self, response_id: str) -> JsonObject:
         """Its "response", and the items of its "input"."""
@@ -57,7 +57,7 @@ class Archive:
             if id not in known:
                 known |= await self._neighbours(id)
         named = {id: known[id] for id in references}
-        stored = await lanes.run(_validated, [*earlier, *named.values()])
+        stored = await thread_pool.run(_validated, [*earlier, *named.values()])
         by_id = dict(zip(named, stored[len(earlier) :], strict=True))
         own = [by_id[item.id] if isinstance(item, schema.ReferenceItem) else item for item in request.input]
         return stored[: len(earlier)] + own
@@ -99,8 +99,8 @@ def _packed(response: JsonObject, context: list[schema.InputItem]) -> tuple[Reco
 async def _opened(record: Record | None) -> JsonObject | None:
     if record is None:
         return None
-    lanes.weigh(record.whole_size(()))
-    return await lanes.run(_unpacked, record)
+    thread_pool.weigh(record.whole_size(()))
+    return await thread_pool.run(_unpacked, record)
 
 
 def _unpacked(record: Record) -> JsonObject | None:

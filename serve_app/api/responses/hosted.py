@@ -1,9 +1,9 @@
 """The items of tools that OpenAI defines, and its notes, in a conversation that was begun there."""
 
-from serve_app.api.files import image_part, unshown
-from serve_app.api.foreign import describe, foreign_part, readable
 from serve_app.api.responses.schema import OtherItem
-from serve_app.api.schema import has_failed
+from serve_app.api.shared.files import image_part, unshown
+from serve_app.api.shared.foreign import describe, foreign_part, readable
+from serve_app.api.shared.schema import has_failed
 from serve_app.conversation import JsonObject, Message, Text, ToolCall, ToolResult
 
 _OTHER_CALLS = {"program", "mcp_list_tools", "mcp_approval_request"}

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Mapping
 
-from serve_app.api import opaque
-from serve_app.api.encoded_json import Encoded, encoded
-from serve_app.api.logprobs import logprob_entry
+from serve_app.api.http.encoded_json import Encoded, encoded
 from serve_app.api.responses.citations import citations
 from serve_app.api.responses.tools import Origin
+from serve_app.api.shared import opaque
+from serve_app.api.shared.logprobs import logprob_entry
 from serve_app.conversation import JsonObject, ToolCall, new_id
 from serve_app.events import Called, Closed, Delta, Event, Opened, Searched, Searching, Source
 

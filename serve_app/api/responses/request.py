@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from serve_app.api import opaque
-from serve_app.api.files import file_parts, image_part, unshown
-from serve_app.api.foreign import foreign_part
 from serve_app.api.responses import schema
 from serve_app.api.responses.hosted import hosted_message
 from serve_app.api.responses.tools import Toolbox, qualified
-from serve_app.api.schema import answer_schema, effort_thinks, has_failed, refuse_fields
+from serve_app.api.shared import opaque
+from serve_app.api.shared.files import file_parts, image_part, unshown
+from serve_app.api.shared.foreign import foreign_part
+from serve_app.api.shared.schema import answer_schema, effort_thinks, has_failed, refuse_fields
 from serve_app.conversation import (
     FREE_TEXT,
     Conversation,

@@ -3,19 +3,19 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Query
 from starlette.responses import JSONResponse, Response
 
-from serve_app import lanes
-from serve_app.api.body import documented, read_body
-from serve_app.api.encoded_json import json_response
-from serve_app.api.exchange import CurrentExchange, Exchange
+from serve_app.api.http.body import documented, read_body
+from serve_app.api.http.context import CurrentExchange, Exchange
+from serve_app.api.http.encoded_json import json_response
+from serve_app.api.http.sse import event_stream, named_frame
 from serve_app.api.responses.archive import Archive
+from serve_app.api.responses.reply import StreamWriter
 from serve_app.api.responses.request import conversation_of, options_of
 from serve_app.api.responses.schema import InputTokensRequest, ResponsesRequest
 from serve_app.api.responses.tools import Toolbox
-from serve_app.api.responses.wire import StreamWriter
-from serve_app.api.schema import refuse_fields
-from serve_app.api.sse import event_stream, named_frame
+from serve_app.api.shared.schema import refuse_fields
 from serve_app.conversation import JsonObject, Options
 from serve_app.errors import NotFound, UpgradeRequired
+from serve_app.utils import thread_pool
 
 router = APIRouter(prefix="/v1/responses")
 SCHEMAS = [ResponsesRequest, InputTokensRequest]
@@ -26,7 +26,7 @@ async def create(exchange: CurrentExchange) -> Response:
     request, archive = await read_body(exchange.request, ResponsesRequest), _archive(exchange)
     context = await archive.context_of(request)
     toolbox = Toolbox(exchange.service.generator.can_search, request.max_tool_calls)
-    conversation = await lanes.run(conversation_of, request, context, toolbox)
+    conversation = await thread_pool.run(conversation_of, request, context, toolbox)
     exchange.name_omitted_tools(toolbox.omitted)
 
     async def save(response: JsonObject) -> None:
@@ -52,7 +52,7 @@ async def upgrade() -> Response:
 async def input_tokens(exchange: CurrentExchange) -> Response:
     request, generator = await read_body(exchange.request, InputTokensRequest), exchange.service.generator
     context = await _archive(exchange).context_of(request)
-    conversation = await lanes.run(conversation_of, request, context, Toolbox(generator.can_search))
+    conversation = await thread_pool.run(conversation_of, request, context, Toolbox(generator.can_search))
     prompt = await generator.planner.prompt(conversation, Options(truncate=request.truncation == "auto"))
     return JSONResponse({"object": "response.input_tokens", "input_tokens": len(prompt.tokens)})
 

@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field
 
-from serve_app.api.by_type import ByType, Other, strings_as_parts
-from serve_app.api.schema import (
+from serve_app.api.shared.by_type import ByType, Other, strings_as_parts
+from serve_app.api.shared.schema import (
     CustomFormat,
     Name,
     SampledRequest,

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from serve_app.api.entry_counts import MAX_PARTS
+from serve_app.api.http.entry_counts import MAX_PARTS
 from serve_app.api.responses.schema import Chosen, InputTokensRequest, ResponsesTool, ToolEntry, ToolUpdate
 from serve_app.conversation import Tool, ToolChoice, WebSearch, Withdrawal
 from serve_app.errors import InvalidRequest

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from serve_app.blocks import Draft, Sampling, SeedCanvas
 from serve_app.engine.decoding.config import DenoisingConfig
 from serve_app.engine.model.batch import CanvasState
 from serve_app.engine.model.step import CanvasInput, CanvasOutput
 from serve_app.engine.model.transfer import upload
 from serve_app.errors import NanLogits
+from serve_app.jobs import Draft, Sampling, SeedCanvas
 
 LATE_STEP = 12  # From here on the looser threshold holds.
 SURE = 0.9  # a token's probability

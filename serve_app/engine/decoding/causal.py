@@ -10,7 +10,6 @@ from hashlib import sha256
 
 import numpy as np
 
-from serve_app.blocks import Check, DraftCounts, DraftSource, Job, Sampling, SeedCanvas
 from serve_app.engine.decoding.canvas import SURE, Canvas, Noise
 from serve_app.engine.decoding.config import DenoisingConfig
 from serve_app.engine.decoding.costs import Costs
@@ -21,6 +20,7 @@ from serve_app.engine.decoding.writer import Writer
 from serve_app.engine.model.step import CanvasOutput, PendingOutput, StepInput, StepOutput, TokenInput
 from serve_app.engine.model.tallies import Tally
 from serve_app.errors import NanLogits
+from serve_app.jobs import Check, DraftCounts, DraftSource, Job, Sampling, SeedCanvas
 
 _CANVAS_STEPS = 4  # Structured text is reported to converge in about so many, and prose makes a poor draft.
 _WORTH_DRAFTING = 0.5  # a canvas token's probability

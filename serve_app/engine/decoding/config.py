@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from serve_app.blocks import Job
+from serve_app.jobs import Job
 
 
 @dataclass(frozen=True)

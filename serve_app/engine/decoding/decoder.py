@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from serve_app.blocks import Block, Draft
 from serve_app.engine.model.step import PendingOutput, StepInput, StepOutput
+from serve_app.jobs import Block, Draft
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from functools import partial
 
-from serve_app.blocks import Draft, Job
 from serve_app.engine.decoding.canvas import Canvas, Noise
 from serve_app.engine.decoding.config import DenoisingConfig
 from serve_app.engine.decoding.decoder import Progress
 from serve_app.engine.decoding.writer import Writer
 from serve_app.engine.model.step import CanvasInput, PendingOutput, StepOutput
+from serve_app.jobs import Draft, Job
 
 
 class DiffusionDecoder:

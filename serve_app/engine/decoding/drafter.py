@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from serve_app.blocks import DraftSource, Job
 from serve_app.engine.decoding.context import Context
 from serve_app.engine.decoding.costs import MAX_DRAFT, Costs
 from serve_app.engine.decoding.matching import ALIGNED, Guess, agreement
+from serve_app.jobs import DraftSource, Job
 
 _MEMORY = 0.8  # the share of a record that outlasts a miss
 # In passes of one token: what canvases may lose at first, and for each token written.

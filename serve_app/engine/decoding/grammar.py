@@ -9,9 +9,9 @@ import torch
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from torch import Tensor
 
-from serve_app.blocks import Constraint
 from serve_app.engine.decoding.unfinished import Unfinished
 from serve_app.errors import GenerationFailed, InvalidRequest
+from serve_app.jobs import Constraint
 
 Result = TypeVar("Result")
 _LEXER_STATES = 250_000  # of about 1 KiB each

@@ -3,9 +3,9 @@
 import numpy as np
 from torch import Tensor
 
-from serve_app.blocks import Job, PackedScores
 from serve_app.engine.decoding.canvas import require_finite
 from serve_app.engine.model.head import Head
+from serve_app.jobs import Job, PackedScores
 
 
 class PromptScorer:

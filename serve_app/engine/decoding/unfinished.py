@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from serve_app.blocks import Constraint
+from serve_app.jobs import Constraint
 
 _KEY, _VALUE, _ITEM = "key", "value", "item"
 _OPENERS, _CLOSERS = b"{[", b"}]"

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from serve_app.blocks import Block, Job, Score
 from serve_app.engine.decoding.canvas import require_finite
 from serve_app.engine.decoding.config import DenoisingConfig
 from serve_app.engine.model.head import Head
 from serve_app.errors import GenerationFailed, IncompleteOutput
+from serve_app.jobs import Block, Job, Score
 
 if TYPE_CHECKING:
     from serve_app.engine.decoding.grammar import GrammarMatcher

@@ -12,18 +12,18 @@ import torch
 
 from serve_app.engine.kernels.backends import Backends
 from serve_app.engine.kernels.compiled import CompiledNorms, CompiledSampler
+from serve_app.engine.kernels.cpu.experts import BatchedExperts
+from serve_app.engine.kernels.cpu.products import SlicedProducts
+from serve_app.engine.kernels.cpu.sampler import TiledSampler
 from serve_app.engine.kernels.experts import GroupedMmExperts
-from serve_app.engine.kernels.experts_cpu import BatchedExperts
 from serve_app.engine.kernels.faults import naming_faults, stop_after_a_fault
-from serve_app.engine.kernels.products_cpu import SlicedProducts
-from serve_app.engine.kernels.sampler_cpu import TiledSampler
 from serve_app.engine.kernels.self_check import SelfCheck
 from serve_app.engine.kernels.target import Target
 from serve_app.engine.kernels.tiles import TileTable
 from serve_app.engine.kernels.workload import Workload
 from serve_app.engine.options import EngineOptions
 from serve_app.errors import StartupError, describe
-from serve_app.stages import begin_stage
+from serve_app.utils.stages import begin_stage
 
 logger = logging.getLogger(__name__)
 
@@ -86,27 +86,23 @@ def _triton_candidates(workload: Workload, table: TileTable, sparse_conditioning
         return native * (target.native_fp8 and "fp8" in formats) + [ours(name, loss, target, formats, False, table)]
 
     expert_formats: set[str] = {matrix.format for pair in workload.experts for matrix in pair}
-    experts = products(
-        "experts_triton.TritonExperts", f"a layer takes dozens more launches, {_NO_GRAPHS}", expert_formats
-    )
+    experts = products("experts.TritonExperts", f"a layer takes dozens more launches, {_NO_GRAPHS}", expert_formats)
     dense_formats: set[str] = {matrix.format for matrix in workload.dense if matrix.format != "plain"}
-    linear = products(
-        "linear_triton.TritonProducts", "the weights are widened in memory for every product", dense_formats
-    )
+    linear = products("linear.TritonProducts", "the weights are widened in memory for every product", dense_formats)
     if _has_scaled_mm(target) and dense_formats == {"fp8"} and workload.dtype == torch.bfloat16:
         scaled_mm, loss = (
-            partial(_build, "linear_triton.ScaledMmProducts", target, dense_formats, table),
+            partial(_build, "linear.ScaledMmProducts", target, dense_formats, table),
             "the tiles are not tuned for this card",
         )
         linear.insert(0, Candidate("torch's _scaled_mm", scaled_mm, loss))
-    samplers = [ours("sampler_triton.TritonSampler", f"the logits are read about ten times, {_NO_GRAPHS}")]
+    samplers = [ours("sampler.TritonSampler", f"the logits are read about ten times, {_NO_GRAPHS}")]
     if sparse_conditioning:
         loss, label = "the conditioning is exact, and reads the whole embedding", "Triton's sparse conditioning"
-        samplers.insert(0, ours("sampler_triton.SparseTritonSampler", loss, label=label, is_sparse=True))
+        samplers.insert(0, ours("sampler.SparseTritonSampler", loss, label=label, is_sparse=True))
     return {
         "attention": [
             ours(
-                "attention_triton.TritonAttention",
+                "attention.TritonAttention",
                 f"each request is attended to apart, over a copy of its cache, {_NO_GRAPHS}",
                 target,
                 table,
@@ -114,11 +110,11 @@ def _triton_candidates(workload: Workload, table: TileTable, sparse_conditioning
         ],
         "experts": experts,
         "linear": linear if dense_formats else [],
-        "lora": [ours("lora_triton.TritonLora", "every row is multiplied by every adapter")] if workload.lora else [],
-        "norms": [ours("norms_triton.TritonNorms", "each norm takes several launches")],
+        "lora": [ours("lora.TritonLora", "every row is multiplied by every adapter")] if workload.lora else [],
+        "norms": [ours("norms.TritonNorms", "each norm takes several launches")],
         "sampler": samplers,
         "causal_sampler": [
-            ours("causal_sampler_triton.TritonCausalSampler", f"a draw takes dozens of launches, {_NO_GRAPHS}")
+            ours("causal_sampler.TritonCausalSampler", f"a draw takes dozens of launches, {_NO_GRAPHS}")
         ],
     }
 
@@ -155,7 +151,7 @@ def _torch_candidates(workload: Workload, compile: bool | None) -> dict[str, lis
 def _build(name: str, *arguments: Any) -> Any:
     """Imported only now, since torch's builds for a CPU come without Triton."""
     module, _, backend = name.partition(".")
-    return getattr(import_module(f"{__package__}.{module}"), backend)(*arguments)
+    return getattr(import_module(f"{__package__}.triton.{module}"), backend)(*arguments)
 
 
 def _first_that_works(

@@ -7,11 +7,11 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from serve_app.checkpoints.adapter import DECODER, ENCODER, Adapter, Update
 from serve_app.engine.kernels.lora import LowRank
 from serve_app.engine.loading.source import Shape, Source
 from serve_app.engine.loading.tensor_files import TensorFiles
 from serve_app.engine.model.linear import adapter_slot
-from serve_app.model_files.adapter import DECODER, ENCODER, Adapter, Update
 
 _STACK = "model.decoder."
 _UNTOUCHED = {

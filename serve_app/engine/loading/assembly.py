@@ -13,7 +13,7 @@ from serve_app.engine.loading.source import Source
 from serve_app.engine.model.linear import Linear, Mlp
 from serve_app.engine.model.moe import Moe
 from serve_app.engine.model.weights import AttentionShape, Layer, Rotary, Weights
-from serve_app.stages import begin_stage
+from serve_app.utils.stages import begin_stage
 
 
 @dataclass(frozen=True)

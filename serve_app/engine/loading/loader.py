@@ -11,7 +11,8 @@ from accelerate import init_empty_weights
 from torch import Tensor
 from transformers import DiffusionGemmaConfig, DiffusionGemmaForBlockDiffusion
 
-from serve_app.checkpoint import Checkpoint
+from serve_app.checkpoints.checkpoint import Checkpoint
+from serve_app.checkpoints.memory_budget import working_bytes
 from serve_app.engine.decoding.config import DenoisingConfig
 from serve_app.engine.loading.adapters import Adapters
 from serve_app.engine.loading.assembly import Recipe, assemble
@@ -23,8 +24,7 @@ from serve_app.engine.model.vision import Vision
 from serve_app.engine.model.weights import Weights
 from serve_app.engine.options import EngineOptions
 from serve_app.errors import StartupError
-from serve_app.model_files.room import working_bytes
-from serve_app.stages import begin_stage
+from serve_app.utils.stages import begin_stage
 
 logger = logging.getLogger(__name__)
 

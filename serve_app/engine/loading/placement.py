@@ -9,11 +9,18 @@ from contextlib import suppress
 import psutil
 import torch
 
+from serve_app.checkpoints.footprint import GIB
+from serve_app.checkpoints.memory_budget import (
+    CACHE_SHARE,
+    CUDA_BYTES,
+    WORKING_BYTES,
+    Holding,
+    Room,
+    unified_free_bytes,
+)
 from serve_app.engine.model.kv_cache import PageLayout
 from serve_app.engine.options import EngineOptions
 from serve_app.errors import StartupError, describe
-from serve_app.model_files.footprint import GIB
-from serve_app.model_files.room import CACHE_SHARE, CUDA_BYTES, WORKING_BYTES, Holding, Room, unified_free_bytes
 
 logger = logging.getLogger(__name__)
 

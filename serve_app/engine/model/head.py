@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from serve_app.blocks import Score
 from serve_app.engine.kernels.backends import Backends
 from serve_app.engine.kernels.sampler import accept
 from serve_app.engine.model.batch import CanvasBatch, CanvasState
 from serve_app.engine.model.weights import Weights
+from serve_app.jobs import Score
 
 _TILE_ROWS = 64  # 64 MiB of float32 logits at the published vocabulary
 

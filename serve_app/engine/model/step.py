@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from serve_app.blocks import Sampling
 from serve_app.engine.model.batch import CanvasState
 from serve_app.engine.model.tallies import Tally
+from serve_app.jobs import Sampling
 
 
 @dataclass(frozen=True)

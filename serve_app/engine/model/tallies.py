@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from serve_app.blocks import Job
 from serve_app.engine.kernels.causal_sampler import BIASES, COUNTS, IN_PROMPT
 from serve_app.engine.model.transfer import upload
+from serve_app.jobs import Job
 
 
 class Tally:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from serve_app.blocks import DecodedImage
+from serve_app.jobs import DecodedImage
 
 
 class Vision:

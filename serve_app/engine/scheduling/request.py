@@ -7,8 +7,8 @@ from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
-from serve_app.blocks import Job, PlacedImage
 from serve_app.engine.scheduling.page_table import PageTable
+from serve_app.jobs import Job, PlacedImage
 
 PrefixKey = tuple[int, bytes]  # a prefix's length and digest
 _arrivals = itertools.count()

@@ -6,7 +6,7 @@ from serve_app.engine.scheduling.kv_manager import KVManager
 from serve_app.engine.scheduling.limits import Limits
 from serve_app.engine.scheduling.output import ScheduledRequest, SchedulerOutput
 from serve_app.engine.scheduling.request import Request
-from serve_app.fairness import FairQueue, newest_of_largest_share, who_gives_way
+from serve_app.utils.fairness import FairQueue, newest_of_largest_share, who_gives_way
 
 
 class Scheduler:

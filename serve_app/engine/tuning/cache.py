@@ -58,6 +58,6 @@ def cache_key(workload: Workload, backend_names: Mapping[str, str]) -> str:
     tiled = [backend_names[operation] for operation in ("attention", "experts", "linear")]
     described = card, driver, torch.__version__, triton.__version__, workload.dtype, sorted(shapes), tiled
     digest = hashlib.sha256(repr(described).encode())
-    for source in [TABLE_FILE, *sorted(TABLE_FILE.parent.glob("*_triton.py"))]:
+    for source in [TABLE_FILE, *sorted(TABLE_FILE.parent.glob("triton/*.py"))]:
         digest.update(source.read_bytes())
     return digest.hexdigest()[:16]

@@ -9,7 +9,7 @@ from serve_app.engine.kernels.tiles import TileTable
 from serve_app.engine.kernels.workload import Workload
 from serve_app.engine.options import EngineOptions
 from serve_app.engine.tuning.timing import timer_for
-from serve_app.stages import begin_stage
+from serve_app.utils.stages import begin_stage
 
 _FOLDER = "easel-tuning"  # within Triton's cache, so that a volume that keeps the one keeps the other
 

@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 
 from serve_app.engine.kernels.attention import LayerCache
-from serve_app.engine.kernels.attention_triton import TritonAttention
 from serve_app.engine.kernels.backends import Backends
-from serve_app.engine.kernels.experts_triton import TritonExperts
-from serve_app.engine.kernels.linear_triton import ScaledMmProducts, TritonProducts
 from serve_app.engine.kernels.matrix import Matrix
 from serve_app.engine.kernels.rows import Rows, in_fp8
 from serve_app.engine.kernels.self_check import SelfCheck
 from serve_app.engine.kernels.tiles import Entry, attention_entry, product_entry
+from serve_app.engine.kernels.triton.attention import TritonAttention
+from serve_app.engine.kernels.triton.experts import TritonExperts
+from serve_app.engine.kernels.triton.linear import ScaledMmProducts, TritonProducts
 from serve_app.engine.kernels.workload import AttentionWork, SyntheticSpan, Workload, synthetic_metadata
 from serve_app.engine.tuning.timing import Work
 

@@ -1,0 +1,192 @@
+"""The `easel` command. Each command imports what it needs, so that `--help` is instant."""
+
+import os
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, NoReturn
+
+import typer
+from rich.console import Console
+
+from deployments.logs import FAILURE_MARK
+from serve_app.errors import StartupError
+from serve_app.jobs import Decoding
+
+if TYPE_CHECKING:
+    from serve_app.settings.configuration import Configuration
+
+app = typer.Typer(no_args_is_help=True, add_completion=False)
+app.pretty_exceptions_enable = False
+_PASS_THROUGH = {"allow_extra_args": True, "ignore_unknown_options": True, "help_option_names": []}
+_LAUNCH_VARIABLES = ("EASEL_HOST", "EASEL_PORT")
+Device = Annotated[str | None, typer.Option(help="auto, cuda or cpu.")]
+Quantization = Annotated[str | None, typer.Option(help="fp8 for a card of 40 GB or more, nvfp4 for 24 GB.")]
+OtherSettings = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any other setting.")]
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"easel {version('easel-serve')}")
+        raise typer.Exit
+
+
+@app.callback()
+def easel(
+    _: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
+    ] = False,
+) -> None:
+    """A server for DiffusionGemma."""
+    if os.environ.get("EASEL_PORT", "").startswith("tcp://"):  # Kubernetes sets it for a service named easel.
+        del os.environ["EASEL_PORT"]
+
+
+@app.command()
+def serve(
+    model: Annotated[str | None, typer.Argument(help="A folder, a hub id or easel-demo.")] = None,
+    host: Annotated[str, typer.Option(envvar="EASEL_HOST")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(envvar="EASEL_PORT", min=1, max=65535)] = 9999,
+    api_key: Annotated[list[str] | None, typer.Option(help="Require this key. May be repeated.")] = None,
+    device: Device = None,
+    quantization: Quantization = None,
+    set_: OtherSettings = None,
+) -> None:
+    """Serve a model until Ctrl-C. Flags win over EASEL_* variables, and both reach a running cluster."""
+    try:
+        configuration = _configured(set_, model=model, api_keys=api_key, device=device, quantization=quantization)
+        from deployments.cli.serve import launch
+
+        launch(configuration, host, port, Console())
+    except StartupError as error:
+        _fail(f"{FAILURE_MARK}{error}")
+
+
+@app.command()
+def doctor(
+    model: Annotated[str | None, typer.Argument(help="A folder, a hub id or easel-demo. Default: Google's.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with no secrets or paths.")] = False,
+    host: Annotated[str, typer.Option(envvar="EASEL_HOST")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(envvar="EASEL_PORT", min=1, max=65535)] = 9999,
+    device: Device = None,
+    quantization: Quantization = None,
+    set_: OtherSettings = None,
+    time_limit: Annotated[float, typer.Option(min=1, help="Seconds for the checks that run on the GPU.")] = 300,
+) -> None:
+    """Check that this machine can serve a model, and say what to change if not. It downloads no weights."""
+    from serve_app.doctor import report
+    from serve_app.doctor.examination import examine
+    from serve_app.machine.checks import Check
+
+    settings, checks = None, []
+    try:
+        settings = _configured(set_, model=model, device=device, quantization=quantization).settings
+        found = examine(settings, host, port, time_limit)
+    except StartupError as error:
+        found = iter([Check("settings", False, str(error).rstrip("."))])
+    for check in found:
+        checks.append(check)
+        if not as_json:
+            typer.echo(report.as_line(check))
+    if as_json:
+        typer.echo(report.as_json(checks, settings, host))
+    raise typer.Exit(0 if all(check.ok for check in checks) else 1)
+
+
+@app.command()
+def batch(
+    source: Annotated[Path, typer.Argument(metavar="IN.jsonl", help="Requests in OpenAI's batch format.")],
+    target: Annotated[Path, typer.Argument(metavar="OUT.jsonl", help="The results. Its finished rows are kept.")],
+    model: Annotated[str, typer.Option(help="A folder, a hub id or easel-demo.")],
+    device: Device = None,
+    quantization: Quantization = None,
+    set_: OtherSettings = None,
+) -> None:
+    """Answer a file of requests, with one engine for each GPU. After a crash, run it again to do the rest."""
+    from serve_app.offline.batch_input import BatchError
+
+    if not all(map(find_spec, ("pandas", "pyarrow"))):
+        _fail("easel batch needs Ray Data. Install Easel with its extra: pip install '.[batch]'")
+    try:
+        settings = _configured(set_, model=model, device=device, quantization=quantization).settings
+        from deployments.cli.batch import run_batch
+
+        summary = run_batch(source, target, settings)
+    except (StartupError, BatchError) as error:
+        _fail(f"The batch cannot go on: {error}")
+    except KeyboardInterrupt:
+        _fail("Stopped. The finished rows are kept, and the same command does the rest.")
+    typer.echo(summary)
+    raise typer.Exit(1 if summary.has_only_failures else 0)
+
+
+@app.command()
+def scale(
+    least: Annotated[int | None, typer.Option("--min", min=0, max=1000, help="The fewest model replicas.")] = None,
+    most: Annotated[int | None, typer.Option("--max", min=1, max=1000, help="The most model replicas.")] = None,
+    name: Annotated[str | None, typer.Option(help="The Serve application, if the cluster has several.")] = None,
+    address: Annotated[str | None, typer.Option(envvar="RAY_ADDRESS", help="The Ray cluster's HOST:PORT.")] = None,
+) -> None:
+    """Change how many model replicas a running server may have. Nothing restarts."""
+    from deployments.cli.scale import ScalingError, rescale
+
+    try:
+        typer.echo(rescale(least, most, name, address))
+    except ScalingError as error:
+        _fail(f"Easel cannot scale: {error}")
+
+
+@app.command()
+def chat(
+    url: Annotated[str, typer.Option(help="The server.")] = "http://127.0.0.1:9999",
+    api_key: Annotated[str | None, typer.Option(envvar="OPENAI_API_KEY", show_envvar=True)] = None,
+    think: Annotated[bool, typer.Option(help="Let the model think first.")] = False,
+    system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
+    decoding: Annotated[Decoding | None, typer.Option(help="Default: the server's.", case_sensitive=False)] = None,
+) -> None:
+    """Chat in the terminal, and watch each canvas sharpen."""
+    from serve_app.terminal.chat import Chat
+
+    raise typer.Exit(Chat(url, api_key, think, system, Console(), decoding).run())
+
+
+@app.command(context_settings=_PASS_THROUGH)
+def bench(context: typer.Context) -> None:
+    """Time the engine beside transformers, or load-test a server with --url."""
+    from serve_app.tools.bench import main
+
+    raise typer.Exit(main(context.args))
+
+
+@app.command(context_settings=_PASS_THROUGH)
+def verify(context: typer.Context) -> None:
+    """Compare Easel's logits and speed with transformers', on your weights."""
+    from serve_app.tools.verify import main
+
+    raise typer.Exit(main(context.args))
+
+
+@app.command()
+def config(markdown: Annotated[bool, typer.Option(help="Print the settings reference instead.")] = False) -> None:
+    """Print a serve_config.yaml with every setting explained."""
+    from serve_app.settings.reference import config_file, settings_page
+
+    typer.echo(settings_page() if markdown else config_file(), nl=False)
+
+
+def _configured(pairs: list[str] | None, **flags: object) -> "Configuration":
+    """It also prepares the environment, for a command that goes on to start Ray."""
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    os.environ.setdefault("RAY_ENABLE_AUTO_CONNECT", "0")  # Or a thread of Ray's may start a new cluster as we stop.
+    os.environ.setdefault("PYTHONWARNINGS", "ignore::DeprecationWarning")  # Ray's processes warn about Ray.
+    from serve_app.settings.configuration import configure
+
+    if malformed := [pair for pair in pairs or [] if "=" not in pair]:
+        raise StartupError(f"--set takes KEY=VALUE, and {malformed[0][:40]} has no value")
+    flags |= {key.replace("-", "_"): value for key, _, value in (pair.partition("=") for pair in pairs or [])}
+    return configure({}, {name: value for name, value in os.environ.items() if name not in _LAUNCH_VARIABLES}, flags)
+
+
+def _fail(message: str) -> NoReturn:
+    typer.echo(message, err=True)
+    raise typer.Exit(1)

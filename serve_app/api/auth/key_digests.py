@@ -1,0 +1,66 @@
+"""The keys that `api_keys_file` had when it was last whole. Only their digests are kept."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Protocol
+
+from pydantic import TypeAdapter
+
+from serve_app.api.auth.keys_file import read_keys_file
+from serve_app.errors import StartupError
+
+_SHORTEST_UNENDED = 16
+
+
+@dataclass(frozen=True)
+class FileKey:
+    name: str
+    digest: str
+    length: int
+    opening: str  # enough of a digest of its first characters to recognise them, and too little to find them
+
+    @classmethod
+    def of(cls, name: str, key: str) -> "FileKey":
+        opening = key_digest(key[:_SHORTEST_UNENDED].encode())[:4]
+        return cls(name, key_digest(key.encode()), len(key), opening)
+
+    def may_be_the_start_of(self, other: "FileKey") -> bool:
+        return self.opening == other.opening and self.length < other.length
+
+
+class KeyMemory(Protocol):
+    """Where the last good keys outlast the process that read them."""
+
+    def recall(self) -> list[FileKey] | None: ...
+
+    def remember(self, keys: list[FileKey]) -> None: ...
+
+
+class NoMemory:
+    def recall(self) -> list[FileKey] | None:
+        return None
+
+    def remember(self, keys: list[FileKey]) -> None:
+        pass
+
+
+FILE_KEYS_JSON = TypeAdapter(list[FileKey])
+
+
+def key_digest(key: bytes) -> str:
+    return hashlib.sha256(b"easel owner " + key).hexdigest()
+
+
+def read_file_keys(path: str, last_good: list[FileKey] | None) -> list[FileKey]:
+    """A file that has been read before may now be halfway through being written."""
+    file = read_keys_file(path)
+    keys = [FileKey.of(name, key) for name, listed in file.keys_by_name.items() for key in listed]
+    if last_good is not None and file.ends_in_a_key and _looks_cut_off(keys, last_good):
+        raise StartupError("api_keys_file ends in a key that looks cut off. If it is whole, add a line break after it")
+    return keys
+
+
+def _looks_cut_off(keys: list[FileKey], last_good: list[FileKey]) -> bool:
+    last = keys[-1]
+    replaced = set() if last in last_good else set(last_good) - set(keys)
+    return last.length < _SHORTEST_UNENDED or any(map(last.may_be_the_start_of, replaced))

@@ -1,0 +1,101 @@
+"""Events as Completions chunks, and chunks collected into a whole reply."""
+
+import codecs
+from collections.abc import AsyncIterator, Iterable, Iterator
+from dataclasses import replace
+
+from serve_app.api.completions.schema import CompletionRequest
+from serve_app.api.http.encoded_json import Encoded, encoded, in_runs
+from serve_app.api.shared.choices import finish_reason
+from serve_app.api.shared.logprobs import prompt_entries, token_name
+from serve_app.conversation import JsonObject
+from serve_app.events import Delta, Event, Finished, Logprob, PromptScored, Scored, Started
+
+
+class ChunkWriter:
+    def __init__(self, request: CompletionRequest, prompts: list[str]) -> None:
+        self._request = request
+        self._echoes = [prompt if request.echo else "" for prompt in prompts for _ in range(request.n)]
+        self._offsets = [_Offsets(0 if request.scores_echo else len(echo)) for echo in self._echoes]
+
+    def write(self, index: int, event: Event) -> Iterator[JsonObject]:
+        def chunk(text: str = "", logprobs: Iterable[Logprob] = (), **fields: object) -> JsonObject:
+            scores = self._logprobs(logprobs, index)
+            return {"choices": [{"index": index, "text": text, "logprobs": scores, "finish_reason": None} | fields]}
+
+        request = self._request
+        match event:
+            case Started():
+                yield chunk(self._echoes[index])
+            case PromptScored():
+                if request.scores_echo:
+                    yield chunk("", (replace(each, top=each.top[: request.top_logprobs]) for each in event.logprobs()))
+                if request.prompt_logprobs is not None:
+                    yield chunk(prompt_logprobs=prompt_entries(event, request.prompt_logprobs))
+            case Scored():
+                yield chunk("", event.logprobs)
+            case Delta():
+                yield chunk(event.text, event.logprobs)
+            case Finished():
+                yield chunk(finish_reason=finish_reason(event))
+
+    def _logprobs(self, logprobs: Iterable[Logprob], index: int) -> JsonObject | None:
+        if self._request.top_logprobs is None:
+            return None
+        as_ids = self._request.return_tokens_as_token_ids
+        columns: dict[str, list[Encoded]] = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
+        for run in in_runs(logprobs):
+            columns["tokens"] += encoded(_name(each, as_ids) for each in run)
+            columns["token_logprobs"] += encoded(each.logprob for each in run)
+            columns["top_logprobs"] += encoded(_alternatives(each, as_ids) for each in run)
+            columns["text_offset"] += encoded(self._offsets[index].of(each, self._echoes[index]) for each in run)
+        return columns
+
+
+def _name(logprob: Logprob, as_id: bool) -> str:
+    """A part of a character is named as in OpenAI's replies."""
+    is_text = logprob.text.encode() == logprob.piece
+    return token_name(logprob, as_id) if as_id or is_text else _as_bytes(logprob)
+
+
+def _as_bytes(logprob: Logprob) -> str:
+    return "bytes:" + "".join(f"\\x{byte:02x}" for byte in logprob.piece)
+
+
+def _alternatives(logprob: Logprob, as_ids: bool) -> dict[str, float | None] | None:
+    """Two tokens may spell the same text. The position's own token keeps the name, or else the likelier one."""
+    if logprob.logprob is None:
+        return None
+    owners = {_name(logprob, as_ids): logprob.token}
+    alternatives = {}
+    for other in logprob.top:
+        name = _name(other, as_ids)
+        if owners.setdefault(name, other.token) != other.token:
+            name = token_name(other, as_id=True)
+        alternatives[name] = other.logprob
+    return alternatives
+
+
+class _Offsets:
+    """In characters, of which one may take several tokens. They follow the tokens, since text may be held back."""
+
+    def __init__(self, start: int) -> None:
+        self._next, self._decoder = start, codecs.getincrementaldecoder("utf-8")("replace")
+
+    def of(self, logprob: Logprob, echo: str) -> int:
+        is_added_bos = logprob.logprob is None and not echo.encode().startswith(logprob.piece)
+        own = self._next
+        self._next += 0 if is_added_bos or not logprob.is_in_text else len(self._decoder.decode(logprob.piece))
+        return own
+
+
+async def collect(chunks: AsyncIterator[JsonObject | None]) -> JsonObject:
+    """The chunks must end with the one for usage."""
+    received = [chunk async for chunk in chunks if chunk]
+    choices: dict[int, JsonObject] = {}
+    for piece in (choice for chunk in received for choice in chunk["choices"]):
+        if (whole := choices.setdefault(piece["index"], piece)) is not piece:
+            whole |= piece | {"text": whole["text"] + piece["text"], "logprobs": whole["logprobs"]}
+            for key, values in (piece["logprobs"] or {}).items():
+                whole["logprobs"][key] += values
+    return received[-1] | {"choices": [choices[index] for index in sorted(choices)]}

@@ -1,0 +1,85 @@
+"""Routes that describe the server. None of them touches a model replica."""
+
+from datetime import UTC, datetime
+
+from fastapi import APIRouter, Request
+from starlette.responses import JSONResponse, PlainTextResponse, Response
+
+from serve_app.api.http.context import CurrentExchange
+from serve_app.api.service import Service
+from serve_app.conversation import JsonObject
+
+router = APIRouter()
+_DESCRIPTION = "DiffusionGemma, served by Easel"
+
+
+@router.get("/")
+@router.get("/v1")
+async def describe(exchange: CurrentExchange) -> JsonObject:
+    service, routes = exchange.service, sorted(exchange.request.app.openapi()["paths"])
+    return {"name": "easel", "model": service.model_name, "demo": service.is_demo, "routes": ["/playground", *routes]}
+
+
+@router.get("/health")
+@router.get("/v1/health")
+@router.head("/health", include_in_schema=False)
+async def health(request: Request) -> JSONResponse:
+    service: Service = request.app.state.service
+    status = "draining" if service.drain.has_begun else await service.health()
+    return JSONResponse({"status": status}, 200 if status in ("ok", "idle") else 503)
+
+
+@router.get("/metrics", response_class=PlainTextResponse)
+async def metrics(exchange: CurrentExchange) -> Response:
+    return Response(await exchange.service.metrics(), media_type="text/plain; version=0.0.4")
+
+
+@router.get("/models")
+@router.get("/v1/models")
+async def list_models(exchange: CurrentExchange) -> JsonObject:
+    names = _names(exchange.service)
+    cards = [_card(exchange.service, name) for name in names]
+    paging = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
+    # TypeSafe's SDK reads another list.
+    models = [
+        {"name": each["id"], "description": _DESCRIPTION, "release_date": each["created_at"][:10]} for each in cards
+    ]
+    return {"object": "list", "data": cards, **paging, "models": models}
+
+
+@router.get("/models/{name:path}")
+@router.get("/v1/models/{name:path}")
+async def get_model(exchange: CurrentExchange, name: str) -> JsonObject:
+    names = exchange.service.generator.planner.model_names
+    if not names.is_known(name):
+        raise names.not_found(name)
+    return _card(exchange.service, name)
+
+
+def _names(service: Service) -> list[str]:
+    settings = service.settings
+    plain = service.generator.planner.model_names.listed
+    suffixes = ["causal", "diffusion"] if settings.decoding == "causal" else ["causal"]
+    suffixed = [f"{name}:{suffix}" for name in (service.model_name, *settings.adapters) for suffix in suffixes]
+    return list(dict.fromkeys(plain + suffixed))
+
+
+def _card(service: Service, name: str) -> JsonObject:
+    """One object that suits both OpenAI's and Anthropic's SDK."""
+    settings, planner = service.settings, service.generator.planner
+    created = service.started_at if settings.model_created is None else settings.model_created
+    return {
+        "id": name,
+        "object": "model",
+        "type": "model",
+        "display_name": name,
+        "parent": service.model_name if planner.model_names.adapter_for(name) else None,
+        "lifecycle": "active",
+        "owned_by": settings.model_owner,
+        "created": created,
+        "created_at": datetime.fromtimestamp(created, UTC).isoformat(),
+        "context_length": planner.context_length,
+        "max_model_len": planner.context_length,
+        "max_input_tokens": planner.context_length,
+        "canvas_length": planner.facts.canvas_length,
+    }

@@ -1,0 +1,65 @@
+"""Read each entry of a history by its `type`, including a type that this release has never heard of."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import reduce
+from operator import or_
+from typing import Annotated, Any, get_args
+
+from pydantic import BeforeValidator, Discriminator, GetCoreSchemaHandler, Tag
+from pydantic_core import CoreSchema
+
+from serve_app.api.shared.schema import Name, Wire
+from serve_app.conversation import JsonObject
+
+
+class Other(Wire):
+    """An entry whose type has no model of its own. It keeps all of its fields."""
+
+    model_config = Wire.model_config | {"extra": "allow"}
+
+    type: Name
+
+    @property
+    def fields(self) -> JsonObject:
+        return self.model_extra or {}
+
+
+def _own_type(entry: JsonObject) -> Any:
+    return entry.get("type")
+
+
+@dataclass(frozen=True)
+class ByType:
+    """Annotates a union of models. Each lists its types as a Literal, but for one, which is an `Other`."""
+
+    type_of: Callable[[JsonObject], Any] = _own_type
+
+    def __get_pydantic_core_schema__(self, union: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
+        models = get_args(union)
+        (other,) = (model for model in models if issubclass(model, Other))
+        by_type = {kind: model for model in models for kind in get_args(model.model_fields["type"].annotation)}
+
+        def model_name(entry: Any) -> str | None:
+            if isinstance(entry, models):
+                return type(entry).__name__
+            kind = self.type_of(entry) if isinstance(entry, dict) else None
+            return by_type.get(kind, other).__name__ if isinstance(kind, str) else None
+
+        tagged = reduce(or_, [Annotated[model, Tag(model.__name__)] for model in models])
+        choice = Discriminator(
+            model_name, custom_error_type="untyped", custom_error_message="Input should be an object with a type"
+        )
+        return handler.generate_schema(Annotated[tagged, choice])
+
+
+def strings_as_parts(kind: str) -> BeforeValidator:
+    """Content may be a string, and so may each of its parts."""
+
+    def as_parts(content: Any) -> Any:
+        parts = [content] if isinstance(content, str) else content
+        if not isinstance(parts, list):
+            return content
+        return [{"type": kind, "text": part} if isinstance(part, str) else part for part in parts]
+
+    return BeforeValidator(as_parts)

@@ -1,0 +1,125 @@
+"""Several replies to one request, side by side, as Chat Completions and Completions both stream them."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Sequence
+
+from starlette.responses import Response
+
+from serve_app.api.http.context import Exchange
+from serve_app.api.http.failures import openai_envelope
+from serve_app.api.http.sse import DONE, data_frame, event_stream
+from serve_app.api.shared.choices_schema import ChoicesRequest
+from serve_app.conversation import JsonObject, new_id
+from serve_app.events import MANY_SCORES, Delta, Event, Finished, PromptScored, Scored, Started, Tally, Waiting
+from serve_app.generation.plan import Plan
+from serve_app.utils import thread_pool
+
+IndexedEvents = AsyncIterator[tuple[int, Event]]
+
+
+class Choices:
+    """`count` replies to each of `prompts`, numbered through all of them."""
+
+    def __init__(self, exchange: Exchange, prompts: Sequence[Plan], count: int, prefix: str) -> None:
+        self._exchange, self._count = exchange, count
+        self.plans = [plan.as_choice(index) if count > 1 else plan for plan in prompts for index in range(count)]
+        exchange.reply_id = new_id(prefix)
+        self.heading = {
+            "id": exchange.reply_id,
+            "created": int(time.time()),
+            "model": exchange.service.name_for(prompts[0].options.model, prompts[0].options.decoding),
+        }
+
+    async def start(self) -> IndexedEvents:
+        """Waits until every choice is admitted, so that a refusal still gets its own status."""
+        exchange = self._exchange
+        streams = [
+            await exchange.keep(exchange.service.generator.run(plan, exchange.new_tally())) for plan in self.plans
+        ]
+        firsts = await asyncio.gather(*map(anext, streams), return_exceptions=True)
+        for first in firsts:
+            if isinstance(first, BaseException):
+                raise first
+        return await exchange.keep(
+            _merged(streams, [first for first in firsts if not isinstance(first, BaseException)])
+        )
+
+    async def chunks(
+        self,
+        events: IndexedEvents,
+        kind: str,
+        write: Callable[[int, Event], Iterable[JsonObject]],
+        request: ChoicesRequest,
+    ) -> AsyncIterator[JsonObject | None]:
+        """`write` gives the fields of the chunks for one event."""
+        wishes = request.stream_options
+        with_usage = wishes.include_usage or wishes.continuous_usage_stats or not request.stream
+        heading = self.heading | {"object": kind} | ({"usage": None} if with_usage else {})
+        unfinished, openings = len(self.plans), dict[int, list[JsonObject]]()
+        async for index, event in events:
+            unfinished -= isinstance(event, Finished)
+            chunks = write(index, event)  # A generator, so its work is done wherever it is listed.
+            written = await thread_pool.run(list, chunks) if _is_slow_to_write(event) else list(chunks)
+            if isinstance(event, Waiting):
+                yield None
+            elif isinstance(event, Started) and not wishes.include_drafts:
+                openings[index] = written  # Benchmarks take any chunk with choices for the first token.
+            elif written:
+                totals = {"usage": _usage(self._tally)} if wishes.continuous_usage_stats else {}
+                for fields in openings.pop(index, []):
+                    yield heading | fields | totals
+                for fields in written:
+                    yield heading | fields | totals | ({} if unfinished else {"timings": self._tally.timings})
+        if with_usage:
+            yield heading | {"choices": [], "usage": _usage(self._tally), "timings": self._tally.timings}
+
+    def stream(self, chunks: AsyncIterator[JsonObject | None]) -> Response:
+        return event_stream(self._exchange, chunks, data_frame, lambda error: [openai_envelope(error)], DONE)
+
+    @property
+    def _tally(self) -> Tally:
+        return Tally.of_choices(self._exchange.tallies, self._count)
+
+
+def _is_slow_to_write(event: Event) -> bool:
+    if isinstance(event, Delta | Scored):
+        return sum(len(logprob.top) for logprob in event.logprobs) > MANY_SCORES
+    return isinstance(event, PromptScored)
+
+
+def finish_reason(finished: Finished) -> str:
+    return "length" if finished.cut else "tool_calls" if finished.reason == "calls" else "stop"
+
+
+def _usage(tally: Tally) -> JsonObject:
+    details = {"reasoning_tokens": tally.reasoning_tokens}
+    if tally.prediction_tokens:
+        accepted = min(tally.accepted_prediction_tokens, tally.completion_tokens)
+        details |= {"accepted_prediction_tokens": accepted}
+        details |= {"rejected_prediction_tokens": tally.prediction_tokens - accepted}
+    return {
+        "prompt_tokens": tally.prompt_tokens,
+        "completion_tokens": tally.completion_tokens,
+        "total_tokens": tally.prompt_tokens + tally.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": tally.cached_tokens},
+        "completion_tokens_details": details,
+    }
+
+
+async def _merged(streams: list[AsyncIterator[Event]], firsts: list[Event]) -> AsyncGenerator[tuple[int, Event], None]:
+    for index, event in enumerate(firsts):
+        yield index, event
+    pending = {asyncio.ensure_future(anext(stream)): index for index, stream in enumerate(streams)}
+    try:
+        while pending:
+            done, _ = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
+            for task in done:
+                index, event = pending.pop(task), task.result()
+                if not isinstance(event, Finished):
+                    pending[asyncio.ensure_future(anext(streams[index]))] = index
+                yield index, event
+    finally:
+        for task in pending:
+            task.cancel()
+        await asyncio.gather(*pending, return_exceptions=True)

@@ -1,0 +1,96 @@
+"""The fields that Chat Completions and Completions share, with vLLM's additions."""
+
+from dataclasses import replace
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, model_validator
+
+from serve_app.api.shared.schema import (
+    MAX_CHOICES,
+    MAX_STEPS,
+    SampledRequest,
+    Stops,
+    StreamOptions,
+    Tokens,
+    TopLogprobs,
+    Wire,
+    refuse_fields,
+    string_as,
+    text_as_part,
+)
+from serve_app.conversation import Options
+from serve_app.jobs import Sampling, SeedCanvas
+
+MAX_LOGPROB_TOKENS = 128
+
+
+class PredictedText(Wire):
+    text: str
+
+
+class Prediction(Wire):
+    type: Literal["content"] = "content"
+    content: Annotated[list[PredictedText], text_as_part("text")] = []
+
+
+class VllmExtras(Wire):
+    diffusion_seed_canvas: Tokens | None = None
+    diffusion_pinned: Tokens = []
+    diffusion_canvas_length: int | None = Field(None, ge=1)
+    diffusion_max_steps: int | None = Field(None, ge=1, le=MAX_STEPS)
+    diffusion_read_only: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown(cls, value: Any) -> Any:
+        """Other keys are for other models, but one of these would be meant to change the reply."""
+        for key in value if isinstance(value, dict) else ():
+            if key.lower().startswith("diffusion_") and key not in cls.model_fields:
+                raise ValueError(f"{key[:60]} is not supported. Supported: {', '.join(cls.model_fields)}.")
+        return value
+
+    @model_validator(mode="after")
+    def _pins_need_tokens(self) -> "VllmExtras":
+        if self.diffusion_pinned and self.diffusion_seed_canvas is None:
+            raise ValueError("diffusion_pinned needs diffusion_seed_canvas, which has the tokens to pin.")
+        return self
+
+    @property
+    def seed_canvas(self) -> SeedCanvas | None:
+        tokens = self.diffusion_seed_canvas
+        return None if tokens is None else SeedCanvas(tuple(tokens), tuple(sorted(set(self.diffusion_pinned))))
+
+
+class ChoicesRequest(SampledRequest):
+    stop: Stops = []
+    include_stop_str_in_output: bool = False  # refused
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    stream_options: StreamOptions = StreamOptions()
+    logit_bias: dict[int, float] = {}
+    prediction: Annotated[Prediction, string_as(lambda text: {"content": text})] = Prediction()
+    prompt_logprobs: TopLogprobs | None = None
+    logprob_token_ids: Annotated[Tokens, Field(max_length=MAX_LOGPROB_TOKENS)] = []
+    return_tokens_as_token_ids: bool = False
+    vllm_xargs: VllmExtras = VllmExtras()
+
+    @property
+    def sampling(self) -> Sampling:
+        return replace(
+            super().sampling,
+            logit_bias=tuple(self.logit_bias.items()),
+            canvas_length=self.vllm_xargs.diffusion_canvas_length or self.canvas_length,
+            step_cap=self.vllm_xargs.diffusion_max_steps,
+        )
+
+    def options(self, **own: Any) -> Options:
+        stops = any(self.stop) or self.stop_token_ids
+        refuse_fields(include_stop_str_in_output=self.include_stop_str_in_output and stops)
+        shared = {
+            "stop": self.stop,
+            "prediction": "".join(part.text for part in self.prediction.content),
+            "prompt_logprobs": self.prompt_logprobs,
+            "logprob_tokens": self.logprob_token_ids,
+            "seed_canvas": self.vllm_xargs.seed_canvas,
+            "read_only": self.vllm_xargs.diffusion_read_only,
+        }
+        return super().options(**shared | own)

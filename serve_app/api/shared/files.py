@@ -1,0 +1,50 @@
+"""An attached file as parts of a message. The model reads text and images, and is told of anything else."""
+
+import json
+import mimetypes
+
+from serve_app.conversation import Image, Part, Text
+from serve_app.errors import InvalidRequest
+from serve_app.utils import data_urls
+
+_IMAGE_TYPES = {f"image/{kind}" for kind in ("png", "jpeg", "jpg", "webp", "gif", "bmp", "x-ms-bmp", "tiff", "avif")}
+_NO_IMAGES = {"application/pdf": "a PDF", "image/svg+xml": "a drawing", "image/heic": "a photo in HEIC"}
+
+
+def file_parts(name: str, data: str) -> list[Part]:
+    """`data` is a data: URL or base64, or empty for a file that is only referred to."""
+    if not data:
+        return [unshown(name, "a file that is not sent inline")]
+    url = data if data.startswith("data:") else f"data:{mimetypes.guess_type(name)[0] or ''};base64,{data}"
+    kind = data_urls.media_type(url)
+    if kind in _IMAGE_TYPES:
+        return [Image(url)]
+    try:
+        content = data_urls.content(url, "A file")
+    except InvalidRequest:
+        return [unshown(name, "a file whose data is not valid base64")]
+    if kind == "application/pdf" or content.startswith(b"%PDF-"):
+        return [unshown(name, "a PDF")]
+    try:
+        text = content.decode(json.detect_encoding(content))  # UTF-8, 16 or 32, with or without a byte order mark
+    except ValueError:
+        return [unshown(name, "a file that is not UTF-8 text")]
+    return [unshown(name, "a binary file")] if "\0" in text else text_file_parts(name, text)
+
+
+def text_file_parts(name: str, text: str) -> list[Part]:
+    return [Text(each) for each in (name, text.removeprefix("\ufeff").replace("\r\n", "\n")) if each]
+
+
+def image_part(url: str) -> Part:
+    """`url` is empty for an image that is given by id. Clients send other files in an image's place too."""
+    if not url:
+        return unshown("", "an image that is not sent inline")
+    kind = data_urls.media_type(url)
+    return unshown("", f"{_NO_IMAGES[kind]} ({kind})") if kind in _NO_IMAGES else Image(url)
+
+
+def unshown(name: str, kind: str) -> Text:
+    subject = f"{name[:200]} ({kind})" if name else kind
+    refusal = f"An attachment is {kind}, which is not supported: the model reads text and still images."
+    return Text(f"[An attachment cannot be shown to you: {subject}.]", refusal)

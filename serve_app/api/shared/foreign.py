@@ -1,0 +1,41 @@
+"""What the model is told of the parts and items that only another server understands."""
+
+import json
+import re
+from typing import Any
+
+from serve_app.api.shared.by_type import Other
+from serve_app.api.shared.files import unshown
+from serve_app.conversation import JsonObject, Text
+
+_FOR_SERVERS = {"cache_control", "prompt_cache_breakpoint", "fingerprint", "signature"}
+_MAY_HOLD_BYTES = {"data", "base64", "blob"}
+_BASE64 = re.compile(r"[A-Za-z0-9+/=]{64,}")
+_DATA_URL = re.compile(r"data:[^\s,]{0,100};base64,")
+
+
+def foreign_part(entry: Other) -> Text:
+    """It is refused while it is new, since its type may be a slip, and the answer may depend on it."""
+    is_media = "audio" in entry.type or "video" in entry.type
+    line = unshown("", entry.type).text if is_media else describe(entry.type, entry.fields)
+    return Text(line, f"The type {entry.type[:60]!r} is not supported: the model reads text and still images.")
+
+
+def describe(kind: str, fields: JsonObject) -> str:
+    shown = readable(fields)
+    return f"[{kind}: {json.dumps(shown, ensure_ascii=False)}]" if shown else f"[{kind}]"
+
+
+def readable(value: Any, key: str = "") -> Any:
+    """Without ciphertext and encoded files, which would fill the context and tell the model nothing."""
+    if isinstance(value, dict):
+        return {name: readable(each, name) for name, each in value.items() if name not in _FOR_SERVERS}
+    if isinstance(value, list):
+        return [readable(each, key) for each in value]
+    if not isinstance(value, str):
+        return value
+    if key.startswith("encrypted_"):
+        return "(encrypted)"
+    if _DATA_URL.match(value) or (key in _MAY_HOLD_BYTES and _BASE64.fullmatch(value)):
+        return "(a file that cannot be shown)"
+    return value

@@ -1,0 +1,1 @@
+"""Find and check checkpoints and adapters, without torch. Start at checkpoint.py."""

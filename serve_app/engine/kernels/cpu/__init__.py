@@ -1,0 +1,1 @@
+"""Faster paths for a CPU, in torch."""

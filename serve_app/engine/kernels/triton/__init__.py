@@ -1,0 +1,1 @@
+"""The GPU kernels. Each has a torch reference in the package above."""

@@ -1,0 +1,1 @@
+"""Read JSON Schema, for the prompt, the parser and the grammar alike."""

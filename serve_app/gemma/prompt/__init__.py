@@ -1,0 +1,1 @@
+"""Write a conversation as the model's prompt. Start at render.py."""

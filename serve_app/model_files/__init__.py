@@ -1,1 +1,0 @@
-"""The files of a checkpoint or an adapter: where they are, which count, and what they need. Nothing imports torch."""
