@@ -18,10 +18,10 @@ from deployments.ingress import INGRESS, Ingress, retention_of
 from deployments.key_memory import note_deployed_keys
 from deployments.logs import FAILURE_MARK, RAY_LOGGING, use_serve_log
 from deployments.model import Model, check_replicas_can_start
-from deployments.model_selection import Choice, choose, gpus_for_replica
+from deployments.model_selection import ModelSelection, choose, gpus_for_replica
 from deployments.rollout import MODEL, Predecessor, scaling_options
 from deployments.router import MOST_BATCHES
-from deployments.scaling import Limits
+from deployments.scaling import ReplicaLimits
 from deployments.store import Store
 from serve_app.api.auth.keys_file import read_keys_file
 from serve_app.errors import StartupError
@@ -52,7 +52,7 @@ def build(args: Mapping[str, Any]) -> Any:
     return bound
 
 
-def announce(configuration: Configuration, predecessor: Predecessor, may_grow: bool = True) -> Choice:
+def announce(configuration: Configuration, predecessor: Predecessor, may_grow: bool = True) -> ModelSelection:
     """Log what is about to be served. Values are left out, since they may be keys or paths."""
     settings = configuration.settings
     for name, source in configuration.sources.items():
@@ -67,14 +67,14 @@ def announce(configuration: Configuration, predecessor: Predecessor, may_grow: b
     return choice
 
 
-def graph(application: str, choice: Choice, predecessor: Predecessor) -> Any:
+def graph(application: str, choice: ModelSelection, predecessor: Predecessor) -> Any:
     settings, checkpoint = choice.settings, choice.checkpoint
     cluster_gpus = ray.cluster_resources().get("GPU", 0)
     gpus = gpus_for_replica(settings, checkpoint, cluster_gpus)
     if predecessor.config and predecessor.is_replaced:  # On a first deploy a replica finds the same faults as soon.
         check_replicas_can_start(checkpoint, settings, gpus)
     most = settings.max_replicas or max(int(cluster_gpus // gpus) if gpus else 1, settings.min_replicas, 1)
-    scaling, surge = scaling_options(choice, Limits(settings.min_replicas, most), gpus, predecessor)
+    scaling, surge = scaling_options(choice, ReplicaLimits(settings.min_replicas, most), gpus, predecessor)
     keys_file = settings.api_keys_file and str(Path(settings.api_keys_file).expanduser().absolute())
     settings = settings.model_copy(update={"max_replicas": most, "api_keys_file": keys_file})
     if keys_file:

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from ray.serve.metrics import Counter, Gauge, Histogram
 
-from serve_app.api.http.context import Exchange
-from serve_app.events import Tally
+from serve_app.api.http.context import RequestContext
+from serve_app.events import GenerationStats
 from serve_app.jobs import Load
 
 _SECONDS = [0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600]
@@ -34,29 +34,29 @@ class RequestMetrics:
             "resumes": _counter("resumes", "Requests that went on after losing a replica."),
         }
 
-    def observe(self, exchange: Exchange) -> None:
-        model = exchange.service.model_name
-        _add(self._requests, 1, model=model, protocol=exchange.protocol, outcome=exchange.outcome)
-        if exchange.tallies and exchange.outcome == "ok":
-            self._latency.observe(time.monotonic() - exchange.started, {"model": model})
-        for tally in exchange.tallies:
+    def observe(self, context: RequestContext) -> None:
+        model = context.service.model_name
+        _add(self._requests, 1, model=model, protocol=context.protocol, outcome=context.outcome)
+        if context.choice_stats and context.outcome == "ok":
+            self._latency.observe(time.monotonic() - context.started, {"model": model})
+        for stats in context.choice_stats:
             for name, counter in self._mends.items():
-                _add(counter, getattr(tally, name), model=model)
-            if tally.finish_reason:
-                _add(self._finishes, 1, model=model, reason=tally.finish_reason)
-            if tally.first_block_at is not None:
-                self._first_block.observe(tally.first_block_at - exchange.started, {"model": model})
-                self._observe_work(tally, model)
+                _add(counter, getattr(stats, name), model=model)
+            if stats.finish_reason:
+                _add(self._finishes, 1, model=model, reason=stats.finish_reason)
+            if stats.first_block_at is not None:
+                self._first_block.observe(stats.first_block_at - context.started, {"model": model})
+                self._observe_work(stats, model)
 
-    def _observe_work(self, tally: Tally, model: str) -> None:
+    def _observe_work(self, stats: GenerationStats, model: str) -> None:
         for kind in ("prompt", "cached", "completion"):
-            _add(self._tokens, getattr(tally, f"{kind}_tokens"), model=model, kind=kind)
-        _add(self._passes, tally.steps, model=model)
+            _add(self._tokens, getattr(stats, f"{kind}_tokens"), model=model, kind=kind)
+        _add(self._passes, stats.steps, model=model)
         for kind in ("drafted", "accepted"):
-            _add(self._drafts, getattr(tally, f"{kind}_tokens"), model=model, kind=kind)
-        _add(self._prompts, 1, model=model, cache="hit" if tally.cached_tokens else "miss")
-        self._queue.observe(tally.queue_ms / 1000, {"model": model})
-        for steps in tally.block_steps:
+            _add(self._drafts, getattr(stats, f"{kind}_tokens"), model=model, kind=kind)
+        _add(self._prompts, 1, model=model, cache="hit" if stats.cached_tokens else "miss")
+        self._queue.observe(stats.queue_ms / 1000, {"model": model})
+        for steps in stats.block_steps:
             self._steps.observe(steps, {"model": model})
 
 

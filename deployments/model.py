@@ -90,7 +90,7 @@ def settle_device(checkpoint: Checkpoint, settings: Settings, gpus: int) -> str:
     if gpus:
         logger.warning("Ray gave this replica a GPU that it cannot use. It runs on the CPU.")
     share = max(_node_cpus() // (settings.max_replicas or 1), 1)  # Ray gives one thread to a worker with no CPU.
-    torch.set_num_threads(share if checkpoint.facts().parameters > _WORTH_THREADS else 1)
+    torch.set_num_threads(share if checkpoint.model_info().parameters > _WORTH_THREADS else 1)
     return "cpu"
 
 

@@ -17,19 +17,19 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Choice:
+class ModelSelection:
     checkpoint: Checkpoint
     settings: Settings  # with what was chosen
     usable_replicas: int | None = None  # that the GPUs can hold, if some of Ray's cannot serve the model
 
 
-def choose(settings: Settings, holdings: Mapping[str, Holding] = {}, may_grow: bool = True) -> Choice:
+def choose(settings: Settings, holdings: Mapping[str, Holding] = {}, may_grow: bool = True) -> ModelSelection:
     """`may_grow` says whether a GPU node could still join."""
     on_cpu = settings.device == "cpu"
     nodes: list[Node] = []
     if settings.model:  # A named model never falls back.
         checkpoint, reason = named_checkpoint(settings, settings.model), "it was named"
-        is_small = checkpoint.facts().parameters < SMALL_MODEL
+        is_small = checkpoint.model_info().parameters < SMALL_MODEL
         if settings.device == "cuda" or not is_small:  # Otherwise a CPU will do, and its replica decides.
             nodes = inspect_nodes(checkpoint.repository, not on_cpu, holdings)
             settings = require_a_node(Requirements.of(checkpoint, settings), nodes, may_grow)
@@ -42,7 +42,7 @@ def choose(settings: Settings, holdings: Mapping[str, Holding] = {}, may_grow: b
     quantized = f" with quantization: {settings.quantization}" if settings.quantization else ""
     logger.info("Serving %s%s%s, because %s.", checkpoint.name, at, quantized, reason)
     usable = _usable_replicas(Requirements.of(checkpoint, settings), nodes) if nodes else None
-    return Choice(checkpoint, settings, usable)
+    return ModelSelection(checkpoint, settings, usable)
 
 
 def default_model(settings: Settings, nodes: Sequence[Node]) -> tuple[Settings, str, str]:

@@ -66,7 +66,7 @@ _JSON = TypeAdapter(ModelVersion)
 
 def _prompt_digest(checkpoint: Checkpoint, settings: dict[str, Any]) -> str:
     configs = [checkpoint.config(), checkpoint.json("tokenizer_config.json"), checkpoint.image_settings()]
-    described = json.dumps([*configs, repr(checkpoint.facts()), settings["image_convention"]]).encode()
+    described = json.dumps([*configs, repr(checkpoint.model_info()), settings["image_convention"]]).encode()
     return hashlib.sha256(described + checkpoint.file("tokenizer.json").read_bytes()).hexdigest()[:12]
 
 

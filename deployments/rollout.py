@@ -11,9 +11,9 @@ from ray import cloudpickle
 from ray.serve.config import AutoscalingPolicy
 
 from deployments import ray_internals
-from deployments.model_selection import Choice
+from deployments.model_selection import ModelSelection
 from deployments.model_version import ModelVersion
-from deployments.scaling import MOST_REPLICAS, POLICY, Limits, limits_under, policy_arguments
+from deployments.scaling import MOST_REPLICAS, POLICY, ReplicaLimits, limits_under, policy_arguments
 from serve_app.checkpoints.checkpoint import Checkpoint
 from serve_app.checkpoints.memory_budget import Holding
 from serve_app.settings.schema import Settings
@@ -61,7 +61,7 @@ class Predecessor:
 
 
 def scaling_options(
-    choice: Choice, starting: Limits, gpus: int, predecessor: Predecessor
+    choice: ModelSelection, starting: ReplicaLimits, gpus: int, predecessor: Predecessor
 ) -> tuple[dict[str, Any], int]:
     """The Model deployment's `autoscaling_config`, and its `max_surge_percent`."""
     settings = choice.settings

@@ -21,7 +21,7 @@ POLICY = "deployments.scaling.ScalingPolicy"
 _REREAD_S = 1
 
 
-class Limits(NamedTuple):
+class ReplicaLimits(NamedTuple):
     least: int
     most: int
 
@@ -29,12 +29,12 @@ class Limits(NamedTuple):
         return min(max(count, self.least), self.most)
 
 
-def limits_under(key: str, starting: Sequence[int]) -> Limits:
+def limits_under(key: str, starting: Sequence[int]) -> ReplicaLimits:
     stored = ray_internals.recall(key)
-    return Limits(*(json.loads(stored) if stored else starting))
+    return ReplicaLimits(*(json.loads(stored) if stored else starting))
 
 
-def set_limits(key: str, limits: Limits) -> None:
+def set_limits(key: str, limits: ReplicaLimits) -> None:
     ray_internals.remember(key, json.dumps(limits).encode())
 
 
@@ -44,11 +44,15 @@ def policy_arguments(config: Any) -> Mapping[str, Any] | None:
     return scaling.policy.policy_kwargs if scaling and scaling.policy.policy_function == POLICY else None
 
 
-def limits_of(config: Any) -> Limits:
+def limits_of(config: Any) -> ReplicaLimits:
     if arguments := policy_arguments(config):
         return limits_under(arguments["key"], arguments["starting"])
     scaling = config.autoscaling_config
-    return Limits(scaling.min_replicas, scaling.max_replicas) if scaling else Limits(*[config.num_replicas] * 2)
+    return (
+        ReplicaLimits(scaling.min_replicas, scaling.max_replicas)
+        if scaling
+        else ReplicaLimits(*[config.num_replicas] * 2)
+    )
 
 
 class StartWatch:
@@ -85,7 +89,7 @@ class ScalingPolicy:
         outgoing: Sequence[str] = (),
         most_beside_outgoing: int = MOST_REPLICAS,
     ) -> None:
-        self._key, self._limits, self._read_at = key, Limits(*starting), -math.inf
+        self._key, self._limits, self._read_at = key, ReplicaLimits(*starting), -math.inf
         self._delays = {1: upscale_delay_s, -1: downscale_delay_s}
         self._outgoing, self._most_beside_outgoing = set(outgoing), most_beside_outgoing
         self._direction, self._since = 0, 0.0
@@ -108,7 +112,7 @@ class ScalingPolicy:
         self._direction = 0
         return wanted, {}
 
-    def _has_failed_to_wake(self, context: Any, limits: Limits, now: float) -> bool:
+    def _has_failed_to_wake(self, context: Any, limits: ReplicaLimits, now: float) -> bool:
         """Serve gives up for good if no replica has started since the deploy. Wanting none for a moment resets that."""
         self._has_started |= bool(context.current_num_replicas)
         serve_tries_again = self._has_started and limits.least > 0
@@ -119,7 +123,7 @@ class ScalingPolicy:
             self._starts.update(context, now)
         return self._starts.is_failing
 
-    def _limits_for(self, context: Any, now: float) -> Limits:
+    def _limits_for(self, context: Any, now: float) -> ReplicaLimits:
         if now - self._read_at >= _REREAD_S:
             self._read_at = now
             with suppress(RayError):
@@ -129,4 +133,4 @@ class ScalingPolicy:
         # Serve stops an old replica only while more run than it wants. Wanting every GPU would stall the roll-out.
         if any(replica.unique_id in self._outgoing for replica in context.running_replicas):
             most = min(most, self._most_beside_outgoing)
-        return Limits(min(least, most), most)
+        return ReplicaLimits(min(least, most), most)

@@ -11,7 +11,7 @@ from ray.serve.exceptions import RayServeException
 
 from deployments.logs import use_serve_log
 from serve_app.errors import RequestError
-from serve_app.store.entries import Record, Retention, store_is_down
+from serve_app.store.entries import Retention, StoredRecord, store_is_down
 from serve_app.store.sqlite import SqliteStore
 
 logger = logging.getLogger(__name__)
@@ -46,13 +46,13 @@ class RemoteStore:
     def __init__(self, handle: Any) -> None:
         self._handle = handle
 
-    async def put(self, owner: str, record: Record, aliases: Sequence[str] = ()) -> None:
+    async def put(self, owner: str, record: StoredRecord, aliases: Sequence[str] = ()) -> None:
         await self._call("put", owner, record, aliases)
 
-    async def get(self, owner: str, id: str) -> Record | None:
+    async def get(self, owner: str, id: str) -> StoredRecord | None:
         return await self._call("get", owner, id)
 
-    async def find(self, owner: str, alias: str) -> Record | None:
+    async def find(self, owner: str, alias: str) -> StoredRecord | None:
         return await self._call("find", owner, alias)
 
     async def delete(self, owner: str, id: str) -> bool:

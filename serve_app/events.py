@@ -71,7 +71,7 @@ class Called:
 
 
 @dataclass(frozen=True)
-class Source:
+class WebSource:
     url: str
     title: str
     snippet: str = ""
@@ -85,7 +85,7 @@ class Searching:
 @dataclass(frozen=True)
 class Searched:
     query: str
-    sources: list[Source]
+    sources: list[WebSource]
     error: str | None = None  # one of Anthropic's codes
 
 
@@ -126,7 +126,7 @@ _SUMMED = (
 
 
 @dataclass
-class Tally:
+class GenerationStats:
     """What a reply has cost."""
 
     prompt_tokens: int = 0
@@ -167,18 +167,18 @@ class Tally:
         self.accepted_prediction_tokens += block.draft_counts.predicted
 
     @classmethod
-    def of_choices(cls, tallies: Sequence["Tally"], per_prompt: int | None = None) -> "Tally":
+    def of_choices(cls, choice_stats: Sequence["GenerationStats"], per_prompt: int | None = None) -> "GenerationStats":
         """Choices run side by side, and each prompt counts once."""
         total = cls()
         for name in _SUMMED:
-            setattr(total, name, sum(getattr(tally, name) for tally in tallies))
+            setattr(total, name, sum(getattr(stats, name) for stats in choice_stats))
         for name in ("queue_ms", "prompt_ms", "predicted_ms"):
-            setattr(total, name, max(getattr(tally, name) for tally in tallies))
-        size = per_prompt or len(tallies)
-        for start in range(0, len(tallies), size):
-            total.prompt_tokens += tallies[start].prompt_tokens
-            total.cached_tokens += min(tally.cached_tokens for tally in tallies[start : start + size])
-        total.block_steps = [steps for tally in tallies for steps in tally.block_steps]
+            setattr(total, name, max(getattr(stats, name) for stats in choice_stats))
+        size = per_prompt or len(choice_stats)
+        for start in range(0, len(choice_stats), size):
+            total.prompt_tokens += choice_stats[start].prompt_tokens
+            total.cached_tokens += min(stats.cached_tokens for stats in choice_stats[start : start + size])
+        total.block_steps = [steps for stats in choice_stats for steps in stats.block_steps]
         return total
 
     @property
@@ -210,7 +210,7 @@ class Finished:
     """Always the last event. "context" is a limit set by the context window, "paused" by the rounds of search."""
 
     reason: FinishReason
-    tally: Tally
+    stats: GenerationStats
     stop_string: str | None = None
 
     @property

@@ -134,7 +134,7 @@ class Accepted:
 
 
 @dataclass(frozen=True)
-class Draft:
+class CanvasDraft:
     """The guess at each position of a canvas after one step."""
 
     step: int
@@ -144,7 +144,7 @@ class Draft:
 
 
 @dataclass(frozen=True)
-class Check:
+class DraftCheck:
     """One causal pass: the draft that it checked, how much of it was kept, and the model's own token after that."""
 
     source: DraftSource | None
@@ -163,7 +163,7 @@ class Prefill:
 
 
 @dataclass(frozen=True)
-class Score:
+class TokenScore:
     logprob: float
     top: list[tuple[int, float]] = field(default_factory=list)
     rank: int = 1
@@ -176,7 +176,7 @@ class PackedScores:
         self._logprobs, self._ranks = array("d"), array("i")
         self._top_logprobs, self._top_tokens = array("d"), array("i")
 
-    def extend(self, scores: Iterable[Score]) -> None:
+    def extend(self, scores: Iterable[TokenScore]) -> None:
         """Each must list as many tokens as the others."""
         for score in scores:
             self._logprobs.append(score.logprob)
@@ -187,11 +187,11 @@ class PackedScores:
     def __len__(self) -> int:
         return len(self._ranks)
 
-    def __iter__(self) -> Iterator[Score]:
+    def __iter__(self) -> Iterator[TokenScore]:
         for index, (logprob, rank) in enumerate(zip(self._logprobs, self._ranks, strict=True)):
             width = len(self._top_tokens) // len(self)
             top = slice(index * width, (index + 1) * width)
-            yield Score(logprob, list(zip(self._top_tokens[top], self._top_logprobs[top], strict=True)), rank)
+            yield TokenScore(logprob, list(zip(self._top_tokens[top], self._top_logprobs[top], strict=True)), rank)
 
 
 @dataclass(frozen=True)
@@ -216,12 +216,12 @@ class Block:
     prefill: Prefill | None = None  # on a job's first block
     repairs: int = 0
     endings: int = 0  # times that closing punctuation was added for a model that had stopped
-    scores: list[Score] | None = None  # one for each token
+    scores: list[TokenScore] | None = None  # one for each token
     prompt_scores: PackedScores | None = None  # on a job's first block, for each token of the prompt but the first
     # A causal block is whatever has been written since the last, so neighbours can be joined.
     causal: bool = False
     draft_counts: DraftCounts = DraftCounts()
-    checks: tuple[Check, ...] = ()  # if the client wants to see drafts
+    checks: tuple[DraftCheck, ...] = ()  # if the client wants to see drafts
 
     def joined(self, later: "Block") -> "Block":
         sums = (
@@ -236,7 +236,7 @@ class Block:
         return replace(self, finish=later.finish, **{name: getattr(self, name) + getattr(later, name) for name in sums})
 
 
-Update = Accepted | Draft | Block
+Update = Accepted | CanvasDraft | Block
 
 
 @dataclass(frozen=True)

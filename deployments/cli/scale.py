@@ -8,7 +8,7 @@ from ray.exceptions import RayError
 
 from deployments.ray_internals import Controller, clusters_here
 from deployments.rollout import MODEL
-from deployments.scaling import Limits, limits_of, policy_arguments, set_limits
+from deployments.scaling import ReplicaLimits, limits_of, policy_arguments, set_limits
 
 
 class ScalingError(Exception):
@@ -38,10 +38,10 @@ def only_cluster() -> str:
     return first
 
 
-def changed(limits: Limits, least: int | None, most: int | None) -> Limits:
+def changed(limits: ReplicaLimits, least: int | None, most: int | None) -> ReplicaLimits:
     """A limit that is not given moves only as far as it must."""
     most = max(limits.most, least or 0) if most is None else most
-    return Limits(min(limits.least, most) if least is None else least, most)
+    return ReplicaLimits(min(limits.least, most) if least is None else least, most)
 
 
 def _find(name: str | None) -> tuple[str, Controller]:

@@ -17,7 +17,7 @@ from serve_app.api.auth.keys import Keys
 from serve_app.api.chat import routes as chat
 from serve_app.api.completions import routes as completions
 from serve_app.api.decisions import routes as decisions
-from serve_app.api.http.middleware import Gate, Observer
+from serve_app.api.http.middleware import Observer, RequestMiddleware
 from serve_app.api.infill import routes as infill
 from serve_app.api.info import playground, server_info
 from serve_app.api.info import routes as info
@@ -45,7 +45,7 @@ class _App(FastAPI):
 
 def create_app(
     service: Service,
-    observe: Observer = lambda exchange: None,
+    observe: Observer = lambda context: None,
     current: Callable[[], Service] | None = None,
     key_memory: KeyMemory | None = None,
 ) -> FastAPI:
@@ -66,7 +66,7 @@ def create_app(
         app.include_router(module.router)
     app.add_exception_handler(HTTPException, _as_our_error)
     app.add_exception_handler(RequestValidationError, _as_our_error)
-    app.add_middleware(Gate, current=current or (lambda: service), keys=keys, observe=observe)
+    app.add_middleware(RequestMiddleware, current=current or (lambda: service), keys=keys, observe=observe)
     if origins := [origin.rstrip("/") for origin in service.settings.cors_allow_origins]:
         everything = {"allow_methods": ["*"], "allow_headers": ["*"], "expose_headers": ["*"]}
         app.add_middleware(CORSMiddleware, allow_origins=origins, **everything)  # type: ignore[arg-type]
@@ -79,6 +79,6 @@ async def _as_our_error(request: Request, error: Exception) -> Response:
         problem = error.errors()[0]
         raise InvalidRequest(f"{problem['loc'][-1]}: {problem['msg']}", str(problem["loc"][-1]))
     if isinstance(error, HTTPException) and error.status_code == 405:
-        request.scope["exchange"].headers["allow"] = (error.headers or {}).get("Allow", "")
+        request.scope["context"].headers["allow"] = (error.headers or {}).get("Allow", "")
         raise WrongMethod(f"This route does not take {request.method}.")
     raise NotFound("There is no such route. GET / lists them.")

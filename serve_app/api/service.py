@@ -12,7 +12,7 @@ from serve_app.generation.generator import Generator
 from serve_app.generation.model_names import served_name, split_model_name
 from serve_app.jobs import Decoding
 from serve_app.settings.schema import Settings
-from serve_app.store.entries import Store
+from serve_app.store.entries import ResponseStore
 
 Health = Literal["ok", "idle", "unavailable", "draining"]
 
@@ -30,7 +30,7 @@ class Service:
     settings: Settings
     checkpoint: Checkpoint
     generator: Generator
-    store: Store
+    store: ResponseStore
     health: Callable[[], Awaitable[Health]]
     engines: Callable[[], Awaitable[Engines]]
     metrics: Callable[[], Awaitable[bytes]]  # in Prometheus's text format

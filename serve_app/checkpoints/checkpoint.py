@@ -20,7 +20,7 @@ _FORMATS = "Easel reads bf16, FP8, NVFP4 and symmetric int4"
 
 
 @dataclass(frozen=True)
-class Facts:
+class ModelInfo:
     context_length: int
     canvas_length: int
     vocabulary_size: int
@@ -95,7 +95,7 @@ class Checkpoint:
 
     def check(self) -> None:
         """Raise now, in one line, what would otherwise fail in a replica. It downloads no weights."""
-        self.facts()
+        self.model_info()
         self.expert_format()
         for name in ("tokenizer.json", "tokenizer_config.json"):
             self.file(name)
@@ -115,13 +115,13 @@ class Checkpoint:
             raise self.repository.error(obstacle)
         return config
 
-    def facts(self) -> Facts:
+    def model_info(self) -> ModelInfo:
         config, generation = self.config(), self.json(_GENERATION_CONFIG, required=False)
         try:
             text = config["text_config"]
             stops = generation.get("eos_token_id") or config.get("eos_token_id") or text["eos_token_id"]
             limit = generation.get("max_new_tokens")
-            return Facts(
+            return ModelInfo(
                 context_length=text["max_position_embeddings"],
                 canvas_length=config["canvas_length"],
                 vocabulary_size=text["vocab_size"],
@@ -156,7 +156,7 @@ class Checkpoint:
         return "bfloat16" if stored == "float16" and self.expert_format() in ("nvfp4", "int4") else stored
 
     def footprint(self) -> Footprint:
-        self.facts()
+        self.model_info()
         footprint = replace(Footprint.of(self.config()), dtype=self.dtype(), expert_format=self.expert_format())
         quantized = footprint.expert_format != "plain"
         return replace(footprint, stored_bytes=shards.stored_bytes(self.repository)) if quantized else footprint

@@ -39,7 +39,7 @@ class Holding(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Room:
+class MemoryBudget:
     """The memory that one replica can have. On cards it is what is free before the replica starts."""
 
     total_bytes: int
@@ -97,7 +97,7 @@ class Room:
         if not footprint.dense_quantization and self.fits(footprint.with_dense("fp8"), "nvfp4", "bfloat16", tokens):
             return f"{smallest}, so quantise more of them (`--set quantization=nvfp4 --set dense_quantization=fp8`)"
         for cards in range(self.cards + 1, _MOST_CARDS + 1):
-            spread = Room(self.total_bytes // self.cards * cards, cards, self.working_bytes)
+            spread = MemoryBudget(self.total_bytes // self.cards * cards, cards, self.working_bytes)
             if spread.fits(footprint, "nvfp4", dtype, tokens):
                 flags = f"--set quantization=nvfp4 --set gpus_per_replica={cards}"
                 return f"{smallest}, so use a larger card, or {cards} of these (`{flags}`)"

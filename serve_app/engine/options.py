@@ -1,4 +1,4 @@
-"""How to run the engine. serve_app/settings.py explains each option."""
+"""How to run the engine. serve_app/settings/schema.py explains each option."""
 
 from dataclasses import dataclass, fields, replace
 

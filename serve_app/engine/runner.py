@@ -16,7 +16,7 @@ from serve_app.engine.model import head, network
 from serve_app.engine.model.batch import CanvasState
 from serve_app.engine.model.kv_cache import KVCache
 from serve_app.engine.model.step import StepInput, TokenInput
-from serve_app.engine.model.tallies import Tallies
+from serve_app.engine.model.tallies import TokenCountTable
 from serve_app.engine.model.transfer import upload
 from serve_app.engine.model.vision import Vision
 from serve_app.engine.model.weights import Weights
@@ -49,7 +49,7 @@ class ModelRunner:
         self._weights, self._vision = weights, vision
         self._canvas_length, self._max_batch_size = canvas_length, options.max_batch_size
         self._packer = Packer(weights, options.image_convention)
-        self._tallies = Tallies(options.max_batch_size, weights.embedding)
+        self._tallies = TokenCountTable(options.max_batch_size, weights.embedding)
         self._first_state = CanvasState.blank(canvas_length, weights.embedding)
         self._no_masks = self._blank_masks(1)
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from serve_app.engine.kernels.causal_sampler import mask_bytes
 from serve_app.engine.model.step import CanvasInput, StepInput, TokenInput
-from serve_app.engine.model.tallies import Tally
+from serve_app.engine.model.tallies import TokenCounts
 from serve_app.engine.model.weights import Weights
 from serve_app.engine.packing import Span
 from serve_app.engine.scheduling.output import ScheduledRequest, SchedulerOutput
@@ -17,7 +17,7 @@ from serve_app.jobs import Sampling
 
 
 def spans_of(
-    scheduled: SchedulerOutput, inputs: Mapping[Request, StepInput], tally_slots: Mapping[Tally, int]
+    scheduled: SchedulerOutput, inputs: Mapping[Request, StepInput], tally_slots: Mapping[TokenCounts, int]
 ) -> tuple[list[ScheduledRequest], list[Span]]:
     """Whose each span is, and the spans. A request that encodes a block and starts the next has two."""
     owners, spans = [], []
@@ -32,7 +32,7 @@ def spans_of(
     return owners, spans
 
 
-def _causal_span(item: ScheduledRequest, draw: TokenInput | None, tally_slots: Mapping[Tally, int]) -> Span:
+def _causal_span(item: ScheduledRequest, draw: TokenInput | None, tally_slots: Mapping[TokenCounts, int]) -> Span:
     request = item.request
     start, end = request.encoded, request.encoded + item.encode
     tokens = request.tokens[start:end]

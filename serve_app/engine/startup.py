@@ -21,7 +21,7 @@ from serve_app.engine.model.workload import workload_of
 from serve_app.engine.options import EngineOptions
 from serve_app.engine.runner import ModelRunner
 from serve_app.engine.scheduling.kv_manager import KVManager
-from serve_app.engine.scheduling.limits import Limits
+from serve_app.engine.scheduling.limits import SchedulerLimits
 from serve_app.engine.scheduling.scheduler import Scheduler
 from serve_app.engine.tuning.start import tuned_backends
 from serve_app.errors import RequestError, StartupError, describe
@@ -47,7 +47,7 @@ def build_core(model: LoadedModel, options: EngineOptions, backends: Backends | 
     runner = ModelRunner(weights, model.vision, backends, cache, width, options)
     for_prefixes = cache.pages if options.prefix_cache_gb is None else options.prefix_cache_gb * GIB / layout.page_bytes
     kv = KVManager(runner.groups, cache.pages, int(for_prefixes))
-    return Core(model, Scheduler(Limits(options.max_batch_size, options.prefill_chunk), kv), runner, tuning)
+    return Core(model, Scheduler(SchedulerLimits(options.max_batch_size, options.prefill_chunk), kv), runner, tuning)
 
 
 @torch.inference_mode()

@@ -10,13 +10,13 @@ from itertools import pairwise
 import numpy as np
 
 from serve_app.conversation import Caller
-from serve_app.events import Tally
+from serve_app.events import GenerationStats
 from serve_app.gemma.prompt.decisions import Content, Question, question_section, state_section
 from serve_app.gemma.prompt.render import Prompt
 from serve_app.gemma.vocabulary import Control
 from serve_app.generation.job_stream import Backend, JobStream
 from serve_app.generation.plan import Planner, session_name
-from serve_app.jobs import Block, Branch, Job, Sampling, Score, SeedCanvas
+from serve_app.jobs import Block, Branch, Job, Sampling, SeedCanvas, TokenScore
 from serve_app.settings.schema import Settings
 
 _CANVAS_WIDTH = 16
@@ -28,7 +28,7 @@ class Verdict:
     label_mass: float  # the probability of all the labels together. If it is low, the model did not answer.
 
     @classmethod
-    def of(cls, score: Score) -> "Verdict":
+    def of(cls, score: TokenScore) -> "Verdict":
         logprobs = np.array([logprob for _, logprob in score.top])
         total = np.logaddexp.reduce(logprobs)
         return cls(np.exp(logprobs - total).tolist(), min(float(np.exp(total)), 1))
@@ -43,7 +43,7 @@ class Decider:
         self._planner, self._backend, self._settings = planner, backend, settings
 
     async def decide(
-        self, state: Content, questions: Sequence[Question], model: str, caller: Caller, tally: Tally
+        self, state: Content, questions: Sequence[Question], model: str, caller: Caller, stats: GenerationStats
     ) -> list[Verdict]:
         prompt, ends = await self._planner.encode([state_section(state), *map(question_section, questions)])
         shared = prompt.tokens[: ends[0]]
@@ -58,23 +58,25 @@ class Decider:
             images=tuple(placed for placed in prompt.images if placed.start < len(shared)),
             branches=tuple(self._branch(question, prompt, len(shared), *span) for question, span in spans),
         )
-        tally.prompt_tokens += len(prompt.tokens)
-        with closing(JobStream(self._backend, job, session_name(caller, shared), self._settings, tally)) as stream:
+        stats.prompt_tokens += len(prompt.tokens)
+        with closing(JobStream(self._backend, job, session_name(caller, shared), self._settings, stats)) as stream:
             while not isinstance(block := await stream.next(None), Block):
                 pass
-        tally.count(block)
-        tally.completion_tokens += len(block.tokens)
-        tally.cached_tokens += block.prefill.cached_tokens if block.prefill else 0
+        stats.count(block)
+        stats.completion_tokens += len(block.tokens)
+        stats.cached_tokens += block.prefill.cached_tokens if block.prefill else 0
         return list(map(Verdict.of, block.scores or ()))
 
     def _branch(self, question: Question, prompt: Prompt, shared: int, start: int, end: int) -> Branch:
         """`prompt` has the state, `shared` tokens long, and then all the questions in a row."""
-        facts, vocabulary, tokens = self._planner.facts, self._planner.vocabulary, prompt.tokens[start:end]
+        model_info, vocabulary, tokens = self._planner.model_info, self._planner.vocabulary, prompt.tokens[start:end]
         self._planner.require_room(shared + len(tokens))
         # The noise depends on nothing but this question and its state, so no other question can change the answer.
         digest = hashlib.sha256(array("i", prompt.tokens[:shared] + tokens)).digest()
-        canvas = (int.from_bytes(digest) % facts.vocabulary_size, vocabulary.id(Control.END_TURN))
-        canvas_tokens = (canvas + (facts.pad_token,) * _CANVAS_WIDTH)[: min(_CANVAS_WIDTH, facts.canvas_length)]
+        canvas = (int.from_bytes(digest) % model_info.vocabulary_size, vocabulary.id(Control.END_TURN))
+        canvas_tokens = (canvas + (model_info.pad_token,) * _CANVAS_WIDTH)[
+            : min(_CANVAS_WIDTH, model_info.canvas_length)
+        ]
         own = (placed for placed in prompt.images if start <= placed.start < end)
         return Branch(
             tokens,

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from serve_app.checkpoints.checkpoint import Facts
+from serve_app.checkpoints.checkpoint import ModelInfo
 from serve_app.conversation import Options
 from serve_app.errors import InvalidRequest
 from serve_app.generation.model_names import split_model_name
@@ -13,10 +13,10 @@ _MAX_BIAS = 100
 _MAX_PENALTY = 2
 
 
-def settle(options: Options, settings: Settings, facts: Facts) -> Options:
+def settle(options: Options, settings: Settings, model_info: ModelInfo) -> Options:
     """With a decoding and draft sources, and without whatever that decoding ignores."""
     decoding, sampling = _choose(options, settings), options.sampling
-    _check_canvas(options, facts)
+    _check_canvas(options, model_info)
     if options.max_tokens is not None and options.min_tokens > options.max_tokens:
         raise InvalidRequest("min_tokens is above the reply's token limit.", "min_tokens")
     if sampling.late_confidence_threshold is None:
@@ -24,7 +24,7 @@ def settle(options: Options, settings: Settings, facts: Facts) -> Options:
     if options.max_tokens == 0:
         sampling = Sampling()
     elif decoding == "causal":
-        _check_penalties(sampling, facts)
+        _check_penalties(sampling, model_info)
     elif sampling.logit_bias:
         raise InvalidRequest('logit_bias is not supported under diffusion. Send "decoding": "causal".', "logit_bias")
     else:
@@ -33,7 +33,7 @@ def settle(options: Options, settings: Settings, facts: Facts) -> Options:
     prediction = options.prediction if decoding == "causal" and "prediction" in sources else ""
     options = replace(options, sampling=sampling, decoding=decoding, draft_sources=sources, prediction=prediction)
     if options.read_only:
-        width = sampling.canvas_length or facts.canvas_length
+        width = sampling.canvas_length or model_info.canvas_length
         return replace(options, max_tokens=min(options.max_tokens or width, width), scores_every_token=True)
     return options
 
@@ -60,29 +60,33 @@ def _choose(options: Options, settings: Settings) -> Decoding:
     return named or settings.decoding or ("causal" if suits_causal else "diffusion")
 
 
-def _check_canvas(options: Options, facts: Facts) -> None:
-    width, seed = options.sampling.canvas_length or facts.canvas_length, options.seed_canvas
-    if width > facts.canvas_length:
-        raise InvalidRequest(f"canvas_length may be at most {facts.canvas_length}.", "canvas_length")
+def _check_canvas(options: Options, model_info: ModelInfo) -> None:
+    width, seed = options.sampling.canvas_length or model_info.canvas_length, options.seed_canvas
+    if width > model_info.canvas_length:
+        raise InvalidRequest(f"canvas_length may be at most {model_info.canvas_length}.", "canvas_length")
     if seed is None:
         return
     if len(seed.tokens) != width:
         found = f"It has {len(seed.tokens)}, and the canvas is {width} wide; diffusion_canvas_length narrows it."
         raise InvalidRequest(f"diffusion_seed_canvas needs a token for each position. {found}", "vllm_xargs")
-    if max(seed.tokens) >= facts.vocabulary_size:
-        raise InvalidRequest(f"diffusion_seed_canvas: token ids must be below {facts.vocabulary_size}.", "vllm_xargs")
+    if max(seed.tokens) >= model_info.vocabulary_size:
+        raise InvalidRequest(
+            f"diffusion_seed_canvas: token ids must be below {model_info.vocabulary_size}.", "vllm_xargs"
+        )
     if max(seed.pinned, default=0) >= width:
         raise InvalidRequest(f"diffusion_pinned: positions must be below the canvas's width, {width}.", "vllm_xargs")
 
 
-def _check_penalties(sampling: Sampling, facts: Facts) -> None:
+def _check_penalties(sampling: Sampling, model_info: ModelInfo) -> None:
     for name in ("frequency_penalty", "presence_penalty"):
         if abs(getattr(sampling, name)) > _MAX_PENALTY:
             raise InvalidRequest(f"{name} must be from -{_MAX_PENALTY} to {_MAX_PENALTY}.", name)
     if not 0.01 <= sampling.repetition_penalty <= 100:
         raise InvalidRequest("repetition_penalty must be from 0.01 to 100.", "repetition_penalty")
     for token, bias in sampling.logit_bias:
-        if not 0 <= token < facts.vocabulary_size:
-            raise InvalidRequest(f"logit_bias: token ids must be from 0 to {facts.vocabulary_size - 1}.", "logit_bias")
+        if not 0 <= token < model_info.vocabulary_size:
+            raise InvalidRequest(
+                f"logit_bias: token ids must be from 0 to {model_info.vocabulary_size - 1}.", "logit_bias"
+            )
         if abs(bias) > _MAX_BIAS:
             raise InvalidRequest(f"logit_bias: a bias must be from -{_MAX_BIAS} to {_MAX_BIAS}.", "logit_bias")

@@ -4,13 +4,13 @@ from collections.abc import AsyncGenerator
 
 from serve_app.checkpoints.checkpoint import Checkpoint
 from serve_app.conversation import Caller, Conversation, Options
-from serve_app.events import Event, Tally
+from serve_app.events import Event, GenerationStats
 from serve_app.generation.decisions import Decider
 from serve_app.generation.job_stream import Backend
 from serve_app.generation.plan import Plan, Planner
 from serve_app.generation.search import SearchLoop
 from serve_app.generation.searxng import Searxng
-from serve_app.generation.turn import Turn
+from serve_app.generation.turn import TurnRunner
 from serve_app.settings.schema import Settings
 
 Events = AsyncGenerator[Event, None]
@@ -27,15 +27,17 @@ class Generator:
     def can_search(self) -> bool:
         return self._searxng is not None
 
-    def run(self, plan: Plan, tally: Tally) -> Events:
+    def run(self, plan: Plan, stats: GenerationStats) -> Events:
         """Closing the events stops the work."""
-        return Turn(plan, self.planner, self._backend, self._settings, tally).events()
+        return TurnRunner(plan, self.planner, self._backend, self._settings, stats).events()
 
-    async def reply(self, conversation: Conversation, options: Options, caller: Caller, tally: Tally) -> Events:
+    async def reply(
+        self, conversation: Conversation, options: Options, caller: Caller, stats: GenerationStats
+    ) -> Events:
         async def run_turn(conversation: Conversation, options: Options) -> Events:
-            return self.run(await self.planner.plan(conversation, options, caller), tally)
+            return self.run(await self.planner.plan(conversation, options, caller), stats)
 
         if options.web_search and self._searxng:
-            loop = SearchLoop(run_turn, self._searxng, self._settings.max_search_rounds, tally)
+            loop = SearchLoop(run_turn, self._searxng, self._settings.max_search_rounds, stats)
             return loop.events(conversation, options)
         return await run_turn(conversation, options)

@@ -7,7 +7,7 @@ from contextlib import aclosing
 from dataclasses import replace
 
 from serve_app.errors import KilledReplicas, ReplicaClosed, ReplicaLost, Unavailable
-from serve_app.events import Tally
+from serve_app.events import GenerationStats
 from serve_app.jobs import Accepted, Block, Job, Update
 from serve_app.settings.schema import Settings
 from serve_app.utils.mailbox import Mailbox
@@ -34,9 +34,9 @@ def continued(job: Job, tokens: list[int]) -> Job:
 class JobStream:
     """Reads the backend as fast as it sends, whatever the client's pace, since a Ray stream has no flow control."""
 
-    def __init__(self, backend: Backend, job: Job, session: str, settings: Settings, tally: Tally) -> None:
+    def __init__(self, backend: Backend, job: Job, session: str, settings: Settings, stats: GenerationStats) -> None:
         self._backend, self._job, self._session = backend, job, session
-        self._settings, self._tally = settings, tally
+        self._settings, self._stats = settings, stats
         self._mailbox, self._has_queued = Mailbox(), False
         self._reader = asyncio.create_task(self._read())
 
@@ -62,14 +62,14 @@ class JobStream:
 
     async def _attempt(self, patience: asyncio.Timeout) -> bool:
         """Blocks are final and seeded by their position, so another replica goes on as this one would have."""
-        job = replace(self._job, is_admitted=self._has_queued or bool(self._tally.replicas))
+        job = replace(self._job, is_admitted=self._has_queued or bool(self._stats.replicas))
         self._has_queued = True
         try:
             async with aclosing(self._backend(job, self._session)) as updates:
                 async for update in updates:
                     self._mailbox.put(update)
                     if isinstance(update, Accepted):
-                        self._tally.replicas.append(update.replica)
+                        self._stats.replicas.append(update.replica)
                         patience.reschedule(None)
                     elif isinstance(update, Block):
                         if update.finish:
@@ -79,10 +79,10 @@ class JobStream:
             return False
         except ReplicaLost as error:
             logger.warning("id=%s lost its replica: %s", job.request_id, error)
-        if self._tally.resumes >= self._settings.max_resumes:
+        if self._stats.resumes >= self._settings.max_resumes:
             raise KilledReplicas(
-                f"The request lost {self._tally.resumes + 1} model replicas in turn, and was given up."
+                f"The request lost {self._stats.resumes + 1} model replicas in turn, and was given up."
             )
-        self._tally.resumes += 1
+        self._stats.resumes += 1
         patience.reschedule(asyncio.get_running_loop().time() + self._settings.replica_wait_s)
         return False

@@ -11,7 +11,7 @@ from functools import partial
 from serve_app.checkpoints.checkpoint import Checkpoint
 from serve_app.conversation import Caller, Conversation, Image, Options
 from serve_app.errors import ContextOverflow, InvalidRequest
-from serve_app.gemma.constraints.grammar import Demands, constrain
+from serve_app.gemma.constraints.grammar import OutputSpec, constrain
 from serve_app.gemma.infill import Gap, MiddleParser
 from serve_app.gemma.parsing.parser import Parser, RawParser, TokenParser
 from serve_app.gemma.prompt.render import Prompt, encode_sections, render
@@ -39,7 +39,7 @@ class Plan:
     new_parser: Callable[[], TokenParser]
     limited_by_context: bool
     one_call: bool = False
-    demands: Demands | None = None
+    output_spec: OutputSpec | None = None
     holds_reply: bool = False  # until it has been validated, so that it can be tried again
 
     def as_choice(self, index: int) -> "Plan":
@@ -54,11 +54,15 @@ class Planner:
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
         self._settings = settings
-        self.facts = checkpoint.facts()
+        self.model_info = checkpoint.model_info()
         self.vocabulary = Vocabulary.of(checkpoint)
-        self.context_length = min(settings.max_context_length or self.facts.context_length, self.facts.context_length)
+        self.context_length = min(
+            settings.max_context_length or self.model_info.context_length, self.model_info.context_length
+        )
         self._most = self.context_length - 1  # tokens of a prompt
-        self._default_limit = settings.default_max_completion_tokens or self.facts.max_new_tokens or _DEFAULT_MAX_TOKENS
+        self._default_limit = (
+            settings.default_max_completion_tokens or self.model_info.max_new_tokens or _DEFAULT_MAX_TOKENS
+        )
         self.model_names = ModelNames(settings, checkpoint)
         self._image_margins = settings.image_convention == "google"
         self._images = ImageLoader(settings.image_hosts, checkpoint.image_settings(), self.context_length)
@@ -73,12 +77,12 @@ class Planner:
     async def plan(self, conversation: Conversation, options: Options, caller: Caller) -> Plan:
         prompt, tools = await self.prompt(conversation, options, self._most), conversation.callable_tools
         self.require_room(len(prompt.tokens))
-        arguments = conversation, prompt.opens_thought, self.vocabulary, self.facts.stop_tokens
-        demands, demanding = await thread_pool.run(constrain, *arguments), conversation.is_demanding
+        arguments = conversation, prompt.opens_thought, self.vocabulary, self.model_info.stop_tokens
+        output_spec, demanding = await thread_pool.run(constrain, *arguments), conversation.is_demanding
         parser = partial(Parser, self.vocabulary, tools, conversation.thinking, prompt.opens_thought, not demanding)
         options = _without_stops(options) if demanding else options
-        plan = await self._plan(prompt, options, caller, parser, demands)
-        holds = demands is not None and not demands.exact and (demanding or not options.streams)
+        plan = await self._plan(prompt, options, caller, parser, output_spec)
+        holds = output_spec is not None and not output_spec.exact and (demanding or not options.streams)
         return replace(plan, one_call=not conversation.tool_choice.parallel, holds_reply=holds)
 
     async def plan_raw(
@@ -92,12 +96,12 @@ class Planner:
         self.require_room(len(tokens))
         self.check_tokens(tokens)
         # With no turns to go by, a later prompt is most likely to share the whole of this one.
-        prompt = Prompt(tokens, branch_points=(len(tokens),), opening_length=self.facts.canvas_length)
+        prompt = Prompt(tokens, branch_points=(len(tokens),), opening_length=self.model_info.canvas_length)
         check_size([form.answer_schema or {}])
-        demands = await thread_pool.run(constrain, form, False, self.vocabulary, self.facts.stop_tokens, False)
-        options = _without_stops(options) if demands else options
-        plan = await self._plan(prompt, options, caller, partial(RawParser, self.vocabulary), demands)
-        return replace(plan, holds_reply=demands is not None and not demands.exact)
+        output_spec = await thread_pool.run(constrain, form, False, self.vocabulary, self.model_info.stop_tokens, False)
+        options = _without_stops(options) if output_spec else options
+        plan = await self._plan(prompt, options, caller, partial(RawParser, self.vocabulary), output_spec)
+        return replace(plan, holds_reply=output_spec is not None and not output_spec.exact)
 
     async def plan_gap(self, gap: Gap, options: Options, caller: Caller) -> Plan:
         if options.seed_canvas or options.read_only:
@@ -114,8 +118,8 @@ class Planner:
         return await thread_pool.run(encode_sections, sections, self.vocabulary, images, self._image_margins)
 
     def check_tokens(self, tokens: Sequence[int]) -> None:
-        if max(tokens, default=0) >= self.facts.vocabulary_size:
-            raise InvalidRequest(f"Token ids must be below {self.facts.vocabulary_size}.")
+        if max(tokens, default=0) >= self.model_info.vocabulary_size:
+            raise InvalidRequest(f"Token ids must be below {self.model_info.vocabulary_size}.")
 
     def require_room(self, tokens: int) -> None:
         if tokens >= self.context_length:
@@ -137,15 +141,15 @@ class Planner:
         options: Options,
         caller: Caller,
         new_parser: Callable[[], TokenParser],
-        demands: Demands | None,
+        output_spec: OutputSpec | None,
     ) -> Plan:
-        options = settle(options, self._settings, self.facts)
+        options = settle(options, self._settings, self.model_info)
         sampling, room = options.sampling, self.context_length - len(prompt.tokens)
         self.check_tokens([*options.logprob_tokens, *options.stop_tokens])
         if options.longest_prompt and len(prompt.tokens) > options.longest_prompt:
             message = f"truncate_prompt_tokens is not supported, and the prompt has {len(prompt.tokens)} tokens."
             raise InvalidRequest(f"{message} Shorten it yourself.", "truncate_prompt_tokens")
-        if demands:
+        if output_spec:
             refuse_beside_a_grammar(options)
         fails = (options.on_incomplete or self._settings.on_incomplete) == "fail"
         if sampling.seed is None:
@@ -161,7 +165,7 @@ class Planner:
             request_id=caller.request_id,
             adapter=self.model_names.adapter_for(options.model),
             images=prompt.images,
-            constraint=replace(demands.constraint, fails_if_incomplete=fails) if demands else None,
+            constraint=replace(output_spec.constraint, fails_if_incomplete=fails) if output_spec else None,
             top_logprobs=options.top_logprobs,
             logprob_tokens=tuple(options.logprob_tokens),
             prompt_logprobs=options.prompt_logprobs,
@@ -173,10 +177,12 @@ class Planner:
             read_only=options.read_only,
             min_tokens=options.min_tokens,
             ignore_eos=options.ignore_eos,
-            stop_tokens=tuple(set(options.stop_tokens) - set(() if options.ignore_eos else self.facts.stop_tokens)),
+            stop_tokens=tuple(
+                set(options.stop_tokens) - set(() if options.ignore_eos else self.model_info.stop_tokens)
+            ),
         )
         session = session_name(caller, prompt.tokens[: prompt.opening_length])
-        return Plan(job, session, options, new_parser, limited_by_context=room < wanted, demands=demands)
+        return Plan(job, session, options, new_parser, limited_by_context=room < wanted, output_spec=output_spec)
 
     def _predicted(self, text: str) -> tuple[int, ...]:
         with suppress(ContextOverflow):

@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import cache, partial
 
-from serve_app.events import MANY_SCORES, Event, Finished, FinishReason, Logprob, PromptScored, Scored, Tally
+from serve_app.events import MANY_SCORES, Event, Finished, FinishReason, GenerationStats, Logprob, PromptScored, Scored
 from serve_app.gemma.parsing.parser import Fragment
 from serve_app.gemma.vocabulary import Control, Vocabulary
 from serve_app.generation.parts import PartWriter
 from serve_app.generation.plan import Plan
-from serve_app.jobs import Block, Score
+from serve_app.jobs import Block, TokenScore
 
 _LONG_REPLY = 1024
 
@@ -47,7 +47,7 @@ class Reader:
         scored, self._scored = self._scored, []
         return scored + self.parts.take()
 
-    def _read_tokens(self, block: Block, scores: list[Score] | None) -> bool:
+    def _read_tokens(self, block: Block, scores: list[TokenScore] | None) -> bool:
         stop_token = block.tokens[-1] if block.finish == "stop" else None
         for index, token in enumerate(block.tokens[:-1] if stop_token is not None else block.tokens):
             if self._over_budget and token != self._vocabulary.id(Control.END_CHANNEL):
@@ -62,9 +62,9 @@ class Reader:
             self._end(stop_token)
         return True
 
-    def finished(self, tally: Tally) -> Finished:
+    def finished(self, stats: GenerationStats) -> Finished:
         assert self.reason
-        return Finished(self.reason, tally, self.parts.stop_string)
+        return Finished(self.reason, stats, self.parts.stop_string)
 
     @property
     def _over_budget(self) -> bool:
@@ -78,7 +78,7 @@ class Reader:
         if len(self.tokens) >= self._plan.job.max_tokens:
             self._end(None)
 
-    def _feed(self, token: int, score: Score | None) -> None:
+    def _feed(self, token: int, score: TokenScore | None) -> None:
         parser = self._parser
         if score and parser.in_answer and (parser.is_raw or self._vocabulary.bytes_of(token)):
             self.parts.note(self._logprob(token, score))
@@ -109,18 +109,20 @@ class Reader:
         else:
             self.reason = "calls" if self.parts.calls else "end"
 
-    def _logprob(self, token: int, score: Score) -> Logprob:
+    def _logprob(self, token: int, score: TokenScore) -> Logprob:
         is_in_text = bool(self._vocabulary.bytes_of(token) or self._vocabulary.control(token))
         return replace(_named(token, score, self._piece), is_in_text=is_in_text)
 
 
-def _prompt_logprobs(tokens: list[int], scores: Iterable[Score], piece: Callable[[int], bytes]) -> Iterator[Logprob]:
+def _prompt_logprobs(
+    tokens: list[int], scores: Iterable[TokenScore], piece: Callable[[int], bytes]
+) -> Iterator[Logprob]:
     yield Logprob(tokens[0], piece(tokens[0]), None)
     for token, score in zip(tokens[1:], scores, strict=False):
         yield _named(token, score, piece)
 
 
-def _named(token: int, score: Score, piece: Callable[[int], bytes]) -> Logprob:
+def _named(token: int, score: TokenScore, piece: Callable[[int], bytes]) -> Logprob:
     top = [Logprob(other, piece(other), logprob) for other, logprob in score.top]
     return Logprob(token, piece(token), score.logprob, top, score.rank)
 

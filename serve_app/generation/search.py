@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from serve_app.conversation import Conversation, Message, Options, Part, Text, Thought, Tool, ToolCall, ToolResult
 from serve_app.errors import ContextOverflow
-from serve_app.events import Called, Closed, Event, Finished, Searched, Searching, Started, Tally
+from serve_app.events import Called, Closed, Event, Finished, GenerationStats, Searched, Searching, Started
 from serve_app.generation.searxng import Searxng
 
 SEARCH_TOOL = Tool(
@@ -33,8 +33,8 @@ def search_result(searched: Searched, call_id: str | None) -> ToolResult:
 
 
 class SearchLoop:
-    def __init__(self, run_turn: RunTurn, engine: Searxng, max_rounds: int, tally: Tally) -> None:
-        self._run_turn, self._engine, self._max_rounds, self._tally = run_turn, engine, max_rounds, tally
+    def __init__(self, run_turn: RunTurn, engine: Searxng, max_rounds: int, stats: GenerationStats) -> None:
+        self._run_turn, self._engine, self._max_rounds, self._stats = run_turn, engine, max_rounds, stats
 
     async def events(self, conversation: Conversation, options: Options) -> AsyncGenerator[Event, None]:
         limit = options.max_tokens
@@ -46,7 +46,7 @@ class SearchLoop:
             except ContextOverflow:
                 if round_ == 0:
                     raise
-                yield Finished("context", self._tally)
+                yield Finished("context", self._stats)
                 return
             async with aclosing(turn):
                 async for event in turn:
@@ -66,21 +66,21 @@ class SearchLoop:
             if finished.cut or not results or sum(isinstance(part, ToolCall) for part in parts) > results:
                 yield finished  # The model has answered, or the client has calls of its own to run.
                 return
-            if limit is not None and self._tally.completion_tokens >= limit:
-                yield Finished("length", self._tally)
+            if limit is not None and self._stats.completion_tokens >= limit:
+                yield Finished("length", self._stats)
                 return
-            options = replace(options, max_tokens=limit and limit - self._tally.completion_tokens)
+            options = replace(options, max_tokens=limit and limit - self._stats.completion_tokens)
             conversation = _after(conversation, parts)
-        yield Finished("paused", self._tally)
+        yield Finished("paused", self._stats)
 
     async def _search(self, query: str, options: Options, allowed: bool) -> Searched:
         wishes = options.web_search
         assert wishes
-        if not allowed or (wishes.max_uses is not None and self._tally.searches >= wishes.max_uses):
+        if not allowed or (wishes.max_uses is not None and self._stats.searches >= wishes.max_uses):
             return Searched(query, [], "max_uses_exceeded")
         if not query.strip():
             return Searched(query, [], "invalid_tool_input")
-        self._tally.searches += 1
+        self._stats.searches += 1
         return await self._engine.search(query, wishes)
 
 

@@ -10,7 +10,7 @@ from typing import Any, TypeGuard
 import httpx
 
 from serve_app.conversation import WebSearch
-from serve_app.events import Searched, Source
+from serve_app.events import Searched, WebSource
 from serve_app.generation.fetching import TooLarge, new_client, read_at_most
 from serve_app.utils.unicode import well_formed
 
@@ -50,7 +50,7 @@ class Searxng:
         if not found and answer.get("unresponsive_engines"):
             logger.warning("A search found nothing, and some of SearXNG's engines did not answer.")
             return Searched(query, [], "unavailable")
-        by_url: dict[str, Source] = {}
+        by_url: dict[str, WebSource] = {}
         for source in found:
             if _is_wanted(source.url, wishes):
                 by_url.setdefault(source.url, source)
@@ -70,12 +70,12 @@ def _is_page(url: Any) -> TypeGuard[str]:
     return isinstance(url, str) and url.startswith(("http://", "https://")) and len(url) <= _MAX_URL
 
 
-def _source(result: Any) -> Source | None:
+def _source(result: Any) -> WebSource | None:
     url = result.get("url") if isinstance(result, dict) else None
     if not _is_page(url):
         return None
     title, snippet = (well_formed(str(result.get(key) or ""))[:_MAX_TEXT] for key in ("title", "content"))
-    return Source(well_formed(url), title or well_formed(url), snippet)
+    return WebSource(well_formed(url), title or well_formed(url), snippet)
 
 
 def _is_wanted(url: str, wishes: WebSearch) -> bool:

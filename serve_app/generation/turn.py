@@ -7,11 +7,22 @@ from collections.abc import AsyncGenerator
 from dataclasses import replace
 
 from serve_app.errors import InvalidOutput
-from serve_app.events import Called, CausalPass, Checked, Closed, Delta, Drafted, Event, Started, Tally, Waiting
+from serve_app.events import (
+    Called,
+    CausalPass,
+    Checked,
+    Closed,
+    Delta,
+    Drafted,
+    Event,
+    GenerationStats,
+    Started,
+    Waiting,
+)
 from serve_app.generation.job_stream import Backend, JobStream, continued
 from serve_app.generation.plan import Plan, Planner
 from serve_app.generation.reader import Reader
-from serve_app.jobs import Block, Check, Draft, Job, Update
+from serve_app.jobs import Block, CanvasDraft, DraftCheck, Job, Update
 from serve_app.settings.schema import Settings
 
 logger = logging.getLogger(__name__)
@@ -21,22 +32,24 @@ _MAX_RETRIES = 2
 _SEED_STRIDE = 1_000_003  # keeps a retry's seed apart from those of other choices
 
 
-class Turn:
-    def __init__(self, plan: Plan, planner: Planner, backend: Backend, settings: Settings, tally: Tally) -> None:
-        self._plan, self._backend, self._settings, self._tally = plan, backend, settings, tally
+class TurnRunner:
+    def __init__(
+        self, plan: Plan, planner: Planner, backend: Backend, settings: Settings, stats: GenerationStats
+    ) -> None:
+        self._plan, self._backend, self._settings, self._stats = plan, backend, settings, stats
         self._vocabulary = planner.vocabulary
-        self._width = plan.job.sampling.canvas_length or planner.facts.canvas_length
+        self._width = plan.job.sampling.canvas_length or planner.model_info.canvas_length
         self._reader = Reader(plan, self._vocabulary)
-        self._pad_token = planner.facts.pad_token
+        self._pad_token = planner.model_info.pad_token
         self._held: list[Event] = []
         self._has_spoken = False
-        self._counted = 0  # of the tally's completion tokens
+        self._counted = 0  # of the completion tokens in the stats
         self._retries = 0
         self._blocks = 0
 
     async def events(self) -> AsyncGenerator[Event, None]:
-        self._tally.prompt_tokens += len(self._plan.job.tokens)
-        self._tally.prediction_tokens += len(self._plan.job.prediction)
+        self._stats.prompt_tokens += len(self._plan.job.tokens)
+        self._stats.prediction_tokens += len(self._plan.job.prediction)
         self._stream = self._start(self._plan.job)
         try:
             update = await self._stream.next(self._settings.keep_alive_s)
@@ -52,16 +65,16 @@ class Turn:
         finally:
             self._stream.close()
             self._settle()
-        self._tally.finish_reason = self._reader.reason
-        yield self._reader.finished(self._tally)
+        self._stats.finish_reason = self._reader.reason
+        yield self._reader.finished(self._stats)
 
     def _start(self, job: Job) -> JobStream:
-        return JobStream(self._backend, job, self._plan.session, self._settings, self._tally)
+        return JobStream(self._backend, job, self._plan.session, self._settings, self._stats)
 
     async def _take(self, update: Update) -> list[Event]:
         if isinstance(update, Block):
             return await self._read(update)
-        return [self._drafted(update)] if isinstance(update, Draft) else []
+        return [self._drafted(update)] if isinstance(update, CanvasDraft) else []
 
     async def _read(self, block: Block) -> list[Event]:
         self._count(block)
@@ -96,12 +109,12 @@ class Turn:
         return uninterrupted, events, self._miss_in(events)
 
     def _miss_in(self, events: list[Event]) -> str | None:
-        if (demands := self._plan.demands) is None:
+        if (output_spec := self._plan.output_spec) is None:
             return None
-        misses = [demands.miss_in_call(event.call) for event in events if isinstance(event, Called)]
+        misses = [output_spec.miss_in_call(event.call) for event in events if isinstance(event, Called)]
         if self._reader.reason == "end":
             texts = [event.text for event in events if isinstance(event, Closed) and event.kind == "text"]
-            misses.append(demands.miss_in_answer("".join(texts)))
+            misses.append(output_spec.miss_in_answer("".join(texts)))
         return next(filter(None, misses), None)
 
     def _replace_job(self, job: Job) -> None:
@@ -123,30 +136,30 @@ class Turn:
         job, tokens = self._plan.job, self._reader.tokens
         has_padding = job.decoding == "diffusion" and not (job.ignore_eos or job.read_only)
         count = len(tokens) - (tokens.count(self._pad_token) if has_padding else 0)
-        self._tally.completion_tokens += count - self._counted
+        self._stats.completion_tokens += count - self._counted
         self._counted = count
 
     def _count(self, block: Block) -> None:
-        self._tally.count(block)
+        self._stats.count(block)
         if block.prefill and not self._blocks:
-            self._tally.cached_tokens += block.prefill.cached_tokens
+            self._stats.cached_tokens += block.prefill.cached_tokens
         if not block.causal:
-            self._tally.block_steps.append(block.steps)
+            self._stats.block_steps.append(block.steps)
         self._blocks += 1
 
-    def _drafted(self, draft: Draft) -> Drafted:
+    def _drafted(self, draft: CanvasDraft) -> Drafted:
         pieces = list(map(self._text, draft.tokens))
         return Drafted(self._blocks, draft.step, pieces, draft.confidence, draft.accepted)
 
-    def _pass(self, check: Check) -> CausalPass:
+    def _pass(self, check: DraftCheck) -> CausalPass:
         return CausalPass(check.source, list(map(self._text, check.draft)), check.kept, self._text(check.written))
 
     def _text(self, token: int) -> str:
         return self._vocabulary.bytes_of(token).decode(errors="replace")
 
     def _settle(self) -> None:
-        self._tally.reasoning_tokens += self._reader.thought_tokens
-        self._tally.retries += self._retries
+        self._stats.reasoning_tokens += self._reader.thought_tokens
+        self._stats.retries += self._retries
         if self._settings.log_raw_text:
             spell = self._vocabulary.spell
             logger.info("prompt=%r output=%r", spell(self._plan.job.tokens), spell(self._reader.tokens))

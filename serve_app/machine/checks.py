@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 
 from serve_app.checkpoints.footprint import GIB
-from serve_app.checkpoints.memory_budget import Room
+from serve_app.checkpoints.memory_budget import MemoryBudget
 from serve_app.machine.gpus import NO_DEVICE, Card
 from serve_app.machine.inspection import Machine
 from serve_app.machine.requirements import Requirements
@@ -40,7 +40,7 @@ def first_failure(machine: Machine, needs: Requirements) -> str | None:
     return next((check.detail for check in quick_checks(machine, needs) if not check.ok), None)
 
 
-def usable_rooms(machine: Machine, needs: Requirements) -> list[Room]:
+def usable_rooms(machine: Machine, needs: Requirements) -> list[MemoryBudget]:
     """One for each replica. Ray hands cards out in order, so those after an unusable one do not count."""
     starts = range(0, len(machine.cards) - needs.cards + 1, needs.cards)
     groups = (machine.cards[start : start + needs.cards] for start in starts)
@@ -121,7 +121,7 @@ def _memory(machine: Machine, needs: Requirements) -> Check:
     cards = machine.cards[: needs.cards]
     if len(cards) < needs.cards:
         return Check("memory", False, "there are too few cards to judge by. Mend those first, and run `easel doctor`")
-    room = needs.room_on(cards) if cards else Room(machine.host_bytes)
+    room = needs.room_on(cards) if cards else MemoryBudget(machine.host_bytes)
     footprint, dtype = needs.footprint, needs.settings.dtype
     if not (fitting := needs.fitting(room)):
         shortage = room.shortage(footprint, needs.quantizations[-1], dtype, needs.tokens)

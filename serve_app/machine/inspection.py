@@ -17,7 +17,7 @@ _TIME_LIMIT_S = 45
 
 
 @dataclass(frozen=True)
-class Download:
+class PendingDownload:
     """Of a checkpoint that is not all here yet."""
 
     cached_bytes: int
@@ -31,7 +31,7 @@ class Machine:
     software: Software
     host_bytes: int
     has_gpu_hardware: bool = False  # that nobody has hidden
-    download: Download | None = None
+    download: PendingDownload | None = None
 
     def emptied(self) -> "Machine":
         return self.reclaiming({}, len(self.cards))
@@ -67,9 +67,9 @@ def _ask_the_driver() -> tuple[Driver | None, tuple[Card, ...]]:
     return find_gpus()
 
 
-def _download_of(repository: Repository | None) -> Download | None:
+def _download_of(repository: Repository | None) -> PendingDownload | None:
     if repository and (repository.folder or shards.is_downloaded(repository)):
         return None
     cache = hub.cache_folder()
     nearest = next(folder for folder in (cache, *cache.parents) if folder.exists())
-    return Download(shards.cached_bytes(repository) if repository else 0, shutil.disk_usage(nearest).free)
+    return PendingDownload(shards.cached_bytes(repository) if repository else 0, shutil.disk_usage(nearest).free)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from serve_app.checkpoints.checkpoint import PUBLISHED_MODEL, Checkpoint
 from serve_app.checkpoints.footprint import PUBLISHED, QUANTIZATIONS, Footprint
-from serve_app.checkpoints.memory_budget import FEWEST_TOKENS, PROMISED_TOKENS, Room, working_bytes
+from serve_app.checkpoints.memory_budget import FEWEST_TOKENS, PROMISED_TOKENS, MemoryBudget, working_bytes
 from serve_app.machine.gpus import Card
 
 if TYPE_CHECKING:
@@ -40,12 +40,12 @@ class Requirements:
     def cards(self) -> int:
         return 0 if self.settings.device == "cpu" else self.settings.gpus_per_replica
 
-    def room_on(self, cards: tuple[Card, ...]) -> Room:
+    def room_on(self, cards: tuple[Card, ...]) -> MemoryBudget:
         """The layers are spread evenly, so the fullest card decides."""
         settings = self.settings
         working = working_bytes(settings.max_batch_size, settings.prefill_chunk, self.footprint.cache.canvas_length)
-        return Room(len(cards) * min(card.free_bytes for card in cards), len(cards), working)
+        return MemoryBudget(len(cards) * min(card.free_bytes for card in cards), len(cards), working)
 
-    def fitting(self, room: Room) -> list[str | None]:
+    def fitting(self, room: MemoryBudget) -> list[str | None]:
         fitting = room.fitting(self.footprint, self.settings.dtype, self.tokens)
         return [each for each in self.quantizations if each in fitting]

@@ -69,7 +69,7 @@ def named_checkpoint(settings: Settings, model: str) -> Checkpoint:
 
 
 def may_use_cpu(settings: Settings, checkpoint: Checkpoint) -> bool:
-    return settings.device == "auto" and checkpoint.facts().parameters < SMALL_MODEL
+    return settings.device == "auto" and checkpoint.model_info().parameters < SMALL_MODEL
 
 
 def _given(values: Mapping[str, Any], source: str) -> dict[str, tuple[Any, str]]:

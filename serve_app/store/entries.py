@@ -11,7 +11,7 @@ from serve_app.errors import InvalidRequest, Unavailable
 
 
 @dataclass(frozen=True)
-class Record:
+class StoredRecord:
     id: str
     value: bytes
     # By digest. An owner's records share them, and each is kept for as long as a record has it.
@@ -26,15 +26,15 @@ class Record:
         return self.own_size(aliases) + sum(map(len, self.blobs.values()))
 
 
-class Store(Protocol):
+class ResponseStore(Protocol):
     """Each method raises Unavailable if the store is down."""
 
-    async def put(self, owner: str, record: Record, aliases: Sequence[str] = ()) -> None:
+    async def put(self, owner: str, record: StoredRecord, aliases: Sequence[str] = ()) -> None:
         """`aliases` are further names by which `find` knows it."""
 
-    async def get(self, owner: str, id: str) -> Record | None: ...
+    async def get(self, owner: str, id: str) -> StoredRecord | None: ...
 
-    async def find(self, owner: str, alias: str) -> Record | None: ...
+    async def find(self, owner: str, alias: str) -> StoredRecord | None: ...
 
     async def delete(self, owner: str, id: str) -> bool: ...
 
@@ -45,13 +45,13 @@ class Store(Protocol):
 class NoStore:
     """For a model that runs without a server, where no request stores its response."""
 
-    async def put(self, owner: str, record: Record, aliases: Sequence[str] = ()) -> None:
+    async def put(self, owner: str, record: StoredRecord, aliases: Sequence[str] = ()) -> None:
         raise InvalidRequest("Only a server stores responses.", "store")
 
-    async def get(self, owner: str, id: str) -> Record | None:
+    async def get(self, owner: str, id: str) -> StoredRecord | None:
         return None
 
-    async def find(self, owner: str, alias: str) -> Record | None:
+    async def find(self, owner: str, alias: str) -> StoredRecord | None:
         return None
 
     async def delete(self, owner: str, id: str) -> bool:

@@ -14,7 +14,7 @@ from redis.backoff import NoBackoff
 from redis.exceptions import OutOfMemoryError, RedisError, ResponseError
 
 from serve_app.errors import Unavailable
-from serve_app.store.entries import Record, Retention, store_is_down, too_large
+from serve_app.store.entries import Retention, StoredRecord, store_is_down, too_large
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ class RedisStore:
         self._script = self._redis.register_script(files("serve_app.store").joinpath("store.lua").read_text("utf-8"))
         self._retention = retention
 
-    async def put(self, owner: str, record: Record, aliases: Sequence[str] = ()) -> None:
+    async def put(self, owner: str, record: StoredRecord, aliases: Sequence[str] = ()) -> None:
         sizes = {"size": record.own_size(aliases), "whole_size": record.whole_size(aliases)}
         description = json.dumps(sizes | {"aliases": list(aliases), "digests": list(record.blobs)})
         limits = max(round(1000 * self._retention.seconds), 1), self._retention.max_bytes
@@ -52,10 +52,10 @@ class RedisStore:
         if not is_stored:
             raise too_large()
 
-    async def get(self, owner: str, id: str) -> Record | None:
+    async def get(self, owner: str, id: str) -> StoredRecord | None:
         return _record(await self._run("get", owner, id))
 
-    async def find(self, owner: str, alias: str) -> Record | None:
+    async def find(self, owner: str, alias: str) -> StoredRecord | None:
         return _record(await self._run("find", owner, alias))
 
     async def delete(self, owner: str, id: str) -> bool:
@@ -97,8 +97,8 @@ class RedisStore:
         return None
 
 
-def _record(found: list[Any]) -> Record | None:
+def _record(found: list[Any]) -> StoredRecord | None:
     if None in found:
         return None
     id, value, *blobs = found
-    return Record(id.decode(), value, dict(zip(map(bytes.decode, blobs[::2]), blobs[1::2], strict=True)))
+    return StoredRecord(id.decode(), value, dict(zip(map(bytes.decode, blobs[::2]), blobs[1::2], strict=True)))

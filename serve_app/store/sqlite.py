@@ -15,7 +15,7 @@ from typing import TypeVar
 
 from platformdirs import user_data_path
 
-from serve_app.store.entries import Record, Retention, store_is_down, too_large
+from serve_app.store.entries import Retention, StoredRecord, store_is_down, too_large
 from serve_app.store.migration_copies import delete_expired_copies, make_copy
 
 logger = logging.getLogger(__name__)
@@ -37,13 +37,13 @@ class SqliteStore:
         self._connection: Database | None = None
         self._lock = threading.Lock()
 
-    async def put(self, owner: str, record: Record, aliases: Sequence[str] = ()) -> None:
+    async def put(self, owner: str, record: StoredRecord, aliases: Sequence[str] = ()) -> None:
         await self._run(lambda database: self._put(database, owner, record, aliases))
 
-    async def get(self, owner: str, id: str) -> Record | None:
+    async def get(self, owner: str, id: str) -> StoredRecord | None:
         return await self._run(lambda database: _read(database, "owner = ? AND id = ?", owner, id))
 
-    async def find(self, owner: str, alias: str) -> Record | None:
+    async def find(self, owner: str, alias: str) -> StoredRecord | None:
         condition = "number = (SELECT number FROM aliases WHERE owner = ? AND alias = ?)"
         return await self._run(lambda database: _read(database, condition, owner, alias))
 
@@ -64,7 +64,7 @@ class SqliteStore:
             await self._run(lambda database: None)
         await asyncio.to_thread(delete_expired_copies, self._path, self._retention.seconds)
 
-    def _put(self, database: Database, owner: str, record: Record, aliases: Sequence[str]) -> None:
+    def _put(self, database: Database, owner: str, record: StoredRecord, aliases: Sequence[str]) -> None:
         now, cap, size = time.time(), self._retention.max_bytes, record.whole_size(aliases)
         database.execute("DELETE FROM records WHERE owner = ? AND id = ?", (owner, record.id))
         (kept,) = database.execute("SELECT total(min(size, ?)) FROM owners WHERE owner != ?", (size, owner)).fetchone()
@@ -133,7 +133,7 @@ def _empty_the_log(database: Database) -> None:
         database.execute(f"PRAGMA busy_timeout = {_BUSY_TIMEOUT_MS}")
 
 
-def _insert(database: Database, owner: str, record: Record, aliases: Sequence[str], expires: float) -> None:
+def _insert(database: Database, owner: str, record: StoredRecord, aliases: Sequence[str], expires: float) -> None:
     row = owner, record.id, expires, record.own_size(aliases), json.dumps(list(record.blobs)), record.value
     number = database.execute("INSERT INTO records VALUES (NULL, ?, ?, ?, ?, ?, ?)", row).lastrowid
     database.executemany("INSERT OR REPLACE INTO aliases VALUES (?, ?, ?)", [(owner, each, number) for each in aliases])
@@ -142,13 +142,13 @@ def _insert(database: Database, owner: str, record: Record, aliases: Sequence[st
     )
 
 
-def _read(database: Database, condition: str, owner: str, name: str) -> Record | None:
+def _read(database: Database, condition: str, owner: str, name: str) -> StoredRecord | None:
     query = f"SELECT id, value, digests FROM records WHERE {condition}"
     if (row := database.execute(query, (owner, name)).fetchone()) is None:
         return None
     id, value, digests = row
     query = "SELECT digest, value FROM blobs WHERE owner = ? AND digest IN (SELECT value FROM json_each(?))"
-    return Record(id, value, dict(database.execute(query, (owner, digests))))
+    return StoredRecord(id, value, dict(database.execute(query, (owner, digests))))
 
 
 def _migrate_format_1(database: Database) -> None:
@@ -160,6 +160,6 @@ def _migrate_format_1(database: Database) -> None:
     records = "SELECT key, expires, value FROM entries WHERE key GLOB '*:response:*' ORDER BY rowid"
     for key, expires, value in database.execute(records):
         owner, _, id = key.split(":", 2)
-        _insert(database, owner, Record(id, value), aliases.get(key, ()), expires)
+        _insert(database, owner, StoredRecord(id, value), aliases.get(key, ()), expires)
     database.execute("DROP TABLE entries")
     database.execute("DROP TABLE total")

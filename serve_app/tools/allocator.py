@@ -13,18 +13,18 @@ _SHARED_SEGMENT = 20 * _MIB
 
 
 @dataclass(order=True)
-class Block:
+class SegmentBlock:
     size: int
     address: int
     is_small: bool = field(compare=False)
     is_free: bool = field(default=False, compare=False)
-    before: "Block | None" = field(default=None, compare=False, repr=False)  # its neighbours in the segment
-    after: "Block | None" = field(default=None, compare=False, repr=False)
+    before: "SegmentBlock | None" = field(default=None, compare=False, repr=False)  # its neighbours in the segment
+    after: "SegmentBlock | None" = field(default=None, compare=False, repr=False)
 
 
 class CachingAllocator:
     def __init__(self) -> None:
-        self._pools: dict[bool, list[Block]] = {True: [], False: []}  # the free blocks, smallest first
+        self._pools: dict[bool, list[SegmentBlock]] = {True: [], False: []}  # the free blocks, smallest first
         self._segment_bytes = 0
         self._addresses = count(step=2**40)
 
@@ -34,18 +34,18 @@ class CachingAllocator:
         free = (block for pool in self._pools.values() for block in pool)
         return self._segment_bytes - sum(block.size for block in free if not block.before and not block.after)
 
-    def allocate(self, size: int) -> Block:
+    def allocate(self, size: int) -> SegmentBlock:
         size = rounded(max(size, 1))
         is_small = size <= _SMALL
         pool = self._pools[is_small]
-        best_fit = bisect_left(pool, Block(size, 0, is_small))
+        best_fit = bisect_left(pool, SegmentBlock(size, 0, is_small))
         block = pool.pop(best_fit) if best_fit < len(pool) else self._new_segment(size)
         block.is_free = False
         if block.size - size > (0 if is_small else _SMALL):
             self._split(block, size)
         return block
 
-    def free(self, block: Block) -> None:
+    def free(self, block: SegmentBlock) -> None:
         pool = self._pools[block.is_small]
         if block.after and block.after.is_free:
             del pool[bisect_left(pool, block.after)]
@@ -57,7 +57,7 @@ class CachingAllocator:
         block.is_free = True
         insort(pool, block)
 
-    def _new_segment(self, size: int) -> Block:
+    def _new_segment(self, size: int) -> SegmentBlock:
         if size <= _SMALL:
             segment = _SMALL_SEGMENT
         elif size < _SHARED_BELOW:
@@ -65,10 +65,10 @@ class CachingAllocator:
         else:
             segment = rounded(size, _SMALL_SEGMENT)
         self._segment_bytes += segment
-        return Block(segment, next(self._addresses), size <= _SMALL)
+        return SegmentBlock(segment, next(self._addresses), size <= _SMALL)
 
-    def _split(self, block: Block, size: int) -> None:
-        rest = Block(block.size - size, block.address + size, block.is_small, True, block, block.after)
+    def _split(self, block: SegmentBlock, size: int) -> None:
+        rest = SegmentBlock(block.size - size, block.address + size, block.is_small, True, block, block.after)
         if block.after:
             block.after.before = rest
         block.size = size
@@ -80,7 +80,7 @@ def rounded(size: int, multiple: int = _ROUNDING) -> int:
     return -(-size // multiple) * multiple
 
 
-def _absorb_next(block: Block) -> None:
+def _absorb_next(block: SegmentBlock) -> None:
     assert block.after
     block.size += block.after.size
     block.after = block.after.after

@@ -19,7 +19,7 @@ from serve_app.engine.model.weights import Weights, tensors_in
 
 
 @dataclass(frozen=True)
-class Limits:
+class HardwareLimits:
     bytes_per_second: float
     flops: float
 
@@ -33,14 +33,16 @@ def describe(device: torch.device) -> str:
     return f"{name}, {torch.get_num_threads()} of {os.cpu_count()} threads"
 
 
-def measure_limits(device: torch.device, dtype: torch.dtype) -> Limits:
+def measure_limits(device: torch.device, dtype: torch.dtype) -> HardwareLimits:
     buffer = torch.ones(2**28, device=device)  # 1 GiB, well beyond any cache
     side = 8192 if device.type == "cuda" else 1536
     square = torch.randn(side, side, device=device, dtype=dtype)
-    return Limits(buffer.nbytes / _fastest(buffer.sum), 2 * side**3 / _fastest(lambda: (square @ square)[0, 0]))
+    return HardwareLimits(buffer.nbytes / _fastest(buffer.sum), 2 * side**3 / _fastest(lambda: (square @ square)[0, 0]))
 
 
-def floor_ms(weights: Weights, limits: Limits, batch: int, width: int, context: int, experts_reached: float) -> float:
+def floor_ms(
+    weights: Weights, limits: HardwareLimits, batch: int, width: int, context: int, experts_reached: float
+) -> float:
     """The longer of reading the weights and the cache once, and of doing the arithmetic at the measured rate."""
     size = 2.0 * weights.embedding.nbytes  # for the head, and for the expected embedding
     products = 2 * weights.embedding.numel()

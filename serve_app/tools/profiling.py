@@ -21,7 +21,7 @@ from serve_app.engine.model.weights import tensors_in
 from serve_app.engine.tuning.timing import timer_for
 from serve_app.jobs import Job
 from serve_app.tools.contestants import Easel
-from serve_app.tools.hardware import Limits
+from serve_app.tools.hardware import HardwareLimits
 from serve_app.tools.report import Row
 
 _METHODS = {
@@ -42,7 +42,7 @@ class Cost:
     bytes: float
     flops: float = 0  # FP8 tensor cores' count half, since they are twice as fast
 
-    def floor_ms(self, limits: Limits) -> float:
+    def floor_ms(self, limits: HardwareLimits) -> float:
         return 1000 * max(self.bytes / limits.bytes_per_second, self.flops / limits.flops)
 
 
@@ -53,7 +53,7 @@ class Call:
 
 
 @torch.inference_mode()
-def profile(easel: Easel, job: Job, limits: Limits, repeats: int) -> Iterator[Row]:
+def profile(easel: Easel, job: Job, limits: HardwareLimits, repeats: int) -> Iterator[Row]:
     """Of the job's second pass, slowest first, and then their sum."""
     by_label = defaultdict(list)
     for call in _calls_of_second_pass(easel, job):

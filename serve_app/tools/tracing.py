@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 from serve_app.engine.graphs import PassOutput, Step
 from serve_app.engine.model.transfer import Download
-from serve_app.tools.allocator import Block, CachingAllocator, rounded
+from serve_app.tools.allocator import CachingAllocator, SegmentBlock, rounded
 
 aten = torch.ops.aten
 _ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten._unsafe_view}
@@ -60,7 +60,7 @@ class Ledger:
     def __init__(self) -> None:
         self.live = self.peak = 0
         self.allocator = CachingAllocator()
-        self._blocks: dict[int, Block] = {}
+        self._blocks: dict[int, SegmentBlock] = {}
 
     def note(self, tensor: Tensor) -> None:
         storage = tensor.untyped_storage()

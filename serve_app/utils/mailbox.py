@@ -3,7 +3,7 @@
 import asyncio
 from collections import deque
 
-from serve_app.jobs import Block, Draft, Update
+from serve_app.jobs import Block, CanvasDraft, Update
 
 _KEPT_DRAFTS = 4
 
@@ -16,7 +16,7 @@ class Mailbox:
 
     def __init__(self) -> None:
         self._items: deque[Update | Exception] = deque()
-        self._drafts: deque[Draft] = deque()
+        self._drafts: deque[CanvasDraft] = deque()
         self._filled = asyncio.Event()
 
     def put(self, item: Update | Exception) -> None:
@@ -25,7 +25,7 @@ class Mailbox:
             self._items[-1] = last.joined(item)
             return
         self._items.append(item)
-        if isinstance(item, Draft):
+        if isinstance(item, CanvasDraft):
             self._drafts.append(item)
             if len(self._drafts) > _KEPT_DRAFTS:
                 self._items.remove(self._drafts.popleft())
@@ -39,6 +39,6 @@ class Mailbox:
         item = self._items.popleft()
         if isinstance(item, Exception):
             raise item
-        if isinstance(item, Draft):
+        if isinstance(item, CanvasDraft):
             self._drafts.popleft()
         return item

@@ -1,4 +1,4 @@
-"""Run a request's slow work off the event loop. A large request's work takes a lane of its own, where it waits only
+"""Run a request's slow work off the event loop. A large request's work takes a pool of its own, where it waits only
 for other large requests, and never holds more than a few threads or their memory."""
 
 import asyncio
@@ -26,7 +26,7 @@ class _Share:
     waiting_bytes: int = 0
 
 
-class HeavyLane:
+class LargeRequestPool:
     """An owner queues only so much work, so that owners take turns, and it always leaves a thread for the others."""
 
     def __init__(self) -> None:
@@ -57,7 +57,7 @@ class HeavyLane:
 
 @dataclass
 class _Request:
-    lane: HeavyLane
+    pool: LargeRequestPool
     owner: str
     size: int = 0
     is_admitted: bool = False
@@ -75,5 +75,5 @@ def weigh(size: int) -> None:
 async def run(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
     request, work = _request.get(), partial(function, *args, **kwargs)
     if request and request.size >= LARGE_BYTES:
-        return await request.lane.run(request, work)
+        return await request.pool.run(request, work)
     return await asyncio.to_thread(work)

@@ -179,8 +179,8 @@ def test_only_free_diffusion_tries_an_empty_answer_again(server):
 def test_causal_choices_and_later_requests_share_a_raw_prompt(real):
     body = {"prompt": list(range(200, 300)), "decoding": "causal", "max_tokens": 1}
     real.post("/v1/completions", body | {"n": 3})
-    eventually(lambda: len(real.exchanges[-1].tallies) == 3)
-    assert sorted(tally.cached_tokens for tally in real.exchanges[-1].tallies) == [0, 99, 99]
+    eventually(lambda: len(real.contexts[-1].choice_stats) == 3)
+    assert sorted(stats.cached_tokens for stats in real.contexts[-1].choice_stats) == [0, 99, 99]
     assert real.post("/v1/completions", body).json()["timings"]["cache_n"] == 99
 
 

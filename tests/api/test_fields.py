@@ -171,7 +171,7 @@ def test_an_unknown_field_is_logged_once_as_text(server, caplog):
     with caplog.at_level(logging.INFO):
         for _ in range(2):
             server.post("/chat", HI | {"mirostat\n": 2, "max_denoising_steps": 3})
-        eventually(lambda: len(server.exchanges) == 2)
+        eventually(lambda: len(server.contexts) == 2)
     assert re.findall("unknown field (.*),", caplog.text) == [r"'mirostat\n'"]
 
 

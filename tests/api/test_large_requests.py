@@ -130,10 +130,10 @@ def test_a_small_request_passes_large_ones_that_are_stuck(server, monkeypatch):
 
 async def test_a_key_leaves_the_others_a_thread_of_the_heavy_lane_and_may_queue_only_so_much(monkeypatch):
     monkeypatch.setattr(thread_pool, "_THREADS", 1)
-    lane, release = thread_pool.HeavyLane(), threading.Event()
+    pool, release = thread_pool.LargeRequestPool(), threading.Event()
 
     async def request(owner):
-        with lane.serving(owner):
+        with pool.serving(owner):
             thread_pool.weigh(thread_pool.MOST_WAITING_BYTES // 3 + 1)
             return await thread_pool.run(lambda: release.set() if owner == "b" else release.wait(20))
 

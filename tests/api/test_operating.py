@@ -80,7 +80,7 @@ def test_metrics_need_the_key_and_are_not_themselves_counted(start):
     server = start(api_keys="k")
     assert server.http.get("/metrics", headers={"x-api-key": "k"}).text.startswith("ray_easel")
     assert server.http.get("/metrics").status_code == 401
-    assert [each.status for each in eventually(lambda: server.exchanges)] == [401]
+    assert [each.status for each in eventually(lambda: server.contexts)] == [401]
 
 
 @pytest.mark.parametrize("path", PATHS)

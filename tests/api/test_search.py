@@ -12,7 +12,7 @@ from starlette.responses import JSONResponse, PlainTextResponse, RedirectRespons
 
 from serve_app.api.responses.citations import citations
 from serve_app.conversation import WebSearch
-from serve_app.events import Source
+from serve_app.events import WebSource
 from serve_app.gemma.vocabulary import Control
 from serve_app.generation.searxng import Searxng, _is_wanted, _source
 from tests.support.scripts import Q, call, calling
@@ -144,7 +144,7 @@ def test_without_a_search_url_hosted_tools_are_left_out_and_named(start):
 
 
 def test_a_longer_url_is_not_a_citation():
-    sources = [Source("https://a.example/x", "X"), Source("https://a.example/x_(y)", "Y")]
+    sources = [WebSource("https://a.example/x", "X"), WebSource("https://a.example/x_(y)", "Y")]
     text = "https://a.example/xz https://a.example/x.html [y](https://a.example/x_(y)) (https://a.example/x)"
     assert [each["title"] for each in citations(text, sources)] == ["Y", "X"]
 
@@ -213,7 +213,7 @@ def test_the_model_is_told_what_a_search_found_or_why_it_found_nothing(server):
 
 
 def test_a_result_may_be_plain_http_and_lack_a_title():
-    assert _source({"url": "http://tides.example/"}) == Source("http://tides.example/", "http://tides.example/", "")
+    assert _source({"url": "http://tides.example/"}) == WebSource("http://tides.example/", "http://tides.example/", "")
 
 
 async def test_search_url_may_name_the_search_page_itself(searxng):
@@ -263,7 +263,7 @@ INFOBOX = {"infobox": "Cork", "id": WIKI, "content": "A city.", "url": None, "ur
 
 async def test_an_infobox_is_a_result_even_when_the_other_engines_are_down():
     found = await answered({"results": [], "infoboxes": [INFOBOX], "unresponsive_engines": [["one", "timeout"]]})
-    assert (found.sources, found.error) == ([Source(WIKI, "Cork", "A city.")], None)
+    assert (found.sources, found.error) == ([WebSource(WIKI, "Cork", "A city.")], None)
 
 
 async def test_infoboxes_come_first_and_once_and_keep_to_the_domains():

@@ -52,8 +52,8 @@ def test_a_long_wait_sends_keep_alives_and_leaving_stops_the_work(start, path, s
         signs = (line for line in response.iter_lines() if line == sign)
         assert [next(signs) for _ in range(3)] == [sign] * 3
         assert server.model.open_jobs == 1
-    eventually(lambda: server.model.open_jobs == 0 and server.exchanges)
-    assert server.exchanges[0].outcome == "disconnected"
+    eventually(lambda: server.model.open_jobs == 0 and server.contexts)
+    assert server.contexts[0].outcome == "disconnected"
 
 
 def test_a_conversation_keeps_its_session(server):

@@ -140,7 +140,7 @@ def test_a_relative_folder_is_the_same_from_any_other(folder, monkeypatch):
 
 
 def test_the_token_that_ends_a_tool_call_stops_the_model_even_if_the_checkpoint_has_lost_it(folder, vocabulary):
-    whole = Checkpoint(str(folder)).facts().stop_tokens
+    whole = Checkpoint(str(folder)).model_info().stop_tokens
     assert vocabulary.spell(list(whole)).count("<|tool_response>") == 1
     edit_json(folder / "generation_config.json", eos_token_id=whole[0])
     assert vocabulary.spell(list(denoising_config(Checkpoint(str(folder))).stop_tokens)) == "<eos><|tool_response>"

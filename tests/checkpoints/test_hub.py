@@ -9,7 +9,7 @@ from huggingface_hub import constants, hf_api
 from huggingface_hub.utils import _http
 
 from serve_app.checkpoints.checkpoint import Checkpoint
-from serve_app.checkpoints.memory_budget import Room
+from serve_app.checkpoints.memory_budget import MemoryBudget
 from serve_app.engine.loading import loader
 from serve_app.engine.options import EngineOptions
 from serve_app.errors import StartupError
@@ -83,7 +83,7 @@ def test_a_failure_is_never_taken_for_a_missing_file(hub, tiny_folder, name, sta
     hub.failures[name] = status, ""
     assert f"model: {REPO} cannot be fetched: the hub answered {status} for {name}" in refusal()
     hub.failures.clear()
-    assert start().facts() == Checkpoint(str(tiny_folder)).facts()
+    assert start().model_info() == Checkpoint(str(tiny_folder)).model_info()
 
 
 @pytest.mark.parametrize(
@@ -114,8 +114,8 @@ def test_a_replica_that_starts_later_gets_the_commit_that_was_resolved(hub, fold
     later = hub.publish(REPO, folder)
     hub.references[REPO, "v1"] = hub.first
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "another node"))
-    assert (pinned.weights_folder().name, pinned.facts().stop_tokens != (7, 9)) == (hub.first, True)
-    assert (start().revision, start().facts().stop_tokens) == (later, (7, 9))
+    assert (pinned.weights_folder().name, pinned.model_info().stop_tokens != (7, 9)) == (hub.first, True)
+    assert (start().revision, start().model_info().stop_tokens) == (later, (7, 9))
     assert start(revision="v1") == start(revision=hub.first) == pinned
 
 
@@ -133,7 +133,7 @@ def test_an_adapter_is_pinned_too_and_may_name_a_revision(hub, tiny_folder, tmp_
 
 def test_weights_that_cannot_fit_are_not_downloaded(hub, quantized_folders, monkeypatch):
     hub.publish("ann/small", quantized_folders("int4")[0])
-    monkeypatch.setattr(loader, "room_on", lambda devices, working_bytes: Room(1000))
+    monkeypatch.setattr(loader, "room_on", lambda devices, working_bytes: MemoryBudget(1000))
     for model in (REPO, "ann/small"):
         with pytest.raises(StartupError, match="does not fit"):
             loader.load(start(model), EngineOptions())
@@ -180,6 +180,6 @@ def test_a_fine_tune_of_the_decoder_alone_is_named_before_its_weights_are_fetche
 
 def test_weights_that_a_replica_fetched_by_commit_are_found_without_the_hub(hub, disconnect):
     assert inspect_machine(Checkpoint(REPO).repository.as_cached(), with_gpus=False).download
-    Checkpoint(REPO, revision=hub.first).facts(), Checkpoint(REPO, revision=hub.first).tensor_files()
+    Checkpoint(REPO, revision=hub.first).model_info(), Checkpoint(REPO, revision=hub.first).tensor_files()
     disconnect()
     assert inspect_machine(Checkpoint(REPO).repository.as_cached(), with_gpus=False).download is None

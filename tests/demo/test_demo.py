@@ -79,7 +79,7 @@ def test_the_script_is_seeded_and_makes_the_bundled_shape(tmp_path):
         train.train(tmp_path / name, updates=4, seed=0)
     bundled = Checkpoint(DEMO_MODEL)
     assert (tmp_path / "a/model.safetensors").read_bytes() == (tmp_path / "b/model.safetensors").read_bytes()
-    assert Checkpoint(str(tmp_path / "a")).facts() == bundled.facts()
+    assert Checkpoint(str(tmp_path / "a")).model_info() == bundled.model_info()
     assert Checkpoint(str(tmp_path / "a")).json("tokenizer.json") == bundled.json("tokenizer.json")
     assert sum(file.stat().st_size for file in Path(bundled.weights_folder()).iterdir()) < 10**7
 

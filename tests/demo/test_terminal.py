@@ -15,9 +15,9 @@ def test_chat_keeps_the_conversation(demo):
     result = CliRunner().invoke(app, ["chat", "--url", demo.url], input="Hello\n/think\nRepeat: once more\n")
     assert result.exit_code == 0
     assert all(text in result.output for text in (lessons.GREETING, "I will copy it.", "once more", "tokens/s"))
-    eventually(lambda: len(demo.exchanges) == 2)  # The server notes a request after it has answered.
-    first, second = (exchange.tallies[0].prompt_tokens for exchange in demo.exchanges)
-    assert second > first + demo.exchanges[0].tallies[0].completion_tokens
+    eventually(lambda: len(demo.contexts) == 2)  # The server notes a request after it has answered.
+    first, second = (context.choice_stats[0].prompt_tokens for context in demo.contexts)
+    assert second > first + demo.contexts[0].choice_stats[0].completion_tokens
 
 
 def test_chat_draws_the_canvas_on_a_terminal(demo, monkeypatch):
@@ -36,8 +36,8 @@ def test_chat_switches_decoding_and_shows_the_kept_drafts(demo, monkeypatch):
     Chat(demo.url, None, False, None, Console(file=screen, force_terminal=True, _environ={"TERM": "xterm"})).run()
     assert all(text in screen.getvalue() for text in ("drafted and kept", "drafted tokens kept"))
     CliRunner().invoke(app, ["chat", "--url", demo.url, "--decoding", "causal"], input="Hello\n/diffusion\nHello\n")
-    eventually(lambda: len(demo.exchanges) == 3)
-    assert [bool(each.tallies[0].block_steps) for each in demo.exchanges] == [False, False, True]
+    eventually(lambda: len(demo.contexts) == 3)
+    assert [bool(each.choice_stats[0].block_steps) for each in demo.contexts] == [False, False, True]
 
 
 def test_chat_says_when_there_is_no_server():

@@ -10,7 +10,7 @@ from serve_app.engine.branches import split
 from serve_app.engine.decoding.canvas import Canvas, Noise
 from serve_app.engine.model.batch import CanvasState
 from serve_app.engine.model.step import CanvasOutput
-from serve_app.jobs import Block, Branch, Draft, Job, Sampling, SeedCanvas
+from serve_app.jobs import Block, Branch, CanvasDraft, Job, Sampling, SeedCanvas
 from serve_app.tools.logits import reference_logits
 from tests.support.checkpoints import CANVAS
 from tests.support.driving import Run, core_of, finish, job_of, prompt_of, run_alone
@@ -40,7 +40,7 @@ def test_a_pin_keeps_its_token_without_conditioning_in_the_first_block_only(tiny
         assert (step.state.kept_tokens[pins] == -1).all()
         assert step.state.conditioning.any(dim=1).tolist() == [at not in pins for at in range(CANVAS)]
     finish(core)
-    drafts = [update.tokens for update in run.updates if isinstance(update, Draft)]
+    drafts = [update.tokens for update in run.updates if isinstance(update, CanvasDraft)]
     assert [(tokens[1], tokens[6]) == (SEED[1], SEED[6]) for tokens in drafts] == [True] * 4 + [False] * 4
     assert [at for at in range(CANVAS) if run.tokens[at] == SEED[at]] == pins
 
@@ -50,7 +50,7 @@ def test_a_step_cap_stops_early_in_the_same_schedule(tiny):
         run = run_alone(
             core_of(tiny), Job(prompt_of(9), 1, Sampling(0, confidence_threshold=0, **sampling), drafts=True)
         )
-        return [update.confidence for update in run.updates if isinstance(update, Draft)]
+        return [update.confidence for update in run.updates if isinstance(update, CanvasDraft)]
 
     assert drafts(step_cap=3) == drafts()[:3] != drafts(max_steps=3)
 

@@ -8,7 +8,7 @@ from serve_app.engine.decoding.grammar import Grammars
 from serve_app.engine.engine import Engine
 from serve_app.engine.options import EngineOptions
 from serve_app.errors import ReplicaLost, StartupError
-from serve_app.jobs import Accepted, Block, Constraint, Draft
+from serve_app.jobs import Accepted, Block, CanvasDraft, Constraint
 from serve_app.utils.mailbox import Mailbox
 from tests.support.driving import core_of, job_of, run_alone
 
@@ -80,6 +80,6 @@ def test_a_failed_start_is_raised_to_the_caller(tiny_folder):
 async def test_a_slow_reader_loses_old_drafts_and_no_block():
     mailbox, block = Mailbox(), Block([1], 1, True, 0)
     for step in range(100):
-        mailbox.put(block if step in (10, 99) else Draft(step, [], [], []))
+        mailbox.put(block if step in (10, 99) else CanvasDraft(step, [], [], []))
     received = [await mailbox.get() for _ in range(6)]
     assert [getattr(update, "step", update) for update in received] == [block, 95, 96, 97, 98, block]

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from serve_app.engine.scheduling.kv_manager import KVManager
-from serve_app.engine.scheduling.limits import Limits
+from serve_app.engine.scheduling.limits import SchedulerLimits
 from serve_app.engine.scheduling.page_table import CacheGroup
 from serve_app.engine.scheduling.request import Request
 from serve_app.engine.scheduling.scheduler import Scheduler
@@ -64,7 +64,7 @@ class Agent:
 
 @pytest.fixture
 def scheduler():
-    return Scheduler(Limits(8, 2048), KVManager(GROUPS, PAGES_IN_3_GIB, PAGES_IN_3_GIB))
+    return Scheduler(SchedulerLimits(8, 2048), KVManager(GROUPS, PAGES_IN_3_GIB, PAGES_IN_3_GIB))
 
 
 @pytest.fixture

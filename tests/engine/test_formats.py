@@ -12,7 +12,7 @@ from serve_app.checkpoints.checkpoint import Checkpoint
 from serve_app.engine.kernels.backends import Backends
 from serve_app.engine.kernels.matrix import FP8, QUANTIZERS, Matrix, quantize_nvfp4
 from serve_app.engine.loading.loader import load, load_reference
-from serve_app.engine.loading.source import Source
+from serve_app.engine.loading.source import WeightSource
 from serve_app.engine.options import EngineOptions
 from serve_app.engine.startup import describe_engine
 from serve_app.errors import StartupError
@@ -50,7 +50,7 @@ def tensors_of(folder):
 
 def read(tensors, *shape):
     named = {f"w.{name}": tensor for name, tensor in tensors.items()}
-    return Source(named, {}, torch.float32, torch.device("cpu")).matrix("w", shape)
+    return WeightSource(named, {}, torch.float32, torch.device("cpu")).matrix("w", shape)
 
 
 @pytest.mark.parametrize("layout", FORMATS)

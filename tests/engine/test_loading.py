@@ -51,11 +51,11 @@ def loaded(folder, **options):
 
 def test_the_published_config_and_tokenizer_load(published_folder):
     checkpoint = Checkpoint(str(published_folder))
-    facts = checkpoint.facts()
-    assert (facts.context_length, facts.canvas_length, facts.max_new_tokens) == (262144, 256, None)
-    assert 24e9 < facts.parameters < 26e9
-    assert Vocabulary.of(checkpoint).spell(list(facts.stop_tokens)) == "<eos><turn|><|tool_response>"
-    assert denoising_config(checkpoint) == DenoisingConfig(256, facts.stop_tokens)
+    model_info = checkpoint.model_info()
+    assert (model_info.context_length, model_info.canvas_length, model_info.max_new_tokens) == (262144, 256, None)
+    assert 24e9 < model_info.parameters < 26e9
+    assert Vocabulary.of(checkpoint).spell(list(model_info.stop_tokens)) == "<eos><turn|><|tool_response>"
+    assert denoising_config(checkpoint) == DenoisingConfig(256, model_info.stop_tokens)
     published, vision = weights_of(DiffusionGemmaConfig.from_dict(checkpoint.config()))
     benchmarked = model_without_storage("full", "bf16")
     assert [each.shape for each in tensors_in(published)] == [each.shape for each in tensors_in(benchmarked.weights)]
@@ -81,7 +81,7 @@ def test_config_dir_overrides_the_checkpoint_and_may_be_saved_on_windows(tiny_fo
     for name in ("config.json", "tokenizer.json"):
         (tmp_path / name).write_bytes((tiny_folder / name).read_text().encode("utf-8-sig"))
     checkpoint = Checkpoint(str(tiny_folder), str(tmp_path))
-    assert (checkpoint.facts().max_new_tokens, load(checkpoint, EngineOptions()).denoising.t_max) == (99, 2)
+    assert (checkpoint.model_info().max_new_tokens, load(checkpoint, EngineOptions()).denoising.t_max) == (99, 2)
     assert Vocabulary.of(checkpoint).encode(["a"])
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from serve_app.engine.decoding import context
-from serve_app.engine.decoding.context import Context
+from serve_app.engine.decoding.context import ContextIndex
 from serve_app.engine.decoding.matching import Guess, longest_matches
 
 
@@ -33,7 +33,7 @@ def test_a_context_goes_on_from_a_longest_match_of_its_own_end(seed, monkeypatch
     rng = random.Random(seed)
     vocabulary = [0, 262_143, *range(1, rng.choice([2, 30]))]
     text = rng.choices(vocabulary, k=rng.choice([1, 2, 50]))
-    found = Context(text, 300)
+    found = ContextIndex(text, 300)
     for _ in range(20):
         lengths = {end: match_length(text, end, text) for end in range(1, len(text))}
         assert found.matched == max(lengths.values(), default=0)
@@ -47,7 +47,7 @@ def test_a_context_goes_on_from_a_longest_match_of_its_own_end(seed, monkeypatch
 
 def test_of_equal_matches_the_latest_is_taken():
     for text in ([7, 1, 2, 7, 3, 4, 7], [5, 7, 1, 5, 7, 3, 4, 5, 7]):
-        assert Context(text, 9).continuation(2).tolist() == [3, 4]
+        assert ContextIndex(text, 9).continuation(2).tolist() == [3, 4]
 
 
 @pytest.mark.parametrize("seed", range(30))

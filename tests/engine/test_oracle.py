@@ -8,7 +8,7 @@ from transformers.models.diffusion_gemma import generation_diffusion_gemma as ge
 
 from serve_app.engine.decoding.canvas import Noise
 from serve_app.engine.kernels.backends import Backends
-from serve_app.jobs import Draft, Job, Sampling
+from serve_app.jobs import CanvasDraft, Job, Sampling
 from serve_app.tools.logits import our_logits, reference_logits
 from tests.support.checkpoints import CANVAS, WINDOW
 from tests.support.driving import core_of, prompt_of, run_alone
@@ -88,6 +88,6 @@ def test_the_same_draws_give_the_same_tokens_and_steps(
 
     assert run.tokens == expected.sequences[0, len(prompt) :].tolist()
     assert [block.steps for block in run.blocks] == [len(block) for block in draws.accepted]
-    accepted = [update.accepted for update in run.updates if isinstance(update, Draft)]
+    accepted = [update.accepted for update in run.updates if isinstance(update, CanvasDraft)]
     assert accepted == [mask for block in draws.accepted for mask in block]
     assert any(block.converged and block.steps < steps for block in run.blocks) == (confidence > 0.1)

@@ -12,7 +12,7 @@ from serve_app.engine.decoding.costs import Costs
 from serve_app.engine.kernels.backends import Backends
 from serve_app.engine.scheduling.kv_manager import pages_for
 from serve_app.engine.startup import record_graphs
-from serve_app.jobs import Constraint, Draft, Job, Sampling
+from serve_app.jobs import CanvasDraft, Constraint, Job, Sampling
 from serve_app.tools.host import look_ahead_rows
 from tests.support.checkpoints import CANVAS
 from tests.support.driving import Run, assert_same_replies, causal_job, core_of, finish, job_of, prompt_of, run_together
@@ -107,7 +107,7 @@ def check_against_the_plain_loop(model, rng, constraints=(), make_core=overlappi
 
 
 def drafts_of(run):
-    return [(update.step, update.tokens) for update in run.updates if isinstance(update, Draft)]
+    return [(update.step, update.tokens) for update in run.updates if isinstance(update, CanvasDraft)]
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from serve_app.engine.scheduling.kv_manager import KVManager, pages_for
-from serve_app.engine.scheduling.limits import Limits
+from serve_app.engine.scheduling.limits import SchedulerLimits
 from serve_app.engine.scheduling.page_table import CacheGroup
 from serve_app.engine.scheduling.request import Request
 from serve_app.engine.scheduling.scheduler import Scheduler
@@ -28,7 +28,7 @@ class Machine(RuleBasedStateMachine):
     def start(self, sizes, window, spare, for_prefixes, batch, chunk):
         groups = [CacheGroup(sizes[0], window), CacheGroup(sizes[1])]
         self.kv = KVManager(groups, pages_for(groups, LONGEST, CANVAS, IMAGE) + spare, for_prefixes)
-        self.scheduler, self.limits = Scheduler(Limits(batch, chunk), self.kv), {}
+        self.scheduler, self.limits = Scheduler(SchedulerLimits(batch, chunk), self.kv), {}
         self.memory, self.writers = {}, {}
         allocate = self.kv.pool.allocate
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from serve_app.jobs import Draft, Job, Sampling
+from serve_app.jobs import CanvasDraft, Job, Sampling
 from tests.support.driving import Run, core_of, job_of, prompt_of, run_alone
 
 USUAL = Sampling(seed=1, max_steps=3, entropy_bound=99, confidence_threshold=0)
@@ -12,7 +12,7 @@ USUAL = Sampling(seed=1, max_steps=3, entropy_bound=99, confidence_threshold=0)
 
 def drafts(tiny, **changes):
     run = run_alone(core_of(tiny), Job(prompt_of(9), 16, replace(USUAL, **changes), drafts=True))
-    return [update for update in run.updates if isinstance(update, Draft)]
+    return [update for update in run.updates if isinstance(update, CanvasDraft)]
 
 
 @pytest.mark.parametrize("changes", [{"temperature": 0}, {"top_k": 1}, {"top_p": 0.01}, {"min_p": 1}])

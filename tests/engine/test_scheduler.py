@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from serve_app.engine.scheduling.kv_manager import KVManager
-from serve_app.engine.scheduling.limits import Limits
+from serve_app.engine.scheduling.limits import SchedulerLimits
 from serve_app.engine.scheduling.page_table import CacheGroup
 from serve_app.engine.scheduling.request import Request
 from serve_app.engine.scheduling.scheduler import Scheduler
@@ -16,7 +16,7 @@ CANVAS = 4
 
 
 def scheduler_of(pages=200, batch=4, chunk=100, for_prefixes=999):
-    return Scheduler(Limits(batch, chunk), KVManager([CacheGroup(1)], pages, for_prefixes))
+    return Scheduler(SchedulerLimits(batch, chunk), KVManager([CacheGroup(1)], pages, for_prefixes))
 
 
 def added(scheduler, length, token=7, lookahead=CANVAS, **fields):
@@ -113,7 +113,7 @@ def test_a_pass_that_ran_out_of_memory_costs_one_request_its_place():
 
 
 def test_the_limits_grow_back_by_one_place_and_a_doubled_chunk_every_sixteen_passes():
-    limits, seen = Limits(8, 2048), []
+    limits, seen = SchedulerLimits(8, 2048), []
     limits.shrink(1, prefill_rows=400, other_rows=0), limits.shrink(3, prefill_rows=0, other_rows=99)
     for _ in range(32):
         limits.succeeded()

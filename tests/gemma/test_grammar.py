@@ -48,10 +48,10 @@ class Rig:
         self.grammars = Grammars(model.tokenizer_file, len(model.weights.embedding), model.denoising.stop_tokens)
 
     def constraint(self, conversation, in_thought=False):
-        demands = self.demands(conversation, in_thought)
-        return demands and demands.constraint
+        output_spec = self.output_spec(conversation, in_thought)
+        return output_spec and output_spec.constraint
 
-    def demands(self, conversation, in_thought=False):
+    def output_spec(self, conversation, in_thought=False):
         return constrain(conversation, in_thought, self.vocabulary, self.model.denoising.stop_tokens)
 
     def accepts(self, conversation, raw, in_thought=False):
@@ -214,19 +214,19 @@ IF_COLD = obj([], c=INTEGER, d=INTEGER) | {"if": {"required": ["c"]}, "then": {"
 )
 def test_the_grammar_enforces_what_it_can_and_the_validator_the_rest(rig, part, good, masked, missed, keyword):
     for conversation in (forcing(obj(a=part, z=INTEGER)), answering(obj(a=part, z=INTEGER))):
-        demands = rig.demands(conversation)
+        output_spec = rig.output_spec(conversation)
 
         def miss(value):
             whole = {"a": value, "z": 1}
             assert rig.value(conversation, written(conversation, whole)) == whole  # noqa: B023
-            return demands.miss_in_call(ToolCall("f", whole)) or demands.miss_in_answer(json.dumps(whole))  # noqa: B023
+            return output_spec.miss_in_call(ToolCall("f", whole)) or output_spec.miss_in_answer(json.dumps(whole))  # noqa: B023
 
         values = [{"z": 1, "a": each} for each in good + masked] + [{"a": good[0], "z": ""}]
         verdicts = [rig.accepts(conversation, written(conversation, each)) for each in values]
         assert verdicts == [True] * len(good) + [False] * (len(masked) + 1)
         assert not any(map(miss, good))
         assert keyword is None or keyword in miss(missed)
-        assert not demands.exact or keyword in (None, "maximum")
+        assert not output_spec.exact or keyword in (None, "maximum")
 
 
 @pytest.mark.parametrize(
@@ -528,7 +528,7 @@ def test_a_reply_is_opened_for_the_model_as_far_as_it_is_certain(rig, conversati
 
 
 def test_a_plain_schema_needs_no_validator_so_its_reply_can_be_streamed(rig):
-    assert rig.demands(answering(TREE)).exact and rig.demands(forcing(TREE)).exact
+    assert rig.output_spec(answering(TREE)).exact and rig.output_spec(forcing(TREE)).exact
 
 
 @pytest.mark.parametrize(
@@ -573,6 +573,6 @@ def test_a_choice_of_titled_constants_is_one_list_and_is_never_compared_in_pairs
     monkeypatch.setattr("serve_app.gemma.json_schema.alternatives._disjoint", None)
     constants = [{"const": f"c{n}", "title": f"C{n}"} for n in range(3000)]
     conversation = answering({"oneOf": constants})
-    assert rig.demands(conversation).exact
+    assert rig.output_spec(conversation).exact
     assert rig.constraint(conversation) == rig.constraint(answering({"enum": [each["const"] for each in constants]}))
-    assert not rig.demands(answering({"oneOf": [*constants, {"const": "c7"}]})).exact
+    assert not rig.output_spec(answering({"oneOf": [*constants, {"const": "c7"}]})).exact

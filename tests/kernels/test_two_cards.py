@@ -13,7 +13,7 @@ from serve_app.engine.kernels.target import Target
 from serve_app.engine.kernels.tiles import TileTable
 from serve_app.engine.loading.assembly import Recipe, assemble
 from serve_app.engine.loading.loader import empty_model, shapes_of
-from serve_app.engine.loading.source import Source
+from serve_app.engine.loading.source import WeightSource
 from serve_app.engine.model.kv_cache import KVCache, PageLayout
 from serve_app.engine.model.workload import workload_of
 from serve_app.engine.options import EngineOptions
@@ -40,7 +40,7 @@ def test_every_kernel_gets_tensors_of_one_card(quantization):
             name: torch.empty(each.shape, dtype=each.dtype, device=CARDS[0])
             for name, each in model.state_dict().items()
         }
-        weights = assemble(model, Source(tensors, shapes, torch.bfloat16, CARDS[0]), CARDS, recipe)
+        weights = assemble(model, WeightSource(tensors, shapes, torch.bfloat16, CARDS[0]), CARDS, recipe)
         found = candidates(workload_of(weights, 8), EngineOptions(kernels="triton"), TileTable(Target.card(90, 132)))
         backends = Backends(**{operation: each[0].build() for operation, each in found.items() if each})
         cache = KVCache(weights, PageLayout.of(weights), 9)

@@ -11,7 +11,7 @@ from serve_app.errors import StartupError
 from serve_app.machine import device
 from serve_app.machine.checks import first_failure, quick_checks, usable_rooms
 from serve_app.machine.gpus import Driver
-from serve_app.machine.inspection import Download
+from serve_app.machine.inspection import PendingDownload
 from serve_app.machine.requirements import Requirements
 from serve_app.settings.configuration import configure
 from serve_app.settings.schema import Settings
@@ -48,7 +48,7 @@ def named(**settings):
         (machine(H100.using(40_960)), {}, "memory", "Other programs hold 40.0 GiB.*quantization=fp8"),
         (machine(H100), {"max_batch_size": 400}, "memory", "does not fit"),
         (machine(host_bytes=32 * GIB), {"device": "cpu"}, "memory", "32.0 GiB of memory. Set quantization to fp8"),
-        (machine(H100, download=Download(0, 50 * 10**9)), {}, "disk", "takes 51.6 GB.*50.0 GB free.*HF_HOME"),
+        (machine(H100, download=PendingDownload(0, 50 * 10**9)), {}, "disk", "takes 51.6 GB.*50.0 GB free.*HF_HOME"),
         (machine(H100, software={"has_triton": False}), {}, "compiler", "pip install triton"),
         (
             machine(H100, software=NO_COMPILER | {"has_cuda_bindings": False}),
@@ -73,7 +73,7 @@ def test_a_fault_is_named_with_the_command_that_mends_it(found, settings, failin
         (machine(H100, software={"torch_cuda": (13, 2)}), {}),
         (machine(H100, software=NO_COMPILER), {}),
         (machine(H100, software=NO_COMPILER | {"has_cuda_bindings": False, "has_triton": False}), {"kernels": "torch"}),
-        (machine(H100, download=Download(2 * 10**9, 50 * 10**9)), {}),
+        (machine(H100, download=PendingDownload(2 * 10**9, 50 * 10**9)), {}),
         (machine(A100, A100), {"gpus_per_replica": 2}),
         (machine(software={"torch_cuda": None, "has_triton": False}), {"device": "cpu"}),
     ],

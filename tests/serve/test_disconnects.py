@@ -28,12 +28,12 @@ async def test_a_cancelled_receive_is_no_failure(tiny_folder, vocabulary, tmp_pa
     async def send(message):
         pass
 
-    exchanges = []
+    contexts = []
     with serving(tiny_folder, ScriptedBackend(vocabulary), tmp_path) as server:
         server.model.say(["Some ", asyncio.Event()])
         scope = {"type": "http", "method": "POST", "path": "/chat", "query_string": b"", "headers": []}
-        await DisconnectMiddleware(create_app(server.service, exchanges.append))(scope, receive, send)
-    assert ([each.outcome for each in exchanges], "failed" in caplog.text) == ([outcome], False)
+        await DisconnectMiddleware(create_app(server.service, contexts.append))(scope, receive, send)
+    assert ([each.outcome for each in contexts], "failed" in caplog.text) == ([outcome], False)
 
 
 async def test_an_abandoned_read_logs_nothing(caplog):

@@ -8,9 +8,9 @@ import pytest
 
 from deployments import ray_internals, scaling
 from deployments.cli.scale import ScalingError, changed, only_cluster
-from deployments.model_selection import Choice
+from deployments.model_selection import ModelSelection
 from deployments.rollout import Predecessor, replicas_that_fit, scaling_options
-from deployments.scaling import MOST_REPLICAS, Limits, ScalingPolicy, set_limits
+from deployments.scaling import MOST_REPLICAS, ReplicaLimits, ScalingPolicy, set_limits
 from serve_app.settings.schema import Settings
 from tests.support.cluster import ROOT
 
@@ -52,9 +52,9 @@ def test_load_must_last_for_the_delay_and_the_limits_hold(world):
 
 def test_new_limits_apply_at_once(world):
     policy = ScalingPolicy("k", (1, 1), 600, 600)
-    set_limits("k", Limits(3, 4))
+    set_limits("k", ReplicaLimits(3, 4))
     assert targets(world, policy, [0]) == [3]
-    set_limits("k", Limits(0, 2))
+    set_limits("k", ReplicaLimits(0, 2))
     assert targets(world, policy, [99], target=3) == [2]
     assert targets(world, policy, [99], target=2, capacity=MOST_REPLICAS // 2) == [1]
 
@@ -87,7 +87,7 @@ def test_a_roll_out_keeps_one_place_free_until_the_old_replicas_have_gone(world)
     ("least", "most", "expected"), [(5, None, (5, 5)), (0, None, (0, 4)), (None, 1, (1, 1)), (None, None, (2, 4))]
 )
 def test_a_limit_that_is_not_given_moves_only_as_it_must(least, most, expected):
-    assert changed(Limits(2, 4), least, most) == expected
+    assert changed(ReplicaLimits(2, 4), least, most) == expected
 
 
 def test_a_replica_needs_its_gpus_on_one_node():
@@ -98,7 +98,9 @@ def test_a_replica_needs_its_gpus_on_one_node():
 def test_old_replicas_stop_first_only_if_that_makes_room(monkeypatch, free, held, surge):
     monkeypatch.setattr(ray_internals, "free_gpus_by_node", lambda: {"a": free})
     old = SimpleNamespace(node_id="a", replica_metadata={} if held is None else {"reserved_gpus": held})
-    assert scaling_options(Choice(None, Settings()), Limits(1, 1), 2, Predecessor(None, [old]))[1] == surge
+    assert (
+        scaling_options(ModelSelection(None, Settings()), ReplicaLimits(1, 1), 2, Predecessor(None, [old]))[1] == surge
+    )
 
 
 @pytest.mark.parametrize(
@@ -108,18 +110,21 @@ def test_old_replicas_stop_first_only_if_that_makes_room(monkeypatch, free, held
 def test_a_roll_out_keeps_its_size_and_surges_only_if_it_can_finish(monkeypatch, free, running, least, expected):
     monkeypatch.setattr(ray_internals, "free_gpus_by_node", lambda: {"a": free})
     old = SimpleNamespace(node_id="a", replica_metadata={"reserved_gpus": 1}, replica_id=SimpleNamespace(unique_id="r"))
-    config, surge = scaling_options(Choice(None, Settings()), Limits(least, 4), 1, Predecessor(None, [old] * running))
+    config, surge = scaling_options(
+        ModelSelection(None, Settings()), ReplicaLimits(least, 4), 1, Predecessor(None, [old] * running)
+    )
     assert (config["initial_replicas"], surge) == expected
 
 
 def test_scaled_limits_outlast_a_deploy_unless_it_changes_the_settings_limits(monkeypatch):
     monkeypatch.setattr(ray_internals, "free_gpus_by_node", dict)
-    first, _ = scaling_options(Choice(None, Settings()), Limits(1, 1), 1, Predecessor())
-    set_limits(first["policy"].policy_kwargs["key"], Limits(3, 3))
+    first, _ = scaling_options(ModelSelection(None, Settings()), ReplicaLimits(1, 1), 1, Predecessor())
+    set_limits(first["policy"].policy_kwargs["key"], ReplicaLimits(3, 3))
     running = Predecessor(SimpleNamespace(autoscaling_config=SimpleNamespace(**first)))
     deploys = [(Settings(), running), (Settings(max_replicas=1), running), (Settings(), Predecessor())]
     assert [
-        scaling_options(Choice(None, each), Limits(1, 1), 1, old)[0]["initial_replicas"] for each, old in deploys
+        scaling_options(ModelSelection(None, each), ReplicaLimits(1, 1), 1, old)[0]["initial_replicas"]
+        for each, old in deploys
     ] == [
         3,
         1,
@@ -153,4 +158,7 @@ def test_scaling_never_guesses_between_clusters(monkeypatch):
 def test_a_roll_out_does_not_count_on_a_card_that_cannot_serve(monkeypatch, usable, surge):
     monkeypatch.setattr(ray_internals, "free_gpus_by_node", lambda: {"a": 1})
     old = SimpleNamespace(node_id="a", replica_metadata={"reserved_gpus": 1}, replica_id=SimpleNamespace(unique_id="x"))
-    assert scaling_options(Choice(None, Settings(), usable), Limits(1, 1), 1, Predecessor(None, [old]))[1] == surge
+    assert (
+        scaling_options(ModelSelection(None, Settings(), usable), ReplicaLimits(1, 1), 1, Predecessor(None, [old]))[1]
+        == surge
+    )

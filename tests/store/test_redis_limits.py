@@ -7,7 +7,7 @@ import pytest
 from redis import Redis
 
 from serve_app.errors import Unavailable
-from serve_app.store.entries import Record, Retention
+from serve_app.store.entries import Retention, StoredRecord
 from serve_app.store.redis import RedisStore
 from serve_app.tools.local_server import free_port
 from tests.support.scripts import ScriptedBackend
@@ -46,14 +46,14 @@ async def test_a_ledger_is_mended_whichever_of_its_keys_are_evicted(redis, clien
     for evicted in (keys for count in range(1, len(LEDGER) + 1) for keys in combinations(LEDGER, count)):
         client.flushall()
         for id in "ab":
-            await store.put("ann", Record(id, bytes(200), shared))
+            await store.put("ann", StoredRecord(id, bytes(200), shared))
         client.delete(*evicted)
         await store.delete("ann", "a")
         if LEDGER[0] not in evicted:
             assert (await store.get("ann", "b")).blobs == shared, evicted
             assert client.zscore(LEDGER[-1], "ann") == 502, evicted
         for id in "cd":  # They fit only if nothing that has gone still counts.
-            await store.put("ann", Record(id, bytes(490)))
+            await store.put("ann", StoredRecord(id, bytes(490)))
         assert [await store.delete("ann", id) for id in "cd"] == [True, True], evicted
         assert not client.keys("*:ledger:*"), evicted
 
@@ -64,7 +64,9 @@ async def fill(store, client):
     client.config_set("maxmemory", limit)
     with pytest.raises(Unavailable, match="Redis has reached its maxmemory"):
         for number in range(100):
-            await store.put("ann", Record(str(number), b"1", {str(number): random.Random(number).randbytes(CHUNK)}))
+            await store.put(
+                "ann", StoredRecord(str(number), b"1", {str(number): random.Random(number).randbytes(CHUNK)})
+            )
     return limit
 
 
@@ -82,7 +84,7 @@ async def test_a_full_redis_takes_no_more_and_still_reads_and_deletes(redis, cli
 async def test_a_lower_cap_frees_a_full_redis(redis, client):
     client.config_set("maxmemory", await fill(RedisStore(redis[0], Retention(600, 2**30)), client) - 5 * CHUNK)
     smaller = RedisStore(redis[0], Retention(600, 3 * CHUNK))
-    await smaller.put("ann", Record("new", b"2"))
+    await smaller.put("ann", StoredRecord("new", b"2"))
     assert (await smaller.get("ann", "new")).value == b"2"
 
 
@@ -90,7 +92,7 @@ async def test_a_lower_cap_frees_a_full_redis(redis, client):
 async def test_redis_cluster_is_named(start_redis, database):
     url, _ = start_redis("--cluster-enabled", "yes", "--cluster-port", str(free_port()))
     store = RedisStore(url + database, Retention(60, 1000))
-    for operation in (store.put("", Record("a", b"1")), store.get("", "a")):
+    for operation in (store.put("", StoredRecord("a", b"1")), store.get("", "a")):
         with pytest.raises(Unavailable, match="cannot use Redis Cluster"):
             await operation
 
@@ -102,4 +104,4 @@ async def test_the_lowest_version_is_named(start_redis, monkeypatch):
     url, _ = start_redis("--rename-command", "ZPOPMIN", "")  # which came with version 5
     monkeypatch.setattr("redis.asyncio.Redis.info", info)
     with pytest.raises(Unavailable, match=r"needs Redis 5 or later, and this is 4\.0\.14"):
-        await RedisStore(url, Retention(60, 1000)).put("", Record("a", b"1"))
+        await RedisStore(url, Retention(60, 1000)).put("", StoredRecord("a", b"1"))

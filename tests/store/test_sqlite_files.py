@@ -13,13 +13,13 @@ import pytest
 from deployments import store as store_deployment
 from serve_app.errors import Unavailable
 from serve_app.store import migration_copies, sqlite
-from serve_app.store.entries import Record, Retention
+from serve_app.store.entries import Retention, StoredRecord
 from serve_app.store.sqlite import SqliteStore
 from tests.support.cases import FOLDER
 from tests.support.serving import eventually
 
 TTL_S = 600
-SECRET = Record("a", b"secret value " * 20, {"x": b"secret blob " * 2000})
+SECRET = StoredRecord("a", b"secret value " * 20, {"x": b"secret blob " * 2000})
 
 
 @pytest.fixture(autouse=True)
@@ -78,7 +78,7 @@ async def test_what_has_gone_is_in_no_file(store, clock, tmp_path, how):
     if how == "deleted":
         await store.delete("", "a")
     elif how == "evicted":
-        await store.put("", Record("b", bytes(10_000)))
+        await store.put("", StoredRecord("b", bytes(10_000)))
     else:
         clock.ahead_s = TTL_S
         await store.get("", "another")

@@ -9,7 +9,7 @@ import pytest
 from redis import Redis
 
 from serve_app.errors import InvalidRequest, Unavailable
-from serve_app.store.entries import Record, Retention
+from serve_app.store.entries import Retention, StoredRecord
 from serve_app.store.redis import RedisStore
 from serve_app.store.sqlite import SqliteStore
 from tests.support.cases import FOLDER
@@ -24,7 +24,7 @@ async def held(store, owner, ids):
 
 async def test_records_are_shared_found_by_alias_and_deleted(open_store):
     one, other = open_store(), open_store()
-    record = Record("é", b"\x00\xff", {"x": b"\x00", "y": b"2"})
+    record = StoredRecord("é", b"\x00\xff", {"x": b"\x00", "y": b"2"})
     await one.put("ann", record, ["first", "second"])
     assert [await other.get("ann", "é"), await other.find("ann", "second")] == [record, record]
     assert [await other.get("bob", "é"), await other.find("bob", "first"), await other.get("ann", "first")] == [
@@ -37,33 +37,33 @@ async def test_records_are_shared_found_by_alias_and_deleted(open_store):
 async def test_a_record_expires_and_leaves_a_shared_blob_to_one_that_lasts(open_store):
     brief, lasting, blobs = open_store(seconds=0.05), open_store(), {"x": bytes(400)}
     for store, id in ((brief, "a"), (lasting, "b"), (brief, "c")):
-        await store.put("", Record(id, bytes(100), blobs))
+        await store.put("", StoredRecord(id, bytes(100), blobs))
     await asyncio.sleep(0.1)
     assert (await brief.get("", "a"), await brief.delete("", "c")) == (None, False)
-    await lasting.put("", Record("d", bytes(450)))  # It fits only in the room that they have left.
+    await lasting.put("", StoredRecord("d", bytes(450)))  # It fits only in the room that they have left.
     assert (await lasting.get("", "b")).blobs == blobs
 
 
 async def test_the_oldest_make_room_and_what_is_gone_takes_none(open_store):
     store = open_store(size=350)
     for id in "dcbba":
-        await store.put("", Record(id, bytes(100)))
+        await store.put("", StoredRecord(id, bytes(100)))
     await store.delete("", "b")
-    await store.put("", Record("e", bytes(100)))
+    await store.put("", StoredRecord("e", bytes(100)))
     with pytest.raises(InvalidRequest, match="store_max_mb"):
-        await store.put("", Record("f", bytes(400)))
+        await store.put("", StoredRecord("f", bytes(400)))
     assert await held(store, "", "dcbaef") == "cae"
 
 
 async def test_a_blob_counts_once_and_goes_with_its_last_record(open_store):
     store, blobs = open_store(), {"photo": bytes(800)}
     for id in "abcdef":
-        await store.put("", Record(id, b"1", blobs))
+        await store.put("", StoredRecord(id, b"1", blobs))
     for id in "abcde":
         assert await store.delete("", id)
     assert (await store.get("", "f")).blobs == blobs
-    await store.put("", Record("g", bytes(500)))
-    await store.put("", Record("h", bytes(490)))
+    await store.put("", StoredRecord("g", bytes(500)))
+    await store.put("", StoredRecord("h", bytes(490)))
     assert await held(store, "", "fgh") == "gh"
 
 
@@ -71,10 +71,10 @@ async def test_the_owner_who_holds_most_makes_room(open_store):
     store = open_store()
     for owner, ids in (("ann", "ab"), ("bob", "cdefghijklmn"), ("ann", "op")):
         for id in ids:
-            await store.put(owner, Record(id, bytes(99)))
+            await store.put(owner, StoredRecord(id, bytes(99)))
     assert (await held(store, "ann", "abop"), await held(store, "bob", "cdefghijklmn")) == ("abop", "ijklmn")
     with pytest.raises(InvalidRequest, match="its share"):
-        await store.put("bob", Record("q", bytes(700)))
+        await store.put("bob", StoredRecord("q", bytes(700)))
     assert (await held(store, "ann", "abop"), await held(store, "bob", "ijklmnq")) == ("abop", "ijklmn")
 
 
@@ -86,7 +86,7 @@ async def test_links_are_kept(open_store):
 
 async def test_redis_that_goes_down_is_unavailable(redis):
     store = RedisStore(redis[0], Retention(60, 1000))
-    await store.put("", Record("a", b"1"))
+    await store.put("", StoredRecord("a", b"1"))
     redis[1].kill()
     redis[1].wait()
     with pytest.raises(Unavailable):
@@ -130,9 +130,9 @@ async def test_what_format_1_held_counts_towards_the_cap(format_1):
     rows, open_store = format_1
     (id,), (alias, *_) = ([key.split(":")[2] for key in rows if f":{kind}:" in key] for kind in ("response", "item"))
     store = open_store(2000)
-    await store.put("", Record("small", bytes(100)))
+    await store.put("", StoredRecord("small", bytes(100)))
     assert (await store.find("", alias)).id == id
-    await store.put("", Record("large", bytes(1000)))
+    await store.put("", StoredRecord("large", bytes(1000)))
     assert [await store.get("", id), await store.find("", alias)] == [None, None]
     assert await store.get("", "small")
 

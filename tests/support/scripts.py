@@ -4,7 +4,7 @@ import asyncio
 from collections import deque
 
 from serve_app.gemma.vocabulary import Control
-from serve_app.jobs import Accepted, Block, Draft, Prefill, Score
+from serve_app.jobs import Accepted, Block, CanvasDraft, Prefill, TokenScore
 
 Q = '<|"|>'
 
@@ -47,7 +47,7 @@ class ScriptedBackend:
         try:
             yield Accepted()
             if job.branches:
-                scores = [Score(-0.5, [(label, -5.0) for label in branch.labels]) for branch in job.branches]
+                scores = [TokenScore(-0.5, [(label, -5.0) for label in branch.labels]) for branch in job.branches]
                 yield Block([0] * len(scores), 1, True, finish="length", scores=scores)
                 return
             async for update in self._play([script] if isinstance(script, str) else script, job):
@@ -70,9 +70,11 @@ class ScriptedBackend:
                 room -= len(block)
                 finish = "stop" if block and block[-1] in self._stops else None if room else "length"
                 if job.drafts:
-                    yield Draft(1, block, [0.5] * len(block), [True] * len(block))
+                    yield CanvasDraft(1, block, [0.5] * len(block), [True] * len(block))
                 scores = (
-                    None if job.top_logprobs is None else [Score(-0.5, [(t, -0.5)][: job.top_logprobs]) for t in block]
+                    None
+                    if job.top_logprobs is None
+                    else [TokenScore(-0.5, [(t, -0.5)][: job.top_logprobs]) for t in block]
                 )
                 yield Block(block, 2, True, 10.0, finish, prefill, scores=scores)
                 if finish:

@@ -100,12 +100,12 @@ def serving(model, backend, folder, store=None, **given):
     async def metrics():
         return b"ray_easel_steps_total 1.0\n"
 
-    exchanges = []
+    contexts = []
     service = Service(settings, checkpoint, Generator(checkpoint, settings, backend), store, health, engines, metrics)
     lifespan = "on" if settings.api_keys_file else "off"
-    with listening(create_app(service, exchanges.append, lambda: clients.service), lifespan) as (url, loop):
+    with listening(create_app(service, contexts.append, lambda: clients.service), lifespan) as (url, loop):
         clients = Clients(url)
-        clients.model, clients.exchanges, clients.loop, clients.health = backend, exchanges, loop, "ok"
+        clients.model, clients.contexts, clients.loop, clients.health = backend, contexts, loop, "ok"
         clients.run = lambda coroutine: asyncio.run_coroutine_threadsafe(coroutine, loop).result()
         clients.engines, clients.service = Engines(), service
         yield clients

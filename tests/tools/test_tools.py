@@ -92,7 +92,7 @@ def small_benchmark(monkeypatch, tmp_path):
     monkeypatch.setattr(scenarios, "_SYSTEM_PROMPT", 100)
     monkeypatch.setattr(scenarios, "_LONG_PROMPTS", (200,))
     monkeypatch.setattr(scenarios, "_CLIENTS", [(5, 2), (9, 1)])
-    monkeypatch.setattr(hardware, "measure_limits", lambda device, dtype: hardware.Limits(1e10, 1e11))
+    monkeypatch.setattr(hardware, "measure_limits", lambda device, dtype: hardware.HardwareLimits(1e10, 1e11))
 
     def run(*flags):
         assert bench.main(["--device=cpu", "--steps=2", f"--json={tmp_path / 'out.json'}", *flags]) == 0

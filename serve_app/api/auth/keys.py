@@ -10,7 +10,7 @@ from starlette.datastructures import Headers
 from serve_app.api.auth.key_digests import FileKey, KeyMemory, NoMemory, key_digest, read_file_keys
 from serve_app.errors import RequestError, StartupError, Unauthorized
 from serve_app.settings.schema import Settings
-from serve_app.store.entries import Store
+from serve_app.store.entries import ResponseStore
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ class Keys:
                 return identity
         raise Unauthorized("A valid API key is needed, as `Authorization: Bearer KEY` or `x-api-key: KEY`.")
 
-    async def follow_file(self, store: Store) -> None:
+    async def follow_file(self, store: ResponseStore) -> None:
         """Runs until it is cancelled. A file that cannot be used changes nothing."""
         linking = asyncio.create_task(self._link(store))
         try:
@@ -102,7 +102,7 @@ class Keys:
             logger.warning("%s. The last good keys stay in use.", problem)
         self._problem = problem
 
-    async def _link(self, store: Store) -> None:
+    async def _link(self, store: ResponseStore) -> None:
         """The store must hear whose each key is before the key is rotated away, even if it is never used again."""
         linked: set[Identity] = set()
         while True:

@@ -5,7 +5,7 @@ from serve_app.api.chat.reply import ChunkWriter, collect
 from serve_app.api.chat.request import conversation_of, options_of
 from serve_app.api.chat.schema import ChatRequest
 from serve_app.api.http.body import documented, read_body
-from serve_app.api.http.context import CurrentExchange
+from serve_app.api.http.context import CurrentContext
 from serve_app.api.http.encoded_json import json_response
 from serve_app.api.shared.choices import Choices
 from serve_app.utils import thread_pool
@@ -17,13 +17,13 @@ SCHEMAS = [ChatRequest]
 @router.post("/v1/chat/completions", openapi_extra=documented(ChatRequest))
 @router.post("/chat/completions", include_in_schema=False)
 @router.post("/chat", include_in_schema=False)
-async def chat_completions(exchange: CurrentExchange) -> Response:
-    request = await read_body(exchange.request, ChatRequest)
-    options, caller = options_of(request), exchange.caller(request.prompt_cache_key)
-    plan = await exchange.service.generator.planner.plan(
+async def chat_completions(context: CurrentContext) -> Response:
+    request = await read_body(context.request, ChatRequest)
+    options, caller = options_of(request), context.caller(request.prompt_cache_key)
+    plan = await context.service.generator.planner.plan(
         await thread_pool.run(conversation_of, request), options, caller
     )
-    choices = Choices(exchange, [plan], request.n, "chatcmpl-")
+    choices = Choices(context, [plan], request.n, "chatcmpl-")
     writer = ChunkWriter(
         request, {tool.name for tool in request.tools if tool.type == "custom"}, request.shows_thoughts
     )

@@ -11,41 +11,41 @@ from serve_app.api.shared.choices_schema import ChoicesRequest
 from serve_app.api.shared.schema import (
     CustomFormat,
     Name,
+    RequestModel,
     TemplateOptions,
     TokenLimit,
     TopLogprobs,
-    Wire,
     effort_thinks,
     string_as,
 )
 from serve_app.conversation import JsonObject
 
 
-class TextPart(Wire):
+class TextPart(RequestModel):
     type: Literal["text", "input_text", "output_text", "refusal"]
     text: str = Field(validation_alias=AliasChoices("text", "refusal"))
 
 
-class ImageUrl(Wire):
+class ImageUrl(RequestModel):
     url: str
 
 
-class ImagePart(Wire):
+class ImagePart(RequestModel):
     type: Literal["image_url"]
     image_url: Annotated[ImageUrl, string_as(lambda url: {"url": url})]
 
 
-class File(Wire):
+class File(RequestModel):
     filename: str = ""
     file_data: str = ""
 
 
-class FilePart(Wire):
+class FilePart(RequestModel):
     type: Literal["file"]
     file: File
 
 
-class ThinkingPart(Wire):
+class ThinkingPart(RequestModel):
     type: Literal["thinking", "reasoning", "redacted_thinking"]
     thought: Annotated[list[TextPart], strings_as_parts("text")] = Field(
         [], validation_alias=AliasChoices("thinking", "reasoning", "text")
@@ -56,7 +56,7 @@ ContentPart = TextPart | ImagePart | FilePart | ThinkingPart | Other
 Content = Annotated[list[Annotated[ContentPart, ByType()]], strings_as_parts("text")]
 
 
-class Flattened(Wire):
+class Flattened(RequestModel):
     """OpenAI nests a tool's fields under its type. Other clients do not, so both forms become the flat one."""
 
     type: Literal["function", "custom"] = "function"
@@ -79,12 +79,12 @@ class ReplayedCall(Flattened):
     input: str = ""
 
 
-class GemmaToolResponse(Wire):
+class GemmaToolResponse(RequestModel):
     name: str | None = None
     response: Any = ""
 
 
-class ChatMessage(Wire):
+class ChatMessage(RequestModel):
     role: Literal["system", "developer", "user", "assistant", "model", "tool", "function"]
     content: Content = []
     refusal: str = ""
@@ -129,12 +129,12 @@ class NamedChoice(Flattened):
     name: Name
 
 
-class AllowedTools(Wire):
+class AllowedTools(RequestModel):
     mode: Literal["auto", "required"] = "auto"
     tools: list[NamedChoice]
 
 
-class AllowedChoice(Wire):
+class AllowedChoice(RequestModel):
     type: Literal["allowed_tools"]
     allowed_tools: AllowedTools
 
@@ -145,7 +145,7 @@ def _short_for_an_object(value: Any) -> Any:
     return {"type" if value in ("enabled", "disabled") else "effort": value} if isinstance(value, str) else value
 
 
-class ThinkingOptions(Wire):
+class ThinkingOptions(RequestModel):
     """Anthropic's `thinking`, OpenRouter's `reasoning` and Ollama's `think`."""
 
     type: str | None = None

@@ -7,7 +7,7 @@ from serve_app.api.completions.reply import ChunkWriter, collect
 from serve_app.api.completions.request import check, plans_of
 from serve_app.api.completions.schema import CompletionRequest, DetokenizeRequest, TokenizeRequest
 from serve_app.api.http.body import documented, read_body, validate
-from serve_app.api.http.context import CurrentExchange
+from serve_app.api.http.context import CurrentContext
 from serve_app.api.http.encoded_json import json_response
 from serve_app.api.shared.choices import Choices
 from serve_app.conversation import JsonObject, Options
@@ -19,19 +19,19 @@ SCHEMAS = [CompletionRequest, TokenizeRequest, DetokenizeRequest]
 
 
 @router.post("/v1/completions", openapi_extra=documented(CompletionRequest))
-async def completions(exchange: CurrentExchange) -> Response:
-    request, planner = await read_body(exchange.request, CompletionRequest), exchange.service.generator.planner
+async def completions(context: CurrentContext) -> Response:
+    request, planner = await read_body(context.request, CompletionRequest), context.service.generator.planner
     check(request, planner)
     texts = [each if isinstance(each, str) else planner.vocabulary.spell(each) for each in request.prompt]
-    choices = Choices(exchange, await plans_of(request, texts, planner, exchange.caller()), request.n, "cmpl-")
+    choices = Choices(context, await plans_of(request, texts, planner, context.caller()), request.n, "cmpl-")
     writer = ChunkWriter(request, texts)
     chunks = choices.chunks(await choices.start(), "text_completion", writer.write, request)
     return choices.stream(chunks) if request.stream else json_response(await collect(chunks))
 
 
 @router.post("/tokenize", openapi_extra=documented(TokenizeRequest))
-async def tokenize(exchange: CurrentExchange) -> Response:
-    request, planner = await read_body(exchange.request, TokenizeRequest), exchange.service.generator.planner
+async def tokenize(context: CurrentContext) -> Response:
+    request, planner = await read_body(context.request, TokenizeRequest), context.service.generator.planner
     if request.messages is not None:
         conversation = await thread_pool.run(lambda: conversation_of(validate(ChatPrompt, request.model_dump())))
         prompt = await planner.prompt(conversation, Options())
@@ -52,13 +52,13 @@ async def tokenize(exchange: CurrentExchange) -> Response:
 
 
 @router.post("/detokenize", openapi_extra=documented(DetokenizeRequest))
-async def detokenize(exchange: CurrentExchange) -> Response:
-    request, planner = await read_body(exchange.request, DetokenizeRequest), exchange.service.generator.planner
+async def detokenize(context: CurrentContext) -> Response:
+    request, planner = await read_body(context.request, DetokenizeRequest), context.service.generator.planner
     planner.check_tokens(request.tokens)
     return JSONResponse({"prompt": await thread_pool.run(planner.vocabulary.spell, request.tokens)})
 
 
 @router.get("/tokenizer_info")
-async def tokenizer_info(exchange: CurrentExchange) -> JsonObject:
+async def tokenizer_info(context: CurrentContext) -> JsonObject:
     """lm-evaluation-harness reads the special tokens and the chat template from here."""
-    return await thread_pool.run(exchange.service.checkpoint.tokenizer_info)
+    return await thread_pool.run(context.service.checkpoint.tokenizer_info)

@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field
 
 from serve_app.api.shared.answer_forms import AnswerForm
 from serve_app.api.shared.choices_schema import ChoicesRequest
-from serve_app.api.shared.schema import Tokens, TopLogprobs, Wire
+from serve_app.api.shared.schema import RequestModel, Tokens, TopLogprobs
 from serve_app.conversation import JsonObject
 
 
@@ -33,10 +33,10 @@ class CompletionRequest(ChoicesRequest, AnswerForm):
         return self.echo and self.top_logprobs is not None
 
 
-class TokenizeRequest(Wire):
+class TokenizeRequest(RequestModel):
     """With `messages` it takes the other fields of a chat request too."""
 
-    model_config = Wire.model_config | {"extra": "allow"}
+    model_config = RequestModel.model_config | {"extra": "allow"}
 
     prompt: str | None = None
     messages: list[JsonObject] | None = None
@@ -45,5 +45,5 @@ class TokenizeRequest(Wire):
     return_token_strs: bool = False
 
 
-class DetokenizeRequest(Wire):
+class DetokenizeRequest(RequestModel):
     tokens: Tokens

@@ -27,7 +27,7 @@ class Wording:
 
     def question(self, asked: schema.Asked) -> Question:
         text = self._content(asked.instructions or _WITHOUT_INSTRUCTIONS[asked.type])
-        if isinstance(asked, schema.Score):
+        if isinstance(asked, schema.ScoreQuestion):
             return Question(text, list(map(self._content, asked.criteria)))
         named = (
             {"yes": asked.criteria.true, "no": asked.criteria.false}

@@ -4,7 +4,7 @@ from starlette.responses import JSONResponse, Response
 from serve_app.api.decisions import schema
 from serve_app.api.decisions.request import Wording
 from serve_app.api.http.body import documented, read_body_with_parts
-from serve_app.api.http.context import CurrentExchange
+from serve_app.api.http.context import CurrentContext
 from serve_app.conversation import JsonObject
 from serve_app.gemma.prompt.decisions import Content, Question
 from serve_app.generation.decisions import Verdict
@@ -15,10 +15,10 @@ SCHEMAS = [schema.SystemOneRequest]
 
 
 @router.post("/v1/systemone", openapi_extra=documented(schema.SystemOneRequest))
-async def system_one(exchange: CurrentExchange) -> Response:
-    service, tally = exchange.service, exchange.new_tally()
+async def system_one(context: CurrentContext) -> Response:
+    service, stats = context.service, context.new_stats()
     origins = service.settings.cors_allow_origins
-    request, parts = await read_body_with_parts(exchange.request, schema.SystemOneRequest, origins)
+    request, parts = await read_body_with_parts(context.request, schema.SystemOneRequest, origins)
     asked = {name: each for name, each in request.questions.items() if isinstance(each, schema.Asked)}
 
     def word() -> tuple[Content, list[Question]]:
@@ -26,15 +26,15 @@ async def system_one(exchange: CurrentExchange) -> Response:
         return wording.state(request), list(map(wording.question, asked.values()))
 
     state, questions = await thread_pool.run(word)
-    verdicts = await service.generator.decider.decide(state, questions, request.model, exchange.caller(), tally)
+    verdicts = await service.generator.decider.decide(state, questions, request.model, context.caller(), stats)
     by_name = dict(zip(asked, verdicts, strict=True))
     return JSONResponse(
         {
             "model": service.name_for(request.model, "diffusion"),
             "answers": {name: _answer(asked[name], verdict) for name, verdict in by_name.items()},
-            "usage": {"input_tokens": tally.prompt_tokens, "output_tokens": tally.completion_tokens},
+            "usage": {"input_tokens": stats.prompt_tokens, "output_tokens": stats.completion_tokens},
             "diagnostics": {"label_mass": {name: verdict.label_mass for name, verdict in by_name.items()}},
-            "timings": tally.timings,
+            "timings": stats.timings,
         }
     )
 
@@ -42,10 +42,10 @@ async def system_one(exchange: CurrentExchange) -> Response:
 def _answer(asked: schema.Asked, verdict: Verdict) -> JsonObject:
     if isinstance(asked, schema.Noul):
         return {"type": "noul", "noul": verdict.probabilities[0]}
-    names = list(asked.criteria if isinstance(asked, schema.Choice) else map(str, range(len(asked.criteria))))
+    names = list(asked.criteria if isinstance(asked, schema.ChoiceQuestion) else map(str, range(len(asked.criteria))))
     probabilities = dict(zip(names, verdict.probabilities, strict=True))
     answer = {"type": asked.type, "confidence": verdict.confidence, "probabilities": probabilities}
-    if isinstance(asked, schema.Choice):
+    if isinstance(asked, schema.ChoiceQuestion):
         return answer | {"choice": max(names, key=probabilities.__getitem__)}
     expected = sum(level * probability for level, probability in enumerate(verdict.probabilities))
     return answer | {"score": expected, "legend": dict(zip(names, asked.criteria, strict=True))}

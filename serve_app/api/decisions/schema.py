@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
-from serve_app.api.shared.schema import Wire
+from serve_app.api.shared.schema import RequestModel
 from serve_app.conversation import JsonObject
 from serve_app.gemma.prompt.decisions import LABELS
 
@@ -12,30 +12,30 @@ MAX_QUESTIONS = 128
 Described = str | JsonObject | list[Any]
 
 
-class NoulCriteria(Wire):
+class NoulCriteria(RequestModel):
     true: Described = ""
     false: Described = ""
 
 
-class Noul(Wire):
+class Noul(RequestModel):
     type: Literal["noul"]
     instructions: Described = ""
     criteria: NoulCriteria = NoulCriteria()
 
 
-class Choice(Wire):
+class ChoiceQuestion(RequestModel):
     type: Literal["choice"]
     instructions: Described = ""
     criteria: dict[str, Described | None] = Field(min_length=1, max_length=len(LABELS))
 
 
-class Score(Wire):
+class ScoreQuestion(RequestModel):
     type: Literal["score"]
     instructions: Described = ""
     criteria: list[Described] = Field(min_length=1, max_length=len(LABELS))
 
 
-class Box(Wire):
+class Box(RequestModel):
     type: Literal["box"]
 
     @model_validator(mode="after")
@@ -43,16 +43,16 @@ class Box(Wire):
         raise ValueError("box questions are not supported. Ask noul, choice or score questions.")
 
 
-class Asset(Wire):
+class Asset(RequestModel):
     type: Literal["image"] = "image"
     data_base64: str | None = None
     part: str | None = None
 
 
-Asked = Noul | Choice | Score
+Asked = Noul | ChoiceQuestion | ScoreQuestion
 
 
-class SystemOneRequest(Wire):
+class SystemOneRequest(RequestModel):
     model: str = ""
     state: Described
     questions: dict[str, Annotated[Asked | Box, Field(discriminator="type")]] = Field(

@@ -12,14 +12,14 @@ from serve_app.api.auth.keys import Identity
 from serve_app.api.service import Service
 from serve_app.conversation import Caller, Conversation, Options, new_id
 from serve_app.errors import InvalidOutput, RequestError
-from serve_app.events import Event, Started, Tally
+from serve_app.events import Event, GenerationStats, Started
 
 T = TypeVar("T")
 _SESSION_HEADERS = ("x-claude-code-session-id", "x-session-affinity", "x-session-id", "session-id", "session_id")
 
 
 @dataclass
-class Exchange:
+class RequestContext:
     service: Service
     request: Request
     id: str
@@ -31,7 +31,7 @@ class Exchange:
     status: int | None = None
     outcome: str = "disconnected"  # until the whole response has been sent
     headers: dict[str, str] = field(default_factory=dict)  # for the response
-    tallies: list[Tally] = field(default_factory=list)
+    choice_stats: list[GenerationStats] = field(default_factory=list)
     started: float = field(default_factory=time.monotonic)
     resources: AsyncExitStack = field(default_factory=AsyncExitStack)
 
@@ -44,9 +44,9 @@ class Exchange:
         is_refusal = error.status < 500 and not isinstance(error, InvalidOutput)
         self.outcome = "overloaded" if error.status == 429 else "refused" if is_refusal else "failed"
 
-    def new_tally(self) -> Tally:
-        self.tallies.append(Tally())
-        return self.tallies[-1]
+    def new_stats(self) -> GenerationStats:
+        self.choice_stats.append(GenerationStats())
+        return self.choice_stats[-1]
 
     async def keep(self, stream: AsyncGenerator[T, None]) -> AsyncIterator[T]:
         """The stream is closed when the request ends, however it ends."""
@@ -57,7 +57,7 @@ class Exchange:
     ) -> tuple[Started, AsyncIterator[Event]]:
         """Waits for admission, so that a refusal still gets its own status."""
         generator, caller = self.service.generator, self.caller(prompt_cache_key)
-        events = await self.keep(await generator.reply(conversation, options, caller, self.new_tally()))
+        events = await self.keep(await generator.reply(conversation, options, caller, self.new_stats()))
         started = await anext(events)
         assert isinstance(started, Started)
         return started, events
@@ -68,10 +68,10 @@ class Exchange:
             self.headers["x-easel-omitted-tools"] = names.encode("unicode_escape").decode()
 
 
-async def _current(request: Request) -> Exchange:
-    exchange: Exchange = request.scope["exchange"]
-    exchange.request = request  # This one can read the body.
-    return exchange
+async def _current(request: Request) -> RequestContext:
+    context: RequestContext = request.scope["context"]
+    context.request = request  # This one can read the body.
+    return context
 
 
-CurrentExchange = Annotated[Exchange, Depends(_current)]
+CurrentContext = Annotated[RequestContext, Depends(_current)]

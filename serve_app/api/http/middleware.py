@@ -9,26 +9,26 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from serve_app.api.auth.keys import Keys
-from serve_app.api.http.context import Exchange
+from serve_app.api.http.context import RequestContext
 from serve_app.api.http.failures import as_request_error, error_response
 from serve_app.api.http.request_log import log_request
 from serve_app.api.info import playground
 from serve_app.api.service import Service
 from serve_app.conversation import new_id
 from serve_app.errors import CheckpointReplaced, UpgradeRequired
-from serve_app.utils.thread_pool import HeavyLane
+from serve_app.utils.thread_pool import LargeRequestPool
 
-Observer = Callable[[Exchange], None]
+Observer = Callable[[RequestContext], None]
 _PROBES = ("/health", "/v1/health")
 _PROTOCOLS = {"chat": "chat", "messages": "messages", "responses": "responses", "systemone": "decisions"}
 _PROTOCOLS |= dict.fromkeys(("completions", "fim", "infill"), "completions")
 _PLAIN_ID = re.compile(r"[\w.-]{1,128}", re.ASCII)
 
 
-class Gate:
+class RequestMiddleware:
     def __init__(self, app: ASGIApp, current: Callable[[], Service], keys: Keys, observe: Observer) -> None:
         self._app, self._current, self._keys, self._observe = app, current, keys, observe
-        self._heavy_lane = HeavyLane()
+        self._heavy_lane = LargeRequestPool()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan" or (scope.get("method") == "GET" and _route(scope) in _PROBES):
@@ -38,51 +38,51 @@ class Gate:
         else:
             if not _route(scope):  # the route prefix alone
                 scope["path"] += "/"
-            exchange = scope["exchange"] = self._open(scope)
+            context = scope["context"] = self._open(scope)
             try:
-                async with exchange.resources:
-                    await self._serve(exchange, scope, receive, _watching(send, exchange))
+                async with context.resources:
+                    await self._serve(context, scope, receive, _watching(send, context))
             finally:
-                if _route(scope) != "/metrics" or exchange.failure:
-                    self._observe(exchange)
-                    log_request(exchange)
+                if _route(scope) != "/metrics" or context.failure:
+                    self._observe(context)
+                    log_request(context)
 
-    def _open(self, scope: Scope) -> Exchange:
+    def _open(self, scope: Scope) -> RequestContext:
         # Ray's proxy makes an id for a request that brings none, and sends it back itself.
         given = Headers(scope=scope).get("x-request-id", "")
         request_id = given if _PLAIN_ID.fullmatch(given) else new_id("req_")
         protocol = _PROTOCOLS.get(_route(scope).removeprefix("/v1").strip("/").partition("/")[0], "other")
         headers = {"request-id": request_id} | ({} if given else {"x-request-id": request_id})
-        return Exchange(self._current(), Request(scope), request_id, protocol, headers=headers)
+        return RequestContext(self._current(), Request(scope), request_id, protocol, headers=headers)
 
-    async def _serve(self, exchange: Exchange, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _serve(self, context: RequestContext, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             if _route(scope) == "/":
-                exchange.headers["vary"] = "accept"
-                scope["path"] += "playground" if playground.is_wanted_by(exchange.request) else ""
+                context.headers["vary"] = "accept"
+                scope["path"] += "playground" if playground.is_wanted_by(context.request) else ""
             if _route(scope) not in _PROBES and not f"{_route(scope)}/".startswith("/playground/"):
-                exchange.identity = self._keys.identify(exchange.request.headers)
-            admitting = exchange.service.drain.admitting() if scope["method"] == "POST" else nullcontext()
-            with admitting, self._heavy_lane.serving(exchange.identity.owner):
-                await self._run(exchange, scope, receive, send)
+                context.identity = self._keys.identify(context.request.headers)
+            admitting = context.service.drain.admitting() if scope["method"] == "POST" else nullcontext()
+            with admitting, self._heavy_lane.serving(context.identity.owner):
+                await self._run(context, scope, receive, send)
         except Exception as error:
-            failure = as_request_error(error, exchange.id)
-            exchange.fail(failure)
-            if exchange.status is None:
-                anthropic = exchange.protocol == "other" and "anthropic-version" in exchange.request.headers
-                protocol = "messages" if anthropic else exchange.protocol
-                await error_response(failure, protocol, exchange.id)(scope, receive, send)
+            failure = as_request_error(error, context.id)
+            context.fail(failure)
+            if context.status is None:
+                anthropic = context.protocol == "other" and "anthropic-version" in context.request.headers
+                protocol = "messages" if anthropic else context.protocol
+                await error_response(failure, protocol, context.id)(scope, receive, send)
 
-    async def _run(self, exchange: Exchange, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _run(self, context: RequestContext, scope: Scope, receive: Receive, send: Send) -> None:
         """If a roll-out takes its checkpoint away before anything has been sent, it starts again on the new one."""
         while True:
             try:
                 return await self._app(scope, receive, send)
             except CheckpointReplaced:
-                if exchange.status is not None or self._current() is exchange.service:
+                if context.status is not None or self._current() is context.service:
                     raise
-            await exchange.resources.aclose()
-            exchange.service, exchange.tallies = self._current(), []
+            await context.resources.aclose()
+            context.service, context.choice_stats = self._current(), []
 
 
 def _route(scope: Scope) -> str:
@@ -90,18 +90,18 @@ def _route(scope: Scope) -> str:
     return scope["path"].removeprefix(scope.get("root_path", ""))
 
 
-def _watching(send: Send, exchange: Exchange) -> Send:
+def _watching(send: Send, context: RequestContext) -> Send:
     async def watch(message: Message) -> None:
         if message["type"] == "http.response.start":
-            exchange.status = message["status"]
-            MutableHeaders(scope=message).update(exchange.headers)
+            context.status = message["status"]
+            MutableHeaders(scope=message).update(context.headers)
         await send(message)
         if (
             message["type"] == "http.response.body"
             and not message.get("more_body")
-            and exchange.outcome == "disconnected"
+            and context.outcome == "disconnected"
         ):
-            exchange.outcome = "ok"
+            context.outcome = "ok"
 
     return watch
 

@@ -5,8 +5,8 @@ import logging
 import time
 from urllib.parse import quote
 
-from serve_app.api.http.context import Exchange
-from serve_app.events import Tally
+from serve_app.api.http.context import RequestContext
+from serve_app.events import GenerationStats
 
 logger = logging.getLogger(__name__)
 
@@ -14,23 +14,23 @@ _MENDS = ("repairs", "endings", "retries", "resumes")
 _TIMINGS = ("prompt_n", "cache_n", "predicted_n", "blocks", "steps", "queue_ms", *_MENDS)
 
 
-def log_request(exchange: Exchange) -> None:
+def log_request(context: RequestContext) -> None:
     """The path and the reason hold the client's text, so they are cut and escaped."""
-    request, elapsed = exchange.request, 1000 * (time.monotonic() - exchange.started)
+    request, elapsed = context.request, 1000 * (time.monotonic() - context.started)
     path = quote(request.scope["path"][:200], safe="/:", errors="replace")
-    ending = f"{exchange.status or '-'} {exchange.outcome} {elapsed:.0f}ms"
-    details = "".join(f" {name}={value}" for name, value in _details(exchange).items() if value)
-    logger.info("id=%s %s %s %s%s", exchange.id, request.method, path, ending, details)
+    ending = f"{context.status or '-'} {context.outcome} {elapsed:.0f}ms"
+    details = "".join(f" {name}={value}" for name, value in _details(context).items() if value)
+    logger.info("id=%s %s %s %s%s", context.id, request.method, path, ending, details)
 
 
-def _details(exchange: Exchange) -> dict[str, object]:
-    name, tallies = exchange.identity.name, exchange.tallies
-    timings = Tally.of_choices(tallies).timings if tallies else {}
+def _details(context: RequestContext) -> dict[str, object]:
+    name, choice_stats = context.identity.name, context.choice_stats
+    timings = GenerationStats.of_choices(choice_stats).timings if choice_stats else {}
     return {
         "key": json.dumps(name) if " " in name else name,
-        "reply": exchange.reply_id,
-        "replica": ",".join(dict.fromkeys(replica for tally in tallies for replica in tally.replicas)),
-        "finish": ",".join(dict.fromkeys(tally.finish_reason for tally in tallies if tally.finish_reason)),
+        "reply": context.reply_id,
+        "replica": ",".join(dict.fromkeys(replica for stats in choice_stats for replica in stats.replicas)),
+        "finish": ",".join(dict.fromkeys(stats.finish_reason for stats in choice_stats if stats.finish_reason)),
         **{name: round(timings.get(name, 0)) for name in _TIMINGS},
-        "reason": exchange.failure and json.dumps(exchange.failure.message[:300]),
+        "reason": context.failure and json.dumps(context.failure.message[:300]),
     }

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Callable, Iterable
 
 from starlette.responses import StreamingResponse
 
-from serve_app.api.http.context import Exchange
+from serve_app.api.http.context import RequestContext
 from serve_app.api.http.encoded_json import json_pieces, paced
 from serve_app.api.http.failures import as_request_error
 from serve_app.conversation import JsonObject
@@ -29,7 +29,7 @@ def named_frame(payload: JsonObject | None) -> list[str]:
 
 
 def event_stream(
-    exchange: Exchange,
+    context: RequestContext,
     payloads: AsyncIterator[JsonObject | None],
     frame: Callable[[JsonObject | None], list[str]],
     on_error: Callable[[RequestError], Iterable[JsonObject]],
@@ -41,8 +41,8 @@ def event_stream(
                 async for piece in paced(frame(payload)):
                     yield piece
         except Exception as error:
-            failure = as_request_error(error, exchange.id)
-            exchange.fail(failure)
+            failure = as_request_error(error, context.id)
+            context.fail(failure)
             yield "".join(piece for each in on_error(failure) for piece in frame(each))
         if ending:
             yield ending

@@ -3,7 +3,7 @@
 from pydantic import AliasChoices, Field, field_validator
 
 from serve_app.api.shared.choices_schema import ChoicesRequest
-from serve_app.api.shared.schema import SampledRequest, Stops, TokenLimit, Wire
+from serve_app.api.shared.schema import RequestModel, SampledRequest, Stops, TokenLimit
 from serve_app.gemma.infill import Gap
 
 
@@ -16,7 +16,7 @@ class FimRequest(ChoicesRequest):
     seed: int | None = Field(None, ge=-(2**63), lt=2**64, validation_alias=AliasChoices("seed", "random_seed"))
 
 
-class OtherFile(Wire):
+class OtherFile(RequestModel):
     filename: str = "untitled"
     text: str
 

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from fastapi import APIRouter, Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 
-from serve_app.api.http.context import CurrentExchange
+from serve_app.api.http.context import CurrentContext
 from serve_app.api.service import Service
 from serve_app.conversation import JsonObject
 
@@ -15,8 +15,8 @@ _DESCRIPTION = "DiffusionGemma, served by Easel"
 
 @router.get("/")
 @router.get("/v1")
-async def describe(exchange: CurrentExchange) -> JsonObject:
-    service, routes = exchange.service, sorted(exchange.request.app.openapi()["paths"])
+async def describe(context: CurrentContext) -> JsonObject:
+    service, routes = context.service, sorted(context.request.app.openapi()["paths"])
     return {"name": "easel", "model": service.model_name, "demo": service.is_demo, "routes": ["/playground", *routes]}
 
 
@@ -30,15 +30,15 @@ async def health(request: Request) -> JSONResponse:
 
 
 @router.get("/metrics", response_class=PlainTextResponse)
-async def metrics(exchange: CurrentExchange) -> Response:
-    return Response(await exchange.service.metrics(), media_type="text/plain; version=0.0.4")
+async def metrics(context: CurrentContext) -> Response:
+    return Response(await context.service.metrics(), media_type="text/plain; version=0.0.4")
 
 
 @router.get("/models")
 @router.get("/v1/models")
-async def list_models(exchange: CurrentExchange) -> JsonObject:
-    names = _names(exchange.service)
-    cards = [_card(exchange.service, name) for name in names]
+async def list_models(context: CurrentContext) -> JsonObject:
+    names = _names(context.service)
+    cards = [_card(context.service, name) for name in names]
     paging = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
     # TypeSafe's SDK reads another list.
     models = [
@@ -49,11 +49,11 @@ async def list_models(exchange: CurrentExchange) -> JsonObject:
 
 @router.get("/models/{name:path}")
 @router.get("/v1/models/{name:path}")
-async def get_model(exchange: CurrentExchange, name: str) -> JsonObject:
-    names = exchange.service.generator.planner.model_names
+async def get_model(context: CurrentContext, name: str) -> JsonObject:
+    names = context.service.generator.planner.model_names
     if not names.is_known(name):
         raise names.not_found(name)
-    return _card(exchange.service, name)
+    return _card(context.service, name)
 
 
 def _names(service: Service) -> list[str]:
@@ -81,5 +81,5 @@ def _card(service: Service, name: str) -> JsonObject:
         "context_length": planner.context_length,
         "max_model_len": planner.context_length,
         "max_input_tokens": planner.context_length,
-        "canvas_length": planner.facts.canvas_length,
+        "canvas_length": planner.model_info.canvas_length,
     }

@@ -5,7 +5,7 @@ from pathlib import PurePath
 
 from fastapi import APIRouter
 
-from serve_app.api.http.context import CurrentExchange
+from serve_app.api.http.context import CurrentContext
 from serve_app.api.service import Service
 from serve_app.conversation import JsonObject
 from serve_app.settings.schema import Settings
@@ -17,8 +17,8 @@ _FROM_A_REPLICA = ("device", "gpus", "weights", "activations", "cache", "backend
 
 
 @router.get("/server_info")
-async def server_info(exchange: CurrentExchange) -> JsonObject:
-    service = exchange.service
+async def server_info(context: CurrentContext) -> JsonObject:
+    service = context.service
     engines = await service.engines()
     versions = {"python": platform.python_version(), **versions_of(_PACKAGES), **engines.latest.get("versions", {})}
     return {

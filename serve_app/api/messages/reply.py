@@ -11,11 +11,11 @@ from serve_app.events import (
     Delta,
     Event,
     Finished,
+    GenerationStats,
     Opened,
     Searched,
     Searching,
     Started,
-    Tally,
     Waiting,
 )
 from serve_app.generation.search import SEARCH_TOOL
@@ -39,7 +39,7 @@ class StreamWriter:
 
     async def stream(self, started: Started, events: AsyncIterator[Event]) -> AsyncIterator[JsonObject]:
         message = {"id": self.id, "type": "message", "role": "assistant", "model": self._model, "content": []}
-        unknown = {"stop_reason": None, "stop_sequence": None, "usage": _usage(Tally(started.prompt_tokens))}
+        unknown = {"stop_reason": None, "stop_sequence": None, "usage": _usage(GenerationStats(started.prompt_tokens))}
         yield {"type": "message_start", "message": message | unknown}
         yield {"type": "ping"}
         async for event in events:
@@ -74,9 +74,9 @@ class StreamWriter:
             case Searched():
                 yield self._start(type="web_search_tool_result", tool_use_id=self._search_id, content=_found(event))
                 yield self._stop()
-            case Finished(tally=tally):
+            case Finished(stats=stats):
                 delta = {"stop_reason": _STOP_REASONS[event.reason], "stop_sequence": event.stop_string}
-                yield {"type": "message_delta", "delta": delta, "usage": _usage(tally), "timings": tally.timings}
+                yield {"type": "message_delta", "delta": delta, "usage": _usage(stats), "timings": stats.timings}
                 yield {"type": "message_stop"}
 
     def _use(self, kind: str, id: str, name: str, arguments: str) -> Iterator[JsonObject]:
@@ -127,11 +127,11 @@ def _found(searched: Searched) -> object:
     ]
 
 
-def _usage(tally: Tally) -> JsonObject:
-    searches = {"server_tool_use": {"web_search_requests": tally.searches, "web_fetch_requests": 0}}
+def _usage(stats: GenerationStats) -> JsonObject:
+    searches = {"server_tool_use": {"web_search_requests": stats.searches, "web_fetch_requests": 0}}
     return {
-        "input_tokens": tally.prompt_tokens - tally.cached_tokens,
-        "cache_read_input_tokens": tally.cached_tokens,
+        "input_tokens": stats.prompt_tokens - stats.cached_tokens,
+        "cache_read_input_tokens": stats.cached_tokens,
         "cache_creation_input_tokens": 0,
-        "output_tokens": tally.completion_tokens,
-    } | (searches if tally.searches else {})
+        "output_tokens": stats.completion_tokens,
+    } | (searches if stats.searches else {})

@@ -23,7 +23,7 @@ from serve_app.conversation import (
     Withdrawal,
 )
 from serve_app.errors import InvalidRequest
-from serve_app.events import Searched, Source
+from serve_app.events import Searched, WebSource
 from serve_app.generation.search import search_result
 
 # Claude Code's first system block. It changes with every request, which would defeat the prefix cache.
@@ -203,4 +203,6 @@ def _document(block: schema.DocumentBlock) -> Iterator[Part]:
 def _searched(block: schema.WebSearchResultBlock) -> Searched:
     if isinstance(block.content, schema.WebSearchError):
         return Searched("", [], block.content.error_code)
-    return Searched("", [Source(each.url, each.title, opaque.unpack(each.encrypted_content)) for each in block.content])
+    return Searched(
+        "", [WebSource(each.url, each.title, opaque.unpack(each.encrypted_content)) for each in block.content]
+    )

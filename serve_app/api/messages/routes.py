@@ -2,7 +2,7 @@ from fastapi import APIRouter
 from starlette.responses import JSONResponse, Response
 
 from serve_app.api.http.body import documented, read_body
-from serve_app.api.http.context import CurrentExchange, Exchange
+from serve_app.api.http.context import CurrentContext, RequestContext
 from serve_app.api.http.failures import anthropic_envelope
 from serve_app.api.http.sse import event_stream, named_frame
 from serve_app.api.messages.reply import StreamWriter, collect
@@ -17,28 +17,28 @@ SCHEMAS = [MessagesRequest, CountRequest]
 
 
 @router.post("/v1/messages", openapi_extra=documented(MessagesRequest))
-async def messages(exchange: CurrentExchange) -> Response:
-    request = await read_body(exchange.request, MessagesRequest)
-    conversation, toolbox = await thread_pool.run(_translate, request, exchange)
+async def messages(context: CurrentContext) -> Response:
+    request = await read_body(context.request, MessagesRequest)
+    conversation, toolbox = await thread_pool.run(_translate, request, context)
     writer = StreamWriter(
-        exchange.service.name_for(request.model, request.decoding), show_thinking=request.thinking.display != "omitted"
+        context.service.name_for(request.model, request.decoding), show_thinking=request.thinking.display != "omitted"
     )
-    exchange.reply_id = writer.id
-    stream = writer.stream(*await exchange.reply(conversation, options_of(request, toolbox)))
+    context.reply_id = writer.id
+    stream = writer.stream(*await context.reply(conversation, options_of(request, toolbox)))
     if request.stream:
-        return event_stream(exchange, stream, named_frame, lambda error: [anthropic_envelope(error, exchange.id)])
+        return event_stream(context, stream, named_frame, lambda error: [anthropic_envelope(error, context.id)])
     return JSONResponse(await collect(stream))
 
 
 @router.post("/v1/messages/count_tokens", openapi_extra=documented(CountRequest))
-async def count_tokens(exchange: CurrentExchange) -> Response:
-    conversation, _ = await thread_pool.run(_translate, await read_body(exchange.request, CountRequest), exchange)
-    prompt = await exchange.service.generator.planner.prompt(conversation, Options())
+async def count_tokens(context: CurrentContext) -> Response:
+    conversation, _ = await thread_pool.run(_translate, await read_body(context.request, CountRequest), context)
+    prompt = await context.service.generator.planner.prompt(conversation, Options())
     return JSONResponse({"input_tokens": len(prompt.tokens)})
 
 
-def _translate(request: CountRequest, exchange: Exchange) -> tuple[Conversation, Toolbox]:
-    toolbox = Toolbox(request, exchange.service.generator.can_search)
+def _translate(request: CountRequest, context: RequestContext) -> tuple[Conversation, Toolbox]:
+    toolbox = Toolbox(request, context.service.generator.can_search)
     conversation = conversation_of(request, toolbox)
-    exchange.name_omitted_tools(toolbox.omitted)
+    context.name_omitted_tools(toolbox.omitted)
     return conversation, toolbox

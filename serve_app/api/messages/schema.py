@@ -5,53 +5,53 @@ from typing import Annotated, Literal
 from pydantic import Field, model_validator
 
 from serve_app.api.shared.by_type import ByType, Other, strings_as_parts
-from serve_app.api.shared.schema import Name, SampledRequest, Stops, TemplateOptions, TokenLimit, Wire
+from serve_app.api.shared.schema import Name, RequestModel, SampledRequest, Stops, TemplateOptions, TokenLimit
 from serve_app.conversation import JsonObject
 
 
-class TextBlock(Wire):
+class TextBlock(RequestModel):
     type: Literal["text"]
     text: str
 
 
-class Base64Source(Wire):
+class Base64Source(RequestModel):
     type: Literal["base64"]
     media_type: str = ""
     data: str
 
 
-class UrlSource(Wire):
+class UrlSource(RequestModel):
     type: Literal["url"]
     url: str
 
 
-class ImageBlock(Wire):
+class ImageBlock(RequestModel):
     type: Literal["image"]
     source: Annotated[Base64Source | UrlSource | Other, ByType()]
 
 
-class DocumentSource(Wire):
+class DocumentSource(RequestModel):
     type: str
     media_type: str = ""
     data: str = ""
     content: Annotated[list[Annotated[TextBlock | ImageBlock | Other, ByType()]], strings_as_parts("text")] = []
 
 
-class DocumentBlock(Wire):
+class DocumentBlock(RequestModel):
     type: Literal["document"]
     source: DocumentSource
     title: str = ""
     context: str = ""
 
 
-class SearchResultBlock(Wire):
+class SearchResultBlock(RequestModel):
     type: Literal["search_result"]
     source: str
     title: str
     content: list[TextBlock]
 
 
-class ToolReference(Wire):
+class ToolReference(RequestModel):
     type: Literal["tool_reference"]
     tool_name: str
 
@@ -59,13 +59,13 @@ class ToolReference(Wire):
 Shown = TextBlock | ImageBlock | DocumentBlock | SearchResultBlock | Other
 
 
-class ThinkingBlock(Wire):
+class ThinkingBlock(RequestModel):
     type: Literal["thinking", "redacted_thinking"]
     thinking: str = ""
     signature: str = ""
 
 
-class ToolUseBlock(Wire):
+class ToolUseBlock(RequestModel):
     type: Literal["tool_use", "server_tool_use", "mcp_tool_use"]
     id: str
     name: str
@@ -73,7 +73,7 @@ class ToolUseBlock(Wire):
     input: JsonObject = {}
 
 
-class ToolResultBlock(Wire):
+class ToolResultBlock(RequestModel):
     type: Literal["tool_result", "mcp_tool_result"]
     tool_use_id: str
     content: Annotated[list[Annotated[Shown | ToolReference, ByType()]], strings_as_parts("text")] = []
@@ -81,23 +81,23 @@ class ToolResultBlock(Wire):
     status: str = "completed"
 
 
-class WebSearchResult(Wire):
+class WebSearchResult(RequestModel):
     url: str
     title: str = ""
     encrypted_content: str = ""
 
 
-class WebSearchError(Wire):
+class WebSearchError(RequestModel):
     error_code: str
 
 
-class WebSearchResultBlock(Wire):
+class WebSearchResultBlock(RequestModel):
     type: Literal["web_search_tool_result"]
     tool_use_id: str
     content: list[WebSearchResult] | WebSearchError
 
 
-class MessagesTool(Wire):
+class MessagesTool(RequestModel):
     type: str = "custom"
     name: Name | None = None
     description: str = ""
@@ -110,22 +110,22 @@ class MessagesTool(Wire):
     blocked_domains: list[str] = []
 
 
-class ChangedByName(Wire):
+class ChangedByName(RequestModel):
     type: Literal["tool_reference"]
     name: str
 
 
-class ChangedByDefinition(Wire):
+class ChangedByDefinition(RequestModel):
     type: Literal["tool_definition"]
     definition: MessagesTool
 
 
-class ToolChangeBlock(Wire):
+class ToolChangeBlock(RequestModel):
     type: Literal["tool_addition", "tool_removal"]
     tool: Annotated[ChangedByName | ChangedByDefinition | Other, ByType()]
 
 
-class CompactionBlock(Wire):
+class CompactionBlock(RequestModel):
     type: Literal["compaction"]
     content: str = ""
     tool_changes: list[ToolChangeBlock] = []
@@ -136,7 +136,7 @@ Block = (
 )
 
 
-class InputMessage(Wire):
+class InputMessage(RequestModel):
     role: Literal["user", "assistant", "system"]
     content: Annotated[list[Annotated[Block, ByType()]], strings_as_parts("text")] = []
     clear_at: Literal["next_user_message", "never"] = "never"
@@ -152,36 +152,36 @@ class InputMessage(Wire):
         return self
 
 
-class Thinking(Wire):
+class Thinking(RequestModel):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"] = "disabled"
     budget_tokens: TokenLimit | None = None
     display: str = "summarized"
 
 
-class MessagesToolChoice(Wire):
+class MessagesToolChoice(RequestModel):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str | None = None
     disable_parallel_tool_use: bool = False
 
 
-class OutputFormat(Wire):
+class OutputFormat(RequestModel):
     type: Literal["json_schema"]
     schema_: JsonObject = Field(alias="schema")
 
 
-class OutputConfig(Wire):
+class OutputConfig(RequestModel):
     format: OutputFormat | None = None
 
 
-class Thread(Wire):
+class Thread(RequestModel):
     type: str = "create"
 
 
-class Resumption(Wire):
+class Resumption(RequestModel):
     token: str = ""
 
 
-class CountRequest(Wire):
+class CountRequest(RequestModel):
     """The fields that decide the prompt."""
 
     messages: list[InputMessage] = Field(min_length=1)

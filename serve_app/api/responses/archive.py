@@ -18,7 +18,7 @@ from serve_app.api.http.encoded_json import json_pieces
 from serve_app.api.responses import schema
 from serve_app.conversation import JsonObject, new_id
 from serve_app.errors import InvalidRequest, NotFound, PreviousResponseNotFound, RequestError
-from serve_app.store.entries import Record, Store
+from serve_app.store.entries import ResponseStore, StoredRecord
 from serve_app.utils import thread_pool
 
 FORMAT_VERSION = 2
@@ -26,7 +26,7 @@ T = TypeVar("T")
 
 
 class Archive:
-    def __init__(self, store: Store, identity: Identity) -> None:
+    def __init__(self, store: ResponseStore, identity: Identity) -> None:
         self._store, self._identity = store, identity
 
     async def save(self, response: JsonObject, context: list[schema.InputItem]) -> None:
@@ -78,7 +78,7 @@ class Archive:
         return result
 
 
-def _packed(response: JsonObject, context: list[schema.InputItem]) -> tuple[Record, list[str]]:
+def _packed(response: JsonObject, context: list[schema.InputItem]) -> tuple[StoredRecord, list[str]]:
     """The record, and the ids of the items that belong to it: those that it was the first to name."""
     blobs: dict[str, bytes] = {}
 
@@ -92,18 +92,18 @@ def _packed(response: JsonObject, context: list[schema.InputItem]) -> tuple[Reco
     inputs, outputs = [reference(_as_stored(item)) for item in context], list(map(reference, response["output"]))
     value = {"version": FORMAT_VERSION, "response": response | {"output": []}, "input": inputs, "output": outputs}
     named_here = [each for each, item in zip(inputs, context, strict=True) if item.id is None]
-    record = Record(response["id"], zlib.compress(json.dumps(value).encode()), blobs)
+    record = StoredRecord(response["id"], zlib.compress(json.dumps(value).encode()), blobs)
     return record, [id for id, _ in named_here + outputs]
 
 
-async def _opened(record: Record | None) -> JsonObject | None:
+async def _opened(record: StoredRecord | None) -> JsonObject | None:
     if record is None:
         return None
     thread_pool.weigh(record.whole_size(()))
     return await thread_pool.run(_unpacked, record)
 
 
-def _unpacked(record: Record) -> JsonObject | None:
+def _unpacked(record: StoredRecord) -> JsonObject | None:
     """None if any item is missing, as when Redis has evicted the record's list of them."""
     value = json.loads(zlib.decompress(record.value))
     if value["version"] > FORMAT_VERSION:

@@ -4,10 +4,10 @@ import re
 from collections.abc import Sequence
 
 from serve_app.conversation import JsonObject
-from serve_app.events import Source
+from serve_app.events import WebSource
 
 
-def citations(text: str, sources: Sequence[Source]) -> list[JsonObject]:
+def citations(text: str, sources: Sequence[WebSource]) -> list[JsonObject]:
     """Each covers a whole markdown link, or a bare URL. Offsets count characters."""
     by_url = {source.url.rstrip("/"): source for source in reversed(sources)}
     if not by_url:

@@ -8,7 +8,7 @@ from serve_app.api.responses.tools import Origin
 from serve_app.api.shared import opaque
 from serve_app.api.shared.logprobs import logprob_entry
 from serve_app.conversation import JsonObject, ToolCall, new_id
-from serve_app.events import Called, Closed, Delta, Event, Opened, Searched, Searching, Source
+from serve_app.events import Called, Closed, Delta, Event, Opened, Searched, Searching, WebSource
 
 
 class ItemWriter:
@@ -18,7 +18,7 @@ class ItemWriter:
         self.output: list[JsonObject] = []
         self._origins, self._as_summary, self._encrypted = origins, as_summary, encrypted
         self._logprobs: list[Encoded] = []
-        self._sources: list[Source] = []
+        self._sources: list[WebSource] = []
 
     def write(self, event: Event) -> Iterator[JsonObject]:
         match event:

@@ -9,7 +9,7 @@ from serve_app.api.responses.items import ItemWriter
 from serve_app.api.responses.tools import Toolbox
 from serve_app.conversation import JsonObject, new_id
 from serve_app.errors import Overloaded, RequestError
-from serve_app.events import Event, Finished, Tally, Waiting
+from serve_app.events import Event, Finished, GenerationStats, Waiting
 
 
 class StreamWriter:
@@ -45,7 +45,7 @@ class StreamWriter:
         return [self._lifecycle("failed", self._snapshot("failed") | {"error": problem})]
 
     def _finished(self, finished: Finished) -> JsonObject:
-        costs = {"usage": _usage(finished.tally), "timings": finished.tally.timings}
+        costs = {"usage": _usage(finished.stats), "timings": finished.stats.timings}
         if finished.cut and not self._only_warms:
             return self._snapshot("incomplete") | costs | {"incomplete_details": {"reason": "max_output_tokens"}}
         return self._snapshot("completed") | costs | {"completed_at": int(time.time())}
@@ -83,11 +83,11 @@ def _tool(tool: schema.ResponsesTool) -> JsonObject:
     return defaults.get(tool.type, {}) | tool.model_dump(exclude_unset=True)
 
 
-def _usage(tally: Tally) -> JsonObject:
+def _usage(stats: GenerationStats) -> JsonObject:
     return {
-        "input_tokens": tally.prompt_tokens,
-        "input_tokens_details": {"cached_tokens": tally.cached_tokens, "cache_write_tokens": 0},
-        "output_tokens": tally.completion_tokens,
-        "output_tokens_details": {"reasoning_tokens": tally.reasoning_tokens},
-        "total_tokens": tally.prompt_tokens + tally.completion_tokens,
+        "input_tokens": stats.prompt_tokens,
+        "input_tokens_details": {"cached_tokens": stats.cached_tokens, "cache_write_tokens": 0},
+        "output_tokens": stats.completion_tokens,
+        "output_tokens_details": {"reasoning_tokens": stats.reasoning_tokens},
+        "total_tokens": stats.prompt_tokens + stats.completion_tokens,
     }

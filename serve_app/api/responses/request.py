@@ -21,7 +21,7 @@ from serve_app.conversation import (
     ToolResult,
 )
 from serve_app.errors import InvalidRequest
-from serve_app.events import Searched, Source
+from serve_app.events import Searched, WebSource
 from serve_app.generation.search import search_call, search_result
 
 # How the tokens begin that OpenAI encrypts. With any other server, Codex puts plain text in their place.
@@ -117,7 +117,7 @@ def _message(item: schema.InputItem, toolbox: Toolbox) -> Message:
             return Message("tool", [_result(item)])
         case schema.SearchItem():
             query = item.action.query or " ".join(item.action.queries)
-            sources = [Source(each.url, each.title, each.snippet) for each in item.results or item.action.sources]
+            sources = [WebSource(each.url, each.title, each.snippet) for each in item.results or item.action.sources]
             searched = Searched(query, sources, "unavailable" if item.status == "failed" else None)
             return Message("assistant", [search_call(query, item.id), search_result(searched, item.id)])
         case schema.ToolsItem():

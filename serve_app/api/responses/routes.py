@@ -4,7 +4,7 @@ from fastapi import APIRouter, Query
 from starlette.responses import JSONResponse, Response
 
 from serve_app.api.http.body import documented, read_body
-from serve_app.api.http.context import CurrentExchange, Exchange
+from serve_app.api.http.context import CurrentContext, RequestContext
 from serve_app.api.http.encoded_json import json_response
 from serve_app.api.http.sse import event_stream, named_frame
 from serve_app.api.responses.archive import Archive
@@ -22,23 +22,23 @@ SCHEMAS = [ResponsesRequest, InputTokensRequest]
 
 
 @router.post("", openapi_extra=documented(ResponsesRequest))
-async def create(exchange: CurrentExchange) -> Response:
-    request, archive = await read_body(exchange.request, ResponsesRequest), _archive(exchange)
-    context = await archive.context_of(request)
-    toolbox = Toolbox(exchange.service.generator.can_search, request.max_tool_calls)
-    conversation = await thread_pool.run(conversation_of, request, context, toolbox)
-    exchange.name_omitted_tools(toolbox.omitted)
+async def create(context: CurrentContext) -> Response:
+    request, archive = await read_body(context.request, ResponsesRequest), _archive(context)
+    history = await archive.context_of(request)
+    toolbox = Toolbox(context.service.generator.can_search, request.max_tool_calls)
+    conversation = await thread_pool.run(conversation_of, request, history, toolbox)
+    context.name_omitted_tools(toolbox.omitted)
 
     async def save(response: JsonObject) -> None:
         if request.store:
-            await archive.save(response, context)
+            await archive.save(response, history)
 
-    _, events = await exchange.reply(conversation, options_of(request, toolbox), request.prompt_cache_key)
-    writer = StreamWriter(request, toolbox, exchange.service.name_for(request.model, request.decoding))
-    exchange.reply_id = writer.id
+    _, events = await context.reply(conversation, options_of(request, toolbox), request.prompt_cache_key)
+    writer = StreamWriter(request, toolbox, context.service.name_for(request.model, request.decoding))
+    context.reply_id = writer.id
     stream = writer.stream(events, save)
     if request.stream:
-        return event_stream(exchange, stream, named_frame, writer.fail)
+        return event_stream(context, stream, named_frame, writer.fail)
     return json_response([payload async for payload in stream][-1]["response"])
 
 
@@ -49,35 +49,35 @@ async def upgrade() -> Response:
 
 
 @router.post("/input_tokens", openapi_extra=documented(InputTokensRequest))
-async def input_tokens(exchange: CurrentExchange) -> Response:
-    request, generator = await read_body(exchange.request, InputTokensRequest), exchange.service.generator
-    context = await _archive(exchange).context_of(request)
-    conversation = await thread_pool.run(conversation_of, request, context, Toolbox(generator.can_search))
+async def input_tokens(context: CurrentContext) -> Response:
+    request, generator = await read_body(context.request, InputTokensRequest), context.service.generator
+    history = await _archive(context).context_of(request)
+    conversation = await thread_pool.run(conversation_of, request, history, Toolbox(generator.can_search))
     prompt = await generator.planner.prompt(conversation, Options(truncate=request.truncation == "auto"))
     return JSONResponse({"object": "response.input_tokens", "input_tokens": len(prompt.tokens)})
 
 
 @router.get("/{response_id}")
-async def retrieve(exchange: CurrentExchange, response_id: str, stream: bool = False) -> Response:
+async def retrieve(context: CurrentContext, response_id: str, stream: bool = False) -> Response:
     refuse_fields(stream=stream)
-    return JSONResponse((await _archive(exchange).load(response_id))["response"])
+    return JSONResponse((await _archive(context).load(response_id))["response"])
 
 
 @router.delete("/{response_id}")
-async def delete(exchange: CurrentExchange, response_id: str) -> Response:
-    await _archive(exchange).delete(response_id)
+async def delete(context: CurrentContext, response_id: str) -> Response:
+    await _archive(context).delete(response_id)
     return JSONResponse({"id": response_id, "object": "response", "deleted": True})
 
 
 @router.get("/{response_id}/input_items")
 async def input_items(
-    exchange: CurrentExchange,
+    context: CurrentContext,
     response_id: str,
     after: str | None = None,
     limit: Annotated[int, Query(ge=1, le=100)] = 20,
     order: Literal["asc", "desc"] = "desc",
 ) -> Response:
-    items = (await _archive(exchange).load(response_id))["input"][:: 1 if order == "asc" else -1]
+    items = (await _archive(context).load(response_id))["input"][:: 1 if order == "asc" else -1]
     if after is not None:
         ids = [item["id"] for item in items]
         if after not in ids:
@@ -88,5 +88,5 @@ async def input_items(
     return JSONResponse({"object": "list", "data": page, "has_more": len(items) > limit} | ends)
 
 
-def _archive(exchange: Exchange) -> Archive:
-    return Archive(exchange.service.store, exchange.identity)
+def _archive(context: RequestContext) -> Archive:
+    return Archive(context.service.store, context.identity)

@@ -8,36 +8,36 @@ from serve_app.api.shared.by_type import ByType, Other, strings_as_parts
 from serve_app.api.shared.schema import (
     CustomFormat,
     Name,
+    RequestModel,
     SampledRequest,
     Stops,
     TemplateOptions,
     TokenLimit,
     TopLogprobs,
-    Wire,
     string_as,
 )
 from serve_app.conversation import JsonObject
 
 
-class InputText(Wire):
+class InputText(RequestModel):
     type: Literal["input_text", "output_text", "text", "refusal"]
     text: str = Field(validation_alias=AliasChoices("text", "refusal"))
 
 
-class InputImage(Wire):
+class InputImage(RequestModel):
     type: Literal["input_image"]
     image_url: str | None = None
     file_id: str | None = None
     detail: str = "auto"
 
 
-class InputFile(Wire):
+class InputFile(RequestModel):
     type: Literal["input_file"]
     filename: str = ""
     file_data: str = ""
 
 
-class EncryptedContent(Wire):
+class EncryptedContent(RequestModel):
     type: Literal["encrypted_content"]
     encrypted_content: str
 
@@ -46,12 +46,12 @@ ContentPart = InputText | InputImage | InputFile | EncryptedContent | Other
 Content = Annotated[list[Annotated[ContentPart, ByType()]], strings_as_parts("input_text")]
 
 
-class Filters(Wire):
+class Filters(RequestModel):
     allowed_domains: list[str] = []
     blocked_domains: list[str] = []
 
 
-class ResponsesTool(Wire):
+class ResponsesTool(RequestModel):
     """Any type is read, so that hosted tools can be left out by name."""
 
     type: str
@@ -64,7 +64,7 @@ class ResponsesTool(Wire):
     filters: Filters = Filters()
 
 
-class Chosen(Wire):
+class Chosen(RequestModel):
     """Names a tool, or some tools."""
 
     type: str
@@ -74,15 +74,15 @@ class Chosen(Wire):
     tools: list["Chosen"] = []
 
 
-class Reasoning(Wire):
+class Reasoning(RequestModel):
     effort: str | None = None
     summary: Literal["auto", "concise", "detailed", "none"] | None = Field(
         None, validation_alias=AliasChoices("summary", "generate_summary")
     )
 
 
-class TextFormat(Wire):
-    model_config = Wire.model_config | {"serialize_by_alias": True}  # so that a stored item reads back
+class TextFormat(RequestModel):
+    model_config = RequestModel.model_config | {"serialize_by_alias": True}  # so that a stored item reads back
 
     type: Literal["text", "json_object", "json_schema"] = "text"
     name: str = "answer"
@@ -91,11 +91,11 @@ class TextFormat(Wire):
     schema_: JsonObject | None = Field(None, alias="schema")
 
 
-class TextOptions(Wire):
+class TextOptions(RequestModel):
     format: TextFormat = TextFormat()
 
 
-class Item(Wire):
+class Item(RequestModel):
     id: str | None = None
 
 
@@ -113,7 +113,7 @@ class AgentMessageItem(Item):
     content: Content = []
 
 
-class ReasoningText(Wire):
+class ReasoningText(RequestModel):
     type: str = "reasoning_text"
     text: str = ""
 
@@ -143,13 +143,13 @@ class OutputItem(Item):
     status: str = "completed"
 
 
-class Found(Wire):
+class Found(RequestModel):
     url: str = Field("", validation_alias=AliasChoices("url", "source_website_url"))
     title: str = Field("", validation_alias=AliasChoices("title", "caption"))
     snippet: str = ""
 
 
-class SearchAction(Wire):
+class SearchAction(RequestModel):
     query: str = ""
     queries: list[str] = []
     sources: list[Found] = []
@@ -167,12 +167,12 @@ class ToolsItem(Item):
     tools: list[ResponsesTool] = []
 
 
-class ToolEntry(Wire):
+class ToolEntry(RequestModel):
     definition: ResponsesTool | None = None
     reference: Chosen | None = None
 
 
-class ToolUpdate(Wire):
+class ToolUpdate(RequestModel):
     add: list[ToolEntry] = []
     remove: list[Chosen] = []
     replace: list[ToolEntry] | None = None
@@ -189,7 +189,7 @@ class OtherItem(Item, Other):
     model_config = Other.model_config
 
 
-class ReferenceItem(Wire):
+class ReferenceItem(RequestModel):
     type: Literal["item_reference"]
     id: str
 
@@ -225,21 +225,21 @@ Items = Annotated[
 ]
 
 
-class Context(Wire):
+class Context(RequestModel):
     """A request's input, with all that it refers to."""
 
     input: Items
 
 
-class CacheOptions(Wire):
+class CacheOptions(RequestModel):
     prewarm: bool = False
 
 
-class MultiAgent(Wire):
+class MultiAgent(RequestModel):
     enabled: bool = False
 
 
-class InputTokensRequest(Wire):
+class InputTokensRequest(RequestModel):
     """The fields that decide the prompt."""
 
     input: Items = []

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from llguidance.gbnf_to_lark import gbnf_to_lark
 from pydantic import BeforeValidator, Field
 
-from serve_app.api.shared.schema import Wire, answer_schema, refuse_fields
+from serve_app.api.shared.schema import RequestModel, answer_schema, refuse_fields
 from serve_app.conversation import Conversation, JsonObject, TextGrammar
 from serve_app.errors import InvalidRequest
 
@@ -26,7 +26,7 @@ Schema = Annotated[JsonObject, BeforeValidator(_parsed)]
 Choices = Annotated[list[Annotated[str, Field(min_length=1)]], Field(min_length=1)]
 
 
-class JsonSchemaFormat(Wire):
+class JsonSchemaFormat(RequestModel):
     schema_: JsonObject | None = Field(None, alias="schema")
     description: str | None = None
 
@@ -36,7 +36,7 @@ class ResponseFormat(JsonSchemaFormat):
     json_schema: JsonSchemaFormat | None = None
 
 
-class StructuredOutputs(Wire):
+class StructuredOutputs(RequestModel):
     json_: Schema | None = Field(None, alias="json")
     json_object: bool = False
     regex: str | None = None
@@ -45,7 +45,7 @@ class StructuredOutputs(Wire):
     structural_tag: Any = None  # refused
 
 
-class AnswerForm(Wire):
+class AnswerForm(RequestModel):
     response_format: ResponseFormat = ResponseFormat()
     structured_outputs: StructuredOutputs = StructuredOutputs()
     guided_json: Schema | None = None

@@ -9,14 +9,14 @@ from typing import Annotated, Any, get_args
 from pydantic import BeforeValidator, Discriminator, GetCoreSchemaHandler, Tag
 from pydantic_core import CoreSchema
 
-from serve_app.api.shared.schema import Name, Wire
+from serve_app.api.shared.schema import Name, RequestModel
 from serve_app.conversation import JsonObject
 
 
-class Other(Wire):
+class Other(RequestModel):
     """An entry whose type has no model of its own. It keeps all of its fields."""
 
-    model_config = Wire.model_config | {"extra": "allow"}
+    model_config = RequestModel.model_config | {"extra": "allow"}
 
     type: Name
 

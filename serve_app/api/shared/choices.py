@@ -6,12 +6,22 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, S
 
 from starlette.responses import Response
 
-from serve_app.api.http.context import Exchange
+from serve_app.api.http.context import RequestContext
 from serve_app.api.http.failures import openai_envelope
 from serve_app.api.http.sse import DONE, data_frame, event_stream
 from serve_app.api.shared.choices_schema import ChoicesRequest
 from serve_app.conversation import JsonObject, new_id
-from serve_app.events import MANY_SCORES, Delta, Event, Finished, PromptScored, Scored, Started, Tally, Waiting
+from serve_app.events import (
+    MANY_SCORES,
+    Delta,
+    Event,
+    Finished,
+    GenerationStats,
+    PromptScored,
+    Scored,
+    Started,
+    Waiting,
+)
 from serve_app.generation.plan import Plan
 from serve_app.utils import thread_pool
 
@@ -21,29 +31,25 @@ IndexedEvents = AsyncIterator[tuple[int, Event]]
 class Choices:
     """`count` replies to each of `prompts`, numbered through all of them."""
 
-    def __init__(self, exchange: Exchange, prompts: Sequence[Plan], count: int, prefix: str) -> None:
-        self._exchange, self._count = exchange, count
+    def __init__(self, context: RequestContext, prompts: Sequence[Plan], count: int, prefix: str) -> None:
+        self._exchange, self._count = context, count
         self.plans = [plan.as_choice(index) if count > 1 else plan for plan in prompts for index in range(count)]
-        exchange.reply_id = new_id(prefix)
+        context.reply_id = new_id(prefix)
         self.heading = {
-            "id": exchange.reply_id,
+            "id": context.reply_id,
             "created": int(time.time()),
-            "model": exchange.service.name_for(prompts[0].options.model, prompts[0].options.decoding),
+            "model": context.service.name_for(prompts[0].options.model, prompts[0].options.decoding),
         }
 
     async def start(self) -> IndexedEvents:
         """Waits until every choice is admitted, so that a refusal still gets its own status."""
-        exchange = self._exchange
-        streams = [
-            await exchange.keep(exchange.service.generator.run(plan, exchange.new_tally())) for plan in self.plans
-        ]
+        context = self._exchange
+        streams = [await context.keep(context.service.generator.run(plan, context.new_stats())) for plan in self.plans]
         firsts = await asyncio.gather(*map(anext, streams), return_exceptions=True)
         for first in firsts:
             if isinstance(first, BaseException):
                 raise first
-        return await exchange.keep(
-            _merged(streams, [first for first in firsts if not isinstance(first, BaseException)])
-        )
+        return await context.keep(_merged(streams, [first for first in firsts if not isinstance(first, BaseException)]))
 
     async def chunks(
         self,
@@ -66,20 +72,20 @@ class Choices:
             elif isinstance(event, Started) and not wishes.include_drafts:
                 openings[index] = written  # Benchmarks take any chunk with choices for the first token.
             elif written:
-                totals = {"usage": _usage(self._tally)} if wishes.continuous_usage_stats else {}
+                totals = {"usage": _usage(self._stats)} if wishes.continuous_usage_stats else {}
                 for fields in openings.pop(index, []):
                     yield heading | fields | totals
                 for fields in written:
-                    yield heading | fields | totals | ({} if unfinished else {"timings": self._tally.timings})
+                    yield heading | fields | totals | ({} if unfinished else {"timings": self._stats.timings})
         if with_usage:
-            yield heading | {"choices": [], "usage": _usage(self._tally), "timings": self._tally.timings}
+            yield heading | {"choices": [], "usage": _usage(self._stats), "timings": self._stats.timings}
 
     def stream(self, chunks: AsyncIterator[JsonObject | None]) -> Response:
         return event_stream(self._exchange, chunks, data_frame, lambda error: [openai_envelope(error)], DONE)
 
     @property
-    def _tally(self) -> Tally:
-        return Tally.of_choices(self._exchange.tallies, self._count)
+    def _stats(self) -> GenerationStats:
+        return GenerationStats.of_choices(self._exchange.choice_stats, self._count)
 
 
 def _is_slow_to_write(event: Event) -> bool:
@@ -92,17 +98,17 @@ def finish_reason(finished: Finished) -> str:
     return "length" if finished.cut else "tool_calls" if finished.reason == "calls" else "stop"
 
 
-def _usage(tally: Tally) -> JsonObject:
-    details = {"reasoning_tokens": tally.reasoning_tokens}
-    if tally.prediction_tokens:
-        accepted = min(tally.accepted_prediction_tokens, tally.completion_tokens)
+def _usage(stats: GenerationStats) -> JsonObject:
+    details = {"reasoning_tokens": stats.reasoning_tokens}
+    if stats.prediction_tokens:
+        accepted = min(stats.accepted_prediction_tokens, stats.completion_tokens)
         details |= {"accepted_prediction_tokens": accepted}
-        details |= {"rejected_prediction_tokens": tally.prediction_tokens - accepted}
+        details |= {"rejected_prediction_tokens": stats.prediction_tokens - accepted}
     return {
-        "prompt_tokens": tally.prompt_tokens,
-        "completion_tokens": tally.completion_tokens,
-        "total_tokens": tally.prompt_tokens + tally.completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": tally.cached_tokens},
+        "prompt_tokens": stats.prompt_tokens,
+        "completion_tokens": stats.completion_tokens,
+        "total_tokens": stats.prompt_tokens + stats.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": stats.cached_tokens},
         "completion_tokens_details": details,
     }
 

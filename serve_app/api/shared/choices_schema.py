@@ -8,12 +8,12 @@ from pydantic import Field, model_validator
 from serve_app.api.shared.schema import (
     MAX_CHOICES,
     MAX_STEPS,
+    RequestModel,
     SampledRequest,
     Stops,
     StreamOptions,
     Tokens,
     TopLogprobs,
-    Wire,
     refuse_fields,
     string_as,
     text_as_part,
@@ -24,16 +24,16 @@ from serve_app.jobs import Sampling, SeedCanvas
 MAX_LOGPROB_TOKENS = 128
 
 
-class PredictedText(Wire):
+class PredictedText(RequestModel):
     text: str
 
 
-class Prediction(Wire):
+class Prediction(RequestModel):
     type: Literal["content"] = "content"
     content: Annotated[list[PredictedText], text_as_part("text")] = []
 
 
-class VllmExtras(Wire):
+class VllmExtras(RequestModel):
     diffusion_seed_canvas: Tokens | None = None
     diffusion_pinned: Tokens = []
     diffusion_canvas_length: int | None = Field(None, ge=1)

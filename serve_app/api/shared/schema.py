@@ -40,7 +40,7 @@ def _fail_fast(schema: Any) -> None:
         _fail_fast(part)
 
 
-class Wire(BaseModel):
+class RequestModel(BaseModel):
     """Unknown fields are ignored, and null means unset."""
 
     model_config = ConfigDict(allow_inf_nan=False, protected_namespaces=())
@@ -76,7 +76,7 @@ Stops = Annotated[
 ]
 
 
-class SampledRequest(Wire, RefusedFields):
+class SampledRequest(RequestModel, RefusedFields):
     """The sampler's settings, which every protocol takes at the top level."""
 
     model: str = ""
@@ -144,20 +144,20 @@ class SampledRequest(Wire, RefusedFields):
         )
 
 
-class StreamOptions(Wire):
+class StreamOptions(RequestModel):
     include_usage: bool = False
     continuous_usage_stats: bool = False
     include_drafts: bool = False
 
 
-class TemplateOptions(Wire):
+class TemplateOptions(RequestModel):
     """vLLM's `chat_template_kwargs`. Gemma 4's template has these two switches."""
 
     enable_thinking: bool | None = None
     preserve_thinking: bool = False
 
 
-class CustomFormat(Wire):
+class CustomFormat(RequestModel):
     type: Literal["text", "grammar"] = "text"
     syntax: Literal["lark", "regex"] = "lark"
     definition: str = ""

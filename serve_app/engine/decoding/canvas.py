@@ -11,7 +11,7 @@ from serve_app.engine.model.batch import CanvasState
 from serve_app.engine.model.step import CanvasInput, CanvasOutput
 from serve_app.engine.model.transfer import upload
 from serve_app.errors import NanLogits
-from serve_app.jobs import Draft, Sampling, SeedCanvas
+from serve_app.jobs import CanvasDraft, Sampling, SeedCanvas
 
 LATE_STEP = 12  # From here on the looser threshold holds.
 SURE = 0.9  # a token's probability
@@ -106,10 +106,10 @@ class Canvas:
         doubtful = (np.append(same, False) | np.append(False, same)) & (self.confidence < SURE)
         return self.best[: max(int(doubtful.argmax()), 1)] if doubtful.any() else self.best
 
-    def draft(self, output: CanvasOutput) -> Draft:
+    def draft(self, output: CanvasOutput) -> CanvasDraft:
         accepted = output.accepted.astype(bool)
         accepted[self._pinned] = True
-        return Draft(self.steps, self.best, self.confidence.tolist(), accepted.tolist())
+        return CanvasDraft(self.steps, self.best, self.confidence.tolist(), accepted.tolist())
 
     def _threshold(self, step: int) -> float:
         config = self._config

@@ -18,9 +18,9 @@ from serve_app.engine.decoding.drafter import Drafter
 from serve_app.engine.decoding.matching import agreement
 from serve_app.engine.decoding.writer import Writer
 from serve_app.engine.model.step import CanvasOutput, PendingOutput, StepInput, StepOutput, TokenInput
-from serve_app.engine.model.tallies import Tally
+from serve_app.engine.model.tallies import TokenCounts
 from serve_app.errors import NanLogits
-from serve_app.jobs import Check, DraftCounts, DraftSource, Job, Sampling, SeedCanvas
+from serve_app.jobs import DraftCheck, DraftCounts, DraftSource, Job, Sampling, SeedCanvas
 
 _CANVAS_STEPS = 4  # Structured text is reported to converge in about so many, and prose makes a poor draft.
 _WORTH_DRAFTING = 0.5  # a canvas token's probability
@@ -31,11 +31,11 @@ class CausalDecoder:
     def __init__(self, job: Job, config: DenoisingConfig, writer: Writer, vocabulary_size: int, costs: Costs) -> None:
         self._job, self._config, self._writer, self._vocabulary_size = job, config, writer, vocabulary_size
         self._drafter = Drafter(job, writer.tokens, costs)
-        self._tally = Tally.of(job, writer.tokens)
+        self._tally = TokenCounts.of(job, writer.tokens)
         self._ahead: TokenInput | None = None
         self._canvas: Canvas | None = None
         self._source: DraftSource | None = None
-        self._counts, self._checks = DraftCounts(), tuple[Check, ...]()  # of the passes since the last block
+        self._counts, self._checks = DraftCounts(), tuple[DraftCheck, ...]()  # of the passes since the last block
         self._step = self._next_step()
 
     def tokens_from(self, start: int) -> list[int]:
@@ -84,7 +84,7 @@ class CausalDecoder:
         writer.write_drawn(drawn[: kept + 1], output.hidden, output.unmasked[kept])
         written = writer.tokens[before:]
         counts = DraftCounts(len(draft), kept, self._drafter.follow(written, source, len(draft)))
-        checks = (Check(source if draft else None, draft, kept, written[kept]),) if self._job.drafts else ()
+        checks = (DraftCheck(source if draft else None, draft, kept, written[kept]),) if self._job.drafts else ()
         if output.is_followed and not writer.finish:
             self._step, self._source = self._ahead, None
         elif not writer.finish and self._drafter.wants_canvas(writer.room):

@@ -17,7 +17,7 @@ class Match(NamedTuple):
     length: int
 
 
-class Context:
+class ContextIndex:
     def __init__(self, tokens: list[int], capacity: int) -> None:
         self._buffer = np.empty(capacity, np.int32)
         self._buffer[: len(tokens)] = tokens

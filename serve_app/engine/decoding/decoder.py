@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from serve_app.engine.model.step import PendingOutput, StepInput, StepOutput
-from serve_app.jobs import Block, Draft
+from serve_app.jobs import Block, CanvasDraft
 
 
 @dataclass(frozen=True)
 class Progress:
-    draft: Draft | None = None
+    draft: CanvasDraft | None = None
     block: Block | None = None
     kept: int = 0  # tokens of the step's draft that became final, and so are in the cache already
     # Work that would hold up the batch. The engine calls it on another thread, and the request sits out until then.

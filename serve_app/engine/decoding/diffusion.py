@@ -8,7 +8,7 @@ from serve_app.engine.decoding.config import DenoisingConfig
 from serve_app.engine.decoding.decoder import Progress
 from serve_app.engine.decoding.writer import Writer
 from serve_app.engine.model.step import CanvasInput, PendingOutput, StepOutput
-from serve_app.jobs import Draft, Job
+from serve_app.jobs import CanvasDraft, Job
 
 
 class DiffusionDecoder:
@@ -46,12 +46,12 @@ class DiffusionDecoder:
         writer.block.converged &= canvas.converged
         return self._write(partial(writer.write, canvas.proposal(), output.hidden), draft)
 
-    def _write(self, write: Callable[[], bool], draft: Draft | None) -> Progress:
+    def _write(self, write: Callable[[], bool], draft: CanvasDraft | None) -> Progress:
         if self._writer.is_slow:
             return Progress(draft, deferred=lambda: self._go_on(write(), None))
         return self._go_on(write(), draft)
 
-    def _go_on(self, block_is_whole: bool, draft: Draft | None) -> Progress:
+    def _go_on(self, block_is_whole: bool, draft: CanvasDraft | None) -> Progress:
         block = self._writer.take_block() if block_is_whole else None
         if block:
             self._width = self._config.canvas_length

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from serve_app.engine.decoding.context import Context
+from serve_app.engine.decoding.context import ContextIndex
 from serve_app.engine.decoding.costs import MAX_DRAFT, Costs
 from serve_app.engine.decoding.matching import ALIGNED, Guess, agreement
 from serve_app.jobs import DraftSource, Job
@@ -22,7 +22,7 @@ _GOOD_SPEEDUP = 2  # Copying that is this fast needs no canvas.
 
 
 @dataclass
-class Record:
+class AcceptanceRecord:
     """How often a kind of draft has had the next token right."""
 
     hits: float
@@ -59,8 +59,8 @@ class Drafter:
     def __init__(self, job: Job, tokens: list[int], costs: Costs) -> None:
         """`tokens` are the job's, and any that open its reply."""
         self._sources, self._costs = job.draft_sources, costs
-        self._records = {kind: Record(hits) for kind, hits in _FIRST_HITS.items()}
-        self._context = Context(tokens, len(job.tokens) + job.max_tokens) if "context" in self._sources else None
+        self._records = {kind: AcceptanceRecord(hits) for kind, hits in _FIRST_HITS.items()}
+        self._context = ContextIndex(tokens, len(job.tokens) + job.max_tokens) if "context" in self._sources else None
         self._prediction, self._canvas = Guess(job.prediction), Guess(())
         self._prediction.follow(job.tokens[len(job.tokens) - job.produced :])
         self._predicted = self._prediction.follow(tokens[len(job.tokens) :])

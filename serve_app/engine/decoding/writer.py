@@ -11,7 +11,7 @@ from serve_app.engine.decoding.canvas import require_finite
 from serve_app.engine.decoding.config import DenoisingConfig
 from serve_app.engine.model.head import Head
 from serve_app.errors import GenerationFailed, IncompleteOutput
-from serve_app.jobs import Block, Job, Score
+from serve_app.jobs import Block, Job, TokenScore
 
 if TYPE_CHECKING:
     from serve_app.engine.decoding.grammar import GrammarMatcher
@@ -27,7 +27,7 @@ class OpenBlock:
     """A block is sent only when whole, so a job that takes over from a lost one needs no state but the tokens."""
 
     tokens: list[int] = field(default_factory=list)
-    scores: list[Score] = field(default_factory=list)
+    scores: list[TokenScore] = field(default_factory=list)
     steps: int = 0
     repairs: int = 0
     early_stops: int = 0  # since the model last wrote a token of its own accord
@@ -197,7 +197,7 @@ class Writer:
         if self._top_logprobs is not None:
             wanted = self._top_logprobs, self._logprob_tokens
             scores = [] if hidden is None else self._head.scores(hidden[: len(tokens)], tokens[: len(hidden)], *wanted)
-            self.block.scores += scores + [Score(0.0)] * (len(tokens) - len(scores))  # A forced token is certain.
+            self.block.scores += scores + [TokenScore(0.0)] * (len(tokens) - len(scores))  # A forced token is certain.
         if tokens and tokens[-1] in self._denoising.stop_tokens:
             self.finish = "stop"
         elif not self.room:

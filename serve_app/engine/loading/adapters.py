@@ -9,7 +9,7 @@ from torch import Tensor
 
 from serve_app.checkpoints.adapter import DECODER, ENCODER, Adapter, Update
 from serve_app.engine.kernels.lora import LowRank
-from serve_app.engine.loading.source import Shape, Source
+from serve_app.engine.loading.source import Shape, WeightSource
 from serve_app.engine.loading.tensor_files import TensorFiles
 from serve_app.engine.model.linear import adapter_slot
 
@@ -53,7 +53,7 @@ class Adapters:
         untouched = {name: _UNTOUCHED.get(frozenset(modes)) for name, modes in self._trained_modes.items()}
         return [f"The adapter {name} {what}." for name, what in untouched.items() if what]
 
-    def stacked(self, source: Source, modules: Sequence[str], dtype: torch.dtype) -> LowRank | None:
+    def stacked(self, source: WeightSource, modules: Sequence[str], dtype: torch.dtype) -> LowRank | None:
         """For the matrix that has the modules' weights one above the other."""
         edges = list(accumulate((source.shape(f"{module}.weight")[0] for module in modules), initial=0))
         placed = [

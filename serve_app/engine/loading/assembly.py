@@ -9,7 +9,7 @@ from torch import Tensor
 from serve_app.engine.loading.adapters import Adapters
 from serve_app.engine.loading.fusing import dense_matrix, expert_matrix
 from serve_app.engine.loading.placement import spread
-from serve_app.engine.loading.source import Source
+from serve_app.engine.loading.source import WeightSource
 from serve_app.engine.model.linear import Linear, Mlp
 from serve_app.engine.model.moe import Moe
 from serve_app.engine.model.weights import AttentionShape, Layer, Rotary, Weights
@@ -32,7 +32,7 @@ class Recipe:
         return replace(self, dense_quantization=None)
 
 
-def assemble(model: Any, source: Source, devices: list[torch.device], recipe: Recipe) -> Weights:
+def assemble(model: Any, source: WeightSource, devices: list[torch.device], recipe: Recipe) -> Weights:
     """`model` gives the architecture and may be empty; `source` gives the tensors."""
     config, decoder, stack = model.config.text_config, model.model.decoder, source.under("model.decoder")
     # First, because converting it takes as much memory again, and the layers have not used that up yet.
@@ -63,7 +63,7 @@ def assemble(model: Any, source: Source, devices: list[torch.device], recipe: Re
     )
 
 
-def _layer(model: Any, index: int, root: Source, recipe: Recipe) -> Layer:
+def _layer(model: Any, index: int, root: WeightSource, recipe: Recipe) -> Layer:
     begin_stage(f"loading layer {index}")
     config, module = model.config.text_config, model.model.decoder.layers[index].self_attn
     layer = root.under(f"model.decoder.layers.{index}")
@@ -105,14 +105,14 @@ def _rotated_numbers(model: Any, layer_type: str) -> int:
     return 2 * max((index + 1 for index, frequency in enumerate(frequencies) if frequency), default=1)
 
 
-def _norm(source: Source, module: str) -> Tensor:
+def _norm(source: WeightSource, module: str) -> Tensor:
     return source.tensor(f"{module}.weight").float()
 
 
-def _mlp(source: Source, recipe: Recipe) -> Mlp:
+def _mlp(source: WeightSource, recipe: Recipe) -> Mlp:
     return Mlp(_linear(source, recipe, "gate_proj", "up_proj"), _linear(source, recipe, "down_proj"))
 
 
-def _linear(source: Source, recipe: Recipe, *modules: str) -> Linear:
+def _linear(source: WeightSource, recipe: Recipe, *modules: str) -> Linear:
     matrix = dense_matrix(source, modules, recipe.dense_dtype, recipe.dense_quantization)
     return Linear(matrix, recipe.adapters.stacked(source, modules, recipe.activation_dtype))

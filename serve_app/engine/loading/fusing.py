@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from serve_app.engine.kernels.matrix import BITS, QUANTIZERS, Matrix
-from serve_app.engine.loading.source import Shape, Source
+from serve_app.engine.loading.source import Shape, WeightSource
 from serve_app.errors import StartupError
 
 _ELEMENTS_AT_ONCE = 2**24  # of experts that are stored as one tensor. Quantising takes about 25 bytes for each.
@@ -18,7 +18,9 @@ _ELEMENTS_AT_ONCE = 2**24  # of experts that are stored as one tensor. Quantisin
 Piece = tuple[slice | tuple[int, slice], Matrix]  # where it goes, and what
 
 
-def dense_matrix(source: Source, modules: Sequence[str], plain_dtype: torch.dtype, quantization: str | None) -> Matrix:
+def dense_matrix(
+    source: WeightSource, modules: Sequence[str], plain_dtype: torch.dtype, quantization: str | None
+) -> Matrix:
     """The modules' weights, one above the other."""
     shapes = [source.shape(f"{module}.weight") for module in modules]
     edges = list(accumulate((shape[0] for shape in shapes), initial=0))
@@ -26,7 +28,7 @@ def dense_matrix(source: Source, modules: Sequence[str], plain_dtype: torch.dtyp
     return _joined(zip(map(slice, edges, edges[1:]), parts, strict=True), edges[-1:])
 
 
-def expert_matrix(source: Source, fused: str, modules: Sequence[str], quantization: str | None) -> Matrix:
+def expert_matrix(source: WeightSource, fused: str, modules: Sequence[str], quantization: str | None) -> Matrix:
     """`fused` is the name of all the experts' matrix, and `modules` are its parts where they are stored apart."""
     shape = source.shape(fused)
     if source.has(fused) and not quantization and source.device.type != "cpu":
@@ -37,17 +39,17 @@ def expert_matrix(source: Source, fused: str, modules: Sequence[str], quantizati
 
 def quantized_experts(values: Tensor, quantization: str | None) -> Matrix:
     """For experts that are in memory already, as a benchmark's are."""
-    source = Source({"experts": values}, {"experts": values.shape}, values.dtype, values.device)
+    source = WeightSource({"experts": values}, {"experts": values.shape}, values.dtype, values.device)
     return expert_matrix(source, "experts", (), quantization)
 
 
-def _slices(source: Source, name: str, shape: Shape) -> Iterator[Piece]:
+def _slices(source: WeightSource, name: str, shape: Shape) -> Iterator[Piece]:
     count = max(_ELEMENTS_AT_ONCE // (shape[1] * shape[2]), 1)
     for experts in (slice(start, start + count) for start in range(0, shape[0], count)):
         yield experts, Matrix(source.tensor(name, experts))
 
 
-def _single_experts(source: Source, modules: Sequence[str], shape: Shape) -> Iterator[Piece]:
+def _single_experts(source: WeightSource, modules: Sequence[str], shape: Shape) -> Iterator[Piece]:
     rows = shape[1] // len(modules)
     names = [f"{expert}.{module}" for expert in range(shape[0]) for module in modules]
     for index, part in enumerate(_in_one_format(source, names, [(rows, shape[2])] * len(names))):
@@ -55,7 +57,7 @@ def _single_experts(source: Source, modules: Sequence[str], shape: Shape) -> Ite
         yield (expert, slice(half * rows, (half + 1) * rows)), part
 
 
-def _in_one_format(source: Source, modules: Sequence[str], shapes: Sequence[Shape]) -> Iterator[Matrix]:
+def _in_one_format(source: WeightSource, modules: Sequence[str], shapes: Sequence[Shape]) -> Iterator[Matrix]:
     """As they are stored, or decoded if their formats differ."""
     alike = len(set(map(source.format, modules))) == 1
     for module, shape in zip(modules, shapes, strict=True):

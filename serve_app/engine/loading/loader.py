@@ -18,7 +18,7 @@ from serve_app.engine.loading.adapters import Adapters
 from serve_app.engine.loading.assembly import Recipe, assemble
 from serve_app.engine.loading.inventory import Inventory
 from serve_app.engine.loading.placement import activation_dtype, device_map, devices_for, room_on
-from serve_app.engine.loading.source import Shape, Source
+from serve_app.engine.loading.source import Shape, WeightSource
 from serve_app.engine.loading.tensor_files import TensorFiles
 from serve_app.engine.model.vision import Vision
 from serve_app.engine.model.weights import Weights
@@ -75,7 +75,7 @@ def load_without_values(checkpoint: Checkpoint, options: EngineOptions) -> Weigh
     recipe = Recipe(activations, activations, adapters=Adapters(checkpoint.adapters, shapes_of(model)))
     if checkpoint.has_weights_here:
         return read_weights(model, TensorFiles(checkpoint.tensor_files()), nowhere, recipe, {})[0]
-    return assemble(model, Source(model.state_dict(), shapes_of(model), dtype, nowhere[0]), nowhere, recipe)
+    return assemble(model, WeightSource(model.state_dict(), shapes_of(model), dtype, nowhere[0]), nowhere, recipe)
 
 
 def read_weights(
@@ -86,7 +86,7 @@ def read_weights(
     image_settings: dict[str, Any],
 ) -> tuple[Weights, Vision]:
     shapes = shapes_of(model)
-    source = Source(Inventory(stored, shapes), shapes, model.dtype, devices[0])
+    source = WeightSource(Inventory(stored, shapes), shapes, model.dtype, devices[0])
     tower, projection = (
         _filled(getattr(model.model.encoder, name), source.under(f"model.encoder.{name}"))
         for name in ("vision_tower", "embed_vision")
@@ -113,7 +113,7 @@ def share_weights(model: Any, kernels: str = "auto") -> Weights:
     """Our weights over a transformers model's own experts, so that both fit on one card."""
     devices = list(dict.fromkeys(layer.layer_scalar.device for layer in model.model.decoder.layers))
     activations = activation_dtype(model.dtype, devices[0], kernels)
-    source = Source(model.state_dict(), shapes_of(model), model.dtype, devices[0])
+    source = WeightSource(model.state_dict(), shapes_of(model), model.dtype, devices[0])
     return assemble(model, source, devices, Recipe(activations, activations))
 
 
@@ -127,9 +127,9 @@ def shapes_of(model: Any) -> dict[str, Shape]:
 
 
 def denoising_config(checkpoint: Checkpoint) -> DenoisingConfig:
-    facts = checkpoint.facts()
+    model_info = checkpoint.model_info()
     return DenoisingConfig.of(
-        checkpoint.json("generation_config.json", required=False), facts.canvas_length, facts.stop_tokens
+        checkpoint.json("generation_config.json", required=False), model_info.canvas_length, model_info.stop_tokens
     )
 
 
@@ -137,7 +137,7 @@ def weight_dtype(checkpoint: Checkpoint, options: EngineOptions) -> torch.dtype:
     return getattr(torch, checkpoint.dtype() if options.dtype == "auto" else options.dtype)
 
 
-def _filled(module: torch.nn.Module, source: Source) -> torch.nn.Module:
+def _filled(module: torch.nn.Module, source: WeightSource) -> torch.nn.Module:
     module.load_state_dict({name: source.tensor(name) for name in module.state_dict()}, assign=True)
     return module.to(source.device).eval()
 

@@ -15,7 +15,7 @@ from serve_app.checkpoints.memory_budget import (
     CUDA_BYTES,
     WORKING_BYTES,
     Holding,
-    Room,
+    MemoryBudget,
     unified_free_bytes,
 )
 from serve_app.engine.model.kv_cache import PageLayout
@@ -46,11 +46,11 @@ def devices_for(options: EngineOptions) -> list[torch.device]:
     return [torch.device("cuda", index) for index in range(options.gpus_per_replica)]
 
 
-def room_on(devices: list[torch.device], working_bytes: int) -> Room:
+def room_on(devices: list[torch.device], working_bytes: int) -> MemoryBudget:
     if devices[0].type == "cpu":
-        return Room(psutil.virtual_memory().total)
+        return MemoryBudget(psutil.virtual_memory().total)
     free = min(map(_free_bytes, devices)) + CUDA_BYTES  # This process's context has taken its share already.
-    return Room(len(devices) * free, len(devices), working_bytes)
+    return MemoryBudget(len(devices) * free, len(devices), working_bytes)
 
 
 def holdings(devices: Iterable[torch.device]) -> dict[str, Holding]:

@@ -14,7 +14,7 @@ _INT4_GROUPS = (16, 32, 64, 128)
 
 
 @dataclass(frozen=True)
-class Source:
+class WeightSource:
     """The tensors whose names start with `prefix`."""
 
     tensors: Mapping[str, Tensor]
@@ -23,7 +23,7 @@ class Source:
     device: torch.device
     prefix: str = ""
 
-    def under(self, name: str) -> "Source":
+    def under(self, name: str) -> "WeightSource":
         return replace(self, prefix=f"{self.prefix}{name}.")
 
     def has(self, name: str) -> bool:
@@ -50,7 +50,7 @@ class Source:
         """In the format in which it is stored."""
         if (format := self.format(module)) == "plain":
             return Matrix(self._plain(f"{module}.weight", shape))
-        read = {"fp8": Source._fp8, "nvfp4": Source._nvfp4, "int4": Source._int4}[format]
+        read = {"fp8": WeightSource._fp8, "nvfp4": WeightSource._nvfp4, "int4": WeightSource._int4}[format]
         return read(self.under(module), *shape)
 
     def _plain(self, name: str, shape: Shape, part: slice | None = None) -> Tensor:

@@ -10,7 +10,7 @@ from serve_app.engine.kernels.backends import Backends
 from serve_app.engine.kernels.sampler import accept
 from serve_app.engine.model.batch import CanvasBatch, CanvasState
 from serve_app.engine.model.weights import Weights
-from serve_app.jobs import Score
+from serve_app.jobs import TokenScore
 
 _TILE_ROWS = 64  # 64 MiB of float32 logits at the published vocabulary
 
@@ -42,7 +42,7 @@ class Head:
         softcap = self.weights.softcap
         return (hidden @ self.weights.embedding.T).float().div_(softcap).tanh_().mul_(softcap)
 
-    def scores(self, hidden: Tensor, tokens: list[int], top_count: int, listed: Sequence[int] = ()) -> list[Score]:
+    def scores(self, hidden: Tensor, tokens: list[int], top_count: int, listed: Sequence[int] = ()) -> list[TokenScore]:
         """Each row's token, beside its `top_count` likeliest or else the tokens that are `listed`."""
         if not tokens:
             return []
@@ -58,6 +58,6 @@ class Head:
         # Read only now, since each read waits for whatever step the device is running.
         columns = (torch.cat(parts).tolist() for parts in zip(*tiles, strict=True))
         return [
-            Score(logprob, list(zip(others, values, strict=True)), rank)
+            TokenScore(logprob, list(zip(others, values, strict=True)), rank)
             for logprob, rank, others, values in zip(*columns, strict=True)
         ]

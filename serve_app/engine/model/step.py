@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from serve_app.engine.model.batch import CanvasState
-from serve_app.engine.model.tallies import Tally
+from serve_app.engine.model.tallies import TokenCounts
 from serve_app.jobs import Sampling
 
 
@@ -31,7 +31,7 @@ class TokenInput:
     draft: list[int]
     uniforms: np.ndarray  # [rows]
     sampling: Sampling
-    tally: Tally | None = None
+    tally: TokenCounts | None = None
     allowed: np.ndarray | None = None  # [rows, vocabulary / 8]: a bit for each token, lowest first
     last_token: Tensor | None = None  # [1]: the token before these, if only the device knows it yet
 

@@ -12,7 +12,7 @@ from serve_app.engine.model.transfer import upload
 from serve_app.jobs import Job
 
 
-class Tally:
+class TokenCounts:
     """One request's side of it."""
 
     def __init__(self, job: Job, tokens: list[int]) -> None:
@@ -26,7 +26,7 @@ class Tally:
         self.biases = np.array(list(biases.values()), np.float32)
 
     @classmethod
-    def of(cls, job: Job, tokens: list[int]) -> "Tally | None":
+    def of(cls, job: Job, tokens: list[int]) -> "TokenCounts | None":
         given = job.sampling
         any_set = given.logit_bias or given.frequency_penalty or given.presence_penalty or given.repetition_penalty != 1
         return cls(job, tokens) if any_set else None
@@ -38,14 +38,14 @@ class _Slot:
     counted: int  # of the request's tokens
 
 
-class Tallies:
+class TokenCountTable:
     """A slot for each request of a batch. One that has lost its slot to another is counted again from the start."""
 
     def __init__(self, slots: int, embedding: Tensor) -> None:
         self.table = embedding.new_empty(slots, 2, len(embedding), dtype=torch.float32)
-        self._slots: dict[Tally, _Slot] = {}
+        self._slots: dict[TokenCounts, _Slot] = {}
 
-    def update(self, tallies: Sequence[Tally]) -> dict[Tally, int]:
+    def update(self, tallies: Sequence[TokenCounts]) -> dict[TokenCounts, int]:
         """Returns the slot of each."""
         places: list[np.ndarray] = []
         for tally in tallies:
@@ -60,7 +60,7 @@ class Tallies:
             self._slots[tally].counted = len(tally.tokens)
         return {tally: self._slots[tally].index for tally in tallies}
 
-    def _open(self, tally: Tally, in_use: Sequence[Tally]) -> _Slot:
+    def _open(self, tally: TokenCounts, in_use: Sequence[TokenCounts]) -> _Slot:
         if len(self._slots) == len(self.table):
             del self._slots[next(each for each in self._slots if each not in in_use)]
         index = min(set(range(len(self.table))) - {slot.index for slot in self._slots.values()})

@@ -4,7 +4,7 @@ _SMALLEST_CHUNK = 64
 _PASSES_TO_RECOVER = 16  # If the cause is still there, trying again wastes one pass in this many.
 
 
-class Limits:
+class SchedulerLimits:
     def __init__(self, batch_size: int, prefill_chunk: int) -> None:
         self._configured = batch_size, prefill_chunk
         self.reset()

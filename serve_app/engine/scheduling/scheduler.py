@@ -3,14 +3,14 @@
 from bisect import insort
 
 from serve_app.engine.scheduling.kv_manager import KVManager
-from serve_app.engine.scheduling.limits import Limits
+from serve_app.engine.scheduling.limits import SchedulerLimits
 from serve_app.engine.scheduling.output import ScheduledRequest, SchedulerOutput
 from serve_app.engine.scheduling.request import Request
 from serve_app.utils.fairness import FairQueue, newest_of_largest_share, who_gives_way
 
 
 class Scheduler:
-    def __init__(self, limits: Limits, kv: KVManager) -> None:
+    def __init__(self, limits: SchedulerLimits, kv: KVManager) -> None:
         self.limits, self.kv = limits, kv
         self.waiting: FairQueue[Request] = FairQueue()
         self.running: list[Request] = []  # oldest first

@@ -29,7 +29,7 @@ _TOKEN_RULES = {
 
 
 @dataclass(frozen=True)
-class Demands:
+class OutputSpec:
     """What a reply is held to: by a grammar as it is written, and by validators once it is whole."""
 
     constraint: Constraint
@@ -55,7 +55,7 @@ def constrain(
     vocabulary: Vocabulary,
     stop_tokens: Sequence[int],
     may_think: bool = True,
-) -> Demands | None:
+) -> OutputSpec | None:
     tools, choice = conversation.callable_tools, conversation.tool_choice
     forced = choice.mode == "required"
     if not conversation.is_demanding and not (tools and (choice.names or any(tool.strict for tool in tools))):
@@ -88,7 +88,7 @@ def constrain(
         end_call=vocabulary.id(Control.END_CALL),
         quote=vocabulary.id(Control.QUOTE),
     )
-    return Demands(constraint, rules.answer_validator, rules.call_validators, rules.exact)
+    return OutputSpec(constraint, rules.answer_validator, rules.call_validators, rules.exact)
 
 
 def _opening(conversation: Conversation) -> list[Piece]:

@@ -32,12 +32,12 @@ _FORMATS = {
 
 def string_terminal(option: JsonObject) -> str:
     least, most = option.get("minLength", 0), option.get("maxLength", LONGEST)
-    demands = [f"/(?s:.{{{max(least, 0)},{most if most < LONGEST else ''}}})/"]
+    output_spec = [f"/(?s:.{{{max(least, 0)},{most if most < LONGEST else ''}}})/"]
     if option.get("format") in _FORMATS:
-        demands.append(f"/{_FORMATS[option['format']]}/")
+        output_spec.append(f"/{_FORMATS[option['format']]}/")
     if "pattern" in option:
-        demands.append(f"/{regex_to_lark(_as_whole_match(option['pattern']), 'dw')}/")
-    return " & ".join(demands)
+        output_spec.append(f"/{regex_to_lark(_as_whole_match(option['pattern']), 'dw')}/")
+    return " & ".join(output_spec)
 
 
 def without_assertions(pattern: str) -> str:

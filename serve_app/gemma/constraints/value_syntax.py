@@ -58,11 +58,11 @@ class JsonSyntax:
     quote = ""  # A string's own terminal has them.
 
     def string(self, option: JsonObject) -> str:
-        demands: JsonObject = {key: option[key] for key in ("pattern", "minLength", "maxLength") if key in option}
-        demands |= {"format": option["format"]} if option.get("format") in _JSON_FORMATS else {}
-        if demands.get("maxLength", 0) >= LONGEST:
-            del demands["maxLength"]
-        return json_rule({"type": "string"} | demands) if demands else f'/"{_JSON_CHARACTER}*"/'
+        output_spec: JsonObject = {key: option[key] for key in ("pattern", "minLength", "maxLength") if key in option}
+        output_spec |= {"format": option["format"]} if option.get("format") in _JSON_FORMATS else {}
+        if output_spec.get("maxLength", 0) >= LONGEST:
+            del output_spec["maxLength"]
+        return json_rule({"type": "string"} | output_spec) if output_spec else f'/"{_JSON_CHARACTER}*"/'
 
     def constant(self, text: str) -> str:
         spellings = dict.fromkeys(literal(json.dumps(text, ensure_ascii=escaped)) for escaped in (False, True))

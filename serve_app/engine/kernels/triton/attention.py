@@ -17,7 +17,7 @@ from serve_app.engine.kernels.triton import rotary as rotary_triton
 from serve_app.engine.kernels.triton.common import launch
 from serve_app.engine.kernels.triton.flash import attention_kernel
 from serve_app.engine.kernels.triton.merge import empty_parts, merge_parts
-from serve_app.engine.kernels.triton.splits import Geometry, Plan, plan_splits
+from serve_app.engine.kernels.triton.splits import Geometry, SplitPlan, plan_splits
 from serve_app.engine.kernels.triton.wide_heads import wide_attention_kernel
 
 _CHUNK = 2048  # keys. In bfloat16 a program's workspace is then 768 KiB.
@@ -57,7 +57,7 @@ class TritonAttention(Attention):
         geometry = Geometry(kv_heads, heads // kv_heads, tiles.rows, programs, _WIDE_WAVES if tiles.depth else 1)
         if geometry not in metadata.plans:
             metadata.plans[geometry] = plan_splits(metadata, geometry)
-        plan: Plan = metadata.plans[geometry]
+        plan: SplitPlan = metadata.plans[geometry]
         parts, log_sums = empty_parts(queries, plan, geometry)
         arguments = (
             *(queries, cache.keys, cache.values, parts, log_sums, metadata.key_starts, metadata.key_stops),

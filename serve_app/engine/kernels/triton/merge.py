@@ -8,12 +8,12 @@ from torch import Tensor
 from serve_app.engine.kernels.rows import RowFormat, Rows, empty_rows, tensors_of
 from serve_app.engine.kernels.triton.common import dynamic_range, launch
 from serve_app.engine.kernels.triton.rows import fp8_scale
-from serve_app.engine.kernels.triton.splits import LOWEST_PEAK, Geometry, Plan
+from serve_app.engine.kernels.triton.splits import LOWEST_PEAK, Geometry, SplitPlan
 
 _TILE_ELEMENTS = 4096
 
 
-def empty_parts(queries: Tensor, plan: Plan, geometry: Geometry) -> tuple[Tensor, Tensor]:
+def empty_parts(queries: Tensor, plan: SplitPlan, geometry: Geometry) -> tuple[Tensor, Tensor]:
     """Every item's lines, and the base-2 logarithm of each line's softmax denominator.
 
     A line is a mean of normed values, so float16 has the range for it, and rounds an eighth as much as bfloat16.
@@ -24,7 +24,7 @@ def empty_parts(queries: Tensor, plan: Plan, geometry: Geometry) -> tuple[Tensor
 
 
 def merge_parts(
-    queries: Tensor, parts: Tensor, log_sums: Tensor, plan: Plan, geometry: Geometry, format: RowFormat
+    queries: Tensor, parts: Tensor, log_sums: Tensor, plan: SplitPlan, geometry: Geometry, format: RowFormat
 ) -> Rows:
     """[rows, heads * head_dim]. A row of padding is zero."""
     rows, heads, head_dim = queries.shape

@@ -33,7 +33,7 @@ class Geometry:
 
 
 @dataclass(frozen=True)
-class Plan:
+class SplitPlan:
     item_ends: Tensor  # [spans, padded]: how many items there are up to each span's end
     span_splits: Tensor  # [spans, padded]
     # [rows, 3]: each row's splits, which are 0 for padding; the line of its first head in its first part; and the
@@ -42,11 +42,11 @@ class Plan:
     most_items: int
 
 
-def plan_splits(metadata: AttentionMetadata, geometry: Geometry) -> Plan:
+def plan_splits(metadata: AttentionMetadata, geometry: Geometry) -> SplitPlan:
     rows, spans = len(metadata.slots), len(metadata.span_starts)
     padded_spans = max(triton.next_power_of_2(spans), 64)
     most_tiles = rows * geometry.group // geometry.tile_queries + min(spans, rows)  # Each span may end in a short one.
-    plan = Plan(
+    plan = SplitPlan(
         item_ends=metadata.slots.new_empty(padded_spans),
         span_splits=metadata.slots.new_empty(padded_spans),
         row_parts=metadata.slots.new_empty(rows, 3),
