@@ -11,17 +11,8 @@ from pydantic import TypeAdapter
 from serve_app.checkpoints import shards
 from serve_app.checkpoints.adapter import CONFIG, Adapter
 from serve_app.checkpoints.checkpoint import Checkpoint
-from serve_app.settings.schema import Settings
+from serve_app.settings.schema import VERSION, Settings
 
-# An ingress that serves another deploy's model takes these from that deploy, and keeps the rest of its own.
-_MODEL_SETTINGS = {"model", "revision", "config_dir", "adapters", "dtype", "quantization", "image_convention"}
-_MODEL_SETTINGS |= {
-    "served_model_name",
-    "model_aliases",
-    "max_context_length",
-    "dense_quantization",
-    "sparse_conditioning",
-}
 _SAMPLES, _SAMPLE_BYTES = 256, 4096
 
 
@@ -36,7 +27,7 @@ class ModelVersion:
     @classmethod
     def of(cls, checkpoint: Checkpoint, settings: Settings) -> "ModelVersion":
         """From the files as they are now."""
-        own = settings.model_dump(mode="json", include=_MODEL_SETTINGS)
+        own = settings.model_dump(mode="json", include=Settings.names_with(VERSION))
         adapters = {each.name: adapter_digest(each) for each in checkpoint.adapters}
         return cls(checkpoint, own, _prompt_digest(checkpoint, own), _located_digest(checkpoint, adapters), adapters)
 

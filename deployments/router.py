@@ -42,7 +42,7 @@ class AffinityRouter(OrderingRouter):
 
     async def wait_for_replica(self, call: Any, is_retry: bool) -> Any:
         job, call_id = call.args[0], call.metadata.internal_request_id
-        ticket, queue = Ticket(job.cache_salt, job.request_id or call_id), self._queue_for(job.fingerprint)
+        ticket, queue = Ticket(job.owner, job.request_id or call_id), self._queue_for(job.fingerprint)
         try:
             replica = await queue.wait(ticket, partial(self._find_room, call), is_retry or job.is_admitted)
         except QueueFull:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from serve_app.jobs import Decoding, DraftSource, Sampling, SeedCanvas
+from serve_app.jobs import SamplingParams
 
 JsonObject = dict[str, Any]
 Role = Literal["system", "user", "assistant", "tool"]
@@ -189,30 +189,18 @@ class WebSearch:
 
 @dataclass(frozen=True)
 class Options:
-    """How to generate the reply."""
+    """How to generate the reply. The engine gets `sampling`, and the rest is for the ingress."""
 
     max_tokens: int | None = None
     stop: Sequence[str] = ()
-    stop_tokens: Sequence[int] = ()
-    sampling: Sampling = field(default_factory=Sampling)
+    sampling: SamplingParams = field(default_factory=SamplingParams)
     thinking_budget: int | None = None
-    top_logprobs: int | None = None  # None for no logprobs at all
-    drafts: bool = False
     truncate: bool = False  # drop the oldest turns of a conversation that does not fit
     longest_prompt: int | None = None  # in tokens. A longer one is refused.
-    cache_salt: str = ""
     web_search: WebSearch | None = None
     model: str = ""  # as the client named it
-    decoding: Decoding | None = None
-    draft_sources: Sequence[DraftSource] | None = None
     prediction: str = ""
-    prompt_logprobs: int | None = None
-    logprob_tokens: Sequence[int] = ()  # listed in place of the likeliest
     scores_every_token: bool = False  # and not only those of the answer's text
-    seed_canvas: SeedCanvas | None = None
-    read_only: bool = False
-    min_tokens: int = 0
-    ignore_eos: bool = False
     on_incomplete: OnIncomplete | None = None
     streams: bool = False  # If not, the client has seen nothing until the reply is whole.
 

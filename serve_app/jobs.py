@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 Decoding = Literal["diffusion", "causal"]
 DraftSource = Literal["prediction", "context", "canvas"]
@@ -11,21 +11,49 @@ DRAFT_SOURCES: tuple[DraftSource, ...] = get_args(DraftSource)
 
 
 @dataclass(frozen=True)
-class Sampling:
-    """A request's own settings. None means the checkpoint's."""
+class SeedCanvas:
+    """What a reply's first canvas starts as, in place of noise."""
+
+    tokens: tuple[int, ...]
+    pinned: tuple[int, ...] = ()  # positions that keep their token at every step
+
+
+@dataclass(frozen=True)
+class SamplingParams:
+    """What a request asks of the engine. This one record goes from the request's schema to the decoder.
+
+    A field of the schema fills the field of the same name here. None means the server's value, or the checkpoint's.
+    """
 
     seed: int | None = None
+    decoding: Decoding | None = None
     temperature: float = 1.0
     top_p: float = 1.0
     top_k: int = 0
     min_p: float = 0
+    min_tokens: int = 0  # of the whole reply, before a stop token may come
+    ignore_eos: bool = False
+    stop_token_ids: tuple[int, ...] = ()  # the client's own, which hold with `ignore_eos` too
+    cache_salt: str = ""  # Only jobs with the same one share prefixes.
+
+    # What the client wants to see beside the tokens.
+    top_logprobs: int | None = None  # None for no scores at all
+    logprob_token_ids: tuple[int, ...] = ()  # listed in each score in place of the likeliest
+    prompt_logprobs: int | None = None  # as `top_logprobs`, for the prompt's own tokens
+    include_drafts: bool = False
+
+    # These shape a canvas.
     max_steps: int | None = None
     canvas_length: int | None = None
     entropy_bound: float | None = None
     confidence_threshold: float | None = None
     late_confidence_threshold: float | None = None
     step_cap: int | None = None  # Unlike `max_steps`, it leaves the temperature's schedule as it is.
+    seed_canvas: SeedCanvas | None = None
+    read_only: bool = False  # The reply is one canvas, stop tokens and all.
+
     # Only causal decoding has these.
+    draft_sources: tuple[DraftSource, ...] | None = None
     logit_bias: tuple[tuple[int, float], ...] = ()
     frequency_penalty: float = 0
     presence_penalty: float = 0
@@ -68,14 +96,6 @@ class Constraint:
 
 
 @dataclass(frozen=True)
-class SeedCanvas:
-    """What a reply's first canvas starts as, in place of noise."""
-
-    tokens: tuple[int, ...]
-    pinned: tuple[int, ...] = ()  # positions that keep their token at every step
-
-
-@dataclass(frozen=True)
 class Branch:
     """One of several endings to a job's prompt. Its canvas is denoised once, and the first position is read."""
 
@@ -91,16 +111,13 @@ class Job:
 
     tokens: list[int]
     max_tokens: int
-    sampling: Sampling = field(default_factory=Sampling)
+    sampling: SamplingParams = field(default_factory=SamplingParams)
     # How many of `tokens` are the reply so far, in a job that takes over from another.
     produced: int = 0
     # Lengths of prefixes that later requests are likely to share.
     branch_points: tuple[int, ...] = ()
-    # Stands for the API key. Only jobs with the same salt share prefixes, and the batch is shared fairly between salts.
-    cache_salt: str = ""
-    client_salt: str = (
-        ""  # Only jobs with the same one share prefixes. Unlike the key's, it earns no share of the batch.
-    )
+    # Stands for the API key. Only one owner's jobs share prefixes, and the batch is shared fairly between owners.
+    owner: str = ""
     # The same for all the choices and prompts of one request. Empty for a job that stands alone.
     request_id: str = ""
     # Of the checkpoint that it was written for. Only a replica with the same one may run it.
@@ -111,19 +128,11 @@ class Job:
     images: tuple[PlacedImage, ...] = ()
     constraint: Constraint | None = None
     first_canvas_length: int | None = None
-    top_logprobs: int | None = None  # None for no scores at all
-    logprob_tokens: tuple[int, ...] = ()  # listed in each score in place of the likeliest
-    prompt_logprobs: int | None = None  # as `top_logprobs`, for the prompt's own tokens
-    drafts: bool = False  # whether the client wants to see them
-    decoding: Decoding = "diffusion"
-    draft_sources: tuple[DraftSource, ...] = DRAFT_SOURCES
     prediction: tuple[int, ...] = ()
-    seed_canvas: SeedCanvas | None = None
-    read_only: bool = False  # The reply is one canvas, stop tokens and all.
-    min_tokens: int = 0  # of the whole reply, before a stop token may come
-    ignore_eos: bool = False
-    stop_tokens: tuple[int, ...] = ()  # the client's own, which hold with `ignore_eos` too
     branches: tuple[Branch, ...] = ()  # With any, the reply is one block with a token and a score for each.
+
+    def with_sampling(self, **changes: Any) -> "Job":
+        return replace(self, sampling=replace(self.sampling, **changes))
 
 
 @dataclass(frozen=True)

@@ -25,11 +25,11 @@ from deployments.model_version import adapter_digest, weights_digest
 from deployments.rollout import replicas_that_fit
 from serve_app.checkpoints.checkpoint import Checkpoint
 from serve_app.conversation import JsonObject
-from serve_app.offline.batch_digests import ANSWER_SETTINGS, ModelDigests
+from serve_app.offline.batch_digests import ModelDigests
 from serve_app.offline.batch_input import BatchError, CustomId, Line, read_requests
 from serve_app.offline.batch_output import append_rows, drop_answers, keep_finished, refused_row
 from serve_app.settings.configuration import named_checkpoint
-from serve_app.settings.schema import Settings
+from serve_app.settings.schema import ANSWERS, Settings
 
 # A chunk costs Ray some milliseconds, and is written only when all its rows are done.
 _LARGEST_CHUNK = 32
@@ -112,7 +112,7 @@ def run_batch(source: Path, target: Path, settings: Settings) -> Summary:
 def model_digests(checkpoint: Checkpoint, settings: Settings) -> ModelDigests:
     """From nothing that differs between machines or releases."""
     configs = [checkpoint.config(), checkpoint.json("generation_config.json", required=False)]
-    chosen = settings.model_dump(mode="json", include=ANSWER_SETTINGS, exclude_defaults=True)
+    chosen = settings.model_dump(mode="json", include=Settings.names_with(ANSWERS), exclude_defaults=True)
     digest = hashlib.sha256(json.dumps([*configs, chosen, weights_digest(checkpoint)], sort_keys=True).encode())
     digest.update(checkpoint.file("tokenizer.json").read_bytes())
     return ModelDigests(digest.hexdigest(), {each.name: adapter_digest(each) for each in checkpoint.adapters})

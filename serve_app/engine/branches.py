@@ -14,7 +14,7 @@ def split(job: Job, deliver: Deliver) -> list[tuple[Job, Deliver]]:
     shared = replace(job, branches=(), branch_points=(len(job.tokens),))
     # The branches wait for the trunk to leave the prompt in the prefix cache, and so all start in the same pass.
     # It has one token more because a causal job always encodes its last, even if the whole prompt is cached.
-    trunk = replace(shared, tokens=[*job.tokens, job.tokens[-1]], max_tokens=0, decoding="causal")
+    trunk = replace(shared, tokens=[*job.tokens, job.tokens[-1]], max_tokens=0).with_sampling(decoding="causal")
     jobs = [trunk, *(_job_of(branch, shared) for branch in job.branches)]
     blocks: dict[int, Block] = {}
 
@@ -30,16 +30,14 @@ def split(job: Job, deliver: Deliver) -> list[tuple[Job, Deliver]]:
 
 
 def _job_of(branch: Branch, shared: Job) -> Job:
-    return replace(
-        shared,
-        tokens=shared.tokens + branch.tokens,
-        images=shared.images + branch.images,
-        max_tokens=1,
-        sampling=replace(shared.sampling, canvas_length=len(branch.canvas.tokens), step_cap=1),
+    job = replace(shared, tokens=shared.tokens + branch.tokens, images=shared.images + branch.images, max_tokens=1)
+    return job.with_sampling(
+        canvas_length=len(branch.canvas.tokens),
+        step_cap=1,
         seed_canvas=branch.canvas,
         read_only=True,
         top_logprobs=0,
-        logprob_tokens=branch.labels,
+        logprob_token_ids=branch.labels,
     )
 
 

@@ -11,7 +11,7 @@ from serve_app.engine.decoding.costs import MAX_DRAFT, Costs
 from serve_app.engine.decoding.decoder import Progress
 from serve_app.engine.model.step import CanvasInput, PendingOutput, StepInput, StepOutput, TokenInput
 from serve_app.engine.sequence import Sequence
-from serve_app.jobs import Block, Job, Sampling
+from serve_app.jobs import Block, Job, SamplingParams
 
 _REPEATS = 4
 _PATIENCE_S = 0.5  # After a slower pass, nothing is repeated and larger passes are worked out from smaller ones.
@@ -24,7 +24,7 @@ def measure_costs(core: Core) -> Costs:
         return rng.choices(range(len(core.model.weights.embedding)), k=count)
 
     def checking(rows: int) -> float:
-        return _least_time(core, lambda: TokenInput(tokens(rows - 1), np.zeros(rows), Sampling()))
+        return _least_time(core, lambda: TokenInput(tokens(rows - 1), np.zeros(rows), SamplingParams()))
 
     two, few = checking(2), checking(16)
     if few > _PATIENCE_S or core.capacity() <= MAX_DRAFT + 2:
@@ -32,7 +32,7 @@ def measure_costs(core: Core) -> Costs:
     else:
         many = checking(MAX_DRAFT + 1)
         canvas = _least_time(
-            core, lambda: CanvasInput(np.array(tokens(width)), np.zeros(width), None, 1, 0, Sampling())
+            core, lambda: CanvasInput(np.array(tokens(width)), np.zeros(width), None, 1, 0, SamplingParams())
         )
     one = _time_of_a_plain_token(core) if core.runner.is_asynchronous else checking(1)
     passes = np.maximum.accumulate([one, two, few, many]) / one
@@ -41,7 +41,7 @@ def measure_costs(core: Core) -> Costs:
 
 def _time_of_a_plain_token(core: Core) -> float:
     """Such passes overlap, while one that checks a draft waits for the host."""
-    job = Job([0], _REPEATS + 2, Sampling(seed=0), decoding="causal", draft_sources=(), ignore_eos=True)
+    job = Job([0], _REPEATS + 2, SamplingParams(seed=0, decoding="causal", draft_sources=(), ignore_eos=True))
     core.add(core.prepare(job, lambda update: None))
     ends = [time.perf_counter()]
     while core.busy:

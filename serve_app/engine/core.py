@@ -92,8 +92,8 @@ class Core:
             raise ContextOverflow.of(len(job.tokens), max(capacity - 1, 0))
         seed = secrets.randbits(63) if job.sampling.seed is None else job.sampling.seed
         max_tokens = min(job.max_tokens, capacity - len(job.tokens))
-        job = replace(job, max_tokens=max_tokens, sampling=replace(job.sampling, seed=seed))
-        scorer = None if job.prompt_logprobs is None else PromptScorer(job, Head(self.model.weights))
+        job = replace(job, max_tokens=max_tokens).with_sampling(seed=seed)
+        scorer = None if job.sampling.prompt_logprobs is None else PromptScorer(job, Head(self.model.weights))
         return Sequence(job, self.decoders.for_job(job, self.costs), deliver, scorer)
 
     def add(self, sequence: Sequence) -> None:

@@ -40,6 +40,6 @@ class Decoders:
         reply_so_far = job.tokens[len(job.tokens) - job.produced :]
         matcher = self.grammars().matcher(job.constraint, reply_so_far) if job.constraint else None
         writer = Writer(job, config, Head(weights), matcher)
-        if job.decoding == "causal":
+        if job.sampling.decoding == "causal":
             return CausalDecoder(job, config, writer, len(weights.embedding), costs)
         return DiffusionDecoder(job, config, writer, len(weights.embedding))

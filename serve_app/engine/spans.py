@@ -13,7 +13,7 @@ from serve_app.engine.packing import Span
 from serve_app.engine.scheduling.output import ScheduledRequest, SchedulerOutput
 from serve_app.engine.scheduling.page_table import CacheGroup, PageTable
 from serve_app.engine.scheduling.request import Request
-from serve_app.jobs import Sampling
+from serve_app.jobs import SamplingParams
 
 
 def spans_of(
@@ -58,11 +58,11 @@ def trial_passes(weights: Weights, groups: Sequence[CacheGroup], width: int) -> 
         PageTable(group, 0, [next(pages) for _ in range(group.end_page(len(prompt) + width))]) for group in groups
     ]
     adapter = next(iter(weights.adapters), None)
-    canvas = CanvasInput(noise, random.random(width), None, 0.8, 0.1, Sampling())
+    canvas = CanvasInput(noise, random.random(width), None, 0.8, 0.1, SamplingParams())
     # Its mask leaves one token, so that no rounding can change the draw.
     allowed = np.zeros((1, mask_bytes(vocabulary_size)), np.uint8)
     allowed[0, -1] = 1
-    draw = TokenInput([], random.random(1), Sampling(), allowed=allowed)
+    draw = TokenInput([], random.random(1), SamplingParams(), allowed=allowed)
     return [
         [Span(len(prompt), noise, tables, canvas, adapter=adapter), Span(0, prompt, tables, adapter=adapter)],
         [Span(0, prompt, tables, adapter=adapter, draw=draw, draw_count=1)],

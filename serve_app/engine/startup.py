@@ -25,7 +25,7 @@ from serve_app.engine.scheduling.limits import SchedulerLimits
 from serve_app.engine.scheduling.scheduler import Scheduler
 from serve_app.engine.tuning.start import tuned_backends
 from serve_app.errors import RequestError, StartupError, describe
-from serve_app.jobs import Job, Sampling, Update
+from serve_app.jobs import Job, SamplingParams, Update
 from serve_app.utils.stages import begin_stage
 from serve_app.utils.versions import versions_of
 
@@ -67,7 +67,7 @@ def warm_up(core: Core, options: EngineOptions, recorder: Callable[[], Recorder]
             record_graphs(core.runner, recorder(), options.kernels)
     begin_stage("the warm-up request")
     updates: list[Update | RequestError] = []
-    core.add(core.prepare(Job([0] * min(width, 16), 1, Sampling(seed=0, max_steps=2)), updates.append))
+    core.add(core.prepare(Job([0] * min(width, 16), 1, SamplingParams(seed=0, max_steps=2)), updates.append))
     while core.busy:
         core.step()
     if isinstance(updates[-1], RequestError):

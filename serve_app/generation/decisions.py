@@ -16,7 +16,7 @@ from serve_app.gemma.prompt.render import Prompt
 from serve_app.gemma.vocabulary import Control
 from serve_app.generation.job_stream import Backend, JobStream
 from serve_app.generation.plan import Planner, session_name
-from serve_app.jobs import Block, Branch, Job, Sampling, SeedCanvas, TokenScore
+from serve_app.jobs import Block, Branch, Job, SamplingParams, SeedCanvas, TokenScore
 from serve_app.settings.schema import Settings
 
 _CANVAS_WIDTH = 16
@@ -51,8 +51,8 @@ class Decider:
         job = Job(
             shared,
             len(questions),
-            Sampling(seed=0),
-            cache_salt=caller.owner,
+            SamplingParams(seed=0),
+            owner=caller.owner,
             request_id=caller.request_id,
             adapter=self._planner.model_names.adapter_for(model),
             images=tuple(placed for placed in prompt.images if placed.start < len(shared)),

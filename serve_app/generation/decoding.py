@@ -1,12 +1,13 @@
 """Settle how a request is decoded, and refuse what that way of decoding cannot honour."""
 
+import secrets
 from dataclasses import replace
 
 from serve_app.checkpoints.checkpoint import ModelInfo
 from serve_app.conversation import Options
 from serve_app.errors import InvalidRequest
 from serve_app.generation.model_names import split_model_name
-from serve_app.jobs import Decoding, Sampling
+from serve_app.jobs import Decoding, SamplingParams
 from serve_app.settings.schema import Settings
 
 _MAX_BIAS = 100
@@ -14,70 +15,90 @@ _MAX_PENALTY = 2
 
 
 def settle(options: Options, settings: Settings, model_info: ModelInfo) -> Options:
-    """With a decoding and draft sources, and without whatever that decoding ignores."""
-    decoding, sampling = _choose(options, settings), options.sampling
-    _check_canvas(options, model_info)
-    if options.max_tokens is not None and options.min_tokens > options.max_tokens:
+    """With the server's defaults filled in, and without whatever the chosen decoding ignores."""
+    sampling = _with_defaults(options.sampling, settings, model_info)
+    sampling = replace(sampling, decoding=_choose(options, settings))
+    _check_canvas(sampling, model_info)
+    if options.max_tokens is not None and sampling.min_tokens > options.max_tokens:
         raise InvalidRequest("min_tokens is above the reply's token limit.", "min_tokens")
-    if sampling.late_confidence_threshold is None:
-        sampling = replace(sampling, late_confidence_threshold=settings.late_confidence_threshold)
     if options.max_tokens == 0:
-        sampling = Sampling()
-    elif decoding == "causal":
+        sampling = _without_penalties(sampling)
+    elif sampling.decoding == "causal":
         _check_penalties(sampling, model_info)
     elif sampling.logit_bias:
         raise InvalidRequest('logit_bias is not supported under diffusion. Send "decoding": "causal".', "logit_bias")
     else:
-        sampling = replace(sampling, frequency_penalty=0, presence_penalty=0, repetition_penalty=1)
-    sources = settings.draft_sources if options.draft_sources is None else options.draft_sources
-    prediction = options.prediction if decoding == "causal" and "prediction" in sources else ""
-    options = replace(options, sampling=sampling, decoding=decoding, draft_sources=sources, prediction=prediction)
-    if options.read_only:
+        sampling = _without_penalties(sampling)
+
+    options = replace(options, sampling=sampling)
+    if sampling.decoding != "causal" or "prediction" not in (sampling.draft_sources or ()):
+        options = replace(options, prediction="")
+    if sampling.read_only:
         width = sampling.canvas_length or model_info.canvas_length
-        return replace(options, max_tokens=min(options.max_tokens or width, width), scores_every_token=True)
+        options = replace(options, max_tokens=min(options.max_tokens or width, width), scores_every_token=True)
     return options
 
 
-def refuse_beside_a_grammar(options: Options) -> None:
+def refuse_beside_a_grammar(sampling: SamplingParams) -> None:
     """These would take the reply's tokens or its end out of the grammar's hands."""
-    if options.seed_canvas or options.read_only:
+    if sampling.seed_canvas or sampling.read_only:
         raise InvalidRequest("A seeded or read-only canvas cannot be held to a schema or a tool.", "vllm_xargs")
     for name in ("min_tokens", "ignore_eos"):
-        if getattr(options, name):
+        if getattr(sampling, name):
             raise InvalidRequest(f"{name} cannot be combined with a schema, a forced call or a strict tool.", name)
 
 
+def _with_defaults(sampling: SamplingParams, settings: Settings, model_info: ModelInfo) -> SamplingParams:
+    if sampling.seed is None:
+        sampling = replace(sampling, seed=secrets.randbits(63) if sampling.temperature else 0)
+    if sampling.late_confidence_threshold is None:
+        sampling = replace(sampling, late_confidence_threshold=settings.late_confidence_threshold)
+    if sampling.draft_sources is None:
+        sampling = replace(sampling, draft_sources=tuple(settings.draft_sources))
+    if not sampling.ignore_eos:  # The model's own stop tokens keep their meaning, whoever else lists them.
+        others = set(sampling.stop_token_ids) - set(model_info.stop_tokens)
+        sampling = replace(sampling, stop_token_ids=tuple(others))
+    return sampling
+
+
+def _without_penalties(sampling: SamplingParams) -> SamplingParams:
+    return replace(sampling, logit_bias=(), frequency_penalty=0, presence_penalty=0, repetition_penalty=1)
+
+
 def _choose(options: Options, settings: Settings) -> Decoding:
-    named = options.decoding or split_model_name(options.model)[1]
-    if options.seed_canvas or options.read_only:
+    sampling = options.sampling
+    named = sampling.decoding or split_model_name(options.model)[1]
+    if sampling.seed_canvas or sampling.read_only:
         if named == "causal" or options.max_tokens == 0:
             raise InvalidRequest("A seed canvas or a read-only canvas needs diffusion, and a token.", "vllm_xargs")
         return "diffusion"
     if options.max_tokens == 0:  # Nothing is decoded, and this way runs no canvas.
         return "causal"
+    if chosen := named or settings.decoding:
+        return chosen
     # Clients that score a prompt ask for one token too, which would cost them a whole canvas.
-    suits_causal = options.prediction or (options.prompt_logprobs is not None and options.scores_every_token)
-    return named or settings.decoding or ("causal" if suits_causal else "diffusion")
+    scores_its_prompt = sampling.prompt_logprobs is not None and options.scores_every_token
+    return "causal" if options.prediction or scores_its_prompt else "diffusion"
 
 
-def _check_canvas(options: Options, model_info: ModelInfo) -> None:
-    width, seed = options.sampling.canvas_length or model_info.canvas_length, options.seed_canvas
+def _check_canvas(sampling: SamplingParams, model_info: ModelInfo) -> None:
+    width = sampling.canvas_length or model_info.canvas_length
     if width > model_info.canvas_length:
         raise InvalidRequest(f"canvas_length may be at most {model_info.canvas_length}.", "canvas_length")
+    seed = sampling.seed_canvas
     if seed is None:
         return
     if len(seed.tokens) != width:
         found = f"It has {len(seed.tokens)}, and the canvas is {width} wide; diffusion_canvas_length narrows it."
         raise InvalidRequest(f"diffusion_seed_canvas needs a token for each position. {found}", "vllm_xargs")
     if max(seed.tokens) >= model_info.vocabulary_size:
-        raise InvalidRequest(
-            f"diffusion_seed_canvas: token ids must be below {model_info.vocabulary_size}.", "vllm_xargs"
-        )
+        message = f"diffusion_seed_canvas: token ids must be below {model_info.vocabulary_size}."
+        raise InvalidRequest(message, "vllm_xargs")
     if max(seed.pinned, default=0) >= width:
         raise InvalidRequest(f"diffusion_pinned: positions must be below the canvas's width, {width}.", "vllm_xargs")
 
 
-def _check_penalties(sampling: Sampling, model_info: ModelInfo) -> None:
+def _check_penalties(sampling: SamplingParams, model_info: ModelInfo) -> None:
     for name in ("frequency_penalty", "presence_penalty"):
         if abs(getattr(sampling, name)) > _MAX_PENALTY:
             raise InvalidRequest(f"{name} must be from -{_MAX_PENALTY} to {_MAX_PENALTY}.", name)

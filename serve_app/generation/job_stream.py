@@ -22,12 +22,11 @@ _RETRY_PAUSE_S = 0.25
 def continued(job: Job, tokens: list[int]) -> Job:
     """The job that is left once `tokens` are written."""
     return replace(
-        job,
+        job.with_sampling(prompt_logprobs=None),
         tokens=job.tokens + tokens,
         max_tokens=job.max_tokens - len(tokens),
         produced=job.produced + len(tokens),
         first_canvas_length=None,
-        prompt_logprobs=None,
     )
 
 

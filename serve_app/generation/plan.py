@@ -1,7 +1,6 @@
 """All that can be decided, or refused, before a replica is asked."""
 
 import hashlib
-import secrets
 from array import array
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -44,9 +43,8 @@ class Plan:
 
     def as_choice(self, index: int) -> "Plan":
         """One of several replies to the same prompt, which is then read only once."""
-        job = self.job
-        sampling = replace(job.sampling, seed=(job.sampling.seed or 0) + index)
-        return replace(self, job=replace(job, sampling=sampling, branch_points=(*job.branch_points, len(job.tokens))))
+        job = self.job.with_sampling(seed=(self.job.sampling.seed or 0) + index)
+        return replace(self, job=replace(job, branch_points=(*job.branch_points, len(job.tokens))))
 
 
 class Planner:
@@ -104,7 +102,7 @@ class Planner:
         return replace(plan, holds_reply=output_spec is not None and not output_spec.exact)
 
     async def plan_gap(self, gap: Gap, options: Options, caller: Caller) -> Plan:
-        if options.seed_canvas or options.read_only:
+        if options.sampling.seed_canvas or options.sampling.read_only:
             raise InvalidRequest("A fill-in cannot have a seed canvas or be read-only.", "vllm_xargs")
         plan = await self.plan(gap.conversation, options, caller)
         return replace(plan, new_parser=partial(MiddleParser, self.vocabulary, gap))
@@ -144,42 +142,27 @@ class Planner:
         output_spec: OutputSpec | None,
     ) -> Plan:
         options = settle(options, self._settings, self.model_info)
-        sampling, room = options.sampling, self.context_length - len(prompt.tokens)
-        self.check_tokens([*options.logprob_tokens, *options.stop_tokens])
+        sampling = options.sampling
+        room = self.context_length - len(prompt.tokens)
+        self.check_tokens([*sampling.logprob_token_ids, *sampling.stop_token_ids])
         if options.longest_prompt and len(prompt.tokens) > options.longest_prompt:
             message = f"truncate_prompt_tokens is not supported, and the prompt has {len(prompt.tokens)} tokens."
             raise InvalidRequest(f"{message} Shorten it yourself.", "truncate_prompt_tokens")
         if output_spec:
-            refuse_beside_a_grammar(options)
+            refuse_beside_a_grammar(sampling)
         fails = (options.on_incomplete or self._settings.on_incomplete) == "fail"
-        if sampling.seed is None:
-            sampling = replace(sampling, seed=secrets.randbits(63) if sampling.temperature else 0)
         wanted = self._default_limit if options.max_tokens is None else options.max_tokens
         job = Job(
             prompt.tokens,
             min(wanted, room),
             sampling,
             branch_points=prompt.branch_points,
-            cache_salt=caller.owner,
-            client_salt=options.cache_salt,
+            owner=caller.owner,
             request_id=caller.request_id,
             adapter=self.model_names.adapter_for(options.model),
             images=prompt.images,
             constraint=replace(output_spec.constraint, fails_if_incomplete=fails) if output_spec else None,
-            top_logprobs=options.top_logprobs,
-            logprob_tokens=tuple(options.logprob_tokens),
-            prompt_logprobs=options.prompt_logprobs,
-            drafts=options.drafts,
-            decoding=options.decoding or "diffusion",
-            draft_sources=tuple(options.draft_sources or ()),
             prediction=await thread_pool.run(self._predicted, options.prediction) if options.prediction else (),
-            seed_canvas=options.seed_canvas,
-            read_only=options.read_only,
-            min_tokens=options.min_tokens,
-            ignore_eos=options.ignore_eos,
-            stop_tokens=tuple(
-                set(options.stop_tokens) - set(() if options.ignore_eos else self.model_info.stop_tokens)
-            ),
         )
         session = session_name(caller, prompt.tokens[: prompt.opening_length])
         return Plan(job, session, options, new_parser, limited_by_context=room < wanted, output_spec=output_spec)
@@ -194,7 +177,7 @@ class Planner:
 
 def _without_stops(options: Options) -> Options:
     """They would cut a valid answer short."""
-    return replace(options, stop=(), stop_tokens=())
+    return replace(options, stop=(), sampling=replace(options.sampling, stop_token_ids=()))
 
 
 def session_name(caller: Caller, opening: list[int]) -> str:

@@ -82,14 +82,14 @@ class Reader:
         parser = self._parser
         if score and parser.in_answer and (parser.is_raw or self._vocabulary.bytes_of(token)):
             self.parts.note(self._logprob(token, score))
-        self.parts.stops_apply = len(self.tokens) >= self._plan.options.min_tokens
+        self.parts.stops_apply = len(self.tokens) >= self._plan.options.sampling.min_tokens
         self._add(parser.feed(token))
         self.tokens.append(token)
         self.thought_tokens += parser.in_thought and parser.thinking
 
     def _end(self, stop_token: int | None) -> None:
         # A client's own stop token may fall anywhere, so it must not complete a call as the model's would.
-        is_the_clients = stop_token in self._plan.job.stop_tokens
+        is_the_clients = stop_token in self._plan.job.sampling.stop_token_ids
         self._add(self._parser.finish(None if is_the_clients else stop_token))
         self._finish(cut=stop_token is None)
 

@@ -88,7 +88,7 @@ class TurnRunner:
         job = self._plan.job
         may_retry = self._retries < _MAX_RETRIES and not self._has_spoken
         if miss:
-            if not may_retry or (job.decoding == "causal" and not job.sampling.temperature):
+            if not may_retry or (job.sampling.decoding == "causal" and not job.sampling.temperature):
                 raise InvalidOutput(f"{miss}{f', in {self._retries + 1} tries' if self._retries else ''}.")
             return self._retry(None)
         is_empty = is_first and self._reader.reason == "end" and not any(map(_says_something, events))
@@ -123,9 +123,8 @@ class TurnRunner:
 
     def _retry(self, first_canvas_length: int | None) -> list[Event]:
         self._retries += 1
-        job = self._plan.job
-        sampling = replace(job.sampling, seed=(job.sampling.seed or 0) + _SEED_STRIDE)
-        self._plan = replace(self._plan, job=replace(job, sampling=sampling, first_canvas_length=first_canvas_length))
+        job = self._plan.job.with_sampling(seed=(self._plan.job.sampling.seed or 0) + _SEED_STRIDE)
+        self._plan = replace(self._plan, job=replace(job, first_canvas_length=first_canvas_length))
         self._reader, self._held = Reader(self._plan, self._vocabulary), []
         self._count_tokens()
         self._replace_job(self._plan.job)
@@ -134,7 +133,7 @@ class TurnRunner:
     def _count_tokens(self) -> None:
         """Padding is no part of a reply, unless the client asked for every position."""
         job, tokens = self._plan.job, self._reader.tokens
-        has_padding = job.decoding == "diffusion" and not (job.ignore_eos or job.read_only)
+        has_padding = job.sampling.decoding == "diffusion" and not (job.sampling.ignore_eos or job.sampling.read_only)
         count = len(tokens) - (tokens.count(self._pad_token) if has_padding else 0)
         self._stats.completion_tokens += count - self._counted
         self._counted = count
@@ -167,7 +166,11 @@ class TurnRunner:
 
 def _is_free_diffusion(job: Job) -> bool:
     """Any other reply is what its client wants to measure, or would come out the same at another width."""
-    return job.decoding == "diffusion" and not (job.seed_canvas or job.read_only) and job.prompt_logprobs is None
+    return (
+        job.sampling.decoding == "diffusion"
+        and not (job.sampling.seed_canvas or job.sampling.read_only)
+        and job.sampling.prompt_logprobs is None
+    )
 
 
 def _says_something(event: Event) -> bool:

@@ -9,22 +9,10 @@ from typing import Any
 from serve_app.conversation import JsonObject
 from serve_app.offline.batch_input import Line
 
-# Not those that only make a run faster, or that let a row succeed which had failed.
-ANSWER_SETTINGS = {
-    "decoding",
-    "default_max_completion_tokens",
-    "dense_quantization",
-    "dtype",
-    "image_convention",
-    "late_confidence_threshold",
-    "quantization",
-    "sparse_conditioning",
-}
-
 
 @dataclass(frozen=True)
 class ModelDigests:
-    base: str  # of its files, wherever they are, and of ANSWER_SETTINGS
+    base: str  # of its files, wherever they are, and of the settings that change answers
     adapters: Mapping[str, str]  # by name
 
     def of_line(self, line: Line) -> str:

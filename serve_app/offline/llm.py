@@ -16,7 +16,7 @@ from serve_app.machine.device import choose_device
 from serve_app.offline.local_app import Answer, LocalApp
 from serve_app.offline.replies import Chunk, JsonObject, Reply, RequestFailed
 from serve_app.settings.configuration import configure, named_checkpoint
-from serve_app.settings.schema import SERVER_ONLY
+from serve_app.settings.schema import SERVER, Settings
 
 Messages = Sequence[Mapping[str, Any]]
 _CHAT, _COMPLETIONS = "/v1/chat/completions", "/v1/completions"
@@ -26,7 +26,7 @@ class LLM:
     """DiffusionGemma in this process. `settings` are the server's, and a call's `fields` are the HTTP request's."""
 
     def __init__(self, model: str | Path, **settings: Any) -> None:
-        if misplaced := SERVER_ONLY & settings.keys():
+        if misplaced := Settings.names_with(SERVER) & settings.keys():
             raise StartupError(f"{min(misplaced)} is a setting of the server, and means nothing to LLM")
         chosen = configure(settings | {"model": str(model)}, {}).settings
         checkpoint = named_checkpoint(chosen, str(model))

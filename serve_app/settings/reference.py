@@ -37,7 +37,7 @@ applications:
 _SETTINGS_PAGE = """\
 # Settings
 
-<!-- Written by `make docs` from serve_app/settings.py. -->
+<!-- Written by `make docs` from serve_app/settings/schema.py. -->
 
 Each setting can be given in four ways. The first that is set wins, and the start-up log says which that was.
 

@@ -1,12 +1,26 @@
 """Every setting, typed, in one place. docs/settings.md and `easel config` are generated from here."""
 
 import json
+from enum import Enum, auto
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints, model_validator
 
 from serve_app.conversation import OnIncomplete
 from serve_app.jobs import DRAFT_SOURCES, Decoding, DraftSource
+
+
+class Concern(Enum):
+    """Marks a setting that some part of Easel must treat specially."""
+
+    SERVER = auto()  # `LLM` refuses it.
+    VERSION = (
+        auto()
+    )  # It belongs to a deployed model, so during a roll-out an ingress takes it from that model's deploy.
+    ANSWERS = auto()  # It changes answers, and not only their speed, so `easel batch` runs a row again if it changes.
+
+
+SERVER, VERSION, ANSWERS = Concern
 
 
 def _listed(value: Any) -> Any:
@@ -48,38 +62,38 @@ class Settings(BaseModel):
         protected_namespaces=(),
     )
 
-    model: Word | None = None
+    model: Annotated[Word | None, VERSION] = None
     """A folder, a hub id or `easel-demo`. Unset: Google's checkpoint, with the lightest `quantization` that fits the
     GPU. Where there is no GPU at all, the demo."""
-    revision: Word | None = None
+    revision: Annotated[Word | None, VERSION] = None
     """A branch, tag or commit of the hub's `model`. It is resolved once, so that all replicas load the same commit.
     Unset: `main`."""
-    adapters: NamedWords = {}
+    adapters: Annotated[NamedWords, VERSION] = {}
     """LoRA adapters: each name, with a PEFT folder or a hub id, which may end in `@revision`. A request chooses one
     by its `model`."""
-    config_dir: Word | None = None
+    config_dir: Annotated[Word | None, VERSION] = None
     """A folder of config and tokenizer files that take the place of the checkpoint's."""
-    served_model_name: Word | None = None
+    served_model_name: Annotated[Word | None, VERSION] = None
     """The name in replies and in `/v1/models`. Unset: `gemma`, or `easel-demo` for the demo."""
-    model_aliases: Words = []
+    model_aliases: Annotated[Words, VERSION] = []
     """More names of the base model. A `*` stands for any text, as in `claude-*`. A server with adapters refuses every
     name that it does not know."""
     model_owner: Word = "easel"
     """`owned_by` in `/v1/models`."""
     model_created: int | None = Field(None, ge=0, le=2**37)
     """`created` in `/v1/models`, in Unix time. Unset: when the server started."""
-    max_context_length: int | None = Field(None, ge=2)
+    max_context_length: Annotated[int | None, VERSION] = Field(None, ge=2)
     """The most tokens of prompt and reply together. Unset: the checkpoint's."""
-    default_max_completion_tokens: int | None = Field(None, ge=1)
+    default_max_completion_tokens: Annotated[int | None, ANSWERS] = Field(None, ge=1)
     """The limit of a request that names none. Unset: the checkpoint's `max_new_tokens` unless that is the shipped
     256, else 32,768."""
-    decoding: Annotated[Decoding | None, BeforeValidator(_lower_case)] = None
+    decoding: Annotated[Decoding | None, BeforeValidator(_lower_case), ANSWERS] = None
     """How a request is decoded unless it chooses. Unset: `diffusion`, but `causal` for a request that has a
     `prediction` or scores its prompt."""
     draft_sources: Annotated[list[DraftName], BeforeValidator(_listed)] = list(DRAFT_SOURCES)
     """Where causal decoding may take drafts from. They change its speed, and its reply only by rounding. `[]` turns
     them off."""
-    late_confidence_threshold: float | None = Field(None, ge=0, le=100)
+    late_confidence_threshold: Annotated[float | None, ANSWERS] = Field(None, ge=0, le=100)
     """A looser `confidence_threshold` for a canvas's 12th step and later ones, such as 0.05. Unset: none."""
     on_incomplete: Annotated[OnIncomplete, BeforeValidator(_lower_case)] = "finish"
     """What happens when the model stops before its answer meets a schema: `finish` closes the answer or makes the model
@@ -87,19 +101,19 @@ class Settings(BaseModel):
 
     device: Literal["auto", "cuda", "cpu"] = "auto"
     """`auto` takes the CPU only for a checkpoint under 2 billion parameters, where no GPU can run it."""
-    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    dtype: Annotated[Literal["auto", "bfloat16", "float16", "float32"], VERSION, ANSWERS] = "auto"
     """The precision of the weights that are not quantised. `auto` is the checkpoint's, but bfloat16 for a 4-bit
     checkpoint in float16."""
-    quantization: Annotated[Literal["fp8", "nvfp4"] | None, BeforeValidator(_lower_case)] = None
+    quantization: Annotated[Literal["fp8", "nvfp4"] | None, BeforeValidator(_lower_case), VERSION, ANSWERS] = None
     """Quantises the experts while loading: `fp8` suits a 40 GB card, and `nvfp4` a 24 GB one. A checkpoint that
     is quantised already needs no setting."""
-    dense_quantization: Annotated[Literal["fp8"] | None, BeforeValidator(_lower_case)] = None
+    dense_quantization: Annotated[Literal["fp8"] | None, BeforeValidator(_lower_case), VERSION, ANSWERS] = None
     """`fp8` also quantises attention and the dense MLP while loading, beside any format of experts. It saves 1.5 GiB
     and some of each step's time, and costs some accuracy."""
-    sparse_conditioning: bool = False
+    sparse_conditioning: Annotated[bool, VERSION, ANSWERS] = False
     """Whether a GPU conditions each step only on the tokens that are at least e^-10 times as likely as the best. It
     saves a product over the whole vocabulary, and is an approximation."""
-    image_convention: Literal["google", "transformers"] = "google"
+    image_convention: Annotated[Literal["google", "transformers"], VERSION, ANSWERS] = "google"
     """`google` shows images as Google's own code does: between blank lines, with their tokens seeing each other in
     sliding layers only. `transformers` has no blank lines, and lets them see each other in every layer."""
     gpus_per_replica: int = Field(1, ge=1)
@@ -125,27 +139,27 @@ class Settings(BaseModel):
     """Whether the first start on a GPU takes up to a minute to find the kernels' fastest tiles, for later starts to
     use too. With `false` every start takes the default tiles."""
 
-    min_replicas: int = Field(1, ge=0, le=1000)
+    min_replicas: Annotated[int, SERVER] = Field(1, ge=0, le=1000)
     """The fewest model replicas, until `easel scale` changes it. With 0 the first request starts one."""
-    max_replicas: int | None = Field(None, ge=1, le=1000)
+    max_replicas: Annotated[int | None, SERVER] = Field(None, ge=1, le=1000)
     """The most model replicas, until `easel scale` changes it. Unset: as many as the cluster's GPUs hold at start-up,
     and at least `min_replicas`."""
-    min_ingress_replicas: int = Field(1, ge=1)
+    min_ingress_replicas: Annotated[int, SERVER] = Field(1, ge=1)
     """The fewest ingress replicas."""
-    max_ingress_replicas: int = Field(4, ge=1)
+    max_ingress_replicas: Annotated[int, SERVER] = Field(4, ge=1)
     """The most ingress replicas. Each takes about 64 requests before another starts."""
-    upscale_delay_s: float = Field(10, ge=0)
+    upscale_delay_s: Annotated[float, SERVER] = Field(10, ge=0)
     """How long load must stay high before a replica is added."""
-    downscale_delay_s: float = Field(600, ge=0)
+    downscale_delay_s: Annotated[float, SERVER] = Field(600, ge=0)
     """How long load must stay low before a replica is removed."""
-    drain_timeout_s: float = Field(600, gt=0)
+    drain_timeout_s: Annotated[float, SERVER] = Field(600, gt=0)
     """How long streams may go on when their replica is being removed, or `easel serve` is stopping."""
-    max_queued_requests: int = Field(128, ge=1)
+    max_queued_requests: Annotated[int, SERVER] = Field(128, ge=1)
     """The most requests that each ingress replica keeps waiting for a model replica. More get 429, or 529 in
     Messages."""
-    replica_wait_s: float = Field(900, gt=0)
+    replica_wait_s: Annotated[float, SERVER] = Field(900, gt=0)
     """How long a request waits for a model replica, at first or after losing one."""
-    max_resumes: int = Field(2, ge=0)
+    max_resumes: Annotated[int, SERVER] = Field(2, ge=0)
     """How often a request may go on after its replica died."""
     stall_timeout_s: float = Field(300, gt=0)
     """A replica whose step takes longer is replaced."""
@@ -154,12 +168,12 @@ class Settings(BaseModel):
     keep_alive_s: float = Field(10, gt=0)
     """The longest silence in a stream."""
 
-    api_keys: Words = Field([], repr=False)
+    api_keys: Annotated[Words, SERVER] = Field([], repr=False)
     """With any, every route but health and the playground's page needs one."""
-    api_keys_file: Word | None = Field(None, repr=False)
+    api_keys_file: Annotated[Word | None, SERVER] = Field(None, repr=False)
     """A YAML file that maps each name to a key or a list of keys. Every node reads it, and a change takes effect within
     ten seconds. A name owns its stored responses, whichever of its keys stored them."""
-    cors_allow_origins: Words = []
+    cors_allow_origins: Annotated[Words, SERVER] = []
     """Origins whose pages may call the server from a browser."""
     image_hosts: Words = []
     """Hosts, as `host` or `host:port`, from which image URLs may be fetched."""
@@ -169,12 +183,12 @@ class Settings(BaseModel):
     """How long one search may take."""
     max_search_rounds: int = Field(4, ge=1)
     """How many times one reply may stop to search."""
-    store: Word | None = Field(None, repr=False)
+    store: Annotated[Word | None, SERVER] = Field(None, repr=False)
     """Where responses are stored: a SQLite file on the head node, or a `redis://` URL. Unset: `easel/responses.db` in
     the user's data folder."""
-    store_ttl_s: float = Field(30 * 24 * 3600, gt=0)
+    store_ttl_s: Annotated[float, SERVER] = Field(30 * 24 * 3600, gt=0)
     """How long a stored response is kept."""
-    store_max_mb: float = Field(1024, gt=0)
+    store_max_mb: Annotated[float, SERVER] = Field(1024, gt=0)
     """MiB of stored responses, beyond which the key that holds most loses its oldest."""
     log_raw_text: bool = False
     """Log every prompt and output as the model sees them. For debugging: they hold your users' data."""
@@ -192,6 +206,10 @@ class Settings(BaseModel):
             taken.add(name.casefold())
         return self
 
+    @classmethod
+    def names_with(cls, concern: Concern) -> set[str]:
+        return {name for name, field in cls.model_fields.items() if concern in field.metadata}
+
     @property
     def has_keys(self) -> bool:
         return bool(self.api_keys or self.api_keys_file)
@@ -199,10 +217,3 @@ class Settings(BaseModel):
     @property
     def stores_in_redis(self) -> bool:
         return (self.store or "").startswith(("redis://", "rediss://"))
-
-
-SERVER_ONLY = frozenset(
-    {"min_replicas", "max_replicas", "min_ingress_replicas", "max_ingress_replicas", "upscale_delay_s"}
-    | {"downscale_delay_s", "drain_timeout_s", "max_queued_requests", "replica_wait_s", "max_resumes"}
-    | {"api_keys", "api_keys_file", "cors_allow_origins", "store", "store_ttl_s", "store_max_mb"}
-)

@@ -13,7 +13,7 @@ from serve_app.engine.options import EngineOptions
 from serve_app.engine.startup import build_core
 from serve_app.gemma.prompt.render import render
 from serve_app.gemma.vocabulary import Vocabulary
-from serve_app.jobs import Block, Job, Sampling
+from serve_app.jobs import Block, Job, SamplingParams
 from serve_app.tools.contestants import Easel, random_job, seconds
 from serve_app.tools.report import Row
 from serve_app.tools.workbench import BATCH
@@ -28,7 +28,10 @@ def causal_rows(easel: Easel, context: int, repeats: int) -> Iterator[Row]:
     costs = easel.core.costs = measure_costs(easel.core)
     yield {"scenario": "costs", "longest_draft": costs.causal_passes[-1], "canvas_step": costs.canvas_step}
     for batch in (1, BATCH):
-        jobs = [replace(_job(context, seed), max_tokens=REPLY_TOKENS // 16, draft_sources=()) for seed in range(batch)]
+        jobs = [
+            replace(_job(context, seed), max_tokens=REPLY_TOKENS // 16).with_sampling(draft_sources=())
+            for seed in range(batch)
+        ]
         taken = statistics.median(_write(easel, jobs)[0] for _ in range(repeats))
         speed = batch * jobs[0].max_tokens / taken
         yield {"scenario": "causal", "context": context, "batch": batch, "tokens_per_s": speed}
@@ -36,7 +39,7 @@ def causal_rows(easel: Easel, context: int, repeats: int) -> Iterator[Row]:
     speedups: dict[str, list[float]] = {"useless": [], "right": []}
     replies = {}
     for _ in range(repeats):
-        plain, reply = _write(easel, [replace(job, draft_sources=())])
+        plain, reply = _write(easel, [job.with_sampling(draft_sources=())])
         for name, prediction in (("useless", wrong), ("right", reply.tokens)):
             taken, replies[name] = _write(easel, [replace(job, prediction=tuple(prediction))])
             speedups[name].append(plain / taken)
@@ -52,12 +55,12 @@ def demo_rows() -> Iterator[Row]:
     for name, (question, tools) in _STRUCTURED.items():
         prompt = render(Conversation([Message("user", [Text(question)])], tools), vocabulary)
         easel.updates.clear()
-        easel.run([Job(prompt.tokens, REPLY_TOKENS, Sampling(seed=0, temperature=0), decoding="causal")])
+        easel.run([Job(prompt.tokens, REPLY_TOKENS, SamplingParams(seed=0, temperature=0, decoding="causal"))])
         yield {"scenario": "demo drafts", "reply": name, **_counts(_joined(easel))}
 
 
 def _job(context: int, seed: int) -> Job:
-    return Job(random_job(context, 1).tokens, REPLY_TOKENS, Sampling(seed=seed, temperature=2), decoding="causal")
+    return Job(random_job(context, 1).tokens, REPLY_TOKENS, SamplingParams(seed=seed, temperature=2, decoding="causal"))
 
 
 def _write(easel: Easel, jobs: list[Job]) -> tuple[float, Block]:

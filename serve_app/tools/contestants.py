@@ -15,7 +15,7 @@ from transformers import DynamicCache, LogitsProcessorList
 from serve_app.engine.core import Core
 from serve_app.engine.scheduling.request import Request
 from serve_app.errors import RequestError
-from serve_app.jobs import Job, Sampling, Update
+from serve_app.jobs import Job, SamplingParams, Update
 from serve_app.tools.client import post
 
 _PLAIN_TOKENS = range(120, 360)
@@ -24,7 +24,7 @@ _FILL_CHUNK = 2048
 
 def random_job(length: int, steps: int, max_tokens: int = 1) -> Job:
     """Blocks of exactly `steps` steps. The tokens are new each time, so that no cache helps."""
-    sampling = Sampling(seed=0, max_steps=steps, confidence_threshold=0)
+    sampling = SamplingParams(seed=0, max_steps=steps, confidence_threshold=0)
     return Job(random.choices(_PLAIN_TOKENS, k=length), max_tokens, sampling)
 
 
@@ -38,7 +38,7 @@ class Easel:
 
     def add_cached(self, job: Job) -> None:
         """As if its prompt had been prefilled: it gets pages, with whatever they hold."""
-        cached = job.tokens[:-1] if job.decoding == "causal" else job.tokens
+        cached = job.tokens[:-1] if job.sampling.decoding == "causal" else job.tokens
         kv, stand_in = self.core.scheduler.kv, Request(replace(job, tokens=cached, branch_points=(len(cached),)))
         kv.attach(stand_in)
         while count := min(stand_in.unencoded, self.core.model.denoising.canvas_length):
@@ -62,7 +62,7 @@ class Easel:
         return self._pass_ms([random_job(context, steps) for _ in range(batch)], steps)
 
     def token_ms(self, context: int, tokens: int) -> float:
-        job = replace(random_job(context, 1, tokens), decoding="causal", draft_sources=())
+        job = random_job(context, 1, tokens).with_sampling(decoding="causal", draft_sources=())
         return self._pass_ms([job], tokens)
 
     def _pass_ms(self, jobs: Sequence[Job], passes: int) -> float:

@@ -48,14 +48,16 @@ class DryRun:
         for batch in batches:
             jobs = [random_job(_CONTEXT, steps=2, max_tokens=2 * shapes.CANVAS) for _ in range(batch)]
             for job, settings in zip(jobs, _SETTINGS * batch, strict=False):
-                easel.add_cached(replace(job, sampling=replace(job.sampling, **settings)))
+                easel.add_cached(job.with_sampling(**settings))
             self.step()
             yield self._row("denoise", batch)
             yield self._row("commit", batch)
             self.step()
         for batch in batches:
             for _ in range(batch):
-                easel.add_cached(replace(random_job(_CONTEXT, 1, max_tokens=2), decoding="causal", draft_sources=()))
+                easel.add_cached(
+                    random_job(_CONTEXT, 1, max_tokens=2).with_sampling(decoding="causal", draft_sources=())
+                )
             self.step()
             yield self._row("causal", batch)
         easel.add(random_job(self.core.scheduler.limits.prefill_chunk, steps=1))

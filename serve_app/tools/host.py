@@ -27,7 +27,7 @@ from serve_app.engine.runner import ModelRunner
 from serve_app.engine.startup import build_core
 from serve_app.gemma.prompt.render import render
 from serve_app.gemma.vocabulary import Vocabulary
-from serve_app.jobs import Job, Sampling
+from serve_app.jobs import Job, SamplingParams
 from serve_app.tools import shapes
 from serve_app.tools.contestants import Easel
 from serve_app.tools.report import Row
@@ -101,9 +101,11 @@ def _kinds_of_work(context: int) -> dict[str, tuple[Job, np.ndarray]]:
     length = context + max(context, _DRAFTED_TOKENS) + (_PASSES // _USUAL_STEPS + 1) * shapes.CANVAS
     text = np.random.default_rng(0).zipf(_ZIPF_EXPONENT, length) % shapes.PUBLISHED_VOCABULARY
     prompt, reply = text[:context], text[context:][:_DRAFTED_TOKENS]
-    blocks = Job(prompt.tolist(), _PASSES // _USUAL_STEPS * shapes.CANVAS, Sampling(seed=0, max_steps=_USUAL_STEPS))
-    causal = Job(prompt.tolist(), _PASSES, Sampling(seed=0), decoding="causal")
-    penalised = replace(causal, sampling=Sampling(seed=0, **_PENALTIES))
+    blocks = Job(
+        prompt.tolist(), _PASSES // _USUAL_STEPS * shapes.CANVAS, SamplingParams(seed=0, max_steps=_USUAL_STEPS)
+    )
+    causal = Job(prompt.tolist(), _PASSES, SamplingParams(seed=0, decoding="causal"))
+    penalised = replace(causal, sampling=SamplingParams(seed=0, **_PENALTIES))
     copying = replace(penalised, max_tokens=min(len(reply), context))
     predicting = replace(penalised, max_tokens=len(reply), prediction=tuple(reply.tolist()))
     return {
@@ -131,7 +133,7 @@ def _core_without_network() -> tuple[Core, _WithoutNetwork]:
 def _seconds_of_each_pass(core: Core, runner: _WithoutNetwork, job: Job, batch: int) -> list[float]:
     easel = Easel(core)
     for index in range(batch):
-        easel.add_cached(replace(job, cache_salt=str(index)))
+        easel.add_cached(replace(job, owner=str(index)))
     core.step()  # It admits them, which hashes their prompts.
     seconds = []
     while core.busy:
@@ -151,7 +153,9 @@ def look_ahead_rows() -> Iterator[Row]:
     for decoding in ("diffusion", "causal"):
         passes = ahead = core.discarded_steps = 0
         jobs = [
-            Job(prompt, shapes.CANVAS, Sampling(seed=seed), decoding=decoding) for prompt in prompts for seed in _SEEDS
+            Job(prompt, shapes.CANVAS, SamplingParams(seed=seed, decoding=decoding))
+            for prompt in prompts
+            for seed in _SEEDS
         ]
         for job in jobs:
             Easel(core).add(job)

@@ -15,7 +15,7 @@ from serve_app.engine.model.head import Head
 from serve_app.engine.model.step import CanvasInput, PendingOutput, StepOutput
 from serve_app.engine.sequence import Sequence
 from serve_app.errors import ContextOverflow
-from serve_app.jobs import Block, Job, PlacedImage, Sampling
+from serve_app.jobs import Block, Job, PlacedImage, SamplingParams
 from serve_app.tools.contestants import Easel
 
 _TEMPERATURE = 0.8
@@ -74,7 +74,7 @@ def our_logits(core: Core, prompt: list[int], canvas: list[int], **job_fields: A
 class _SameCanvasTwice:
     def __init__(self, prompt: list[int], canvas: list[int]) -> None:
         self._prompt = prompt
-        self.next_input = CanvasInput(np.array(canvas), np.zeros(len(canvas)), None, _TEMPERATURE, 0, Sampling())
+        self.next_input = CanvasInput(np.array(canvas), np.zeros(len(canvas)), None, _TEMPERATURE, 0, SamplingParams())
         self.hidden: list[Tensor] = []
 
     def tokens_from(self, start: int) -> list[int]:

@@ -140,7 +140,7 @@ class Benchmark:
         limits = hardware.measure_limits(weights.device, weights.dtype)
         yield {"scenario": "limits", "gb_per_s": limits.bytes_per_second / 1e9, "gflops": limits.flops / 1e9}
         for context in self._setup.contexts:
-            causal_job = replace(random_job(context, 1, max_tokens=2), decoding="causal", draft_sources=())
+            causal_job = random_job(context, 1, max_tokens=2).with_sampling(decoding="causal", draft_sources=())
             for name, job in (("step", random_job(context, 2)), ("causal token", causal_job)):
                 rows = profile(easel, job, limits, self._setup.repeats)
                 yield from ({"scenario": f"profile of a {name} after {context:,} tokens", **row} for row in rows)

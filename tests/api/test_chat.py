@@ -5,7 +5,6 @@ import openai
 import pytest
 
 from serve_app.errors import GenerationFailed
-from serve_app.jobs import Sampling
 from tests.support.cases import each_case
 from tests.support.scripts import Q, call, calling
 from tests.support.serving import eventually, frames
@@ -87,7 +86,9 @@ def test_sampler_settings_reach_the_job(server):
     server.chat(seed=3, temperature=0.5, top_p=0.9, extra_body=extra)
     server.chat(temperature=0)
     server.chat(), server.chat()
-    assert server.model.jobs[0].sampling == Sampling(3, 0.5, 0.9, 5, 0, 7, 4, 1, 0)
+    expected = {"seed": 3, "temperature": 0.5, "top_p": 0.9, "top_k": 5, "max_steps": 7, "canvas_length": 4}
+    expected |= {"entropy_bound": 1, "confidence_threshold": 0}
+    assert vars(server.model.jobs[0].sampling).items() >= expected.items()
     greedy, first, second = (job.sampling.seed for job in server.model.jobs[1:])
     assert greedy == 0
     assert first != second
@@ -180,7 +181,7 @@ def test_drafts_are_ordinary_chunks_and_off_by_default(server):
     }
     assert all(chunk.choices[0].delta.to_dict() == {} for chunk in drafts)
     list(server.chat(stream=True))
-    assert not server.model.jobs[-1].drafts
+    assert not server.model.jobs[-1].sampling.include_drafts
 
 
 @pytest.mark.parametrize(

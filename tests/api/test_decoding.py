@@ -7,7 +7,7 @@ import pytest
 
 from serve_app.errors import ReplicaLost
 from serve_app.generation.model_names import split_model_name
-from serve_app.jobs import Block, Sampling, SeedCanvas
+from serve_app.jobs import DRAFT_SOURCES, Block, SamplingParams, SeedCanvas
 from tests.support import adapters
 from tests.support.checkpoints import CANVAS
 from tests.support.driving import causal_job
@@ -44,7 +44,7 @@ def test_the_field_comes_before_the_name_the_setting_and_a_prediction(start, set
     server = start(decoding=setting)
     details = server.post("/chat", HI | fields).json()["usage"]["completion_tokens_details"]
     job, is_predicted = server.model.jobs[0], "prediction" in fields and decoding == "causal"
-    assert job.decoding == decoding
+    assert job.sampling.decoding == decoding
     assert bool(job.prediction) == ("accepted_prediction_tokens" in details) == is_predicted
 
 
@@ -54,7 +54,7 @@ def test_every_protocol_takes_the_suffix_after_an_adapters_name_too(start, tmp_p
     for path, body in bodies.items():
         reply = server.post(path, body | {"model": "sql:causal"}).json()
         job = server.model.jobs[-1]
-        assert (reply["model"], job.adapter, job.decoding) == ("sql:causal", "sql", "causal")
+        assert (reply["model"], job.adapter, job.sampling.decoding) == ("sql:causal", "sql", "causal")
     assert {"gemma:causal", "sql:causal"} <= {model.id for model in server.openai.models.list()}
     assert server.openai.models.retrieve("gemma:causal").id == "gemma:causal"
 
@@ -63,7 +63,10 @@ def test_settings_give_the_defaults_for_drafts_and_the_late_threshold(start):
     server = start(draft_sources="Context, canvas", late_confidence_threshold=0.05)
     for fields in ({}, {"draft_sources": [], "late_confidence_threshold": 0}):
         server.post("/chat", CAUSAL | PREDICTED | fields)
-    found = [(job.draft_sources, job.prediction, job.sampling.late_confidence_threshold) for job in server.model.jobs]
+    found = [
+        (job.sampling.draft_sources, job.prediction, job.sampling.late_confidence_threshold)
+        for job in server.model.jobs
+    ]
     assert found == [(("context", "canvas"), (), 0.05), ((), (), 0)]
 
 
@@ -173,7 +176,7 @@ def test_only_free_diffusion_tries_an_empty_answer_again(server):
     for fields in ({"decoding": "causal"}, {"vllm_xargs": SEEDED}):
         server.model.say("<turn|>")
         assert text_of(server, HI | fields) == ""
-    assert [job.seed_canvas for job in server.model.jobs] == [None, SeedCanvas(tuple(range(100, 108)))]
+    assert [job.sampling.seed_canvas for job in server.model.jobs] == [None, SeedCanvas(tuple(range(100, 108)))]
 
 
 def test_causal_choices_and_later_requests_share_a_raw_prompt(real):
@@ -191,4 +194,4 @@ def test_only_the_last_colon_of_a_name_sets_off_a_decoding():
 
 def test_under_diffusion_no_penalty_reaches_the_engine_whatever_its_value(server):
     server.post("/chat", HI | {"frequency_penalty": 9, "presence_penalty": 9, "repetition_penalty": 0})
-    assert server.model.jobs[0].sampling == Sampling(seed=1)
+    assert server.model.jobs[0].sampling == SamplingParams(seed=1, decoding="diffusion", draft_sources=DRAFT_SOURCES)

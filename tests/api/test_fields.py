@@ -7,7 +7,7 @@ import re
 
 import pytest
 
-from serve_app.jobs import Sampling
+from serve_app.jobs import SamplingParams
 from tests.support.images import data_url, encoded, noise
 from tests.support.scripts import calling
 from tests.support.serving import eventually, frames
@@ -233,8 +233,7 @@ def test_every_route_hands_the_fields_for_sampling_and_decoding_to_the_engine(se
     for path, body in ROUTES.items():
         server.post(path, body | sampling | others | {"max_denoising_steps": 7})
         job = server.model.jobs.pop()
-        assert job.sampling == Sampling(**sampling, max_steps=7), path
-        assert {name: getattr(job, name) for name in others} == others, path
+        assert job.sampling == SamplingParams(**sampling, **others, max_steps=7), path
 
 
 def test_prompt_cache_key_names_the_conversation(server):

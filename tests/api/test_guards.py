@@ -47,7 +47,7 @@ def test_keys_share_neither_stored_responses_nor_prefixes(start):
         assert server.post("/v1/responses", {"input": "Hi"} | fields, headers=theirs).status_code == 400
     assert server.http.get(path, headers={"x-api-key": "one"}).status_code == 200
     server.post(CHAT, HI, headers=theirs)
-    assert len({job.cache_salt for job in server.model.jobs}) == 2
+    assert len({job.owner for job in server.model.jobs}) == 2
 
 
 @pytest.mark.parametrize(

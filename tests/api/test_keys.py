@@ -82,7 +82,7 @@ def test_a_name_keeps_its_responses_and_its_prefixes_through_a_rotation(start, f
     eventually(lambda: status(server, "one") == 401)
     assert [status(server, key, stored) for key in ("two", "other")] == [200, 404]
     store_with(server, "two")
-    assert len({job.cache_salt for job in server.model.jobs}) == 1
+    assert len({job.owner for job in server.model.jobs}) == 1
 
 
 def test_what_an_unnamed_key_stored_outlives_that_key(start, file):

@@ -40,7 +40,7 @@ def test_a_stop_token_of_the_clients_completes_no_call(server, vocabulary):
 def test_stop_tokens_are_checked_and_cut_no_schema(server):
     assert server.post("/chat", HI | {"stop_token_ids": [10**6]}).status_code == 400
     server.post("/chat", HI | {"stop_token_ids": [40], "response_format": {"type": "json_object"}, "max_tokens": 2})
-    assert server.model.jobs[0].stop_tokens == ()
+    assert server.model.jobs[0].sampling.stop_token_ids == ()
 
 
 @pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/messages", "/v1/responses"])

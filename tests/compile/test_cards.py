@@ -200,7 +200,7 @@ def test_no_request_meets_a_kernel_that_start_up_has_not_compiled(graphs):
                 assert launched
                 assert not [kernel.name for kernel in launched if kernel.hash not in warm]
     for drafted in (0, 2, 9, 40, 255):
-        job = replace(random_job(9, 1, drafted + 1), decoding="causal", draft_sources=("prediction",))
+        job = random_job(9, 1, drafted + 1).with_sampling(decoding="causal", draft_sources=("prediction",))
         sequence = run.core.prepare(replace(job, prediction=(7,) * drafted), lambda update: None)
         run.core.add(sequence)
         for _ in range(2):  # with its prompt, and without

@@ -5,15 +5,19 @@ import torch
 
 from serve_app.engine.decoding.writer import Writer
 from serve_app.engine.model.head import Head
-from serve_app.jobs import Job, Sampling
+from serve_app.jobs import Job, SamplingParams
 from tests.support.checkpoints import CANVAS
 from tests.support.driving import Run, core_of, finish, job_of, prompt_of, run_alone, run_together
 
 JOBS = [
     job_of(3, max_tokens=30, seed=1, steps=2, top_logprobs=0),
     job_of(70, max_tokens=9, seed=2, steps=5, top_logprobs=0),
-    Job(prompt_of(15), 20, Sampling(seed=3, temperature=0.3, top_k=5, max_steps=4, canvas_length=5), top_logprobs=0),
-    Job(prompt_of(33), 17, Sampling(seed=4, temperature=0, max_steps=3, entropy_bound=20), top_logprobs=0),
+    Job(
+        prompt_of(15),
+        20,
+        SamplingParams(seed=3, temperature=0.3, top_k=5, max_steps=4, canvas_length=5, top_logprobs=0),
+    ),
+    Job(prompt_of(33), 17, SamplingParams(seed=4, temperature=0, max_steps=3, entropy_bound=20, top_logprobs=0)),
 ]
 
 
@@ -62,7 +66,7 @@ def test_a_job_that_takes_over_after_any_block_says_the_same(tiny):
 
 
 def test_seeds_differ_and_no_seed_is_random(tiny):
-    jobs = [Job(prompt_of(5), 16, Sampling(seed=seed, max_steps=2)) for seed in (1, 2, None, None)]
+    jobs = [Job(prompt_of(5), 16, SamplingParams(seed=seed, max_steps=2)) for seed in (1, 2, None, None)]
     assert len({tuple(run.tokens) for run in run_together(core_of(tiny), jobs)}) == 4
 
 

@@ -25,7 +25,7 @@ from tests.support.driving import (
 
 @pytest.mark.parametrize("length", [1, WINDOW - 1, WINDOW + 1, 100])
 def test_greedy_replies_and_their_scores_are_the_encoders(tiny, reference, length):
-    job = replace(causal_job(length, 30, temperature=0), top_logprobs=3)
+    job = causal_job(length, 30, temperature=0).with_sampling(top_logprobs=3)
     run = run_alone(core_of(tiny, prefill_chunk=32), job)
     expected = causal_logits(reference, job.tokens + run.tokens)[length - 1 : -1].log_softmax(-1)
     assert run.tokens == expected.argmax(-1).tolist()
@@ -87,7 +87,7 @@ def test_both_decodings_share_a_batch_and_say_what_they_would_alone(tiny):
 
 
 def test_a_reply_ends_at_a_stop_token_and_a_step_is_a_token(tiny):
-    job = replace(causal_job(40, 30), draft_sources=(), branch_points=(40,))
+    job = replace(causal_job(40, 30), branch_points=(40,)).with_sampling(draft_sources=())
     tokens = run_alone(core_of(tiny), job).tokens
     stopping = replace(tiny, denoising=replace(tiny.denoising, stop_tokens=(tokens[7],)))
     core = core_of(stopping, stops=True, prefill_chunk=16)
@@ -98,7 +98,7 @@ def test_a_reply_ends_at_a_stop_token_and_a_step_is_a_token(tiny):
 
 @pytest.mark.parametrize("chunk", [16, 1000])
 def test_a_prompts_scores_are_the_encoders_in_tiles_whatever_is_cached(tiny, reference, monkeypatch, chunk):
-    job = replace(causal_job(150, 0), prompt_logprobs=2, branch_points=(70, 150))
+    job = replace(causal_job(150, 0), branch_points=(70, 150)).with_sampling(prompt_logprobs=2)
     expected, tokens = causal_logits(reference, job.tokens)[:-1].log_softmax(-1), torch.tensor(job.tokens[1:])
     own, core, logits, rows = (
         expected.gather(1, tokens[:, None]),
@@ -107,17 +107,17 @@ def test_a_prompts_scores_are_the_encoders_in_tiles_whatever_is_cached(tiny, ref
         [],
     )
     monkeypatch.setattr(head.Head, "logits", lambda self, hidden: rows.append(len(hidden)) or logits(self, hidden))
-    for each in (job, job, replace(job, decoding="diffusion", max_tokens=1)):
+    for each in (job, job, replace(job, max_tokens=1).with_sampling(decoding="diffusion")):
         scores = run_alone(core, each).blocks[0].prompt_scores
         torch.testing.assert_close(torch.tensor([score.logprob for score in scores]), own[:, 0], atol=1e-3, rtol=0)
         assert [[token for token, _ in score.top] for score in scores] == expected.topk(2).indices.tolist()
         assert (torch.tensor([score.rank for score in scores]) - (expected > own).sum(-1) - 1).abs().max() <= 1
     assert max(rows) <= head._TILE_ROWS
-    assert run_alone(core, replace(job, prompt_logprobs=None, max_tokens=1)).cached == 149
+    assert run_alone(core, replace(job, max_tokens=1).with_sampling(prompt_logprobs=None)).cached == 149
 
 
 def test_a_prompt_that_is_preempted_while_it_is_scored_has_the_same_scores(tiny):
-    job = replace(causal_job(100, 0), prompt_logprobs=0)
+    job = causal_job(100, 0).with_sampling(prompt_logprobs=0)
     core = core_of(tiny, pages=pages_for(core_of(tiny).runner.groups, 120, CANVAS), prefill_chunk=16)
     run = Run(core, job)
     for _ in range(3):

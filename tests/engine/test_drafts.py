@@ -33,11 +33,11 @@ def random_job(rng, constraint=None):
     sampling = {"temperature": rng.choice([0, 0.3, 1]), "top_k": rng.choice([0, 2]), "top_p": rng.choice([1, 0.8])}
     sampling |= rng.choice([{}, {"frequency_penalty": 0.3}, {"repetition_penalty": 1.3, "presence_penalty": -1}])
     job = causal_job(rng.randint(1, 40), rng.randint(20, 70), rng.randrange(1000), **sampling)
-    return replace(job, top_logprobs=rng.choice([None, 1]), constraint=constraint, drafts=True)
+    return replace(job, constraint=constraint).with_sampling(top_logprobs=rng.choice([None, 1]), include_drafts=True)
 
 
 def check_with_and_without(model, jobs, rng, **options):
-    plain = run_together(core_of(model, **options), [replace(job, draft_sources=()) for job in jobs])
+    plain = run_together(core_of(model, **options), [job.with_sampling(draft_sources=()) for job in jobs])
     pages = pages_for(core_of(model).runner.groups, 112, CANVAS) + rng.choice([0, 4, 200])
     core = core_of(model, pages=pages, prefill_chunk=rng.choice([16, 2048]), **options)
     core.costs = CHEAP
@@ -67,7 +67,7 @@ def test_a_reply_is_the_same_with_drafts_under_a_grammar(tiny, vocabulary, seed)
 
 def test_an_edit_is_realigned_after_each_change(tiny):
     job = causal_job(20, 600, temperature=2)
-    tokens = run_alone(core_of(tiny), replace(job, draft_sources=())).tokens
+    tokens = run_alone(core_of(tiny), job.with_sampling(draft_sources=())).tokens
     original = tokens[:100] + prompt_of(7, 1) + tokens[100:300] + tokens[309:450] + prompt_of(3, 2) + tokens[453:]
     run = run_alone(core_of(tiny), replace(job, prediction=tuple(original)))
     assert run.tokens == tokens
@@ -76,10 +76,10 @@ def test_an_edit_is_realigned_after_each_change(tiny):
 
 
 def test_each_source_drafts_only_if_it_is_allowed(tiny):
-    job = replace(causal_job(20, 80, temperature=0, logit_bias=((40, 4.0),)), drafts=True)
+    job = causal_job(20, 80, temperature=0, logit_bias=((40, 4.0),)).with_sampling(include_drafts=True)
     job, core = replace(job, prediction=tuple(run_alone(core_of(tiny), job).tokens)), core_of(tiny)
     for sources in [(), ("prediction",), ("context",), ("prediction", "context")]:
-        run = run_alone(core, replace(job, draft_sources=sources))
+        run = run_alone(core, job.with_sampling(draft_sources=sources))
         assert {check.source for block in run.blocks for check in block.checks} - {None} == set(sources[:1])
         assert (run.steps < 80) == bool(sources)
 

@@ -130,5 +130,5 @@ def test_nan_logits_fail_that_request_alone(tiny, undisturbed):
 
 def test_nan_logits_fail_a_causal_request_or_a_scored_one(tiny):
     weights = replace(tiny.weights, embedding=tiny.weights.embedding.index_fill(0, torch.tensor([7]), torch.nan))
-    jobs = [causal_job(5), causal_job(5, temperature=0), replace(causal_job(5, 0), prompt_logprobs=0)]
+    jobs = [causal_job(5), causal_job(5, temperature=0), causal_job(5, 0).with_sampling(prompt_logprobs=0)]
     assert all("NaN" in str(run.error) for run in run_together(core_of(replace(tiny, weights=weights)), jobs))

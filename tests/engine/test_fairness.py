@@ -89,8 +89,8 @@ def test_with_one_place_requests_take_turns_with_choices(tiny):
 
 def test_keys_share_the_batch_before_their_requests_do(tiny):
     core = core_of(tiny)
-    started(core, [job_of(5, max_tokens=80, seed=seed, cache_salt="a") for seed in range(12)])
-    started(core, [*choices(5, "x", cache_salt="b"), *choices(5, "y", cache_salt="b")])
+    started(core, [job_of(5, max_tokens=80, seed=seed, owner="a") for seed in range(12)])
+    started(core, [*choices(5, "x", owner="b"), *choices(5, "y", owner="b")])
     places = sorted(each.owner + (each.group[1] if each.owner == "b" else "") for each in core.scheduler.running)
     assert places == ["a"] * 4 + ["bx"] * 2 + ["by"] * 2
 
@@ -160,5 +160,5 @@ def test_what_a_preempted_request_cached_goes_when_it_is_of_no_more_use(tiny, le
 
 def test_keys_may_use_the_same_request_id(tiny):
     core = core_of(tiny, max_batch_size=4)
-    started(core, [*choices(3, "same", cache_salt="a"), *choices(1, "same", cache_salt="b")])
+    started(core, [*choices(3, "same", owner="a"), *choices(1, "same", owner="b")])
     assert len({each.group for each in core.scheduler.running}) == 2

@@ -14,10 +14,10 @@ from serve_app.conversation import Conversation, Image, Message, Text
 from serve_app.engine.decoding.canvas import Noise
 from serve_app.gemma.prompt.images import decode, token_grid
 from serve_app.gemma.prompt.render import render
-from serve_app.jobs import Job, Sampling
+from serve_app.jobs import Job, SamplingParams
 from serve_app.tools.logits import reference_logits_with_images
 from tests.support.checkpoints import CANVAS, TINY, WINDOW
-from tests.support.driving import core_of, run_alone
+from tests.support.driving import changed, core_of, run_alone
 from tests.support.images import encoded, noise
 
 SETTINGS = {"max_soft_tokens": 70}
@@ -30,7 +30,7 @@ def job_showing(images, vocabulary):
     messages = [Message("user", [Text("Look"), first]), Message("user", [second, Text("Which?")])]
     prompt = render(Conversation(messages), vocabulary, images)
     fields = {"branch_points": prompt.branch_points, "images": prompt.images, "top_logprobs": 384}
-    return Job(prompt.tokens, CANVAS, Sampling(seed=1, max_steps=1), **fields)
+    return changed(Job(prompt.tokens, CANVAS, SamplingParams(seed=1, max_steps=1)), **fields)
 
 
 @contextmanager

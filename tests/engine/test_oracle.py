@@ -8,7 +8,7 @@ from transformers.models.diffusion_gemma import generation_diffusion_gemma as ge
 
 from serve_app.engine.decoding.canvas import Noise
 from serve_app.engine.kernels.backends import Backends
-from serve_app.jobs import CanvasDraft, Job, Sampling
+from serve_app.jobs import CanvasDraft, Job, SamplingParams
 from serve_app.tools.logits import our_logits, reference_logits
 from tests.support.checkpoints import CANVAS, WINDOW
 from tests.support.driving import core_of, prompt_of, run_alone
@@ -70,8 +70,8 @@ def test_the_same_draws_give_the_same_tokens_and_steps(
 ):
     prompt, steps = prompt_of(9), 24
     model = replace(tiny, denoising=replace(tiny.denoising, stability_threshold=stability))
-    sampling = Sampling(seed=5, max_steps=steps, entropy_bound=entropy_bound, confidence_threshold=confidence)
-    run = run_alone(core_of(model), Job(prompt, 4 * CANVAS, sampling, drafts=True))
+    sampling = SamplingParams(seed=5, max_steps=steps, entropy_bound=entropy_bound, confidence_threshold=confidence)
+    run = run_alone(core_of(model), Job(prompt, 4 * CANVAS, sampling).with_sampling(include_drafts=True))
 
     draws = SharedDraws(monkeypatch, 5, len(prompt), len(tiny.weights.embedding))
     monkeypatch.setattr(reference.generation_config, "eos_token_id", None)

@@ -12,10 +12,20 @@ from serve_app.engine.decoding.costs import Costs
 from serve_app.engine.kernels.backends import Backends
 from serve_app.engine.scheduling.kv_manager import pages_for
 from serve_app.engine.startup import record_graphs
-from serve_app.jobs import CanvasDraft, Constraint, Job, Sampling
+from serve_app.jobs import CanvasDraft, Constraint, Job, SamplingParams
 from serve_app.tools.host import look_ahead_rows
 from tests.support.checkpoints import CANVAS
-from tests.support.driving import Run, assert_same_replies, causal_job, core_of, finish, job_of, prompt_of, run_together
+from tests.support.driving import (
+    Run,
+    assert_same_replies,
+    causal_job,
+    changed,
+    core_of,
+    finish,
+    job_of,
+    prompt_of,
+    run_together,
+)
 
 GRAMMAR = Constraint('start: ("<" /[a-c]{2,5}/ ">"){2,4}')
 
@@ -65,11 +75,11 @@ def random_job(rng, constraints):
     fields = {"branch_points": (length // 2,), "min_tokens": rng.choice([0, 0, 12])}
     fields |= rng.choice([{}] * 5 + [{"top_logprobs": 1}, {"prompt_logprobs": 0}, *constraints])
     if rng.random() < 0.5:
-        sampling = Sampling(seed, max_steps=rng.randint(1, 7), confidence_threshold=rng.uniform(0.5, 2))
-        return Job(prompt_of(length, seed), rng.randint(1, 40), sampling, drafts=True, **fields)
+        sampling = SamplingParams(seed, max_steps=rng.randint(1, 7), confidence_threshold=rng.uniform(0.5, 2))
+        return changed(Job(prompt_of(length, seed), rng.randint(1, 40), sampling), include_drafts=True, **fields)
     penalties = rng.choice([{}, {"frequency_penalty": -2}, {"repetition_penalty": 0.5, "logit_bias": ((50, 3.0),)}])
     sources = rng.choice([(), ("context",), ("context", "canvas")])
-    return replace(causal_job(length, rng.randint(1, 40), seed, **penalties), draft_sources=sources, **fields)
+    return changed(causal_job(length, rng.randint(1, 40), seed, **penalties), draft_sources=sources, **fields)
 
 
 def check_against_the_plain_loop(model, rng, constraints=(), make_core=overlapping):
@@ -100,7 +110,7 @@ def check_against_the_plain_loop(model, rng, constraints=(), make_core=overlappi
             continue
         assert_same_replies([run], [plain])
         assert run.blocks[-1].finish == plain.blocks[-1].finish
-        if job.decoding != "causal":
+        if job.sampling.decoding != "causal":
             assert [block.steps for block in run.blocks] == [block.steps for block in plain.blocks]
             assert drafts_of(run) == drafts_of(plain)
     return core
@@ -149,7 +159,7 @@ def test_what_a_replay_hands_out_outlasts_the_next_one(tiny, monkeypatch):
 
 @pytest.mark.parametrize("least", [1, 2, 5])
 def test_a_reply_may_stop_at_exactly_its_min_tokens(model, least):
-    job = replace(causal_job(9, 20, logit_bias=((40, 100.0),)), draft_sources=(), min_tokens=least)
+    job = causal_job(9, 20, logit_bias=((40, 100.0),)).with_sampling(draft_sources=(), min_tokens=least)
     (run,), (plain,) = (run_together(make(model, stops=True), [job]) for make in (overlapping, core_of))
     assert run.tokens == plain.tokens
     assert least <= len(run.tokens) <= least + 1
@@ -167,12 +177,12 @@ def passes_ahead(core, job):
 def test_only_the_last_step_of_a_block_or_a_reply_is_waited_for(tiny):
     core = overlapping(tiny)
     assert passes_ahead(core, job_of(5, 2 * CANVAS, steps=3)) == [True, True, False] * 2
-    assert passes_ahead(core, replace(causal_job(5, 4), draft_sources=())) == [True, True, True, False]
+    assert passes_ahead(core, causal_job(5, 4).with_sampling(draft_sources=())) == [True, True, True, False]
     assert core.discarded_steps == 0
 
 
 def test_a_step_that_may_well_converge_is_waited_for(model):
-    core, job = overlapping(model), Job(prompt_of(5), 2 * CANVAS, Sampling(0, confidence_threshold=9))
+    core, job = overlapping(model), Job(prompt_of(5), 2 * CANVAS, SamplingParams(0, confidence_threshold=9))
     assert passes_ahead(core, job) == [False, False]
 
 
@@ -184,7 +194,7 @@ def test_no_block_of_the_demo_costs_an_extra_pass():
 
 
 def test_a_pass_that_fails_to_launch_ahead_is_tried_again(tiny, caplog):
-    jobs = [job_of(20), replace(causal_job(9, frequency_penalty=-2), draft_sources=())]
+    jobs = [job_of(20), causal_job(9, frequency_penalty=-2).with_sampling(draft_sources=())]
     core, calls = overlapping(tiny), iter(range(1000))
     forward = core.runner._forward
 

@@ -57,7 +57,7 @@ class Machine(RuleBasedStateMachine):
         points = (5, shared, len(tokens))
         for _ in range(choices):
             job = Job(
-                tokens, reply, branch_points=points, cache_salt=owner, request_id=group and owner + group, images=images
+                tokens, reply, branch_points=points, owner=owner, request_id=group and owner + group, images=images
             )
             request = Request(job)
             request.lookahead, self.limits[request] = CANVAS, len(tokens) + reply

@@ -42,7 +42,7 @@ def test_a_request_takes_pages_as_it_grows_and_returns_those_that_leave_its_wind
 
 
 def test_the_newest_request_is_preempted_and_says_the_same(tiny):
-    jobs = [job_of(30, max_tokens=150, seed=seed, steps=2, top_logprobs=0, drafts=True) for seed in range(3)]
+    jobs = [job_of(30, max_tokens=150, seed=seed, steps=2, top_logprobs=0, include_drafts=True) for seed in range(3)]
     core, preempted = holding_one(tiny, 300), []
     runs = [Run(core, job) for job in jobs]
     core.step()

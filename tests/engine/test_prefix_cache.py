@@ -56,7 +56,7 @@ def test_the_least_recently_used_goes_first(tiny):
 
 def test_salts_do_not_share(tiny):
     core, job = core_of(tiny), job_of(35, branch_points=(30,))
-    assert [run_alone(core, replace(job, cache_salt=salt)).cached for salt in "aba"] == [0, 0, 30]
+    assert [run_alone(core, replace(job, owner=salt)).cached for salt in "aba"] == [0, 0, 30]
 
 
 @pytest.mark.parametrize(("budget", "cached"), [(1, [0, 50, 50]), (0, [0, 0, 0])])

@@ -4,14 +4,14 @@ from dataclasses import replace
 
 import pytest
 
-from serve_app.jobs import CanvasDraft, Job, Sampling
+from serve_app.jobs import CanvasDraft, Job, SamplingParams
 from tests.support.driving import Run, core_of, job_of, prompt_of, run_alone
 
-USUAL = Sampling(seed=1, max_steps=3, entropy_bound=99, confidence_threshold=0)
+USUAL = SamplingParams(seed=1, max_steps=3, entropy_bound=99, confidence_threshold=0)
 
 
 def drafts(tiny, **changes):
-    run = run_alone(core_of(tiny), Job(prompt_of(9), 16, replace(USUAL, **changes), drafts=True))
+    run = run_alone(core_of(tiny), Job(prompt_of(9), 16, replace(USUAL, **changes)).with_sampling(include_drafts=True))
     return [update for update in run.updates if isinstance(update, CanvasDraft)]
 
 

@@ -17,7 +17,7 @@ from serve_app.engine.decoding.writer import MAX_REPAIRS, Writer
 from serve_app.errors import IncompleteOutput, InvalidRequest
 from serve_app.gemma.constraints.grammar import constrain
 from serve_app.gemma.prompt.values import write_value
-from serve_app.jobs import Job, Sampling
+from serve_app.jobs import Job, SamplingParams
 from tests.support.checkpoints import CANVAS
 from tests.support.driving import core_of, prompt_of, run_alone
 from tests.support.reading import read
@@ -362,8 +362,10 @@ def stopping(rig, tiny):
 
     def run(conversation, text, **changes):
         constraint, written = replace(eager.constraint(conversation), **changes), rig.vocabulary.encode_raw(text)
-        sampling = Sampling(seed=1, logit_bias=((290, 100),))
-        job = Job(prompt_of(5) + written, 900, sampling, len(written), constraint=constraint, decoding="causal")
+        sampling = SamplingParams(seed=1, logit_bias=((290, 100),))
+        job = Job(prompt_of(5) + written, 900, sampling, len(written), constraint=constraint).with_sampling(
+            decoding="causal"
+        )
         return run_alone(core_of(eager.model, stops=True), job)
 
     return run
@@ -426,7 +428,9 @@ def test_a_random_model_meets_the_schema_or_is_cut(rig, tiny):
     def check(schema, demand, seed):
         constraint = usable(eager, demand(schema))
         assume(constraint)
-        run = run_alone(core, Job(prompt_of(5, seed), 150, Sampling(seed=seed, max_steps=1), constraint=constraint))
+        run = run_alone(
+            core, Job(prompt_of(5, seed), 150, SamplingParams(seed=seed, max_steps=1), constraint=constraint)
+        )
         if isinstance(run.error, IncompleteOutput):
             return
         assert run.error is None
@@ -441,7 +445,10 @@ def test_a_random_model_meets_the_schema_or_is_cut(rig, tiny):
 
 def test_a_job_that_takes_over_follows_the_grammar_from_where_it_was(rig, tiny):
     constraint = rig.constraint(forcing(obj(a=STRING | {"pattern": "^[a-f]{30}$"}, b=INTEGER)))
-    job, core = Job(prompt_of(5), 60, Sampling(seed=1, max_steps=2), constraint=constraint), core_of(tiny, stops=True)
+    job, core = (
+        Job(prompt_of(5), 60, SamplingParams(seed=1, max_steps=2), constraint=constraint),
+        core_of(tiny, stops=True),
+    )
     whole = run_alone(core, job)
     done = whole.blocks[0].tokens + whole.blocks[1].tokens
     rest = run_alone(core, replace(job, tokens=job.tokens + done, max_tokens=60 - len(done), produced=len(done)))

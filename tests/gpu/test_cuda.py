@@ -98,7 +98,7 @@ def test_preemption_under_graphs(tiny, on_gpu):
 
 def test_causal_decoding_drafts_and_scoring_match_the_cpu(tiny, on_gpu):
     settings = [{"temperature": 0}, {"top_k": 5, "frequency_penalty": 1}, {"top_p": 0.8, "repetition_penalty": 2}]
-    jobs = [replace(causal_job(40, 30, **each), top_logprobs=0, prompt_logprobs=0) for each in settings]
+    jobs = [causal_job(40, 30, **each).with_sampling(top_logprobs=0, prompt_logprobs=0) for each in settings]
     expected, core = run_together(core_of(tiny), jobs), warm(on_gpu)
     drafted = [replace(job, prediction=tuple(run.tokens[2:])) for job, run in zip(jobs, expected, strict=True)]
     for each in (jobs, drafted):
@@ -112,7 +112,7 @@ def test_causal_decoding_drafts_and_scoring_match_the_cpu(tiny, on_gpu):
 def test_a_step_waits_for_nothing_but_its_own_results(on_gpu, decoding):
     core = warm(on_gpu)
     for seed in range(3):
-        Run(core, replace(job_of(20, seed=seed, steps=2), decoding=decoding, draft_sources=()))
+        Run(core, job_of(20, seed=seed, steps=2).with_sampling(decoding=decoding, draft_sources=()))
     for _ in range(4):  # a prefill, a block's end, a commit and a plain step
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
@@ -162,7 +162,7 @@ def test_a_second_start_reads_what_the_first_one_tuned(published, tmp_path, monk
 def test_passes_that_overlap_give_the_cpus_replies(tiny, on_gpu):
     jobs = [
         job_of(9, steps=5),
-        *(replace(causal_job(9, 30, seed, frequency_penalty=-1), draft_sources=()) for seed in (1, 2)),
+        *(causal_job(9, 30, seed, frequency_penalty=-1).with_sampling(draft_sources=()) for seed in (1, 2)),
     ]
     core = warm(on_gpu)
     assert core.runner.is_asynchronous

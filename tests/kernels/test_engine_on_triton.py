@@ -12,7 +12,7 @@ from serve_app.engine.loading.loader import load
 from serve_app.engine.model.transfer import Download
 from serve_app.engine.options import EngineOptions
 from serve_app.engine.startup import describe_engine, record_graphs
-from serve_app.jobs import DecodedImage, Job, PlacedImage, Sampling
+from serve_app.jobs import DecodedImage, Job, PlacedImage, SamplingParams
 from tests.support import adapters, layouts, replay
 from tests.support.checkpoints import CANVAS
 from tests.support.driving import Run, assert_same_replies, causal_job, core_of, finish, job_of, prompt_of, run_together
@@ -58,10 +58,9 @@ def test_one_replay_a_step_whatever_the_context_or_the_settings(tiny, model, bac
         Job(
             prompt_of(70),
             6,
-            Sampling(1, temperature=0.7, max_steps=2, canvas_length=3, entropy_bound=9),
-            top_logprobs=0,
+            SamplingParams(1, temperature=0.7, max_steps=2, canvas_length=3, entropy_bound=9, top_logprobs=0),
         ),
-        Job(prompt_of(9), 2, Sampling(2, top_k=2, max_steps=3, canvas_length=2, entropy_bound=9), top_logprobs=0),
+        Job(prompt_of(9), 2, SamplingParams(2, top_k=2, max_steps=3, canvas_length=2, entropy_bound=9, top_logprobs=0)),
     ]
     runs = [Run(core, job) for job in jobs]
     core.step()  # the prompts
@@ -70,9 +69,11 @@ def test_one_replay_a_step_whatever_the_context_or_the_settings(tiny, model, bac
     assert_same_replies(runs, run_together(core_of(tiny), jobs))
     shown = job_of(14, max_tokens=2, seed=2, steps=1, top_logprobs=0, images=(IMAGE,))
     penalised = [causal_job(3, 4, seed, frequency_penalty=-9, top_k=5) for seed in range(2)]
-    for jobs in ([shown], [replace(job, draft_sources=(), min_tokens=2) for job in penalised]):
+    for jobs in ([shown], [job.with_sampling(draft_sources=(), min_tokens=2) for job in penalised]):
         assert_same_replies(run_together(core, jobs), run_together(core_of(tiny), jobs))
-    drafted = replace(causal_job(2, 4), prediction=(40, 41), draft_sources=("prediction",), top_logprobs=0)
+    drafted = replace(causal_job(2, 4), prediction=(40, 41)).with_sampling(
+        draft_sources=("prediction",), top_logprobs=0
+    )
     assert_same_replies(run_together(core, [drafted]), run_together(core_of(tiny), [drafted]))
     assert describe_engine(core)["backends"]["graphs"] == 10
 
@@ -109,7 +110,7 @@ def test_the_next_replay_comes_before_the_last_one_is_read(tiny, model, backends
     with torch.inference_mode():
         record_graphs(core.runner, record, "triton")
     monkeypatch.setattr(Download, "wait", lambda download: events.append("sync") or wait(download))
-    for job in (job_of(3, CANVAS, steps=3), replace(causal_job(3, 3), draft_sources=())):
+    for job in (job_of(3, CANVAS, steps=3), causal_job(3, 3).with_sampling(draft_sources=())):
         expected = run_together(core_of(tiny), [job])
         events.clear()
         assert_same_replies(run_together(core, [job]), expected)

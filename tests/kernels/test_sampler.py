@@ -3,7 +3,7 @@ import torch
 
 from serve_app.engine.kernels import sampler
 from serve_app.engine.kernels.cpu.sampler import TiledSampler
-from serve_app.jobs import Sampling
+from serve_app.jobs import SamplingParams
 
 SETTINGS = ("temperature", "top_k", "top_p", "min_p")
 PROBS = torch.tensor([[0.2, 1.0, 0.0, 0.5, 0.3, 0.0]])
@@ -35,17 +35,17 @@ def test_draws_are_proportional_to_the_probs_and_never_impossible():
 @pytest.mark.parametrize(
     ("sampling", "expected"),
     [
-        (Sampling(), [0.2, 1, 0, 0.5, 0.3, 0]),
-        (Sampling(temperature=0.5), [0.04, 1, 0, 0.25, 0.09, 0]),
-        (Sampling(top_k=2), [0, 1, 0, 0.5, 0, 0]),
-        (Sampling(top_k=99), [0.2, 1, 0, 0.5, 0.3, 0]),
-        (Sampling(top_p=0.8), [0, 1, 0, 0.5, 0.3, 0]),
-        (Sampling(top_p=0), [0, 1, 0, 0, 0, 0]),
-        (Sampling(top_k=3, top_p=0.8), [0, 1, 0, 0.5, 0, 0]),
-        (Sampling(min_p=0.25), [0, 1, 0, 0.5, 0.3, 0]),
-        (Sampling(min_p=1), [0, 1, 0, 0, 0, 0]),
-        (Sampling(temperature=0.5, min_p=0.2), [0, 1, 0, 0.25, 0, 0]),
-        (Sampling(top_p=0.6, min_p=0.25), [0, 1, 0, 0.5, 0, 0]),
+        (SamplingParams(), [0.2, 1, 0, 0.5, 0.3, 0]),
+        (SamplingParams(temperature=0.5), [0.04, 1, 0, 0.25, 0.09, 0]),
+        (SamplingParams(top_k=2), [0, 1, 0, 0.5, 0, 0]),
+        (SamplingParams(top_k=99), [0.2, 1, 0, 0.5, 0.3, 0]),
+        (SamplingParams(top_p=0.8), [0, 1, 0, 0.5, 0.3, 0]),
+        (SamplingParams(top_p=0), [0, 1, 0, 0, 0, 0]),
+        (SamplingParams(top_k=3, top_p=0.8), [0, 1, 0, 0.5, 0, 0]),
+        (SamplingParams(min_p=0.25), [0, 1, 0, 0.5, 0.3, 0]),
+        (SamplingParams(min_p=1), [0, 1, 0, 0, 0, 0]),
+        (SamplingParams(temperature=0.5, min_p=0.2), [0, 1, 0, 0.25, 0, 0]),
+        (SamplingParams(top_p=0.6, min_p=0.25), [0, 1, 0, 0.5, 0, 0]),
     ],
 )
 def test_a_requests_settings_shape_the_draw(sampling, expected):
@@ -56,11 +56,11 @@ def test_a_requests_settings_shape_the_draw(sampling, expected):
 
 def test_top_p_cuts_a_flat_row_too():
     probs = torch.linspace(1, 0.9, 4096)[None]
-    assert shaped(probs, Sampling(top_p=0.9)).count_nonzero() == (probs.cumsum(1) < 0.9 * probs.sum()).sum() + 1
+    assert shaped(probs, SamplingParams(top_p=0.9)).count_nonzero() == (probs.cumsum(1) < 0.9 * probs.sum()).sum() + 1
 
 
 def test_each_row_has_its_own_settings():
-    rows = shaped(PROBS.repeat(3, 1), Sampling(top_k=1), Sampling(), Sampling(top_k=2))
+    rows = shaped(PROBS.repeat(3, 1), SamplingParams(top_k=1), SamplingParams(), SamplingParams(top_k=2))
     assert rows.count_nonzero(dim=1).tolist() == [1, 4, 2]
 
 

@@ -89,7 +89,7 @@ async def test_a_reply_that_lost_its_replica_goes_to_the_front_of_even_a_full_qu
     await line.join("", *range(3))
     router = SimpleNamespace(_queue_for=lambda fingerprint: line.queue, _tickets={})
     router._find_room = lambda call, *arguments: line.find_room(*arguments)
-    job = SimpleNamespace(cache_salt="", request_id="resumed", fingerprint="", is_admitted=is_admitted)
+    job = SimpleNamespace(owner="", request_id="resumed", fingerprint="", is_admitted=is_admitted)
     call = SimpleNamespace(args=[job], metadata=SimpleNamespace(internal_request_id="call"))
     resumed = asyncio.create_task(AffinityRouter.wait_for_replica(router, call, is_retry))
     await line.settle()

@@ -10,7 +10,7 @@ from serve_app.engine.model.kv_cache import PageLayout
 from serve_app.engine.options import EngineOptions
 from serve_app.engine.startup import build_core
 from serve_app.errors import RequestError
-from serve_app.jobs import Block, Job, Sampling
+from serve_app.jobs import Block, Job, SamplingParams
 from serve_app.tools.logits import our_logits
 from tests.support.checkpoints import CANVAS
 
@@ -19,12 +19,18 @@ def prompt_of(length, seed=0):
     return random.Random(seed).choices(range(30, 380), k=length)
 
 
+def changed(job, **fields):
+    """Each field is the job's own, or else one of its sampling parameters."""
+    own = {name: fields.pop(name) for name in list(fields) if hasattr(job, name)}
+    return replace(job, **own).with_sampling(**fields)
+
+
 def job_of(length, max_tokens=20, seed=0, steps=3, **fields):
-    return Job(prompt_of(length, seed), max_tokens, Sampling(seed=seed, max_steps=steps), **fields)
+    return changed(Job(prompt_of(length, seed), max_tokens, SamplingParams(seed=seed, max_steps=steps)), **fields)
 
 
 def causal_job(length, max_tokens=20, seed=0, **sampling):
-    return Job(prompt_of(length, seed), max_tokens, Sampling(seed=seed, **sampling), decoding="causal")
+    return Job(prompt_of(length, seed), max_tokens, SamplingParams(seed=seed, decoding="causal", **sampling))
 
 
 @torch.no_grad()

@@ -69,12 +69,12 @@ class ScriptedBackend:
                 block = block[: next((at + 1 for at, token in enumerate(block) if token in self._stops), None)]
                 room -= len(block)
                 finish = "stop" if block and block[-1] in self._stops else None if room else "length"
-                if job.drafts:
+                if job.sampling.include_drafts:
                     yield CanvasDraft(1, block, [0.5] * len(block), [True] * len(block))
                 scores = (
                     None
-                    if job.top_logprobs is None
-                    else [TokenScore(-0.5, [(t, -0.5)][: job.top_logprobs]) for t in block]
+                    if job.sampling.top_logprobs is None
+                    else [TokenScore(-0.5, [(t, -0.5)][: job.sampling.top_logprobs]) for t in block]
                 )
                 yield Block(block, 2, True, 10.0, finish, prefill, scores=scores)
                 if finish:

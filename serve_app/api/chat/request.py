@@ -56,10 +56,13 @@ def options_of(request: schema.ChatRequest) -> Options:
         message = "add_generation_prompt: false is supported only with continue_final_message."
         raise InvalidRequest(message, "add_generation_prompt")
     with_logprobs = request.logprobs or request.top_logprobs or request.logprob_token_ids
-    return request.options(
-        max_tokens=request.max_completion_tokens or request.max_tokens,
+    sampling = request.sampling_params(
         top_logprobs=request.top_logprobs if with_logprobs else None,
-        drafts=request.stream and request.stream_options.include_drafts,
+        include_drafts=request.stream and request.stream_options.include_drafts,
+    )
+    return request.options(
+        sampling,
+        max_tokens=request.max_completion_tokens or request.max_tokens,
         thinking_budget=_thinking_budget(request),
     )
 

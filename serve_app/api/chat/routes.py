@@ -30,4 +30,4 @@ async def chat_completions(context: CurrentContext) -> Response:
     chunks = choices.chunks(await choices.start(), "chat.completion.chunk", writer.write, request)
     if request.stream:
         return choices.stream(chunks)
-    return json_response(await collect(chunks, with_logprobs=options.top_logprobs is not None))
+    return json_response(await collect(chunks, with_logprobs=options.sampling.top_logprobs is not None))

@@ -46,9 +46,8 @@ def _needs_a_raw_prompt(request: CompletionRequest) -> bool:
 
 def _options(request: CompletionRequest) -> Options:
     counts = request.prompt_logprobs, request.top_logprobs if request.echo else None
-    return request.options(
-        max_tokens=request.max_tokens,
+    sampling = request.sampling_params(
         top_logprobs=request.top_logprobs,
         prompt_logprobs=max((count for count in counts if count is not None), default=None),
-        scores_every_token=request.scores_echo,
     )
+    return request.options(sampling, max_tokens=request.max_tokens, scores_every_token=request.scores_echo)

@@ -74,9 +74,9 @@ def options_of(request: schema.ResponsesRequest, toolbox: Toolbox) -> Options:
     )
     with_logprobs = request.top_logprobs or "message.output_text.logprobs" in request.include
     return request.options(
+        request.sampling_params(top_logprobs=request.top_logprobs if with_logprobs else None),
         max_tokens=0 if request.prompt_cache_options.prewarm else request.max_output_tokens,
         stop=request.stop,
-        top_logprobs=request.top_logprobs if with_logprobs else None,
         truncate=request.truncation == "auto",
         web_search=toolbox.web_search,
     )

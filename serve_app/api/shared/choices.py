@@ -38,7 +38,7 @@ class Choices:
         self.heading = {
             "id": context.reply_id,
             "created": int(time.time()),
-            "model": context.service.name_for(prompts[0].options.model, prompts[0].options.decoding),
+            "model": context.service.name_for(prompts[0].options.model, prompts[0].options.sampling.decoding),
         }
 
     async def start(self) -> IndexedEvents:

@@ -1,6 +1,5 @@
 """The fields that Chat Completions and Completions share, with vLLM's additions."""
 
-from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
@@ -19,7 +18,7 @@ from serve_app.api.shared.schema import (
     text_as_part,
 )
 from serve_app.conversation import Options
-from serve_app.jobs import Sampling, SeedCanvas
+from serve_app.jobs import SamplingParams, SeedCanvas
 
 MAX_LOGPROB_TOKENS = 128
 
@@ -73,24 +72,18 @@ class ChoicesRequest(SampledRequest):
     return_tokens_as_token_ids: bool = False
     vllm_xargs: VllmExtras = VllmExtras()
 
-    @property
-    def sampling(self) -> Sampling:
-        return replace(
-            super().sampling,
-            logit_bias=tuple(self.logit_bias.items()),
-            canvas_length=self.vllm_xargs.diffusion_canvas_length or self.canvas_length,
-            step_cap=self.vllm_xargs.diffusion_max_steps,
-        )
-
-    def options(self, **own: Any) -> Options:
-        stops = any(self.stop) or self.stop_token_ids
-        refuse_fields(include_stop_str_in_output=self.include_stop_str_in_output and stops)
-        shared = {
-            "stop": self.stop,
-            "prediction": "".join(part.text for part in self.prediction.content),
-            "prompt_logprobs": self.prompt_logprobs,
-            "logprob_tokens": self.logprob_token_ids,
+    def sampling_params(self, **changes: Any) -> SamplingParams:
+        converted: dict[str, Any] = {
+            "logit_bias": tuple(self.logit_bias.items()),
+            "canvas_length": self.vllm_xargs.diffusion_canvas_length or self.canvas_length,
+            "step_cap": self.vllm_xargs.diffusion_max_steps,
             "seed_canvas": self.vllm_xargs.seed_canvas,
             "read_only": self.vllm_xargs.diffusion_read_only,
         }
-        return super().options(**shared | own)
+        return SamplingParams(**self._sampling_fields(ChoicesRequest) | converted | changes)
+
+    def options(self, sampling: SamplingParams | None = None, **own: Any) -> Options:
+        has_stops = any(self.stop) or self.stop_token_ids
+        refuse_fields(include_stop_str_in_output=self.include_stop_str_in_output and has_stops)
+        prediction = "".join(part.text for part in self.prediction.content)
+        return super().options(sampling, **{"stop": self.stop, "prediction": prediction} | own)

@@ -2,10 +2,11 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Annotated, Any, Literal
 
 from pydantic import (
+    AfterValidator,
     AliasChoices,
     BaseModel,
     BeforeValidator,
@@ -20,7 +21,7 @@ from pydantic_core import CoreSchema
 from serve_app.api.shared.vllm_fields import RefusedFields
 from serve_app.conversation import JsonObject, OnIncomplete, Options, TextGrammar
 from serve_app.errors import InvalidRequest
-from serve_app.jobs import Decoding, DraftSource, Sampling
+from serve_app.jobs import Decoding, DraftSource, SamplingParams
 
 MAX_CHOICES = 16
 MAX_STEPS = 256
@@ -84,9 +85,9 @@ class SampledRequest(RequestModel, RefusedFields):
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
     temperature: float = Field(1, ge=0, le=2)
     top_p: float = Field(1, ge=0, le=1)
-    top_k: int = Field(0, ge=-1, le=2**20)
+    top_k: Annotated[int, Field(ge=-1, le=2**20), AfterValidator(lambda top_k: max(top_k, 0))] = 0
     min_p: float = Field(0, ge=0, le=1)
-    num_inference_steps: int | None = Field(
+    max_steps: int | None = Field(
         None, ge=1, le=MAX_STEPS, validation_alias=AliasChoices("num_inference_steps", "max_denoising_steps")
     )
     canvas_length: int | None = Field(None, ge=1)
@@ -107,41 +108,27 @@ class SampledRequest(RequestModel, RefusedFields):
     presence_penalty: float = 0
     repetition_penalty: float = Field(1, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty"))
 
-    def options(self, **own: Any) -> Options:
+    def sampling_params(self, **changes: Any) -> SamplingParams:
+        """`changes` are what only the protocol can work out."""
+        return SamplingParams(**self._sampling_fields(SampledRequest) | changes)
+
+    def options(self, sampling: SamplingParams | None = None, **own: Any) -> Options:
         """With those of the protocol's `own` that are set."""
         shared = Options(
-            sampling=self.sampling,
+            sampling=sampling or self.sampling_params(),
             model=self.model,
             streams=self.stream,
-            decoding=self.decoding,
-            draft_sources=self.draft_sources,
             on_incomplete=self.on_incomplete,
-            min_tokens=self.min_tokens,
-            ignore_eos=self.ignore_eos,
-            stop_tokens=self.stop_token_ids,
             thinking_budget=None if self.thinking_token_budget == _UNLIMITED else self.thinking_token_budget,
             longest_prompt=self.truncate_prompt_tokens if self.truncate_prompt_tokens > 0 else None,
-            cache_salt=self.cache_salt,
         )
         return replace(shared, **{name: value for name, value in own.items() if value is not None})
 
-    @property
-    def sampling(self) -> Sampling:
-        return Sampling(
-            seed=self.seed,
-            temperature=self.temperature,
-            top_p=self.top_p,
-            top_k=max(self.top_k, 0),
-            min_p=self.min_p,
-            max_steps=self.num_inference_steps,
-            canvas_length=self.canvas_length,
-            entropy_bound=self.entropy_bound,
-            confidence_threshold=self.confidence_threshold,
-            late_confidence_threshold=self.late_confidence_threshold,
-            frequency_penalty=self.frequency_penalty,
-            presence_penalty=self.presence_penalty,
-            repetition_penalty=self.repetition_penalty,
-        )
+    def _sampling_fields(self, schema: type[BaseModel]) -> dict[str, Any]:
+        """The fields that `schema` and `SamplingParams` both have."""
+        names = schema.model_fields.keys() & {field.name for field in fields(SamplingParams)}
+        values = {name: getattr(self, name) for name in names}
+        return {name: tuple(value) if isinstance(value, list) else value for name, value in values.items()}
 
 
 class StreamOptions(RequestModel):

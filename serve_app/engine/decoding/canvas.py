@@ -11,7 +11,7 @@ from serve_app.engine.model.batch import CanvasState
 from serve_app.engine.model.step import CanvasInput, CanvasOutput
 from serve_app.engine.model.transfer import upload
 from serve_app.errors import NanLogits
-from serve_app.jobs import CanvasDraft, Sampling, SeedCanvas
+from serve_app.jobs import CanvasDraft, SamplingParams, SeedCanvas
 
 LATE_STEP = 12  # From here on the looser threshold holds.
 SURE = 0.9  # a token's probability
@@ -46,7 +46,7 @@ class Canvas:
     """Only `advance` moves it on, so a forward pass that failed can be run again."""
 
     def __init__(
-        self, config: DenoisingConfig, sampling: Sampling, noise: Noise, seed: SeedCanvas | None = None
+        self, config: DenoisingConfig, sampling: SamplingParams, noise: Noise, seed: SeedCanvas | None = None
     ) -> None:
         self._config, self._sampling, self._noise = config, sampling, noise
         self._seed = np.array(seed.tokens if seed else (), np.int32)  # It may be narrower than the canvas.

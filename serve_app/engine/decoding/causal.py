@@ -20,7 +20,7 @@ from serve_app.engine.decoding.writer import Writer
 from serve_app.engine.model.step import CanvasOutput, PendingOutput, StepInput, StepOutput, TokenInput
 from serve_app.engine.model.tallies import TokenCounts
 from serve_app.errors import NanLogits
-from serve_app.jobs import DraftCheck, DraftCounts, DraftSource, Job, Sampling, SeedCanvas
+from serve_app.jobs import DraftCheck, DraftCounts, DraftSource, Job, SamplingParams, SeedCanvas
 
 _CANVAS_STEPS = 4  # Structured text is reported to converge in about so many, and prose makes a poor draft.
 _WORTH_DRAFTING = 0.5  # a canvas token's probability
@@ -84,7 +84,11 @@ class CausalDecoder:
         writer.write_drawn(drawn[: kept + 1], output.hidden, output.unmasked[kept])
         written = writer.tokens[before:]
         counts = DraftCounts(len(draft), kept, self._drafter.follow(written, source, len(draft)))
-        checks = (DraftCheck(source if draft else None, draft, kept, written[kept]),) if self._job.drafts else ()
+        checks = (
+            (DraftCheck(source if draft else None, draft, kept, written[kept]),)
+            if self._job.sampling.include_drafts
+            else ()
+        )
         if output.is_followed and not writer.finish:
             self._step, self._source = self._ahead, None
         elif not writer.finish and self._drafter.wants_canvas(writer.room):
@@ -113,7 +117,7 @@ class CausalDecoder:
     def _open_canvas(self) -> Canvas:
         tokens, config = self._writer.tokens, replace(self._config, step_cap=_CANVAS_STEPS)
         noise = Noise(self._job.sampling.seed or 0, len(tokens), config.canvas_length, self._vocabulary_size)
-        return Canvas(config, Sampling(), noise, SeedCanvas((tokens[-1],), pinned=(0,)))
+        return Canvas(config, SamplingParams(), noise, SeedCanvas((tokens[-1],), pinned=(0,)))
 
     def _denoise(self, output: CanvasOutput) -> Progress:
         canvas = self._canvas

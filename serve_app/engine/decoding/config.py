@@ -38,12 +38,14 @@ class DenoisingConfig:
 
     def for_job(self, job: Job) -> "DenoisingConfig":
         sampling = job.sampling
-        own_stops = () if job.ignore_eos else self.stop_tokens
+        own_stops = () if job.sampling.ignore_eos else self.stop_tokens
         return self._with(
-            stop_tokens=() if job.read_only else own_stops + job.stop_tokens,
+            stop_tokens=() if job.sampling.read_only else own_stops + job.sampling.stop_token_ids,
             late_confidence_threshold=sampling.late_confidence_threshold,
             step_cap=sampling.step_cap,
-            cuts_repeats=not (sampling.max_steps or sampling.step_cap or job.seed_canvas or job.read_only),
+            cuts_repeats=not (
+                sampling.max_steps or sampling.step_cap or job.sampling.seed_canvas or job.sampling.read_only
+            ),
             canvas_length=min(sampling.canvas_length or self.canvas_length, self.canvas_length),
             max_steps=sampling.max_steps,
             entropy_bound=sampling.entropy_bound,

@@ -40,7 +40,7 @@ class DiffusionDecoder:
             return self._write(partial(writer.write_next, output.hidden), None)
         assert output.canvas
         canvas.advance(output.canvas)
-        draft = canvas.draft(output.canvas) if self._job.drafts else None
+        draft = canvas.draft(output.canvas) if self._job.sampling.include_drafts else None
         if not canvas.done:
             return Progress(draft)
         writer.block.converged &= canvas.converged
@@ -64,4 +64,4 @@ class DiffusionDecoder:
         position = len(self._writer.tokens)
         noise = Noise(self._job.sampling.seed or 0, position, self._width, self._vocabulary_size)
         is_first = position == len(self._job.tokens) - self._job.produced
-        return Canvas(self._config, self._job.sampling, noise, self._job.seed_canvas if is_first else None)
+        return Canvas(self._config, self._job.sampling, noise, self._job.sampling.seed_canvas if is_first else None)

@@ -12,7 +12,7 @@ import numpy as np
 from serve_app.engine.decoding.context import ContextIndex
 from serve_app.engine.decoding.costs import MAX_DRAFT, Costs
 from serve_app.engine.decoding.matching import ALIGNED, Guess, agreement
-from serve_app.jobs import DraftSource, Job
+from serve_app.jobs import DRAFT_SOURCES, DraftSource, Job
 
 _MEMORY = 0.8  # the share of a record that outlasts a miss
 # In passes of one token: what canvases may lose at first, and for each token written.
@@ -58,7 +58,9 @@ class Proposal:
 class Drafter:
     def __init__(self, job: Job, tokens: list[int], costs: Costs) -> None:
         """`tokens` are the job's, and any that open its reply."""
-        self._sources, self._costs = job.draft_sources, costs
+        sources = job.sampling.draft_sources
+        self._sources = DRAFT_SOURCES if sources is None else sources
+        self._costs = costs
         self._records = {kind: AcceptanceRecord(hits) for kind, hits in _FIRST_HITS.items()}
         self._context = ContextIndex(tokens, len(job.tokens) + job.max_tokens) if "context" in self._sources else None
         self._prediction, self._canvas = Guess(job.prediction), Guess(())

@@ -22,6 +22,6 @@ class PromptScorer:
         job, start = self._job, end - len(hidden)
         tokens = job.tokens[len(self.scores) + 1 : end + 1]
         rows = hidden[len(self.scores) - start :][: len(tokens)]
-        scores = self._head.scores(rows, tokens, job.prompt_logprobs or 0)
+        scores = self._head.scores(rows, tokens, job.sampling.prompt_logprobs or 0)
         require_finite(np.array([each.logprob for each in scores]))
         self.scores.extend(scores)

@@ -42,18 +42,20 @@ class Writer:
         self.block = OpenBlock()
         self.finish: Literal["stop", "length"] | None = None
         self._limit = len(job.tokens) + job.max_tokens
-        self._pinned_at = len(job.tokens) - job.produced if job.seed_canvas and job.seed_canvas.pinned else None
-        self._top_logprobs, self._logprob_tokens = job.top_logprobs, job.logprob_tokens
+        self._pinned_at = (
+            len(job.tokens) - job.produced if job.sampling.seed_canvas and job.sampling.seed_canvas.pinned else None
+        )
+        self._top_logprobs, self._logprob_tokens = job.sampling.top_logprobs, job.sampling.logprob_token_ids
         self._denoising, self._head, self.matcher = denoising, head, matcher
-        self._earliest_stop = len(job.tokens) - job.produced + job.min_tokens
+        self._earliest_stop = len(job.tokens) - job.produced + job.sampling.min_tokens
         # A model that pads has finished without saying so.
-        self._ends_at_padding = bool(denoising.stop_tokens) and not job.ignore_eos
+        self._ends_at_padding = bool(denoising.stop_tokens) and not job.sampling.ignore_eos
         self._endings = {*denoising.stop_tokens, *[denoising.pad_token] * self._ends_at_padding}
         self._fails_if_incomplete = bool(job.constraint and job.constraint.fails_if_incomplete)
         if matcher and job.constraint and not job.produced and job.max_tokens:
             opening = list(job.constraint.opening)
             # An opening that reached the limit would end the job before its prompt had been scored.
-            if job.prompt_logprobs is None or len(opening) < job.max_tokens:
+            if job.sampling.prompt_logprobs is None or len(opening) < job.max_tokens:
                 self._append(opening[: matcher.accept(opening)])
 
     @property

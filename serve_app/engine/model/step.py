@@ -8,7 +8,7 @@ from torch import Tensor
 
 from serve_app.engine.model.batch import CanvasState
 from serve_app.engine.model.tallies import TokenCounts
-from serve_app.jobs import Sampling
+from serve_app.jobs import SamplingParams
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class CanvasInput:
     state: CanvasState | None  # None at a first step, which keeps nothing and is conditioned on zeros
     temperature: float  # the schedule's
     entropy_bound: float
-    sampling: Sampling
+    sampling: SamplingParams
 
     def __len__(self) -> int:
         return len(self.noise)
@@ -30,7 +30,7 @@ class TokenInput:
 
     draft: list[int]
     uniforms: np.ndarray  # [rows]
-    sampling: Sampling
+    sampling: SamplingParams
     tally: TokenCounts | None = None
     allowed: np.ndarray | None = None  # [rows, vocabulary / 8]: a bit for each token, lowest first
     last_token: Tensor | None = None  # [1]: the token before these, if only the device knows it yet

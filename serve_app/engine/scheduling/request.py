@@ -18,8 +18,8 @@ class Request:
     def __init__(self, job: Job) -> None:
         self.id = job.request_id  # for the log
         self.arrival = next(_arrivals)
-        self.owner = job.cache_salt
-        self._client_salt = job.client_salt
+        self.owner = job.owner
+        self._client_salt = job.sampling.cache_salt
         self.group = (self.owner, job.request_id or self.arrival)
         self.images, self.adapter = job.images, job.adapter
         # Its decoder sets these four.
@@ -31,7 +31,7 @@ class Request:
         # While its prompt is being scored, the first row that is still wanted. No cached prefix may pass it.
         self.wanted_row: int | None = None
         # A causal pass predicts from its last token, so that one cannot come from the cache.
-        end = len(job.tokens) if job.decoding == "causal" else None
+        end = len(job.tokens) if job.sampling.decoding == "causal" else None
         self.branch_keys = list(self.prefix_keys(point - (point == end) for point in job.branch_points))
         self.longest_draft = sys.maxsize  # until a pass runs out of memory
         self.progress_key: PrefixKey | None = None  # of what it left in the prefix cache when it was preempted
