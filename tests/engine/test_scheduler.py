@@ -127,7 +127,7 @@ def test_a_whole_prompt_may_come_from_the_cache_but_not_the_token_that_a_causal_
     assert cached_tokens(scheduler, 10, lookahead=0) == 6
 
 
-@pytest.mark.parametrize("other", [{"cache_salt": "b"}, {"adapter": "sql"}, {"images": image_at(1, b"b")}])
+@pytest.mark.parametrize("other", [{"owner": "b"}, {"adapter": "sql"}, {"images": image_at(1, b"b")}])
 def test_a_prefix_is_only_for_the_same_key_adapter_and_images(other):
     scheduler, usual = scheduler_of(), {"branch_points": (8,), "images": image_at(1)}
     assert [cached_tokens(scheduler, 10, **fields) for fields in (usual, usual | other, usual)] == [0, 0, 8]
