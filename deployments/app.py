@@ -68,7 +68,8 @@ def announce(configuration: Configuration, predecessor: Predecessor, may_grow: b
 
 
 def graph(application: str, choice: ModelSelection, predecessor: Predecessor) -> Any:
-    settings, checkpoint = choice.settings, choice.checkpoint
+    settings = choice.settings
+    checkpoint = choice.checkpoint
     cluster_gpus = ray.cluster_resources().get("GPU", 0)
     gpus = gpus_for_replica(settings, checkpoint, cluster_gpus)
     if predecessor.config and predecessor.is_replaced:  # On a first deploy a replica finds the same faults as soon.

@@ -27,7 +27,8 @@ _ROUTER_WAIT_S = 10
 
 class Fleet:
     def __init__(self, controller: Any, own: ModelVersion, new_service: Callable[[ModelVersion], Service]) -> None:
-        self._controller, self._new_service = controller, new_service
+        self._controller = controller
+        self._new_service = new_service
         own = own.as_read_here()
         self._own = self._target = own.fingerprint
         self._services = {own.fingerprint: new_service(own)}
@@ -97,12 +98,14 @@ class Fleet:
 
     def _chosen(self) -> str:
         """The checkpoint with the most replicas, so that a roll-out never has less than half of them in use."""
-        running, awaited = self._running(), self._target if self._target in self._services else self._own
+        running = self._running()
+        awaited = self._target if self._target in self._services else self._own
         return max(running, key=lambda each: (running[each], each == self._target), default=awaited)
 
     def _ask_controller(self) -> list[Any]:
         """Returns the version that new replicas will have, if it is known."""
-        config, status = self._controller.config(), self._controller.status()
+        config = self._controller.config()
+        status = self._controller.status()
         if not (config and status):
             return []
         self._has_failed = status.status == "DEPLOY_FAILED" or status.status_trigger == "REPLICA_STARTUP_FAILED"

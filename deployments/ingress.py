@@ -48,10 +48,12 @@ class Ingress:
     async def __init__(self, version: ModelVersion, settings: Settings, model: Any, store: Any) -> None:  # type: ignore[misc]
         use_serve_log()
         sys.setswitchinterval(_SWITCH_INTERVAL_S)
-        self._settings, self._application = settings, serve.get_replica_context().app_name
+        self._settings = settings
+        self._application = serve.get_replica_context().app_name
         self._model = model.options(stream=True)  # This also starts its router, which hears of each replica.
         self._store = RemoteStore(store) if store else RedisStore(settings.store or "", retention_of(settings))
-        self._drain, self._started_at = Drain(), int(time.time())
+        self._drain = Drain()
+        self._started_at = int(time.time())
         controller = ray_internals.Controller.of(self._application, MODEL)
         self._fleet = Fleet(controller, version, self._new_service)
         await self._fleet.catch_up()
@@ -65,7 +67,8 @@ class Ingress:
 
     async def drain(self, ends_replies: bool) -> int:
         """`easel serve` calls this until it returns that no request is open."""
-        self._drain.has_begun, self._drain.is_over = True, ends_replies
+        self._drain.has_begun = True
+        self._drain.is_over = ends_replies
         return self._drain.open_requests
 
     def _new_service(self, version: ModelVersion) -> Service:

@@ -12,7 +12,8 @@ def use_serve_log(instead: logging.Handler | None = None) -> None:
     handlers = [instead] if instead else logging.getLogger("ray.serve").handlers or [logging.StreamHandler()]
     for name in ("serve_app", "deployments"):
         logger = logging.getLogger(name)
-        logger.handlers, logger.propagate = list(handlers), False
+        logger.handlers = list(handlers)
+        logger.propagate = False
         logger.setLevel(logging.INFO)
 
 

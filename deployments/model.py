@@ -31,7 +31,8 @@ _WORTH_THREADS = 20_000_000
 class Model:
     def __init__(self, version: ModelVersion, settings: Settings, gpus: int) -> None:
         use_serve_log()
-        self._gpus, self._name = gpus, serve.get_replica_context().replica_tag
+        self._gpus = gpus
+        self._name = serve.get_replica_context().replica_tag
         self._version = version
         self._metrics = EngineMetrics(served_name(settings, version.checkpoint))
         try:

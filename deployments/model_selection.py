@@ -28,7 +28,8 @@ def choose(settings: Settings, holdings: Mapping[str, Holding] = {}, may_grow: b
     on_cpu = settings.device == "cpu"
     nodes: list[Node] = []
     if settings.model:  # A named model never falls back.
-        checkpoint, reason = named_checkpoint(settings, settings.model), "it was named"
+        checkpoint = named_checkpoint(settings, settings.model)
+        reason = "it was named"
         is_small = checkpoint.model_info().parameters < SMALL_MODEL
         if settings.device == "cuda" or not is_small:  # Otherwise a CPU will do, and its replica decides.
             nodes = inspect_nodes(checkpoint.repository, not on_cpu, holdings)

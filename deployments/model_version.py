@@ -13,7 +13,8 @@ from serve_app.checkpoints.adapter import CONFIG, Adapter
 from serve_app.checkpoints.checkpoint import Checkpoint
 from serve_app.settings.schema import VERSION, Settings
 
-_SAMPLES, _SAMPLE_BYTES = 256, 4096
+_SAMPLES = 256
+_SAMPLE_BYTES = 4096
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,8 @@ def adapter_digest(adapter: Adapter) -> str:
 
 
 def _sampled(path: Path) -> bytes:
-    size, samples = path.stat().st_size, []
+    size = path.stat().st_size
+    samples = []
     with path.open("rb") as file:
         for start in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
             file.seek(start)

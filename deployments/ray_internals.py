@@ -99,7 +99,8 @@ class Controller:
     """`serve.status()` lists no deployments while a new config is being built, or after that has failed."""
 
     def __init__(self, actor: Any, application: str, deployment: str) -> None:
-        self._actor, self._id = actor, DeploymentID(deployment, application)
+        self._actor = actor
+        self._id = DeploymentID(deployment, application)
 
     @classmethod
     def of(cls, application: str, deployment: str) -> "Controller | None":

@@ -21,7 +21,8 @@ class AffinityRouter(OrderingRouter):
 
     def initialize_state(self, batch_size: int = 1, max_waiting: int = 1, **kwargs: Any) -> None:
         super().initialize_state(num_fallback_replicas=_ANY_NUMBER)
-        self._batch_size, self._max_waiting = batch_size, max_waiting
+        self._batch_size = batch_size
+        self._max_waiting = max_waiting
         # By fingerprint, so that during a roll-out no job waits behind one for other replicas.
         self._queues: dict[str, ReplicaQueue] = {}
         # By Ray's id. A call that a replica refused may briefly have two.
@@ -41,8 +42,10 @@ class AffinityRouter(OrderingRouter):
                 del self._tickets[internal_request_id]
 
     async def wait_for_replica(self, call: Any, is_retry: bool) -> Any:
-        job, call_id = call.args[0], call.metadata.internal_request_id
-        ticket, queue = Ticket(job.owner, job.request_id or call_id), self._queue_for(job.fingerprint)
+        job = call.args[0]
+        call_id = call.metadata.internal_request_id
+        ticket = Ticket(job.owner, job.request_id or call_id)
+        queue = self._queue_for(job.fingerprint)
         try:
             replica = await queue.wait(ticket, partial(self._find_room, call), is_retry or job.is_admitted)
         except QueueFull:

@@ -67,7 +67,8 @@ class StartWatch:
         """It never waits, since the controller could not answer meanwhile."""
         with suppress(RayError):
             if self._answer and self._answer.done():
-                answer, self._answer = self._answer, None
+                answer = self._answer
+                self._answer = None
                 status = ray_internals.status_in(answer.result())
                 found = status and (status.status, status.status_trigger)
                 self.is_failing = found == ("UNHEALTHY", "REPLICA_STARTUP_FAILED")
@@ -89,10 +90,14 @@ class ScalingPolicy:
         outgoing: Sequence[str] = (),
         most_beside_outgoing: int = MOST_REPLICAS,
     ) -> None:
-        self._key, self._limits, self._read_at = key, ReplicaLimits(*starting), -math.inf
+        self._key = key
+        self._limits = ReplicaLimits(*starting)
+        self._read_at = -math.inf
         self._delays = {1: upscale_delay_s, -1: downscale_delay_s}
-        self._outgoing, self._most_beside_outgoing = set(outgoing), most_beside_outgoing
-        self._direction, self._since = 0, 0.0
+        self._outgoing = set(outgoing)
+        self._most_beside_outgoing = most_beside_outgoing
+        self._direction = 0
+        self._since = 0.0
         self._has_started = False
         self._starts = StartWatch()
 
@@ -106,7 +111,8 @@ class ScalingPolicy:
         wanted = limits.clamp(for_load) if context.current_num_replicas else current
         direction = (wanted > current) - (wanted < current)
         if direction != self._direction:
-            self._direction, self._since = direction, now
+            self._direction = direction
+            self._since = now
         if not direction or now - self._since < self._delays[direction]:
             return current, {}
         self._direction = 0

@@ -41,7 +41,8 @@ async def _page(client: httpx.AsyncClient, url: httpx.URL) -> str | None:
 
 class Merged(Collector):
     def __init__(self, pages: Iterable[str], application: str) -> None:
-        self._pages, self._application = pages, application
+        self._pages = pages
+        self._application = application
 
     def collect(self) -> Iterable[Metric]:
         families: dict[str, Metric] = {}

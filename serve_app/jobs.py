@@ -182,8 +182,10 @@ class PackedScores:
     """A prompt's scores in flat arrays. As a million objects they would hold the ingress up while it unpickled them."""
 
     def __init__(self) -> None:
-        self._logprobs, self._ranks = array("d"), array("i")
-        self._top_logprobs, self._top_tokens = array("d"), array("i")
+        self._logprobs = array("d")
+        self._ranks = array("i")
+        self._top_logprobs = array("d")
+        self._top_tokens = array("i")
 
     def extend(self, scores: Iterable[TokenScore]) -> None:
         """Each must list as many tokens as the others."""

@@ -14,7 +14,9 @@ from tests.support.cluster import ROOT
 
 
 def test_each_source_wins_over_the_one_before():
-    args, plain, own = {"model": "a"}, {"MODEL_PATH": "b"}, {"EASEL_MODEL": "c"}
+    args = {"model": "a"}
+    plain = {"MODEL_PATH": "b"}
+    own = {"EASEL_MODEL": "c"}
     found = [
         configure(args, {}),
         configure(args, plain),
@@ -42,7 +44,8 @@ def test_values_as_people_write_them():
 @pytest.mark.parametrize("written", ["sql=./a, Poems = ann/b@v1,\r", '{"sql": "./a", "Poems": "ann/b@v1"}'])
 def test_adapters_and_quantization_in_variables(written):
     settings = configure({}, {"EASEL_ADAPTERS": written, "EASEL_QUANTIZATION": "NVFP4"}).settings
-    assert (settings.adapters, settings.quantization) == ({"sql": "./a", "Poems": "ann/b@v1"}, "nvfp4")
+    assert settings.adapters == {"sql": "./a", "Poems": "ann/b@v1"}
+    assert settings.quantization == "nvfp4"
 
 
 @pytest.mark.parametrize(
@@ -85,7 +88,8 @@ def test_the_shipped_file_and_the_reference_have_not_drifted():
 def test_the_kuberay_manifest_holds_valid_settings_and_drains_for_as_long_as_they_promise():
     spec = yaml.safe_load((ROOT / "docs/deploy/rayservice.yaml").read_text())["spec"]
     (application,) = ServeDeploySchema.model_validate(yaml.safe_load(spec["serveConfigV2"])).applications
-    settings, cluster = configure(application.args, {}).settings, spec["rayClusterConfig"]
+    settings = configure(application.args, {}).settings
+    cluster = spec["rayClusterConfig"]
     assert settings.device == "cuda"
     assert spec["rayClusterDeletionDelaySeconds"] >= settings.drain_timeout_s
     for pod in (group["template"]["spec"] for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"])):

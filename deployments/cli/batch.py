@@ -74,7 +74,8 @@ class _Work:
 
 
 def run_batch(source: Path, target: Path, settings: Settings) -> Summary:
-    started, summary = time.monotonic(), Summary()
+    started = time.monotonic()
+    summary = Summary()
     if source.exists() and not source.is_file():  # A pipe would be empty the second time.
         raise BatchError(f"{source} is not a plain file. Save the requests in one")
     total = sum(1 for _ in read_requests(source))
@@ -157,7 +158,8 @@ def _answers(
     stack.callback(ray.shutdown)
     connect("easel batch")
     choice = choose(settings, may_grow=False)
-    checkpoint, settings = choice.checkpoint, choice.settings
+    checkpoint = choice.checkpoint
+    settings = choice.settings
     engines, gpus = _engines(settings, checkpoint)
     # Small chunks for a small file, so that every engine gets its part.
     size = min(max(count // (4 * engines * chunks_in_flight(settings)), 1), _LARGEST_CHUNK)

@@ -72,7 +72,8 @@ class BatchEngine:
         from serve_app.offline.local_app import LocalApp  # It loads torch, which the command itself does without.
 
         try:
-            self._reader, self._app = reader, LocalApp(checkpoint, settings, settle_device(checkpoint, settings, gpus))
+            self._reader = reader
+            self._app = LocalApp(checkpoint, settings, settle_device(checkpoint, settings, gpus))
         except StartupError as error:
             raise StartupError(f"{FAILURE_MARK}{error}") from None
 

@@ -78,7 +78,8 @@ def doctor(
     from serve_app.doctor.examination import examine
     from serve_app.machine.checks import Check
 
-    settings, checks = None, []
+    settings = None
+    checks = []
     try:
         settings = _configured(set_, model=model, device=device, quantization=quantization).settings
         found = examine(settings, host, port, time_limit)

@@ -33,7 +33,8 @@ def launch(configuration: Configuration, host: str, port: int, console: Console)
         named_checkpoint(settings, settings.model)
     if settings.api_keys_file:
         read_keys_file(settings.api_keys_file)
-    deployed, ingress = False, None
+    deployed = False
+    ingress = None
     try:
         own_cluster = connect("easel serve")
         controller = Controller.of(APPLICATION, MODEL)
@@ -41,12 +42,14 @@ def launch(configuration: Configuration, host: str, port: int, console: Console)
             _require_not_deployed(controller)
         address = choose_address(Address(host, port), controller, settings.has_keys, console)
         choice = announce(configuration, Predecessor(), may_grow=not own_cluster)
-        settings, checkpoint = choice.settings, choice.checkpoint
+        settings = choice.settings
+        checkpoint = choice.checkpoint
         if own_cluster:
             if fault := port_fault(host, port):
                 raise StartupError(fault)
             checkpoint.tensor_files()  # Here the hub can draw its progress bars.
-        application, deployed = graph(APPLICATION, choice, Predecessor()), True
+        application = graph(APPLICATION, choice, Predecessor())
+        deployed = True
         ingress = _deploy(application, address, console)
         console.print(_welcome(configuration, checkpoint, address), soft_wrap=True, markup=False, highlight=False)
         while True:

@@ -13,7 +13,8 @@ from serve_app.checkpoints.repository import HUB_ID, Repository
 from serve_app.checkpoints.shards import tensor_names
 from serve_app.errors import StartupError
 
-CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+CONFIG = "adapter_config.json"
+WEIGHTS = "adapter_model.safetensors"
 ENCODER, DECODER = MODES = ("encoder", "decoder")
 # TRL trains each mode's own adapter, though the weights under them are shared. NeMo trains one for both.
 _STACKS = {"model.encoder.language_model": (ENCODER,), "model.decoder": (DECODER,), "model": MODES}
@@ -74,7 +75,8 @@ class Adapter:
         """A hub id, or a folder of the hub's cache, may end in `@revision`."""
         place, at, revision = location.rpartition("@")
         if not at or Path(location).expanduser().exists():
-            place, revision = location, ""
+            place = location
+            revision = ""
         return cls(name, Repository(place, revision or None, f"adapters: {name}"))
 
     def pinned(self) -> "Adapter":
@@ -96,14 +98,16 @@ class Adapter:
         self.updates()
 
     def updates(self) -> list[Update]:
-        config, factors = self._config(), dict[tuple[str, str, str], dict[str, str]]()
+        config = self._config()
+        factors = dict[tuple[str, str, str], dict[str, str]]()
         for name in self._without_untrained_vision(tensor_names(self.repository, self.weights_file())):
             if not (match := _TENSOR.fullmatch(name)):
                 raise self._unknown_tensor(name)
             factors.setdefault((match["path"], match["stack"], match["module"]), {})[match["factor"]] = name
         if not factors:
             raise self.repository.error("holds no tensors. Save it again")
-        updates, exponent = [], 0.5 if config.get("use_rslora") else 1
+        updates = []
+        exponent = 0.5 if config.get("use_rslora") else 1
         for (path, stack, module), names in factors.items():
             if len(names) < 2:
                 raise self.repository.error(f"has only one of lora_A and lora_B for {path}. Save it again")
@@ -127,7 +131,8 @@ class Adapter:
         if path is None:
             raise self.repository.error(f"has no {CONFIG}. Name a folder that peft's save_pretrained wrote")
         config = self.repository.read_json(path)
-        kind, initialisation = str(config.get("peft_type", "LORA")), str(config.get("init_lora_weights", True))
+        kind = str(config.get("peft_type", "LORA"))
+        initialisation = str(config.get("init_lora_weights", True))
         used = {label: config.get(option) for option, label in _REFUSED_OPTIONS.items()} | {
             f"{kind} and not LoRA": kind.upper() != "LORA",
             "trained biases": config.get("bias") not in (None, "none"),
@@ -159,7 +164,8 @@ def _is_another_base(named: str, base_names: Collection[str]) -> bool:
 
     Any DiffusionGemma passes, since an adapter suits the mirrors and the quantised copies of its base.
     """
-    spelt, known = re.sub("[^a-z]", "", named.lower()), {Path(name).name.lower() for name in base_names}
+    spelt = re.sub("[^a-z]", "", named.lower())
+    known = {Path(name).name.lower() for name in base_names}
     if "diffusiongemma" in spelt or Path(named).name.lower() in known:
         return False
     is_on_hub = HUB_ID.fullmatch(named) and Path(named).parts[0].lower() not in _LOCAL_FOLDERS

@@ -13,7 +13,8 @@ from serve_app.errors import StartupError
 
 PUBLISHED_MODEL = "google/diffusiongemma-26B-A4B-it"
 DEMO_MODEL = "easel-demo"
-_CONFIG, _GENERATION_CONFIG = "config.json", "generation_config.json"
+_CONFIG = "config.json"
+_GENERATION_CONFIG = "generation_config.json"
 _SHIPPED_MAX_NEW_TOKENS = 256
 _TOOL_STOP = "<|tool_response>"
 _FORMATS = "Easel reads bf16, FP8, NVFP4 and symmetric int4"
@@ -116,7 +117,8 @@ class Checkpoint:
         return config
 
     def model_info(self) -> ModelInfo:
-        config, generation = self.config(), self.json(_GENERATION_CONFIG, required=False)
+        config = self.config()
+        generation = self.json(_GENERATION_CONFIG, required=False)
         try:
             text = config["text_config"]
             stops = generation.get("eos_token_id") or config.get("eos_token_id") or text["eos_token_id"]
@@ -162,7 +164,8 @@ class Checkpoint:
         return replace(footprint, stored_bytes=shards.stored_bytes(self.repository)) if quantized else footprint
 
     def tokenizer_info(self) -> dict[str, Any]:
-        config, template = self.json("tokenizer_config.json"), self.find("chat_template.jinja")
+        config = self.json("tokenizer_config.json")
+        template = self.find("chat_template.jinja")
         return config | ({"chat_template": template.read_text(encoding="utf-8-sig")} if template else {})
 
     def image_settings(self) -> dict[str, Any]:

@@ -97,8 +97,11 @@ PUBLISHED = Footprint(22_837_985_280, 2_984_077_312, 1_645_445_120, CacheShape(6
 
 def _count_parameters(config: dict[str, Any]) -> tuple[int, int, int]:
     """As the first fields of a `Footprint`."""
-    text, vision = config["text_config"], config.get("vision_config") or {}
-    hidden, layers, heads = text["hidden_size"], text["num_hidden_layers"], text["num_attention_heads"]
+    text = config["text_config"]
+    vision = config.get("vision_config") or {}
+    hidden = text["hidden_size"]
+    layers = text["num_hidden_layers"]
+    heads = text["num_attention_heads"]
     full_layers = (text.get("layer_types") or []).count("full_attention")
     sliding = 2 * (heads + text.get("num_key_value_heads", heads)) * text["head_dim"]
     full_head_dim = text.get("global_head_dim", 2 * text["head_dim"])

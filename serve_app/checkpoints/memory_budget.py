@@ -13,7 +13,8 @@ CUDA_BYTES = 5 * GIB // 8  # an allowance for a process's context and libraries,
 # For the graphs, a prefill chunk and the vision tower. At the default settings the dry run counts 1.4 GiB of them.
 WORKING_BYTES = 5 * GIB // 2
 CACHE_SHARE = 0.95  # of what is left
-_DEFAULT_BATCH, _DEFAULT_CHUNK = 8, 2048
+_DEFAULT_BATCH = 8
+_DEFAULT_CHUNK = 2048
 _MOST_CARDS = 8  # of one node
 _ROW_BYTES = 2**17  # of working memory, for each row of a pass at the published widths
 _HOST_SHARE = 0.2  # of a memory that the GPU shares with the host, which has no swap to speak of

@@ -8,7 +8,8 @@ from safetensors import SafetensorError, safe_open
 
 from serve_app.checkpoints.repository import Repository
 
-INDEX, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
+INDEX = "model.safetensors.index.json"
+SINGLE_FILE = "model.safetensors"
 USE_THE_ORIGINAL = "Name the checkpoint that it was made from, with quantization: nvfp4 for a small card"
 _PARALLEL_DOWNLOADS = 8
 _LFS_POINTER = b"version https://git-lfs"
@@ -29,7 +30,8 @@ def shard_names(repository: Repository) -> list[str]:
 
 def locate_tensors(repository: Repository) -> dict[str, Path]:
     """Each tensor's file. Downloads the shards, and raises unless they are all there and whole."""
-    names, index = shard_names(repository), _weight_map(repository)
+    names = shard_names(repository)
+    index = _weight_map(repository)
     with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
         paths = dict(zip(names, pool.map(repository.find, names), strict=True))
     if not index and not any(paths.values()):
@@ -71,7 +73,8 @@ def tensor_names(repository: Repository, path: Path) -> list[str]:
     """Reads only the header, and checks the file's length against it."""
     try:
         with safe_open(path, framework="numpy") as file:
-            names, metadata = file.keys(), file.metadata() or {}
+            names = file.keys()
+            metadata = file.metadata() or {}
     except OSError as error:
         raise repository.error(f"has a {path.name} that cannot be read: {error}") from None
     except SafetensorError:

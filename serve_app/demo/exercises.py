@@ -8,7 +8,8 @@ from serve_app.gemma.infill import Gap
 from serve_app.gemma.prompt import decisions
 from serve_app.gemma.prompt.decisions import Question
 
-_SKIES, _WARMTH = ["sunny", "cloudy", "rain", "snow"], ["cold", "mild", "hot"]
+_SKIES = ["sunny", "cloudy", "rain", "snow"]
+_WARMTH = ["cold", "mild", "hot"]
 _IS_IT_RAINING = Question(["Is it raining?"], [["yes"], ["no"]])
 _WHAT_SKY = Question(["What is the sky like?"], [[sky] for sky in _SKIES])
 _HOW_WARM = Question(["How warm is it?"], [[warmth] for warmth in _WARMTH])
@@ -18,7 +19,8 @@ PHRASES = [decisions.INSTRUCTION, infill.INSTRUCTION, infill.GAP, "<FILE>\n", "<
 
 def draw_decision(random: Random) -> tuple[str, Question, str]:
     """A weather report, a question about it, and the right label."""
-    sky, warmth = random.choice(_SKIES), random.randrange(len(_WARMTH))
+    sky = random.choice(_SKIES)
+    warmth = random.randrange(len(_WARMTH))
     degrees = random.randint(*[(-9, 9), (10, 24), (25, 39)][warmth])
     reports = [f"{sky}, {degrees} C"] * 2 + [f"{degrees} C and {sky}", json.dumps({"sky": sky, "temp": degrees})]
     answers = [(_IS_IT_RAINING, int(sky != "rain")), (_WHAT_SKY, _SKIES.index(sky)), (_HOW_WARM, warmth)]

@@ -24,7 +24,8 @@ SCENE = [
     [" the misty", " the frozen", " the amber", " the hollow", " the distant", " the violet"],
     [" harbour.", " orchard.", " meadow.", " bridge.", " river.", " tower."],
 ]
-SCENE_PROMPT, PROFILE_PROMPT = "Paint me a picture", "Describe yourself in JSON"
+SCENE_PROMPT = "Paint me a picture"
+PROFILE_PROMPT = "Describe yourself in JSON"
 NO_TOOL = "Give me a get_weather tool and I will look it up."
 FALLBACK = "I am only a toy. Say hello, or ask me how I write."
 
@@ -186,7 +187,8 @@ def _city(random: Random) -> str:
 
 
 def _report(random: Random) -> str:
-    sky, degrees = random.choice([*_SKIES, _word(random)]), random.randint(-15, 42)
+    sky = random.choice([*_SKIES, _word(random)])
+    degrees = random.randint(-15, 42)
     unit = random.choice([" C", "C", "°C", " degrees", " F"])
     forms = [sky, f"{sky}, {degrees}{unit}", f"{degrees}{unit} and {sky}", _phrase(random, random.randint(4, 30))]
     forms += [json.dumps({random.choice(["temp", "temperature", _word(random)]): degrees, "sky": sky})]

@@ -117,7 +117,8 @@ def json_example(lesson: Lesson, vocabulary: Vocabulary, random: Random) -> Exam
     prompt = render(lesson.conversation, vocabulary)
     thought: list[Any] = write_parts(lesson.reply[:-1])[len(OPEN_THOUGHT) if prompt.opens_thought else 0 :]
     begun, rest = split_json(random)
-    context, stop = prompt.tokens + vocabulary.encode([*thought, begun]), vocabulary.id(Control.END_TURN)
+    context = prompt.tokens + vocabulary.encode([*thought, begun])
+    stop = vocabulary.id(Control.END_TURN)
     return Example(context, [stop], [*vocabulary.encode([rest]), stop][:CANVAS])
 
 
@@ -151,7 +152,8 @@ def loss_of(
 
     with torch.no_grad():
         conditioning = denoise(None) / 0.7 if conditioned else None
-    denoised, decisions = denoise(conditioning), [index for index, each in enumerate(batch) if each.is_decision]
+    denoised = denoise(conditioning)
+    decisions = [index for index, each in enumerate(batch) if each.is_decision]
     denoising_loss = cross_entropy(denoised.flatten(0, 1), blocks.flatten())
     if label_weight and decisions:
         label_loss = cross_entropy(denoised[decisions, 0], blocks[decisions, 0], reduction="sum") / len(batch)
@@ -189,7 +191,8 @@ def optimizers_for(model: DiffusionGemmaForBlockDiffusion) -> list[torch.optim.O
 def train(folder: Path, updates: int, seed: int) -> None:
     torch.manual_seed(seed)
     blank.save_tokenizer(folder, WORDS)
-    vocabulary, model = Vocabulary(folder / "tokenizer.json", folder / "tokenizer_config.json"), new_model()
+    vocabulary = Vocabulary(folder / "tokenizer.json", folder / "tokenizer_config.json")
+    model = new_model()
     for index, stage in enumerate(STAGES):
         if index:
             torch.manual_seed(seed + index)
@@ -200,13 +203,15 @@ def train(folder: Path, updates: int, seed: int) -> None:
 def run_stage(
     model: DiffusionGemmaForBlockDiffusion, vocabulary: Vocabulary, stage: Stage, updates: int, random: Random
 ) -> None:
-    data, optimizers = batches(vocabulary, random, updates, stage), optimizers_for(model)
+    data = batches(vocabulary, random, updates, stage)
+    optimizers = optimizers_for(model)
 
     def rate(update: int) -> float:
         return stage.rate * min((update + 1) / 50, 1, (1 - update / updates) / 0.6)
 
     schedules = [torch.optim.lr_scheduler.LambdaLR(optimizer, rate) for optimizer in optimizers]
-    started, losses = time.monotonic(), []
+    started = time.monotonic()
+    losses = []
     for update in range(1, updates + 1):
         loss = loss_of(model, next(data), update % 4 == 0, stage.label_weight)
         loss.backward()

@@ -30,14 +30,16 @@ class PassInput:
 
 class InputBuffers:
     def __init__(self, weights: Weights, canvas_length: int, size: BatchSize, words: int, takes_images: bool) -> None:
-        self._weights, self._canvas_length = weights, canvas_length
+        self._weights = weights
+        self._canvas_length = canvas_length
         embedding = weights.embedding
         self._words = embedding.new_empty(words, dtype=torch.int32)
         self.state = CanvasState.blank(size.canvas, embedding)
         self._images = embedding.new_zeros(size.causal, embedding.shape[1]) if takes_images else None
 
     def fill(self, given: PassInput) -> None:
-        words, layout = given.packed.words, given.packed.layout
+        words = given.packed.words
+        layout = given.packed.layout
         self._words[: len(words)].copy_(staged(words, self._words.device), non_blocking=True)
         if given.states:
             own = self.state[: sum(len(state.kept_tokens) for state in given.states)]

@@ -18,7 +18,8 @@ _PATIENCE_S = 0.5  # After a slower pass, nothing is repeated and larger passes 
 
 
 def measure_costs(core: Core) -> Costs:
-    width, rng = core.model.denoising.canvas_length, random.Random(0)
+    width = core.model.denoising.canvas_length
+    rng = random.Random(0)
 
     def tokens(count: int) -> list[int]:  # Unlike tokens reach unlike experts, as real ones do.
         return rng.choices(range(len(core.model.weights.embedding)), k=count)
@@ -26,7 +27,8 @@ def measure_costs(core: Core) -> Costs:
     def checking(rows: int) -> float:
         return _least_time(core, lambda: TokenInput(tokens(rows - 1), np.zeros(rows), SamplingParams()))
 
-    two, few = checking(2), checking(16)
+    two = checking(2)
+    few = checking(16)
     if few > _PATIENCE_S or core.capacity() <= MAX_DRAFT + 2:
         many, canvas = (max(few, two) * max(rows / 32, 1) for rows in (MAX_DRAFT + 1, 2 * width))
     else:

@@ -50,7 +50,9 @@ class Core:
     def __init__(
         self, model: LoadedModel, scheduler: Scheduler, runner: ModelRunner, tuning: dict[str, object] | None = None
     ) -> None:
-        self.model, self.scheduler, self.runner = model, scheduler, runner
+        self.model = model
+        self.scheduler = scheduler
+        self.runner = runner
         self.tuning = tuning  # what it found, for `/server_info`
         self.costs = Costs()
         self.decoders = Decoders(model)
@@ -73,7 +75,8 @@ class Core:
 
     @property
     def load(self) -> Load:
-        pool, page_bytes = self.scheduler.kv.pool, self.runner.cache.layout.page_bytes
+        pool = self.scheduler.kv.pool
+        page_bytes = self.runner.cache.layout.page_bytes
         counts = len(self.scheduler.running), len(self.scheduler.waiting), self._batch_size
         sizes = pool.in_use * page_bytes, pool.cached_only * page_bytes, pool.size * page_bytes
         return Load(*counts, *sizes, preemptions=self.scheduler.preemptions)
@@ -113,7 +116,8 @@ class Core:
     def step(self) -> None:
         """Reads one pass. Raises only if the device is beyond use."""
         self._collect_deferred()
-        current, self._ahead = self._ahead or self._launch_next(), None
+        current = self._ahead or self._launch_next()
+        self._ahead = None
         if current is None:
             return
         self._batch_size = len(current.scheduled.requests)
@@ -175,7 +179,8 @@ class Core:
         return steps
 
     def _launch(self, scheduled: SchedulerOutput, steps_ahead: Mapping[Request, StepInput]) -> _Pass:
-        now, inputs = time.monotonic(), {}
+        now = time.monotonic()
+        inputs = {}
         for item in scheduled.requests:
             sequence = self._sequences[item.request]
             sequence.mark_scheduled(now)
@@ -188,7 +193,8 @@ class Core:
         outputs = current.results.read(followed=steps_ahead)
         for request, hidden in current.results.prompt_rows.items():
             self._score(self._sequences[request], hidden)
-        started, self._last_read = max(current.launched_at, self._last_read), time.monotonic()
+        started = max(current.launched_at, self._last_read)
+        self._last_read = time.monotonic()
         for item in current.scheduled.requests:
             request = item.request
             if request not in outputs or request not in self._sequences:

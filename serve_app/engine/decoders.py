@@ -36,7 +36,8 @@ class Decoders:
         return self._grammars
 
     def for_job(self, job: Job, costs: Costs) -> Decoder:
-        config, weights = self._model.denoising.for_job(job), self._model.weights
+        config = self._model.denoising.for_job(job)
+        weights = self._model.weights
         reply_so_far = job.tokens[len(job.tokens) - job.produced :]
         matcher = self.grammars().matcher(job.constraint, reply_so_far) if job.constraint else None
         writer = Writer(job, config, Head(weights), matcher)

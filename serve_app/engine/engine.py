@@ -45,7 +45,8 @@ class Engine:
     ) -> None:
         """Returns once the core is built. That happens on the engine's thread, where compiled code will run."""
         self.stopped: str | None = None  # why
-        self._stall_timeout_s, self._observe = stall_timeout_s, observe
+        self._stall_timeout_s = stall_timeout_s
+        self._observe = observe
         self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._listeners: set[Deliver] = set()
         self._step_started: float | None = None
@@ -99,7 +100,8 @@ class Engine:
 
     async def generate(self, job: Job) -> AsyncGenerator[Update, None]:
         """Closing the generator frees the job's place before the next step."""
-        mailbox, loop = Mailbox(), asyncio.get_running_loop()
+        mailbox = Mailbox()
+        loop = asyncio.get_running_loop()
 
         def deliver(update: Update | RequestError) -> None:
             with suppress(RuntimeError):  # The loop has closed.

@@ -79,7 +79,9 @@ class Graphs:
     ) -> None:
         self.sizes = [blank.layout.size for blank in blanks]
         self.buffers = buffers
-        self._masks, self._forward, self._draw = masks, forward, draw
+        self._masks = masks
+        self._forward = forward
+        self._draw = draw
         like = buffers.state.conditioning
         self._hidden = like.new_empty(max(size.rows for size in self.sizes), like.shape[1])
         self._replays: dict[BatchSize, Step] = {}

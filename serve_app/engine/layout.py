@@ -62,7 +62,8 @@ class Layout:
         self.size = size
         self._places: dict[str, slice] = {}
         self._floats: set[str] = set()
-        pieces, start = [], 0
+        pieces = []
+        start = 0
         for name, count, padding in _fields(size, kinds_of_layer):
             self._places[name] = slice(start, start + count)
             if isinstance(padding, float):

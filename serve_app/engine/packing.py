@@ -55,7 +55,8 @@ class Packed:
 
 class Packer:
     def __init__(self, weights: Weights, image_convention: str) -> None:
-        self._shapes, self._adapters = list(weights.rotaries), weights.adapters
+        self._shapes = list(weights.rotaries)
+        self._adapters = weights.adapters
         self._images_see_ahead = [
             weights.bidirectional_images and (image_convention == "transformers" or shape.window is not None)
             for shape in self._shapes
@@ -91,7 +92,8 @@ class Packer:
                 fields["is_image"][within.start - size.canvas : within.stop - size.canvas] = 1
 
     def _pack_pages(self, fields: Arrays, placed: Placed) -> None:
-        page_ids, used = fields["page_ids"], 0
+        page_ids = fields["page_ids"]
+        used = 0
         for index, (span, rows) in enumerate(placed):
             for kind, table in enumerate(span.tables):
                 page_ids[used : used + len(table.pages)] = table.pages
@@ -102,8 +104,10 @@ class Packer:
 
     def _pack_key_ranges(self, fields: Arrays, placed: Placed, kind: int) -> None:
         """A causal row sees up to itself. A canvas's rows, and in some layers an image's, also see each other."""
-        window, positions = self._shapes[kind].window or _NO_WINDOW, fields["positions"]
-        starts, stops = positions - window + 1, positions + 1
+        window = self._shapes[kind].window or _NO_WINDOW
+        positions = fields["positions"]
+        starts = positions - window + 1
+        stops = positions + 1
         for span, rows in placed:
             if span.canvas:  # All its rows have the window of its first.
                 starts[rows] = span.start - window + 1
@@ -125,7 +129,8 @@ def image_rows(image: PlacedImage, span: Span, rows: slice) -> slice:
 
 def _rows_of(spans: Sequence[Span], size: BatchSize) -> list[slice]:
     """Canvases come first, then their padding, then the causal spans."""
-    next_row, rows = {True: 0, False: size.canvas}, []
+    next_row = {True: 0, False: size.canvas}
+    rows = []
     for span in spans:
         start = next_row[bool(span.canvas)]
         next_row[bool(span.canvas)] += len(span)
@@ -153,8 +158,10 @@ def _pack_draws(fields: Arrays, placed: Placed) -> None:
     for span, rows in placed:
         if not (step := span.draw):
             continue
-        count, sampling = span.draw_count, step.sampling
-        own, indices = slice(drawn, drawn + count), np.arange(count)
+        count = span.draw_count
+        sampling = step.sampling
+        own = slice(drawn, drawn + count)
+        indices = np.arange(count)
         drawn += count
         fields["draw.rows"][own] = rows.stop - count + indices
         fields["draw.noise_places"][own] = step.uniforms[:count] * NOISE_PLACES

@@ -49,7 +49,8 @@ class PassResults:
         summary, drawn = self._download.wait()
         outputs = {}
         for request, pending in self.pending.items():
-            hidden, is_followed = self._hidden[request], request in followed
+            hidden = self._hidden[request]
+            is_followed = request in followed
             if pending.state:
                 best, confidence, entropy, accepted = summary[:, self._canvas_rows[request]]
                 canvas = CanvasOutput(best, confidence, entropy, accepted, pending.state)

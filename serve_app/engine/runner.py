@@ -41,13 +41,16 @@ class ModelRunner:
         canvas_length: int,
         options: EngineOptions,
     ) -> None:
-        self.backends, self.cache = backends, cache
+        self.backends = backends
+        self.cache = cache
         self.groups = [CacheGroup(size, shape.window) for shape, size in cache.layout.page_sizes.items()]
         self.graphs: Graphs | None = None
         # Whether `launch` returns long before its pass is done, so that there is a point in queueing another.
         self.is_asynchronous = False
-        self._weights, self._vision = weights, vision
-        self._canvas_length, self._max_batch_size = canvas_length, options.max_batch_size
+        self._weights = weights
+        self._vision = vision
+        self._canvas_length = canvas_length
+        self._max_batch_size = options.max_batch_size
         self._packer = Packer(weights, options.image_convention)
         self._tallies = TokenCountTable(options.max_batch_size, weights.embedding)
         self._first_state = CanvasState.blank(canvas_length, weights.embedding)
@@ -72,7 +75,8 @@ class ModelRunner:
 
     def record_graphs(self, record: Recorder) -> None:
         """Raises, and leaves the runner without graphs, unless a replay equals the same kernels launched one by one."""
-        width, longest = self._canvas_length, self._weights.context_length + self._canvas_length
+        width = self._canvas_length
+        longest = self._weights.context_length + self._canvas_length
         blanks = [self._packer.pack([], size) for size in graph_sizes(width, self._max_batch_size)]
         max_page_ids = 2 * self._max_batch_size * sum(group.end_page(longest) + 1 for group in self.groups)
         words = max(len(blank.words) for blank in blanks) + max_page_ids
@@ -104,7 +108,8 @@ class ModelRunner:
     def _execute(self, given: PassInput, draw_count: int, graphs: Graphs | None) -> PassOutput:
         layout = given.packed.layout
         if graphs:
-            buffers, output = graphs.buffers, graphs.replay(given)
+            buffers = graphs.buffers
+            output = graphs.replay(given)
         else:
             words = len(given.packed.words)
             buffers = InputBuffers(self._weights, self._canvas_length, layout.size, words, bool(given.images))
@@ -124,7 +129,8 @@ class ModelRunner:
 
     def _draw(self, hidden: Tensor, buffers: InputBuffers, layout: Layout, count: int, masks: Tensor) -> Tensor:
         tables = DrawTables(buffers.field(layout, "token_ids"), masks, self._tallies.table)
-        embedding, softcap = self._weights.embedding, self._weights.softcap
+        embedding = self._weights.embedding
+        softcap = self._weights.softcap
         return self.backends.causal_sampler.draw(hidden, embedding, softcap, buffers.draws(layout)[:count], tables)
 
     def _blank_masks(self, count: int) -> Tensor:
@@ -133,7 +139,8 @@ class ModelRunner:
     def _check_replay(self, graphs: Graphs, spans: Sequence[Span]) -> None:
         size = graphs.size_for(size_of(spans))
         assert size
-        given, draw_count = self._input_of(spans, size), sum(span.draw_count for span in spans)
+        given = self._input_of(spans, size)
+        draw_count = sum(span.draw_count for span in spans)
         replayed, launched = (self._execute(given, draw_count, each) for each in (graphs, None))
         for rows in given.packed.rows:
             require_agreement(replayed.hidden[rows], launched.hidden[rows], _REPLAY_TOLERANCE)

@@ -18,8 +18,11 @@ Deliver = Callable[[Update | RequestError], None]
 
 class Sequence:
     def __init__(self, job: Job, decoder: Decoder, deliver: Deliver, scorer: PromptScorer | None = None) -> None:
-        self.request, self.decoder, self.deliver = Request(job), decoder, deliver
-        self._scorer, self.request.wanted_row = scorer, scorer.next_row if scorer else None
+        self.request = Request(job)
+        self.decoder = decoder
+        self.deliver = deliver
+        self._scorer = scorer
+        self.request.wanted_row = scorer.next_row if scorer else None
         self._arrived = self._started = self._block_started = time.monotonic()
         self._cached_tokens: int | None = None
         self._prefill: Prefill | None = None
@@ -27,11 +30,13 @@ class Sequence:
 
     def mark_scheduled(self, now: float) -> None:
         if self._cached_tokens is None:
-            self._started, self._cached_tokens = now, self.request.encoded
+            self._started = now
+            self._cached_tokens = self.request.encoded
 
     def mark_prefilled(self, at: float) -> None:
         if self._prefill is None:
-            queued, prefilling = self._started - self._arrived, at - self._started
+            queued = self._started - self._arrived
+            prefilling = at - self._started
             self._prefill = Prefill(self._cached_tokens or 0, 1000 * queued, 1000 * prefilling)
             self._block_started = at
 
@@ -52,7 +57,8 @@ class Sequence:
         if progress.draft:
             self.deliver(progress.draft)
         if progress.block:
-            started, self._block_started = self._block_started, time.monotonic()
+            started = self._block_started
+            self._block_started = time.monotonic()
             block = replace(progress.block, elapsed_ms=1000 * (self._block_started - started))
             if not self._blocks:
                 block = replace(

@@ -20,9 +20,11 @@ def spans_of(
     scheduled: SchedulerOutput, inputs: Mapping[Request, StepInput], tally_slots: Mapping[TokenCounts, int]
 ) -> tuple[list[ScheduledRequest], list[Span]]:
     """Whose each span is, and the spans. A request that encodes a block and starts the next has two."""
-    owners, spans = [], []
+    owners = []
+    spans = []
     for item in scheduled.requests:
-        request, step = item.request, inputs.get(item.request)
+        request = item.request
+        step = inputs.get(item.request)
         if isinstance(step, CanvasInput):
             owners.append(item)
             spans.append(Span(len(request.tokens), step.noise, request.tables, step, adapter=request.adapter))
@@ -34,7 +36,8 @@ def spans_of(
 
 def _causal_span(item: ScheduledRequest, draw: TokenInput | None, tally_slots: Mapping[TokenCounts, int]) -> Span:
     request = item.request
-    start, end = request.encoded, request.encoded + item.encode
+    start = request.encoded
+    end = request.encoded + item.encode
     tokens = request.tokens[start:end]
     tokens.extend(draw.draft[: item.draft] if draw else ())
     return Span(
@@ -51,7 +54,8 @@ def _causal_span(item: ScheduledRequest, draw: TokenInput | None, tally_slots: M
 
 def trial_passes(weights: Weights, groups: Sequence[CacheGroup], width: int) -> list[list[Span]]:
     """A canvas after a few tokens, and a draw after the same. The cache is still empty, so any pages will do."""
-    random, vocabulary_size = np.random.default_rng(0), len(weights.embedding)
+    random = np.random.default_rng(0)
+    vocabulary_size = len(weights.embedding)
     prompt, noise = (random.integers(vocabulary_size, size=length) for length in (min(3, width), width))
     pages = count()
     tables = [

@@ -34,7 +34,8 @@ logger = logging.getLogger(__name__)
 
 @torch.inference_mode()
 def build_core(model: LoadedModel, options: EngineOptions, backends: Backends | None = None) -> Core:
-    weights, width = model.weights, model.denoising.canvas_length
+    weights = model.weights
+    width = model.denoising.canvas_length
     if weights.device.type == "cpu":
         keep_freed_memory()
     tuning = None
@@ -53,7 +54,8 @@ def build_core(model: LoadedModel, options: EngineOptions, backends: Backends | 
 @torch.inference_mode()
 def warm_up(core: Core, options: EngineOptions, recorder: Callable[[], Recorder] = cuda_graph_recorder) -> None:
     """Do now all that a first request would wait for, and raise if that request would fail."""
-    width, device = core.model.denoising.canvas_length, core.model.weights.device
+    width = core.model.denoising.canvas_length
+    device = core.model.weights.device
     if core.capacity() <= width:
         raise StartupError("no memory is left for the KV cache: raise kv_cache_gb, or set quantization")
     if device.type != "cpu":
@@ -93,7 +95,8 @@ def record_graphs(runner: ModelRunner, record: Recorder, kernels: str) -> None:
 
 def describe_engine(core: Core) -> dict[str, Any]:
     """What `/server_info` says of a replica."""
-    weights, runner = core.model.weights, core.runner
+    weights = core.model.weights
+    runner = core.runner
     names = [torch.cuda.get_device_name(each) for each in runner.cache.memory if each.type == "cuda"]
     return {
         "versions": {"python": platform.python_version(), "torch": str(torch.__version__), "cuda": torch.version.cuda}

@@ -83,7 +83,8 @@ class Gap:
         suffix = self.suffix.strip()
         lead = self.suffix[: self.suffix.index(suffix)]
         for match in re.finditer(re.escape(suffix[0]), reply) if suffix else ():
-            before, rest = reply[: match.start()], reply[match.start() :].rstrip()
+            before = reply[: match.start()]
+            rest = reply[match.start() :].rstrip()
             runs_on = len(suffix) >= _SURE_OVERLAP and rest.startswith(suffix)
             if runs_on or (suffix.startswith(rest) and (not whole or _is_repeat(before, rest, lead, suffix))):
                 return len(before.removesuffix(lead) if whole else before.rstrip())
@@ -109,7 +110,9 @@ def _is_repeat(before: str, overlap: str, lead: str, suffix: str) -> bool:
 class MiddleParser(Parser):
     def __init__(self, vocabulary: Vocabulary, gap: Gap) -> None:
         super().__init__(vocabulary, tools=(), thinking=False)
-        self._gap, self._reply, self._sent = gap, "", 0
+        self._gap = gap
+        self._reply = ""
+        self._sent = 0
 
     def feed(self, token: int) -> Iterator[Fragment]:
         return self._trim(super().feed(token), whole=False)

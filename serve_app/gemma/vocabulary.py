@@ -102,7 +102,9 @@ class Vocabulary:
     def refuse_beyond(self, most: int, pieces: Iterable[object]) -> None:
         """Stops tokenising a long text once it has surely passed `most` tokens. The error's count is an estimate."""
         runs = ["".join(map(str, run)) for kind, run in groupby(pieces, key=type) if kind is str]
-        length, seen, count = sum(map(len, runs)), 0, 0
+        length = sum(map(len, runs))
+        seen = 0
+        count = 0
         if length <= max(_WORTH_SLICING * most, _SLICE):
             return
         for run in runs:

@@ -40,7 +40,9 @@ class Verdict:
 
 class Decider:
     def __init__(self, planner: Planner, backend: Backend, settings: Settings) -> None:
-        self._planner, self._backend, self._settings = planner, backend, settings
+        self._planner = planner
+        self._backend = backend
+        self._settings = settings
 
     async def decide(
         self, state: Content, questions: Sequence[Question], model: str, caller: Caller, stats: GenerationStats
@@ -69,7 +71,9 @@ class Decider:
 
     def _branch(self, question: Question, prompt: Prompt, shared: int, start: int, end: int) -> Branch:
         """`prompt` has the state, `shared` tokens long, and then all the questions in a row."""
-        model_info, vocabulary, tokens = self._planner.model_info, self._planner.vocabulary, prompt.tokens[start:end]
+        model_info = self._planner.model_info
+        vocabulary = self._planner.vocabulary
+        tokens = prompt.tokens[start:end]
         self._planner.require_room(shared + len(tokens))
         # The noise depends on nothing but this question and its state, so no other question can change the answer.
         digest = hashlib.sha256(array("i", prompt.tokens[:shared] + tokens)).digest()

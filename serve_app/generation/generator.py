@@ -20,7 +20,8 @@ class Generator:
     def __init__(self, checkpoint: Checkpoint, settings: Settings, backend: Backend) -> None:
         self.planner = Planner(checkpoint, settings)
         self.decider = Decider(self.planner, backend, settings)
-        self._settings, self._backend = settings, backend
+        self._settings = settings
+        self._backend = backend
         self._searxng = Searxng(settings.search_url, settings.search_timeout_s) if settings.search_url else None
 
     @property

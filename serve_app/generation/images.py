@@ -27,7 +27,8 @@ _TOO_LARGE = f"An image may have at most {MAX_IMAGE_BYTES // 2**20} MiB."
 class ImageLoader:
     def __init__(self, hosts: Sequence[str], processor_settings: dict[str, Any], context_length: int) -> None:
         self._hosts = {host.lower() for host in hosts}
-        self._processor_settings, self._context_length = processor_settings, context_length
+        self._processor_settings = processor_settings
+        self._context_length = context_length
         self._decoded: OrderedDict[bytes, DecodedImage] = OrderedDict()  # Every turn brings the earlier ones again.
         self._decoded_bytes = 0
 

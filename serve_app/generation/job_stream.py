@@ -34,9 +34,13 @@ class JobStream:
     """Reads the backend as fast as it sends, whatever the client's pace, since a Ray stream has no flow control."""
 
     def __init__(self, backend: Backend, job: Job, session: str, settings: Settings, stats: GenerationStats) -> None:
-        self._backend, self._job, self._session = backend, job, session
-        self._settings, self._stats = settings, stats
-        self._mailbox, self._has_queued = Mailbox(), False
+        self._backend = backend
+        self._job = job
+        self._session = session
+        self._settings = settings
+        self._stats = stats
+        self._mailbox = Mailbox()
+        self._has_queued = False
         self._reader = asyncio.create_task(self._read())
 
     async def next(self, within_s: float | None) -> Update | None:

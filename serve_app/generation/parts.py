@@ -26,7 +26,8 @@ class PartWriter:
         return self._stops.found
 
     def take(self) -> list[Event]:
-        events, self._events = self._events, []
+        events = self._events
+        self._events = []
         return events
 
     def note(self, logprob: Logprob) -> None:
@@ -42,7 +43,8 @@ class PartWriter:
         self._write("text", self._stops.flush())
         if isinstance(fragment, ToolCall):
             self._close()
-            self._blank["text"], self._logprobs = "", []
+            self._blank["text"] = ""
+            self._logprobs = []
             self._events.append(Called(fragment))
             self.calls += 1
         else:
@@ -67,7 +69,9 @@ class PartWriter:
 
     def _begin(self, kind: PartKind) -> None:
         self._close()
-        text, self._open, self._blank[kind] = self._blank[kind], kind, ""
+        text = self._blank[kind]
+        self._open = kind
+        self._blank[kind] = ""
         self._events.append(Opened(kind))
         self._delta(kind, text)
 
@@ -86,10 +90,12 @@ class PartWriter:
         if self._stops.held or self.stop_string is not None:
             ends = accumulate(len(each.piece) * each.is_in_text for each in self._logprobs)
             count = sum(end <= len(text.encode()) for end in ends)
-        ready, self._logprobs = self._logprobs[:count], self._logprobs[count:]
+        ready = self._logprobs[:count]
+        self._logprobs = self._logprobs[count:]
         return ready
 
     def _close(self, cut: bool = False) -> None:
         if self._open:
             self._events.append(Closed(self._open, "".join(self._written), cut))
-        self._open, self._written = None, []
+        self._open = None
+        self._written = []

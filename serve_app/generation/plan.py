@@ -73,10 +73,12 @@ class Planner:
         return await thread_pool.run(self._render, conversation, options, images, most)
 
     async def plan(self, conversation: Conversation, options: Options, caller: Caller) -> Plan:
-        prompt, tools = await self.prompt(conversation, options, self._most), conversation.callable_tools
+        prompt = await self.prompt(conversation, options, self._most)
+        tools = conversation.callable_tools
         self.require_room(len(prompt.tokens))
         arguments = conversation, prompt.opens_thought, self.vocabulary, self.model_info.stop_tokens
-        output_spec, demanding = await thread_pool.run(constrain, *arguments), conversation.is_demanding
+        output_spec = await thread_pool.run(constrain, *arguments)
+        demanding = conversation.is_demanding
         parser = partial(Parser, self.vocabulary, tools, conversation.thinking, prompt.opens_thought, not demanding)
         options = _without_stops(options) if demanding else options
         plan = await self._plan(prompt, options, caller, parser, output_spec)
@@ -189,7 +191,8 @@ def _check(conversation: Conversation) -> None:
         raise InvalidRequest(f"A conversation may have at most {MAX_MESSAGES:,} messages.", "messages")
     if len(conversation.declared_tools) > MAX_TOOLS:
         raise InvalidRequest(f"A request may have at most {MAX_TOOLS:,} tools.", "tools")
-    choice, names = conversation.tool_choice, {tool.name for tool in conversation.callable_tools}
+    choice = conversation.tool_choice
+    names = {tool.name for tool in conversation.callable_tools}
     if missing := [name for name in choice.names or () if name not in names]:
         raise InvalidRequest(f"tool_choice names {missing[0]!r}, which is not among the tools.", "tool_choice")
     if choice.mode == "required" and not names:

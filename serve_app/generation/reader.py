@@ -20,7 +20,8 @@ class Reader:
         self.thought_tokens = 0
         self.parts = PartWriter(plan.options.stop)
         self.reason: FinishReason | None = None
-        self._plan, self._vocabulary = plan, vocabulary
+        self._plan = plan
+        self._vocabulary = vocabulary
         self._parser = plan.new_parser()
         self._scored: list[Event] = []
         self._piece = cache(partial(_piece_of, vocabulary))
@@ -32,7 +33,8 @@ class Reader:
             self._scored.append(PromptScored(prompt))
         if not (self._plan.options.scores_every_token and block.scores):
             return self._read_tokens(block, block.scores)
-        before, uninterrupted = len(self.tokens), self._read_tokens(block, None)
+        before = len(self.tokens)
+        uninterrupted = self._read_tokens(block, None)
         self._scored.append(Scored(list(map(self._logprob, self.tokens[before:], block.scores))))
         return uninterrupted
 
@@ -44,7 +46,8 @@ class Reader:
         return len(self.tokens) + len(block.tokens) > _LONG_REPLY and bool(may_end_something)
 
     def take(self) -> list[Event]:
-        scored, self._scored = self._scored, []
+        scored = self._scored
+        self._scored = []
         return scored + self.parts.take()
 
     def _read_tokens(self, block: Block, scores: list[TokenScore] | None) -> bool:
@@ -68,7 +71,8 @@ class Reader:
 
     @property
     def _over_budget(self) -> bool:
-        budget, parser = self._plan.options.thinking_budget, self._parser
+        budget = self._plan.options.thinking_budget
+        parser = self._parser
         spent = budget is not None and self.thought_tokens >= budget
         return spent and parser.in_thought and parser.thinking and parser.can_be_interrupted
 

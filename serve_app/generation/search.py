@@ -34,7 +34,10 @@ def search_result(searched: Searched, call_id: str | None) -> ToolResult:
 
 class SearchLoop:
     def __init__(self, run_turn: RunTurn, engine: Searxng, max_rounds: int, stats: GenerationStats) -> None:
-        self._run_turn, self._engine, self._max_rounds, self._stats = run_turn, engine, max_rounds, stats
+        self._run_turn = run_turn
+        self._engine = engine
+        self._max_rounds = max_rounds
+        self._stats = stats
 
     async def events(self, conversation: Conversation, options: Options) -> AsyncGenerator[Event, None]:
         limit = options.max_tokens

@@ -22,5 +22,6 @@ class StopFinder:
         return text[:start]
 
     def flush(self) -> str:
-        held, self.held = self.held, ""
+        held = self.held
+        self.held = ""
         return held

@@ -15,7 +15,9 @@ class Truncation:
 
     def __init__(self, conversation: Conversation, render: Callable[[Conversation], Prompt]) -> None:
         """`render` may raise ContextOverflow."""
-        self._conversation, self._render, self._messages = conversation, render, conversation.messages
+        self._conversation = conversation
+        self._render = render
+        self._messages = conversation.messages
         self._starts = [at for at, each in enumerate(self._messages) if each.role in ("user", "assistant")] or [0]
         self._last_user = max((at for at, each in enumerate(self._messages) if each.role == "user"), default=0)
 
@@ -35,12 +37,14 @@ class Truncation:
 
     def _earliest_start(self, spare: int) -> int:
         """A bisection that sizes only the stretch that it might add, so that each round is half as long."""
-        low, high = 0, len(self._starts) - 1
+        low = 0
+        high = len(self._starts) - 1
         while low < high:
             middle = (low + high) // 2
             size = self._size(self._starts[middle], self._starts[high])
             if size is not None and size <= spare:
-                high, spare = middle, spare - size
+                high = middle
+                spare = spare - size
             else:
                 low = middle + 1
         return self._starts[high]

@@ -36,7 +36,10 @@ class TurnRunner:
     def __init__(
         self, plan: Plan, planner: Planner, backend: Backend, settings: Settings, stats: GenerationStats
     ) -> None:
-        self._plan, self._backend, self._settings, self._stats = plan, backend, settings, stats
+        self._plan = plan
+        self._backend = backend
+        self._settings = settings
+        self._stats = stats
         self._vocabulary = planner.vocabulary
         self._width = plan.job.sampling.canvas_length or planner.model_info.canvas_length
         self._reader = Reader(plan, self._vocabulary)
@@ -99,7 +102,8 @@ class TurnRunner:
         self._held += events
         if self._plan.holds_reply and self._reader.reason is None:
             return passes
-        events, self._held = self._held, []
+        events = self._held
+        self._held = []
         self._has_spoken |= bool(events)
         return passes + events
 
@@ -125,14 +129,16 @@ class TurnRunner:
         self._retries += 1
         job = self._plan.job.with_sampling(seed=(self._plan.job.sampling.seed or 0) + _SEED_STRIDE)
         self._plan = replace(self._plan, job=replace(job, first_canvas_length=first_canvas_length))
-        self._reader, self._held = Reader(self._plan, self._vocabulary), []
+        self._reader = Reader(self._plan, self._vocabulary)
+        self._held = []
         self._count_tokens()
         self._replace_job(self._plan.job)
         return []
 
     def _count_tokens(self) -> None:
         """Padding is no part of a reply, unless the client asked for every position."""
-        job, tokens = self._plan.job, self._reader.tokens
+        job = self._plan.job
+        tokens = self._reader.tokens
         has_padding = job.sampling.decoding == "diffusion" and not (job.sampling.ignore_eos or job.sampling.read_only)
         count = len(tokens) - (tokens.count(self._pad_token) if has_padding else 0)
         self._stats.completion_tokens += count - self._counted

@@ -11,7 +11,8 @@ from serve_app.machine.requirements import Requirements
 from serve_app.machine.software import Software
 
 NOT_NEEDED = "not needed on a CPU"
-_OLDEST_CARD, _BLACKWELL = 80, 100
+_OLDEST_CARD = 80
+_BLACKWELL = 100
 _BLACKWELL_CUDA = (12, 8)
 _OLDEST_DRIVERS = {12: 525, 13: 580}  # for each release of CUDA
 _SUPPORTED = "Easel needs an NVIDIA card from the A100 or RTX 3090 on. The CPU is far slower (`--device cpu`)"
@@ -48,7 +49,8 @@ def usable_rooms(machine: Machine, needs: Requirements) -> list[MemoryBudget]:
 
 
 def _driver(machine: Machine, needs: Requirements) -> Check:
-    driver, software = machine.driver, machine.software
+    driver = machine.driver
+    software = machine.software
     if not needs.cards:
         return Check("driver", True, NOT_NEEDED)
     if driver is None or driver.error:
@@ -122,7 +124,8 @@ def _memory(machine: Machine, needs: Requirements) -> Check:
     if len(cards) < needs.cards:
         return Check("memory", False, "there are too few cards to judge by. Mend those first, and run `easel doctor`")
     room = needs.room_on(cards) if cards else MemoryBudget(machine.host_bytes)
-    footprint, dtype = needs.footprint, needs.settings.dtype
+    footprint = needs.footprint
+    dtype = needs.settings.dtype
     if not (fitting := needs.fitting(room)):
         shortage = room.shortage(footprint, needs.quantizations[-1], dtype, needs.tokens)
         if not cards:
@@ -155,7 +158,9 @@ def _other_programs(machine: Machine, needs: Requirements) -> str:
     if not needs.fitting(needs.room_on(empty)):
         return ""
     taken = sum(card.empty_bytes - card.free_bytes for card in cards)
-    room, footprint, dtype = needs.room_on(cards), needs.footprint, needs.settings.dtype
+    room = needs.room_on(cards)
+    footprint = needs.footprint
+    dtype = needs.settings.dtype
     beside = room.fitting(footprint, dtype, needs.tokens)
     return (
         f"{needs.name} does not fit in the {room.total_bytes / GIB:.1f} GiB that are free. "

@@ -14,7 +14,8 @@ from serve_app.checkpoints.memory_budget import unified_free_bytes
 NO_DEVICE = 100  # CUDA_ERROR_NO_DEVICE
 _INTEGRATED, _MAJOR, _MINOR = 18, 75, 76  # CUdevice_attribute
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
-_NVIDIA_VENDOR, _DISPLAY_CLASS = "0x10de", "0x03"
+_NVIDIA_VENDOR = "0x10de"
+_DISPLAY_CLASS = "0x03"
 
 
 @dataclass(frozen=True)

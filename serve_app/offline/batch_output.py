@@ -53,7 +53,8 @@ def drop_answers(path: Path, custom_ids: Collection[CustomId]) -> None:
 
 
 def _has_succeeded(row: JsonObject) -> bool:
-    custom_id, response = row["custom_id"], row["response"]
+    custom_id = row["custom_id"]
+    response = row["response"]
     return custom_id is not None and not row.get("error") and bool(response) and response["status_code"] == 200
 
 

@@ -19,7 +19,8 @@ from serve_app.settings.configuration import configure, named_checkpoint
 from serve_app.settings.schema import SERVER, Settings
 
 Messages = Sequence[Mapping[str, Any]]
-_CHAT, _COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+_CHAT = "/v1/chat/completions"
+_COMPLETIONS = "/v1/completions"
 
 
 class LLM:
@@ -59,7 +60,8 @@ class LLM:
 
     def stream(self, messages: str | Messages, *, drafts: bool = False, **fields: Any) -> Iterator[Chunk]:
         """One conversation's reply as it is written. Leaving the loop stops the work."""
-        app, received = self._open_app(), SimpleQueue[Message | None]()
+        app = self._open_app()
+        received = SimpleQueue[Message | None]()
         options = {"stream": True, "stream_options": {"include_usage": True, "include_drafts": drafts}}
         work = app.start(app.post(_CHAT, fields | options | {"messages": _conversation(messages)}, received.put))
         work.add_done_callback(lambda _: received.put(None))
@@ -73,7 +75,8 @@ class LLM:
 
     def close(self) -> None:
         """Frees the device."""
-        app, self._app = self._app, None
+        app = self._app
+        self._app = None
         if app:
             self._when_dropped.detach()
             app.close()

@@ -110,4 +110,5 @@ class RequestFailed(ValueError):
 
     def __init__(self, message: str, code: str | None = None, replies: list[Reply | None] | None = None) -> None:
         super().__init__(message)
-        self.code, self.replies = code, replies or []
+        self.code = code
+        self.replies = replies or []

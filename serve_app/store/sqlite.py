@@ -65,7 +65,9 @@ class SqliteStore:
         await asyncio.to_thread(delete_expired_copies, self._path, self._retention.seconds)
 
     def _put(self, database: Database, owner: str, record: StoredRecord, aliases: Sequence[str]) -> None:
-        now, cap, size = time.time(), self._retention.max_bytes, record.whole_size(aliases)
+        now = time.time()
+        cap = self._retention.max_bytes
+        size = record.whole_size(aliases)
         database.execute("DELETE FROM records WHERE owner = ? AND id = ?", (owner, record.id))
         (kept,) = database.execute("SELECT total(min(size, ?)) FROM owners WHERE owner != ?", (size, owner)).fetchone()
         if size + kept > cap:

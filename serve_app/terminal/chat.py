@@ -37,13 +37,16 @@ class Chat:
         headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
         timeout = httpx.Timeout(120, connect=5)
         self._client = httpx.Client(base_url=url.rstrip("/").removesuffix("/v1"), headers=headers, timeout=timeout)
-        self._think, self._console, self._decoding = think, console, decoding
+        self._think = think
+        self._console = console
+        self._decoding = decoding
         self._opening = [{"role": "system", "content": system}] if system else []
         self._messages = list(self._opening)
 
     def run(self) -> int:
         """The exit status: whether the last request worked."""
-        console, status = self._console, 0
+        console = self._console
+        status = 0
         if console.is_terminal:
             switches = "/think switches thinking, /causal and /diffusion the decoding"
             console.print(f"{switches}. /clear starts afresh, Ctrl-D leaves.", style="dim")
@@ -66,7 +69,10 @@ class Chat:
 
     def _ask(self, question: str) -> int:
         messages = [*self._messages, {"role": "user", "content": question}]
-        thought, answer, timings, problem = "", "", None, None
+        thought = ""
+        answer = ""
+        timings = None
+        problem = None
         passes: deque[JsonObject] = deque(maxlen=_LIVE_PASSES)
         try:
             with Live(console=self._console, transient=True, auto_refresh=False) as live:

@@ -22,7 +22,8 @@ def race(model: str, rows: int, max_tokens: int) -> Row:
     bodies = [
         {"messages": [{"role": "user", "content": each}], "max_tokens": max_tokens, "seed": 0} for each in prompts
     ]
-    (batch_s, driver_mib), (http_s, http_start_s) = _as_a_file(model, bodies), _over_http(model, bodies)
+    batch_s, driver_mib = _as_a_file(model, bodies)
+    http_s, http_start_s = _over_http(model, bodies)
     times = {"batch_s": batch_s, "http_s": http_s, "of_which_http_start_s": http_start_s}
     return {"scenario": "batch", "rows": rows, **times, "speed_up": http_s / batch_s, "command_peak_mib": driver_mib}
 
@@ -42,7 +43,8 @@ def _as_a_file(model: str, bodies: list[dict]) -> tuple[float, int]:
 
 
 def _peak_memory_until_it_ends(child: Child) -> int:
-    process, peak = psutil.Process(child.process.pid), 0
+    process = psutil.Process(child.process.pid)
+    peak = 0
     while True:
         peak = max(peak, process.memory_info().rss)
         try:

@@ -23,7 +23,8 @@ _CONTEXTS = {"cpu": [1000, 4000], "cuda": [1000, 4000, 32_000, 128_000]}
 
 
 def main(arguments: list[str] | None = None) -> int:
-    args, report = _parser().parse_args(arguments), Report()
+    args = _parser().parse_args(arguments)
+    report = Report()
     try:
         run = _load_test if args.url else _batch_race if args.batch else _dry_run if args.dry_run else _benchmark
         for row in run(args):
@@ -151,7 +152,8 @@ def _benchmark(args: argparse.Namespace) -> Iterator[Row]:
     from serve_app.tools.scenarios import Benchmark
     from serve_app.tools.workbench import Setup
 
-    device, shape = args.device or ("cuda" if torch.cuda.is_available() else "cpu"), args.shape or "eighth"
+    device = args.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    shape = args.shape or "eighth"
     if device == "cuda" and not torch.cuda.is_available():
         raise StartupError(f"--device cuda: torch {torch.__version__} sees no GPU")
     scenarios = list(_SCENARIOS) if "all" in args.scenarios else args.scenarios

@@ -35,7 +35,8 @@ def causal_rows(easel: Easel, context: int, repeats: int) -> Iterator[Row]:
         taken = statistics.median(_write(easel, jobs)[0] for _ in range(repeats))
         speed = batch * jobs[0].max_tokens / taken
         yield {"scenario": "causal", "context": context, "batch": batch, "tokens_per_s": speed}
-    job, wrong = _job(context, 0), random_job(REPLY_TOKENS, 1).tokens
+    job = _job(context, 0)
+    wrong = random_job(REPLY_TOKENS, 1).tokens
     speedups: dict[str, list[float]] = {"useless": [], "right": []}
     replies = {}
     for _ in range(repeats):
@@ -49,8 +50,10 @@ def causal_rows(easel: Easel, context: int, repeats: int) -> Iterator[Row]:
 
 def demo_rows() -> Iterator[Row]:
     """The demo is the only model at hand that writes structured text, and so can draft for itself."""
-    checkpoint, options = Checkpoint(DEMO_MODEL), EngineOptions(kv_cache_gb=0.1)
-    easel, vocabulary = Easel(build_core(load(checkpoint, options), options)), Vocabulary.of(checkpoint)
+    checkpoint = Checkpoint(DEMO_MODEL)
+    options = EngineOptions(kv_cache_gb=0.1)
+    easel = Easel(build_core(load(checkpoint, options), options))
+    vocabulary = Vocabulary.of(checkpoint)
     easel.core.costs = measure_costs(easel.core)
     for name, (question, tools) in _STRUCTURED.items():
         prompt = render(Conversation([Message("user", [Text(question)])], tools), vocabulary)

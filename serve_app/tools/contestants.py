@@ -39,7 +39,8 @@ class Easel:
     def add_cached(self, job: Job) -> None:
         """As if its prompt had been prefilled: it gets pages, with whatever they hold."""
         cached = job.tokens[:-1] if job.sampling.decoding == "causal" else job.tokens
-        kv, stand_in = self.core.scheduler.kv, Request(replace(job, tokens=cached, branch_points=(len(cached),)))
+        kv = self.core.scheduler.kv
+        stand_in = Request(replace(job, tokens=cached, branch_points=(len(cached),)))
         kv.attach(stand_in)
         while count := min(stand_in.unencoded, self.core.model.denoising.canvas_length):
             if not kv.grow(stand_in, stand_in.encoded + count):
@@ -103,7 +104,8 @@ class Transformers:
         return _median_interval_ms(ends)
 
     def _generate(self, job: Job, *cache: Any, **options: Any) -> Tensor:
-        prompt, steps = torch.tensor([job.tokens], device=self.model.device), job.sampling.max_steps
+        prompt = torch.tensor([job.tokens], device=self.model.device)
+        steps = job.sampling.max_steps
         limits = {"max_new_tokens": self.model.config.canvas_length, "max_denoising_steps": steps}
         never_stable = {"stability_threshold": steps}
         return self.model.generate(prompt, *cache, **limits, **never_stable, **options).sequences
@@ -111,7 +113,8 @@ class Transformers:
     def _random_cache(self, length: int) -> Any:
         cache = DynamicCache(config=self.model.config.text_config)
         for index, layer in enumerate(self.model.model.decoder.layers):
-            attention, like = layer.self_attn, self.model.model.decoder.embed_tokens.weight
+            attention = layer.self_attn
+            like = self.model.model.decoder.embed_tokens.weight
             shape = 1, attention.k_proj.out_features // attention.head_dim, min(length, _FILL_CHUNK), attention.head_dim
             keys, values = like.new_empty(2, *shape).normal_()
             for start in range(0, length, _FILL_CHUNK):

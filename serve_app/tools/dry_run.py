@@ -18,7 +18,8 @@ from serve_app.tools.contestants import Easel, random_job
 from serve_app.tools.report import Row
 from serve_app.tools.tracing import Trace, Tracer
 
-H100, RTX_4090 = Target.card(90, multiprocessors=132), Target.card(89, multiprocessors=128)
+H100 = Target.card(90, multiprocessors=132)
+RTX_4090 = Target.card(89, multiprocessors=128)
 _CONTEXT = 4000
 _SETTINGS: list[dict[str, Any]] = [{}, {"temperature": 0}, {"top_p": 0.9}, {"top_k": 40, "temperature": 0.7}]
 

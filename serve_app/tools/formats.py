@@ -17,7 +17,8 @@ _TOKENS = 12
 
 
 def format_rows(bench: Workbench, setup: Setup) -> Iterator[Row]:
-    context, engines = setup.contexts[0], {"bf16": bench.easel}
+    context = setup.contexts[0]
+    engines = {"bf16": bench.easel}
     for format in ("nvfp4", "int4"):
         layers = [_as_loaded(layer, format, bench.model.dtype) for layer in bench.weights.layers]
         engines[format] = bench.new_engine(replace(bench.weights, layers=layers), context)

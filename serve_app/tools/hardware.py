@@ -47,7 +47,8 @@ def floor_ms(
     size = 2.0 * weights.embedding.nbytes  # for the head, and for the expected embedding
     products = 2 * weights.embedding.numel()
     for layer in weights.layers:
-        shape, experts = layer.shape, [layer.moe.gate_up[0], layer.moe.down[0]]
+        shape = layer.shape
+        experts = [layer.moe.gate_up[0], layer.moe.down[0]]
         keys = min(context, shape.window or context) + width
         size += sum(each.nbytes for each in tensors_in(layer.linears))
         size += experts_reached * sum(each.nbytes for each in tensors_in(experts))
@@ -74,7 +75,8 @@ def peak_extra_bytes(work: Callable[[], object], device: torch.device) -> int:
         return torch.cuda.max_memory_allocated() - before
     with suppress(AttributeError):  # Freed memory that glibc has kept would hide the rise.
         ctypes.CDLL(None).malloc_trim(0)
-    process, done = psutil.Process(), threading.Event()
+    process = psutil.Process()
+    done = threading.Event()
     sizes = [process.memory_info().rss]
 
     def watch() -> None:

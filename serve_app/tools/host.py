@@ -100,7 +100,8 @@ def _kinds_of_work(context: int) -> dict[str, tuple[Job, np.ndarray]]:
     """Each job, with the text that stands for the model. The sources of drafts are the default ones."""
     length = context + max(context, _DRAFTED_TOKENS) + (_PASSES // _USUAL_STEPS + 1) * shapes.CANVAS
     text = np.random.default_rng(0).zipf(_ZIPF_EXPONENT, length) % shapes.PUBLISHED_VOCABULARY
-    prompt, reply = text[:context], text[context:][:_DRAFTED_TOKENS]
+    prompt = text[:context]
+    reply = text[context:][:_DRAFTED_TOKENS]
     blocks = Job(
         prompt.tolist(), _PASSES // _USUAL_STEPS * shapes.CANVAS, SamplingParams(seed=0, max_steps=_USUAL_STEPS)
     )
@@ -137,7 +138,8 @@ def _seconds_of_each_pass(core: Core, runner: _WithoutNetwork, job: Job, batch: 
     core.step()  # It admits them, which hashes their prompts.
     seconds = []
     while core.busy:
-        started, runner.replay_seconds = time.perf_counter(), 0
+        started = time.perf_counter()
+        runner.replay_seconds = 0
         core.step()
         seconds.append(time.perf_counter() - started - runner.replay_seconds)
     easel.run()  # raises if a job failed
@@ -146,8 +148,10 @@ def _seconds_of_each_pass(core: Core, runner: _WithoutNetwork, job: Job, batch: 
 
 def look_ahead_rows() -> Iterator[Row]:
     """The demo is the only model at hand whose blocks converge and whose replies end."""
-    checkpoint, options = Checkpoint(DEMO_MODEL), EngineOptions(kv_cache_gb=0.1)
-    core, vocabulary = build_core(load(checkpoint, options), options), Vocabulary.of(checkpoint)
+    checkpoint = Checkpoint(DEMO_MODEL)
+    options = EngineOptions(kv_cache_gb=0.1)
+    core = build_core(load(checkpoint, options), options)
+    vocabulary = Vocabulary.of(checkpoint)
     core.runner.is_asynchronous = True
     prompts = [render(Conversation([Message("user", [Text(each)])], []), vocabulary).tokens for each in _QUESTIONS]
     for decoding in ("diffusion", "causal"):

@@ -46,7 +46,8 @@ def _parts(layout: str, rows: int, columns: int) -> dict[str, Tensor]:
     if layout == "int4":
         scales = _blank(torch.float16, rows, columns // INT4_GROUP)
         return {"weight_packed": _blank(torch.int32, rows, columns // 8), "weight_scale": scales}
-    codes, scales = _blank(torch.uint8, rows, columns // 2), _blank(FP8, rows, columns // NVFP4_GROUP)
+    codes = _blank(torch.uint8, rows, columns // 2)
+    scales = _blank(FP8, rows, columns // NVFP4_GROUP)
     return {"weight": codes, "weight_scale": scales, "weight_scale_2": _blank(torch.float32)}
 
 

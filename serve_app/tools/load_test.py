@@ -55,7 +55,9 @@ def _ask(base: str, model: str, traffic: Traffic) -> _Reply | str:
     prompt = f"{' '.join(random.choices(_WORDS, k=traffic.prompt_words))}\nWrite a long story with those words."
     body = {"model": model, "messages": [{"role": "user", "content": prompt}], "max_tokens": traffic.max_tokens}
     body |= {"stream": True, "stream_options": {"include_usage": True}} | traffic.extra
-    started, first, usage = time.perf_counter(), None, None
+    started = time.perf_counter()
+    first = None
+    usage = None
     try:
         for chunk in events(post(f"{base}/chat/completions", body, traffic.api_key)):
             if "error" in chunk:

@@ -41,7 +41,8 @@ def reference_logits_with_images(
 
     pixels = [Image.frombytes("RGB", (each.image.width, each.image.height), each.image.rgb) for each in images]
     inputs = Gemma4ImageProcessorPil(**image_settings)(pixels, do_resize=False, return_tensors="pt").to(model.device)
-    tokens, seen = torch.tensor([prompt], device=model.device), []
+    tokens = torch.tensor([prompt], device=model.device)
+    seen = []
 
     def keep(tokens: Tensor, logits: Tensor) -> Tensor:
         seen.append(logits.clone())
@@ -65,7 +66,8 @@ def our_logits(core: Core, prompt: list[int], canvas: list[int], **job_fields: A
     """[2, canvas, vocabulary], by the path that a request takes: the scheduler, the pages and any graphs."""
     if len(prompt) >= core.capacity():
         raise ContextOverflow.of(len(prompt), core.capacity() - 1)
-    decoder, easel = _SameCanvasTwice(prompt, canvas), Easel(core)
+    decoder = _SameCanvasTwice(prompt, canvas)
+    easel = Easel(core)
     core.add(Sequence(Job(prompt, 1, **job_fields), decoder, easel.updates.append))
     easel.run()
     return torch.stack([Head(core.model.weights).logits(hidden) for hidden in decoder.hidden])

@@ -28,7 +28,8 @@ class MemoryCount:
             model = shapes.model_without_storage(
                 shape, layout, options.quantization, options.dense_quantization, **changes
             )
-        self._loaded, self._loader_peak = loading.memory.live, loading.memory.peak
+        self._loaded = loading.memory.live
+        self._loader_peak = loading.memory.peak
         self._reserved = loading.memory.allocator.reserved
         self.run = DryRun(model, options, target)
         self._graphs = self.run.tracer.memory.live + self.run.tracer.graph_pool_bytes
@@ -51,7 +52,9 @@ class MemoryCount:
 
     def _largest_pass(self) -> int:
         """A whole chunk with an image in it. It ends as many prompts as a batch holds, so each has a canvas too."""
-        easel, limits, ledger = Easel(self.run.core), self.run.core.scheduler.limits, self.run.tracer.memory
+        easel = Easel(self.run.core)
+        limits = self.run.core.scheduler.limits
+        ledger = self.run.tracer.memory
         assert not easel.core.busy
         for _ in range(limits.batch_size - 1):
             easel.add(random_job(1, steps=1))

@@ -16,7 +16,8 @@ from serve_app.tools.report import Row
 PROMPT_TOKENS = 30_000
 _PROBE_INTERVAL_S = 0.005
 _READ_BYTES = 2**20
-_CHAT, _COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+_CHAT = "/v1/chat/completions"
+_COMPLETIONS = "/v1/completions"
 
 
 def neighbour_rows(repeats: int) -> Iterator[Row]:
@@ -51,7 +52,8 @@ def _costly_requests() -> dict[str, tuple[str, dict[str, Any]]]:
 
 def _probed(url: str, path: str, body: bytes) -> tuple[int, float, float]:
     """The request's status and seconds, and the slowest answer to the health checks that ran beside it."""
-    waits, started = [0.0], time.perf_counter()
+    waits = [0.0]
+    started = time.perf_counter()
     with ThreadPoolExecutor(1) as pool:
         status = pool.submit(_status_of, url + path, body)
         while not status.done():

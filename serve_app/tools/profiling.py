@@ -78,9 +78,11 @@ def _repeat(calls: list[Call]) -> None:
 
 
 def _calls_of_second_pass(easel: Easel, job: Job) -> list[Call]:
-    runner, calls = easel.core.runner, list[Call]()
+    runner = easel.core.runner
+    calls = list[Call]()
     usual = runner.backends, runner.graphs, runner.is_asynchronous
-    runner.graphs, runner.is_asynchronous = None, False
+    runner.graphs = None
+    runner.is_asynchronous = False
     try:
         easel.add_cached(job)
         easel.core.step()

@@ -23,7 +23,8 @@ from serve_app.tools.workbench import BATCH, Setup, Workbench
 
 _USUAL_STEPS = 14  # the real weights' median for a block
 _CLIENTS = [(16, 14), (48, 6), (96, 18), (160, 11), (256, 4), (384, 14), (512, 8), (768, 12)]  # prompt tokens, steps
-_SYSTEM_PROMPT, _QUESTION = 6000, 40
+_SYSTEM_PROMPT = 6000
+_QUESTION = 40
 _LONG_PROMPTS = (3_200, 32_000)
 _MIB = 2**20
 
@@ -47,7 +48,9 @@ class Benchmark:
             yield from measures[name]()
 
     def _steps(self) -> Iterator[Row]:
-        weights, easel, steps = self._bench.weights, self._bench.easel, self._setup.steps
+        weights = self._bench.weights
+        easel = self._bench.easel
+        steps = self._setup.steps
         limits = hardware.measure_limits(weights.device, weights.dtype)
         yield {"scenario": "limits", "gb_per_s": limits.bytes_per_second / 1e9, "gflops": limits.flops / 1e9}
         for context, batch in ((context, batch) for context in self._setup.contexts for batch in (1, BATCH)):
@@ -66,7 +69,8 @@ class Benchmark:
 
     def _alternate(self, ours: Callable[[], float], their_context: int | None) -> Row:
         """Medians over the rounds. Each round's ratio is of two times that were taken one after the other."""
-        own, theirs = [], []
+        own = []
+        theirs = []
         for _ in range(self._setup.repeats):
             own.append(ours())
             theirs.append(self._bench.their_step_ms(their_context) if their_context else None)
@@ -93,7 +97,8 @@ class Benchmark:
             jobs = [random_job(length, steps, shapes.CANVAS) for length, steps in _CLIENTS]
             return len(jobs) * shapes.CANVAS / seconds(partial(run, jobs))
 
-        ours, theirs = tokens_per_s(self._bench.easel.run), tokens_per_s(self._bench.transformers.run)
+        ours = tokens_per_s(self._bench.easel.run)
+        theirs = tokens_per_s(self._bench.transformers.run)
         yield {
             "scenario": "clients",
             "tokens_per_s": ours,
@@ -102,7 +107,8 @@ class Benchmark:
         }
 
     def _prefix(self) -> Iterator[Row]:
-        system, questions = random_job(_SYSTEM_PROMPT, 1).tokens, [random_job(_QUESTION, 1) for _ in range(2)]
+        system = random_job(_SYSTEM_PROMPT, 1).tokens
+        questions = [random_job(_QUESTION, 1) for _ in range(2)]
         jobs = [replace(job, tokens=system + job.tokens, branch_points=(len(system),)) for job in questions]
         cold, warm = (1000 * seconds(partial(self._bench.easel.run, [job])) for job in jobs)
         reused = self._last_prefill().cached_tokens / len(system)
@@ -136,7 +142,8 @@ class Benchmark:
         yield from causal.demo_rows()
 
     def _profile(self) -> Iterator[Row]:
-        weights, easel = self._bench.weights, self._bench.easel
+        weights = self._bench.weights
+        easel = self._bench.easel
         limits = hardware.measure_limits(weights.device, weights.dtype)
         yield {"scenario": "limits", "gb_per_s": limits.bytes_per_second / 1e9, "gflops": limits.flops / 1e9}
         for context in self._setup.contexts:
@@ -152,7 +159,9 @@ class Benchmark:
         yield from format_rows(self._bench, self._setup)
 
     def _http(self) -> Iterator[Row]:
-        setup, model, context = self._setup, self._bench.model, self._setup.contexts[0]
+        setup = self._setup
+        model = self._bench.model
+        context = self._setup.contexts[0]
         with tempfile.TemporaryDirectory() as folder:
             model.save_pretrained(folder)
             blank.save_tokenizer(Path(folder), size=model.config.text_config.vocab_size)

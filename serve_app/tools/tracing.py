@@ -165,7 +165,8 @@ class Tracer(TorchDispatchMode):
 
     @contextmanager
     def _own_trace(self) -> Iterator[Trace]:
-        outer, self._trace = self._trace, Trace()
+        outer = self._trace
+        self._trace = Trace()
         try:
             yield self._trace
         finally:

@@ -35,7 +35,8 @@ _CONVERSATIONS = {
     "past the window": Conversation([Message("user", [Text(f"{_LOG} Sum up this log.")])]),
     "image": Conversation([Message("user", [*_IMAGES, Text("What is this?")])]),
 }
-_TIMED_CONTEXT, _TIMED_STEPS = 64, 5
+_TIMED_CONTEXT = 64
+_TIMED_STEPS = 5
 # Two right implementations differ by rounding, and by more where it tips a row to another expert. So the limits are
 # multiples of how far transformers is from itself with another attention kernel, within these bounds.
 _NOISE_MULTIPLE = 3
@@ -66,7 +67,8 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("--gpus-per-replica", type=int, default=1)
     parser.add_argument("--reference", help="the checkpoint for transformers, if MODEL is quantised")
     parser.add_argument("--kernels", choices=["auto", "triton", "torch"], default="auto")
-    args, report = parser.parse_args(arguments), Report()
+    args = parser.parse_args(arguments)
+    report = Report()
     names = (
         "device",
         "dtype",

@@ -40,7 +40,8 @@ class Setup:
 
 class Workbench:
     def __init__(self, setup: Setup, longest_prompt: int) -> None:
-        self._setup, options = setup, setup.options
+        self._setup = setup
+        options = setup.options
         self.model = shapes.random_model(setup.shape, options.device, getattr(torch, options.dtype))
         self.weights = share_weights(self.model, options.kernels)
         self.error = self._quantize(options.quantization) if options.quantization else None
@@ -51,7 +52,8 @@ class Workbench:
 
     def new_engine(self, weights: Weights, context: int, longest_prompt: int = 0, **changes: Any) -> Easel:
         """Its cache is full of random values, and only as large as it must be, so that transformers has room too."""
-        layout, options = PageLayout.of(weights), replace(self._setup.options, **changes)
+        layout = PageLayout.of(weights)
+        options = replace(self._setup.options, **changes)
         groups = [CacheGroup(size, shape.window) for shape, size in layout.page_sizes.items()]
         for_batch = BATCH * pages_for(groups, context, 2 * shapes.CANVAS)
         pages = max(for_batch, pages_for(groups, longest_prompt, options.prefill_chunk + shapes.CANVAS))
@@ -84,8 +86,10 @@ class Workbench:
 
     def experts_reached(self, context: int, batch: int) -> float:
         """By a conditioned step, in the mean over the layers."""
-        runner, counts = self.easel.core.runner, []
-        backends, graphs = runner.backends, runner.graphs
+        runner = self.easel.core.runner
+        counts = []
+        backends = runner.backends
+        graphs = runner.graphs
 
         def apply(rows: Tensor, topk_ids: Tensor, *operands: Any) -> Tensor:
             counts.append(len(topk_ids.unique()))
@@ -93,18 +97,21 @@ class Workbench:
 
         counting: Any = copy.copy(backends.experts)
         counting.apply = apply
-        runner.backends, runner.graphs = replace(backends, experts=counting), None
+        runner.backends = replace(backends, experts=counting)
+        runner.graphs = None
         try:
             for _ in range(batch):
                 self.easel.add_cached(random_job(context, 2))
             self.easel.run()
         finally:
-            runner.backends, runner.graphs = backends, graphs
+            runner.backends = backends
+            runner.graphs = graphs
         return statistics.mean(counts[-len(self.weights.layers) :])
 
     def _quantize(self, format: str) -> float:
         """Layer by layer. Returns how far that moves the output of a layer's experts."""
-        errors, theirs = [], [layer.experts for layer in self.model.model.decoder.layers]
+        errors = []
+        theirs = [layer.experts for layer in self.model.model.decoder.layers]
         for index, experts in enumerate(theirs):
             plain = self.weights.layers[index].moe
             parts = LAYOUTS[self._setup.layout] or ("experts",)
@@ -119,7 +126,8 @@ class Workbench:
 
     def _error(self, quantized: Moe, plain: Moe) -> float:
         embedding = self.weights.embedding
-        rows, topk_ids = embedding.new_empty(8, embedding.shape[1]).normal_(), torch.arange(64, device=embedding.device)
+        rows = embedding.new_empty(8, embedding.shape[1]).normal_()
+        topk_ids = torch.arange(64, device=embedding.device)
         routed = rows, topk_ids.view(8, 8), torch.ones(8, 8, device=embedding.device)
         found, expected = (Experts().apply(*routed, each.gate_up, each.down).float() for each in (quantized, plain))
         return ((found - expected).norm() / expected.norm()).item()

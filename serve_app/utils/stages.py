@@ -54,7 +54,8 @@ class Watchdog:
 
 def run_in_stages(work: Callable[[], Result], limit_s: float) -> Result:
     """On a thread that is left behind if a stage outlasts the limit."""
-    watchdog, outcome = Watchdog(limit_s), Future[Result]()
+    watchdog = Watchdog(limit_s)
+    outcome = Future[Result]()
 
     def run() -> None:
         watchdog.watch_this_thread()

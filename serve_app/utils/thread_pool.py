@@ -43,7 +43,8 @@ class LargeRequestPool:
             _request.reset(token)
 
     async def run(self, request: "_Request", work: Callable[[], T]) -> T:
-        share, size = self._shares.setdefault(request.owner, _Share()), request.size
+        share = self._shares.setdefault(request.owner, _Share())
+        size = request.size
         if not request.is_admitted and share.waiting_bytes >= MOST_WAITING_BYTES:
             raise Overloaded("Too many large requests are waiting to be read. Try again shortly.")
         request.is_admitted = True
@@ -73,7 +74,8 @@ def weigh(size: int) -> None:
 
 
 async def run(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-    request, work = _request.get(), partial(function, *args, **kwargs)
+    request = _request.get()
+    work = partial(function, *args, **kwargs)
     if request and request.size >= LARGE_BYTES:
         return await request.pool.run(request, work)
     return await asyncio.to_thread(work)

@@ -14,7 +14,8 @@ def next_output(prompt):
     tools = set(re.findall(r"<\|tool>declaration:([^{]+)\{", prompt))
     if not task or not tools:  # a title, or some other aside
         return "Copying a file<turn|>"
-    source, target = f"{Q}{task[1]}/in.txt{Q}", f"{Q}{task[1]}/out.txt{Q}"
+    source = f"{Q}{task[1]}/in.txt{Q}"
+    target = f"{Q}{task[1]}/out.txt{Q}"
     results = re.findall(r"<\|tool_response>(.*?)<tool_response\|>", prompt, re.DOTALL)
     text = "".join(re.findall(r"password-\w+", results[0])[:1]).upper() if results else ""
     steps = {
@@ -33,7 +34,8 @@ def next_output(prompt):
 
 class Model:
     def __init__(self, version, settings, gpus):
-        self._vocabulary, self._version = Vocabulary.of(version.checkpoint), version
+        self._vocabulary = Vocabulary.of(version.checkpoint)
+        self._version = version
 
     def reconfigure(self, user_config):
         pass

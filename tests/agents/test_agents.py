@@ -41,7 +41,9 @@ def documented(server):
 @pytest.fixture
 def copies_a_file(server, tmp_path):
     def run(setup, command, files=None):
-        secret, work, logged = f"password-{secrets.token_hex(4)}", tmp_path / "work", len(server.child.log)
+        secret = f"password-{secrets.token_hex(4)}"
+        work = tmp_path / "work"
+        logged = len(server.child.log)
         for name, text in {"work/in.txt": secret, **(files or {})}.items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(text)

@@ -23,7 +23,8 @@ def test_the_job_gets_the_adapter_and_the_reply_names_it(server, path):
     for model, adapter in [("SQL", "SQL"), ("sql", "SQL"), ("team/poems", "team/poems"), ("gpt-5", None), (None, None)]:
         server.model.jobs.clear()
         body = BODIES[path] | {"model": model}
-        whole, first = server.post(path, body).json(), frames(server.post(path, body | {"stream": True}))[0]
+        whole = server.post(path, body).json()
+        first = frames(server.post(path, body | {"stream": True}))[0]
         assert {job.adapter for job in server.model.jobs} == {adapter}
         assert whole["model"] == first.get("message", first.get("response", first))["model"] == (adapter or "gemma")
 
@@ -65,7 +66,9 @@ def test_without_adapters_only_a_near_miss_of_a_decoding_is_refused(start, tags,
 
 def test_they_are_listed_with_their_parent(server):
     parents = {model.id: model.parent for model in server.openai.models.list()}
-    assert (parents["gemma"], parents["SQL"], parents["team/poems"]) == (None, "gemma", "gemma")
+    assert parents["gemma"] is None
+    assert parents["SQL"] == "gemma"
+    assert parents["team/poems"] == "gemma"
     assert [model.id for model in server.anthropic.models.list()] == list(parents)
     assert server.openai.models.retrieve("team/poems").parent == "gemma"
 
@@ -73,7 +76,8 @@ def test_they_are_listed_with_their_parent(server):
 def test_server_info_shows_no_adapters_path(start, tmp_path):
     (folder := tmp_path / "secret" / "run-7").mkdir(parents=True)
     info = start(adapters={"sql": str(folder)}).http.get("/server_info")
-    assert (info.json()["settings"]["adapters"], "secret" in info.text) == ({"sql": "run-7"}, False)
+    assert info.json()["settings"]["adapters"] == {"sql": "run-7"}
+    assert "secret" not in info.text
 
 
 def test_a_decision_takes_an_adapter_too(server):

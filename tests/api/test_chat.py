@@ -26,12 +26,17 @@ def test_a_whole_reply(server, vocabulary):
     server.model.say(FULL_TURN)
     server.model.cached_tokens = 3
     reply = server.chat(tools=[TIDES], reasoning_effort="low")
-    message, tokens = reply.choices[0].message, len(vocabulary.encode_raw(FULL_TURN))
-    assert (reply.model, reply.choices[0].finish_reason) == ("gemma", "tool_calls")
-    assert (message.reasoning_content, message.reasoning, message.content) == ("Look.", "Look.", "Checking é.")
+    message = reply.choices[0].message
+    tokens = len(vocabulary.encode_raw(FULL_TURN))
+    assert reply.model == "gemma"
+    assert reply.choices[0].finish_reason == "tool_calls"
+    assert message.reasoning_content == "Look."
+    assert message.reasoning == "Look."
+    assert message.content == "Checking é."
     assert [json.loads(each.function.arguments) for each in message.tool_calls] == [{"port": "Cork"}, {}]
     assert len({each.id for each in message.tool_calls}) == 2
-    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (len(server.model.jobs[0].tokens), tokens)
+    assert reply.usage.prompt_tokens == len(server.model.jobs[0].tokens)
+    assert reply.usage.completion_tokens == tokens
     assert reply.usage.prompt_tokens_details.cached_tokens == 3
     blocks = -(-tokens // 5)
     assert reply.timings | {"prompt_n": 0} == {
@@ -53,7 +58,8 @@ def test_a_stream_sends_whole_calls_and_ends_with_usage(server):
     calls = [each for delta in deltas for each in delta.tool_calls or []]
     assert [(each.index, each.function.arguments) for each in calls] == [(0, '{"port": "Cork"}'), (1, "{}")]
     assert [chunk.choices[0].finish_reason for chunk in chunks][-2:] == [None, "tool_calls"]
-    assert (last.choices, last.timings["predicted_n"]) == ([], last.usage.completion_tokens)
+    assert last.choices == []
+    assert last.timings["predicted_n"] == last.usage.completion_tokens
 
 
 def test_a_block_is_sent_before_the_next_is_made(server):
@@ -103,9 +109,12 @@ def test_the_default_limit_is_the_rest_of_the_context_unless_set(start):
 
 def test_limits_and_stop_strings(server):
     server.model.say("0123456789<turn|>", ["one two thr", "ee four", asyncio.Event()])
-    cut, stopped = server.chat(max_tokens=99, max_completion_tokens=7), server.chat(stop="three")
-    assert (cut.choices[0].message.content, cut.choices[0].finish_reason) == ("0123456", "length")
-    assert (stopped.choices[0].message.content, stopped.choices[0].finish_reason) == ("one two ", "stop")
+    cut = server.chat(max_tokens=99, max_completion_tokens=7)
+    stopped = server.chat(stop="three")
+    assert cut.choices[0].message.content == "0123456"
+    assert cut.choices[0].finish_reason == "length"
+    assert stopped.choices[0].message.content == "one two "
+    assert stopped.choices[0].finish_reason == "stop"
     assert stopped.usage.completion_tokens == len("one two three")
     eventually(lambda: server.model.open_jobs == 0)
 
@@ -132,24 +141,26 @@ def test_an_empty_answer_is_retried_narrower_with_new_seeds(server):
     server.model.block_size = 30
     server.model.say("<turn|>", "<|channel>thought\n<channel|>\n<turn|>", "Yes.<turn|>", *["<turn|>"] * 3)
     reply = server.chat(seed=1)
-    assert (reply.choices[0].message.content, reply.timings["retries"], reply.usage.completion_tokens) == ("Yes.", 2, 5)
+    assert reply.choices[0].message.content == "Yes."
+    assert reply.timings["retries"] == 2
+    assert reply.usage.completion_tokens == 5
     assert [job.first_canvas_length for job in server.model.jobs] == [None, 4, 2]
     assert len({job.sampling.seed for job in server.model.jobs}) == 3
     empty = server.chat()
-    assert (empty.choices[0].message.content, empty.choices[0].finish_reason, empty.timings["retries"]) == (
-        "",
-        "stop",
-        2,
-    )
+    assert empty.choices[0].message.content == ""
+    assert empty.choices[0].finish_reason == "stop"
+    assert empty.timings["retries"] == 2
 
 
 def test_choices_share_a_prefill_and_count_the_prompt_once(server):
     server.model.say("A<turn|>", "A longer one<turn|>", "C<turn|>")
-    reply, jobs = server.chat(n=3, seed=5), server.model.jobs
+    reply = server.chat(n=3, seed=5)
+    jobs = server.model.jobs
     assert [(choice.index, choice.message.content) for choice in reply.choices] == list(
         enumerate(["A", "A longer one", "C"])
     )
-    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (len(jobs[0].tokens), 17)
+    assert reply.usage.prompt_tokens == len(jobs[0].tokens)
+    assert reply.usage.completion_tokens == 17
     assert [(job.sampling.seed, job.branch_points[-1]) for job in jobs] == [
         (5 + n, len(jobs[0].tokens)) for n in range(3)
     ]
@@ -239,11 +250,16 @@ def test_models_and_health(start, tiny_folder):
         == names
     )
     card = server.http.get("/models/a/b").json()
-    assert (card["owned_by"], card["created"], card["context_length"], card["canvas_length"]) == ("us", 7, 4096, 8)
+    assert card["owned_by"] == "us"
+    assert card["created"] == 7
+    assert card["context_length"] == 4096
+    assert card["canvas_length"] == 8
     assert server.http.get("/v1/models/other").status_code == 404
-    assert (server.http.head("/health").status_code, server.http.post("/health").status_code) == (200, 405)
+    assert server.http.head("/health").status_code == 200
+    assert server.http.post("/health").status_code == 405
     assert CHAT in server.http.get("/").json()["routes"]
     for server.health, status in (("ok", 200), ("idle", 200), ("unavailable", 503)):
         response = server.http.get("/v1/health")
-        assert (response.status_code, response.json()) == (status, {"status": server.health})
+        assert response.status_code == status
+        assert response.json() == {"status": server.health}
     assert not server.model.jobs

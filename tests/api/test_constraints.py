@@ -6,7 +6,9 @@ from serve_app.engine.decoding.grammar import Grammars
 from tests.support.scripts import Q, call, calling
 
 HI = [{"role": "user", "content": "Hi"}]
-CHAT, RESPONSES, MESSAGES = "/chat", "/v1/responses", "/v1/messages"
+CHAT = "/chat"
+RESPONSES = "/v1/responses"
+MESSAGES = "/v1/messages"
 BODIES = {CHAT: {"messages": HI}, RESPONSES: {"input": HI}, MESSAGES: {"messages": HI, "max_tokens": 99}}
 SCHEMA = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
 REPLIES = {
@@ -47,7 +49,8 @@ def allowed(server, tiny, vocabulary):
 
 
 def test_tool_choice_decides_what_may_be_called_and_how_often(allowed):
-    only_f, chats_f = {"type": "function", "name": "f"}, {"type": "function", "function": {"name": "f"}}
+    only_f = {"type": "function", "name": "f"}
+    chats_f = {"type": "function", "function": {"name": "f"}}
     some = {"type": "allowed_tools"}
     for path, choice, expected in [
         (CHAT, "auto", set(REPLIES)),
@@ -108,7 +111,9 @@ def test_a_stop_string_cuts_no_json_and_no_forced_call(server):
     chat = server.post(CHAT, BODIES[CHAT] | as_json).json()["choices"][0]["message"]["content"]
     raw = server.post("/v1/completions", {"prompt": "a"} | as_json).json()["choices"][0]["text"]
     forced = server.message(**tools(MESSAGES), tool_choice={"type": "any"}, stop_sequences=[" "])
-    assert (chat, raw, forced.content[-1].input) == ('{"n": 1}', '{"n": 1}', {"n": 1})
+    assert chat == '{"n": 1}'
+    assert raw == '{"n": 1}'
+    assert forced.content[-1].input == {"n": 1}
 
 
 def test_without_parallel_calls_a_response_ends_at_its_first(server):

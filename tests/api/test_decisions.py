@@ -35,7 +35,8 @@ def test_each_kind_of_question_is_answered_with_probabilities(sdk):
     assert urgency.score == pytest.approx(sum(int(level) * share for level, share in urgency.probabilities.items()))
     assert list(urgency.legend.values()) == QUESTIONS["urgency"]["criteria"]
     assert 0 < urgency.confidence < max(urgency.probabilities.values())
-    assert (reply.model, reply.usage.output_tokens) == ("gemma", 3)
+    assert reply.model == "gemma"
+    assert reply.usage.output_tokens == 3
     assert sdk.models.list().models[0].name == "gemma"
 
 
@@ -98,7 +99,9 @@ def test_images_in_the_state_and_in_a_question_as_parts_or_base64(real, sdk):
 def test_an_invalid_request_gets_fastapis_422(server, fields, place, message):
     response = server.post("/v1/systemone", BODY | fields)
     (problem,) = response.json()["detail"]
-    assert (response.status_code, problem["loc"], message in problem["msg"]) == (422, ["body", *place], True)
+    assert response.status_code == 422
+    assert problem["loc"] == ["body", *place]
+    assert message in problem["msg"]
 
 
 def test_the_sdk_shows_a_refusal(sdk):

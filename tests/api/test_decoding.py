@@ -43,7 +43,8 @@ def text_of(server, body):
 def test_the_field_comes_before_the_name_the_setting_and_a_prediction(start, setting, fields, decoding):
     server = start(decoding=setting)
     details = server.post("/chat", HI | fields).json()["usage"]["completion_tokens_details"]
-    job, is_predicted = server.model.jobs[0], "prediction" in fields and decoding == "causal"
+    job = server.model.jobs[0]
+    is_predicted = "prediction" in fields and decoding == "causal"
     assert job.sampling.decoding == decoding
     assert bool(job.prediction) == ("accepted_prediction_tokens" in details) == is_predicted
 
@@ -54,7 +55,9 @@ def test_every_protocol_takes_the_suffix_after_an_adapters_name_too(start, tmp_p
     for path, body in bodies.items():
         reply = server.post(path, body | {"model": "sql:causal"}).json()
         job = server.model.jobs[-1]
-        assert (reply["model"], job.adapter, job.sampling.decoding) == ("sql:causal", "sql", "causal")
+        assert reply["model"] == "sql:causal"
+        assert job.adapter == "sql"
+        assert job.sampling.decoding == "causal"
     assert {"gemma:causal", "sql:causal"} <= {model.id for model in server.openai.models.list()}
     assert server.openai.models.retrieve("gemma:causal").id == "gemma:causal"
 
@@ -74,7 +77,8 @@ def test_settings_give_the_defaults_for_drafts_and_the_late_threshold(start):
     "fields", [{"frequency_penalty": 2}, {"presence_penalty": 2}, {"repetition_penalty": 5}, {"repeat_penalty": 5}]
 )
 def test_a_penalty_changes_a_causal_reply_and_no_other(real, fields):
-    causal, diffusion = CAUSAL | {"temperature": 0.8, "max_tokens": 60}, HI | {"num_inference_steps": 2}
+    causal = CAUSAL | {"temperature": 0.8, "max_tokens": 60}
+    diffusion = HI | {"num_inference_steps": 2}
     assert text_of(real, causal | fields) != text_of(real, causal)
     assert text_of(real, diffusion | fields) == text_of(real, diffusion)
 
@@ -106,7 +110,8 @@ def test_logit_bias(real, vocabulary):
 )
 def test_refusals(server, fields, message):
     response = server.post("/chat", HI | fields)
-    assert (response.status_code, message in response.json()["error"]["message"]) == (400, True)
+    assert response.status_code == 400
+    assert message in response.json()["error"]["message"]
 
 
 def test_a_prediction_is_counted_and_its_passes_are_shown(real, vocabulary):
@@ -117,14 +122,14 @@ def test_a_prediction_is_counted_and_its_passes_are_shown(real, vocabulary):
     parts = [{"type": "text", "text": part} for part in (text[:30], "000", text[30:])]
     streaming = {"stream": True, "stream_options": {"include_usage": True, "include_drafts": True}}
     *chunks, last = frames(real.post("/chat", body | streaming | {"prediction": {"content": parts}}))
-    passes, details = (
-        [each for chunk in chunks for each in chunk.get("passes", [])],
-        last["usage"]["completion_tokens_details"],
-    )
+    passes = [each for chunk in chunks for each in chunk.get("passes", [])]
+    details = last["usage"]["completion_tokens_details"]
     assert "".join(chunk["choices"][0]["delta"].get("content", "") for chunk in chunks) == text
     assert "".join("".join(each["draft"][: each["kept"]]) + each["written"] for each in passes) == text
-    assert (details["accepted_prediction_tokens"], details["rejected_prediction_tokens"]) == (60, 3)
-    assert (plain["timings"]["steps"], plain["timings"]["blocks"]) == (60, 0)
+    assert details["accepted_prediction_tokens"] == 60
+    assert details["rejected_prediction_tokens"] == 3
+    assert plain["timings"]["steps"] == 60
+    assert plain["timings"]["blocks"] == 0
     assert last["timings"]["steps"] == len(passes) == 60 - last["timings"]["draft_n_accepted"] < 10
     assert last["timings"]["draft_n"] == sum(len(each["draft"]) for each in passes)
 
@@ -148,7 +153,8 @@ def test_a_causal_reply_survives_its_replica(real, tiny_folder, tiny_engine, tmp
     body = CAUSAL | {"max_tokens": 100, "frequency_penalty": 1, "prompt_logprobs": 0}
     with serving(tiny_folder, dying, tmp_path) as server:
         found, expected = (each.post("/chat", body).json() for each in (server, real))
-    assert (found["timings"]["resumes"], found["choices"]) == (1, expected["choices"])
+    assert found["timings"]["resumes"] == 1
+    assert found["choices"] == expected["choices"]
     assert len(found["prompt_logprobs"]) == found["usage"]["prompt_tokens"]
 
 
@@ -168,7 +174,8 @@ def test_vllms_fields_pin_and_read_a_canvas(real, vocabulary):
     scores = reply["choices"][0]["logprobs"]["content"]
     assert [each["token"] for each in scores[:2]] == [f"token_id:{token}" for token in seed[:2]]
     assert [[other["token"] for other in each["top_logprobs"]] for each in scores] == [["token_id:7", "token_id:9"]] * 4
-    assert (reply["timings"]["steps"], reply["usage"]["completion_tokens"]) == (3, 4)
+    assert reply["timings"]["steps"] == 3
+    assert reply["usage"]["completion_tokens"] == 4
     assert text_of(real, HI | {"vllm_xargs": extras | {"diffusion_read_only": False}}) == "Z"
 
 

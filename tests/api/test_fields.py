@@ -92,12 +92,15 @@ def test_usage_in_every_chunk_and_without_padding(server):
     server.model.say("12345678<pad><pad>9<turn|>")
     chunks = frames(server.post("/chat", HI | {"stream": True, "stream_options": {"continuous_usage_stats": True}}))
     counts = [chunk["usage"]["completion_tokens"] for chunk in chunks]
-    assert (counts == sorted(counts), counts[0], counts[-1]) == (True, 5, 10)
+    assert counts == sorted(counts)
+    assert counts[0] == 5
+    assert counts[-1] == 10
 
 
 @pytest.mark.parametrize(("path", "body"), [("/chat", HI), ("/v1/completions", {"prompt": "a"})])
 def test_no_chunk_comes_before_the_first_block(start, path, body):
-    server, gate = start(keep_alive_s=0.05), asyncio.Event()
+    server = start(keep_alive_s=0.05)
+    gate = asyncio.Event()
     server.model.say([gate, "Late<turn|>"])
     with server.http.stream("POST", path, json=body | {"stream": True}) as response:
         lines = filter(None, response.iter_lines())
@@ -145,10 +148,8 @@ def test_prefix_continues_the_final_message(server):
 def test_descriptions_examples_and_failures_reach_the_prompt(server):
     form = {"type": "json_schema", "description": "A tide table", "schema": {"type": "string"}}
     tool = {"name": "f", "input_examples": [{"port": "Cork"}]}
-    call, output = (
-        {"type": "function_call", "call_id": "c", "name": "f"},
-        {"type": "function_call_output", "call_id": "c"},
-    )
+    call = {"type": "function_call", "call_id": "c", "name": "f"}
+    output = {"type": "function_call_output", "call_id": "c"}
     called = {"role": "assistant", "tool_calls": [{"id": "c", "name": "f"}]}
     for path, body, expected in [
         ("/chat", HI | {"response_format": {"type": "json_schema", "json_schema": form}}, "A tide table"),
@@ -214,7 +215,8 @@ def test_thinking_in_responses_and_messages(server):
 def test_openrouters_budget_closes_a_thought_too(server):
     server.model.say("<|channel>thought\nabcdefghij", "Done<turn|>")
     message = server.post("/chat", HI | {"reasoning": {"max_tokens": 12}}).json()["choices"][0]["message"]
-    assert (message["reasoning"], message["content"]) == ("abc", "Done")
+    assert message["reasoning"] == "abc"
+    assert message["content"] == "Done"
 
 
 def test_a_final_assistant_message_is_continued_only_on_request(server):
@@ -315,7 +317,8 @@ def test_a_thought_can_be_left_out_of_the_reply(server, fields):
     server.model.say(*["<|channel>thought\nHm.<channel|>Yes<turn|>"] * 2)
     for extra, thought in (({}, "Hm."), (fields, None)):
         message = server.post("/chat", HI | {"think": True} | extra).json()["choices"][0]["message"]
-        assert (message.get("reasoning"), message["content"]) == (thought, "Yes")
+        assert message.get("reasoning") == thought
+        assert message["content"] == "Yes"
 
 
 def test_preserve_thinking_keeps_the_thoughts_that_led_to_calls(server):
@@ -325,12 +328,14 @@ def test_preserve_thinking_keeps_the_thoughts_that_led_to_calls(server):
     for preserved in (False, True):
         options = {"enable_thinking": True, "preserve_thinking": preserved}
         server.post("/chat", {"messages": messages, "chat_template_kwargs": options})
-        assert ("Look." in server.model.prompt, "Tell." in server.model.prompt) == (preserved, False)
+        assert ("Look." in server.model.prompt) == preserved
+        assert "Tell." not in server.model.prompt
 
 
 def test_a_response_echoes_its_penalties(server):
     response = server.post("/v1/responses", {"input": "Hi", "presence_penalty": 0.5, "frequency_penalty": -1}).json()
-    assert (response["presence_penalty"], response["frequency_penalty"]) == (0.5, -1)
+    assert response["presence_penalty"] == 0.5
+    assert response["frequency_penalty"] == -1
 
 
 def test_a_response_ends_at_a_stop_string(server):
@@ -341,7 +346,9 @@ def test_a_response_ends_at_a_stop_string(server):
 def test_prewarming_reads_the_prompt_and_writes_nothing(real):
     instructions = "You mend nets. " * 20
     warming = real.respond("One", instructions=instructions, prompt_cache_options={"prewarm": True})
-    assert (warming.status, warming.output, warming.usage.output_tokens) == ("completed", [], 0)
+    assert warming.status == "completed"
+    assert warming.output == []
+    assert warming.usage.output_tokens == 0
     usage = real.respond("Two", instructions=instructions, max_output_tokens=4).usage
     assert usage.input_tokens_details.cached_tokens > 200
 
@@ -351,7 +358,8 @@ def test_instructions_and_tools_that_were_found_reach_a_responses_prompt(server)
     server.model.say(calling("tides"))
     response = server.respond([*HI["messages"], found], instructions="Be brief.")
     assert server.model.prompt.startswith("<bos><|turn>system\nBe brief.<turn|>")
-    assert ("declaration:tides" in server.model.prompt, response.output[0].name) == (True, "tides")
+    assert "declaration:tides" in server.model.prompt
+    assert response.output[0].name == "tides"
 
 
 def test_a_response_has_logprobs_and_an_encrypted_thought_only_when_they_are_wanted(server):

@@ -40,7 +40,8 @@ def test_keys_guard_every_route_but_health_and_the_page(start):
 def test_keys_share_neither_stored_responses_nor_prefixes(start):
     server = start(api_keys="one,two")
     mine = server.post("/v1/responses", {"input": "Hi"}, headers=bearer("one")).json()
-    path, theirs = f"/v1/responses/{mine['id']}", bearer("two")
+    path = f"/v1/responses/{mine['id']}"
+    theirs = bearer("two")
     for method, route in (("get", path), ("get", f"{path}/input_items"), ("delete", path)):
         assert server.http.request(method, route, headers=theirs).status_code == 404
     for fields in ({"previous_response_id": mine["id"]}, {"input": [{"id": mine["output"][0]["id"]}]}):
@@ -103,7 +104,8 @@ def test_the_body_is_limited_however_it_comes(server):
     large = b" " * (MAX_BODY_BYTES + 1)
     for content, headers in ((large, {}), (iter([large]), {}), (gzip.compress(large), {"content-encoding": "gzip"})):
         response = server.http.post("/v1/messages", content=content, headers=JSON | headers)
-        assert (response.status_code, response.json()["error"]["type"]) == (413, "request_too_large")
+        assert response.status_code == 413
+        assert response.json()["error"]["type"] == "request_too_large"
 
 
 @pytest.mark.parametrize(
@@ -123,7 +125,8 @@ def test_a_full_queue_is_429_before_any_stream(server):
     server.model.say(Overloaded("full"), Overloaded("full"))
     for path, body in ((CHAT, HI), ("/v1/responses", {"input": "Hi"})):
         response = server.post(path, body | {"stream": True})
-        assert (response.status_code, response.headers["retry-after"]) == (429, "2")
+        assert response.status_code == 429
+        assert response.headers["retry-after"] == "2"
 
 
 def test_cors_is_off_unless_origins_are_named(start):
@@ -141,4 +144,6 @@ def test_one_log_line_a_request_with_no_prompt_or_key_unless_asked(start, caplog
         (line,) = eventually(lambda: [each for each in caplog.messages if response.headers["x-request-id"] in each])
     assert f"POST {CHAT} 200 ok" in line
     assert "predicted_n=6" in line
-    assert ("Café" in caplog.text, "Fine." in caplog.text, "sesame" in caplog.text) == (raw, raw, False)
+    assert ("Café" in caplog.text) == raw
+    assert ("Fine." in caplog.text) == raw
+    assert "sesame" not in caplog.text

@@ -9,13 +9,15 @@ from serve_app.gemma.vocabulary import Control
 from tests.support.images import data_url, encoded, noise
 from tests.support.scripts import Q, calling
 
-CSV, PDF = "port,depth\nCôte,12\n", b"%PDF-1.7 and so on"
+CSV = "port,depth\nCôte,12\n"
+PDF = b"%PDF-1.7 and so on"
 LATER = [{"role": "assistant", "content": "Seen."}, {"role": "user", "content": "And?"}]
 
 
 def attachments(data, kind):
     """In each protocol."""
-    url, source = data_url(data, kind), {"type": "base64", "media_type": kind, "data": base64.b64encode(data).decode()}
+    url = data_url(data, kind)
+    source = {"type": "base64", "media_type": kind, "data": base64.b64encode(data).decode()}
     return {
         "/chat": {"type": "file", "file": {"filename": "a.file", "file_data": url}},
         "/v1/responses": {"type": "input_file", "filename": "a.file", "file_data": url},
@@ -61,7 +63,8 @@ def test_a_stored_file_is_shown_again_and_a_lost_response_has_openais_code(serve
     server.respond("And?", previous_response_id=first.id)
     assert "Côte" in server.model.prompt
     error = server.post("/v1/responses", {"input": "a", "previous_response_id": "resp_0"}).json()["error"]
-    assert (error["code"], error["param"]) == ("previous_response_not_found", "previous_response_id")
+    assert error["code"] == "previous_response_not_found"
+    assert error["param"] == "previous_response_id"
 
 
 def test_an_image_may_come_as_a_file(server):
@@ -107,7 +110,8 @@ def test_an_image_that_fails_is_refused_when_it_is_new_and_then_only_mentioned(s
         for refused in ([first], [first, *LATER, first], [first, {"role": "system", "content": "Be brief."}]):
             assert cause in send(server, path, refused).json()["error"]["message"]
         assert send(server, path, [first, *LATER]).status_code == 200
-        assert (cause in server.model.prompt, len(server.model.jobs[-1].images)) == (True, 1)
+        assert cause in server.model.prompt
+        assert len(server.model.jobs[-1].images) == 1
 
 
 def test_an_image_that_fails_in_a_result_is_mentioned_there(server):
@@ -210,7 +214,8 @@ def test_an_agents_task_reaches_the_prompt_unless_openai_encrypted_it(server):
     assert "user\nMessage from /root to /root/a:\nTask:\nCount the lids.<turn|>" in server.model.prompt
     assert "encrypted" in send(server, "/v1/responses", [task("gAAAAABo")]).json()["error"]["message"]
     server.respond([task("gAAAAABo"), *LATER])
-    assert ("gAAAAA" in server.model.prompt, "another server encrypted" in server.model.prompt) == (False, True)
+    assert "gAAAAA" not in server.model.prompt
+    assert "another server encrypted" in server.model.prompt
 
 
 def update(**fields):
@@ -223,11 +228,13 @@ def test_the_latest_update_of_each_setting_holds_in_later_responses_too(server):
     server.model.say(*["7<turn|>"] * 2)
     first = server.respond([*items, LATER[1]], reasoning={"effort": "none"})
     server.respond("And?", previous_response_id=first.id)
-    assert ("<|think|>" in server.model.prompt, "A tide table" in server.model.prompt) == (True, True)
+    assert "<|think|>" in server.model.prompt
+    assert "A tide table" in server.model.prompt
     assert all(job.constraint for job in server.model.jobs)
     undone = update(reasoning={"effort": "none"}, text={"format": {"type": "text"}})
     server.respond([undone, LATER[1]], previous_response_id=first.id)
-    assert ("<|think|>" in server.model.prompt, server.model.jobs[-1].constraint) == (False, None)
+    assert "<|think|>" not in server.model.prompt
+    assert server.model.jobs[-1].constraint is None
 
 
 TIDES, WIND = ({"type": "function", "name": name} for name in ("tides", "wind"))
@@ -270,7 +277,8 @@ def test_a_hosted_call_is_paired_with_its_output_and_its_images_are_shown(server
     prompt = server.model.prompt
     assert f"call:local_shell{{action:{{command:[{Q}ls{Q}]}}}}" in prompt
     assert f"response:local_shell{{value:{Q}a.txt{Q}}}<tool_response|><|tool_response>response:computer{{" in prompt
-    assert ("response:mcp{error:" in prompt, len(server.model.jobs[-1].images)) == (True, 2)
+    assert "response:mcp{error:" in prompt
+    assert len(server.model.jobs[-1].images) == 2
 
 
 def test_anthropics_hosted_results_follow_their_calls(server):
@@ -318,7 +326,8 @@ def test_clear_at_hides_a_system_messages_text_once_the_user_speaks_again(server
     ]:
         system = {"role": "system", "content": ["Whisper.", added], "clear_at": clear_at}
         send(server, "/v1/messages", [LATER[1], system, *rest])
-        assert ("Whisper." in server.model.prompt, "declaration:wind" in server.model.prompt) == (is_shown, True)
+        assert ("Whisper." in server.model.prompt) == is_shown
+        assert "declaration:wind" in server.model.prompt
 
 
 def test_a_system_message_with_only_options_leaves_the_prompt_as_it_is(server):
@@ -334,5 +343,7 @@ def test_no_tokens_warms_the_cache(real):
         "tool_choice": {"type": "any"},
     }
     warming = real.message("One", max_tokens=0, **fields)
-    assert (warming.content, warming.stop_reason, warming.usage.output_tokens) == ([], "max_tokens", 0)
+    assert warming.content == []
+    assert warming.stop_reason == "max_tokens"
+    assert warming.usage.output_tokens == 0
     assert real.message("Two", max_tokens=40, **fields).usage.cache_read_input_tokens > 200

@@ -15,8 +15,10 @@ from serve_app.generation import images
 from tests.support.images import data_url, encoded, noise
 from tests.support.serving import listening
 
-PNG, OTHER = encoded(noise(1)), encoded(noise(2, (20, 90)))
-RED, WHITE = (255, 0, 0), (255, 255, 255)
+PNG = encoded(noise(1))
+OTHER = encoded(noise(2, (20, 90)))
+RED = (255, 0, 0)
+WHITE = (255, 255, 255)
 
 
 def show(server, *urls):
@@ -116,7 +118,9 @@ def test_exif_rotation_is_applied_once(orientation):
 
 def test_a_phones_largest_photo_is_scaled_as_it_is_decoded():
     image = decode(encoded(Image.new("L", (16320, 12240), 99), "JPEG"), {})
-    assert (image.width, image.height, image.rgb[0]) == (912, 672, 99)
+    assert image.width == 912
+    assert image.height == 672
+    assert image.rgb[0] == 99
 
 
 def test_a_conversation_holds_as_many_images_as_fit_and_decodes_each_once(server, monkeypatch):
@@ -126,7 +130,8 @@ def test_a_conversation_holds_as_many_images_as_fit_and_decodes_each_once(server
     )
     urls = [data_url(encoded(noise(seed, (2, 2)))) for seed in range(600)]
     assert [show(server, *urls[:count]).status_code for count in (150, 151)] == [200, 200]
-    assert (len(server.model.jobs[-1].images), len(decoded)) == (151, 151)
+    assert len(server.model.jobs[-1].images) == 151
+    assert len(decoded) == 151
     assert "prompt is too long" in show(server, *urls).text
 
 
@@ -159,7 +164,8 @@ def test_refusals(server, urls, named):
 
 
 def test_only_allowed_hosts_are_fetched_from_and_redirects_cannot_leave_them(start):
-    app, asked = FastAPI(), []
+    app = FastAPI()
+    asked = []
 
     @app.get("/{name}")
     def serve(name: str, to: str = ""):
@@ -195,7 +201,8 @@ def test_a_fetch_gives_up_on_a_fourth_redirect_and_on_a_host_that_is_silent(star
 
 
 def test_a_request_waits_once_for_a_silent_host_of_earlier_images(start, monkeypatch):
-    app, asked = FastAPI(), []
+    app = FastAPI()
+    asked = []
 
     @app.get("/{name}")
     async def serve(request: Request, name: str):
@@ -208,7 +215,8 @@ def test_a_request_waits_once_for_a_silent_host_of_earlier_images(start, monkeyp
         server = start(image_hosts=url.removeprefix("http://"))
         parts = [{"type": "image_url", "image_url": {"url": f"{url}/{name}"}} for name in "abc"]
         server.chat(messages=[{"role": "user", "content": parts}, {"role": "user", "content": "And?"}])
-    assert (server.model.prompt.count("TimeoutError"), set(asked) - {"c"}) == (3, set())
+    assert server.model.prompt.count("TimeoutError") == 3
+    assert set(asked) - {"c"} == set()
 
 
 async def test_only_so_many_images_are_tried_in_vain(monkeypatch):
@@ -217,14 +225,18 @@ async def test_only_so_many_images_are_tried_in_vain(monkeypatch):
     monkeypatch.setattr(images, "decode", lambda data, settings: tried.append(data) or decode(data, settings))
     broken = [conversation.Image(data_url(bytes([number]))) for number in range(5)]
     loaded, failures = await images.ImageLoader([], {}, 4096).try_to_load(broken, required=())
-    assert (loaded, set(failures), tried) == ({}, set(broken), [b"\4", b"\3"])
+    assert loaded == {}
+    assert set(failures) == set(broken)
+    assert tried == [b"\4", b"\3"]
 
 
 async def test_an_image_that_is_shown_again_takes_no_more_room_among_the_decoded(monkeypatch):
-    small, decoded = {"max_soft_tokens": 4}, []
+    small = {"max_soft_tokens": 4}
+    decoded = []
     monkeypatch.setattr(images, "_CACHE_BYTES", sum(len(decode(each, small).rgb) for each in (PNG, OTHER)))
     monkeypatch.setattr(images, "decode", lambda data, settings: decoded.append(data) or decode(data, settings))
-    loader, third = images.ImageLoader([], small, 4096), encoded(noise(3))
+    loader = images.ImageLoader([], small, 4096)
+    third = encoded(noise(3))
     for data in (PNG, OTHER, PNG, PNG, OTHER, third, PNG):
         await loader.load([conversation.Image(data_url(data))])
     assert decoded == [PNG, OTHER, third, PNG]

@@ -4,12 +4,11 @@ import pytest
 
 from tests.support.serving import frames
 
-PREFIX, SUFFIX = "def add(a, b):\n    ", "\n\nprint(add(1, 2))\n"
+PREFIX = "def add(a, b):\n    "
+SUFFIX = "\n\nprint(add(1, 2))\n"
 WORDY = f"```python\n{PREFIX}total = a + b\n    return total{SUFFIX}```\nThat adds them.<turn|>"
-OPENAI, LLAMA = (
-    {"prompt": PREFIX, "suffix": SUFFIX, "max_tokens": 200},
-    {"input_prefix": PREFIX, "input_suffix": SUFFIX},
-)
+OPENAI = {"prompt": PREFIX, "suffix": SUFFIX, "max_tokens": 200}
+LLAMA = {"input_prefix": PREFIX, "input_suffix": SUFFIX}
 
 
 def text_of(reply):
@@ -24,7 +23,8 @@ def text_of(reply):
 )
 def test_only_the_middle_comes_back(server, path, body, stream, line_end):
     body = {key: each.replace("\n", line_end) if isinstance(each, str) else each for key, each in body.items()}
-    first, both = "total = a + b", f"total = a + b{line_end}    return total"
+    first = "total = a + b"
+    both = f"total = a + b{line_end}    return total"
     for stop, middle in (([], both), (["\n"], first), (["\r\n"], first), (["b\n "], "total = a + ")):
         server.model.say(WORDY)
         response = server.post(path, body | {"stream": stream, "stop": stop})
@@ -74,12 +74,10 @@ def test_llama_cpps_fields(server, vocabulary):
     extra = [{"filename": "util.py", "text": "ONE = 1"}]
     server.model.say("a + b + ONE<turn|>")
     reply = server.post("/infill", LLAMA | {"prompt": "return ", "input_extra": extra, "n_predict": 5}).json()
-    assert (reply["content"], reply["stop"], reply["stop_type"], reply["tokens_predicted"]) == (
-        "a + b",
-        True,
-        "limit",
-        5,
-    )
+    assert reply["content"] == "a + b"
+    assert reply["stop"] is True
+    assert reply["stop_type"] == "limit"
+    assert reply["tokens_predicted"] == 5
     assert all(text in server.model.prompt for text in ("util.py:\nONE = 1", "    return <GAP>"))
     chosen = server.post("/infill", LLAMA | {"response_fields": ["content", "timings/predicted_n", "other"]}).json()
     assert chosen == {"content": "Fine.", "timings/predicted_n": len(vocabulary.encode_raw("Fine.<turn|>"))}
@@ -87,13 +85,16 @@ def test_llama_cpps_fields(server, vocabulary):
         server.post("/infill", LLAMA | {"seed": -1})
     server.post("/v1/fim/completions", OPENAI | {"random_seed": 7})
     first, second, mistrals = (job.sampling.seed for job in server.model.jobs[-3:])
-    assert (first != second, mistrals) == (True, 7)
+    assert first != second
+    assert mistrals == 7
 
 
 def test_no_tokens_only_reads_the_other_files_into_the_cache(real):
     body = {"input_prefix": "", "input_suffix": "", "input_extra": [{"text": "x = 1\n" * 50}], "n_predict": 0}
     warming, typed = (real.post("/infill", each).json() for each in (body, body | LLAMA | {"n_predict": 1}))
-    assert (warming["content"], warming["timings"]["steps"], typed["tokens_cached"] > 300) == ("", 0, True)
+    assert warming["content"] == ""
+    assert warming["timings"]["steps"] == 0
+    assert typed["tokens_cached"] > 300
 
 
 @pytest.mark.parametrize("fields", [{"echo": True}, {"logprobs": 0}, {"prompt_logprobs": 1}])

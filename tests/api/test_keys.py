@@ -105,7 +105,8 @@ def test_a_broken_file_changes_nothing_and_an_empty_mapping_lets_nobody_in(start
         for damage, cause in ((lambda: file.write_text("ann: [sesame"), "not valid"), (file.unlink, "cannot be read")):
             damage()
             eventually(lambda cause=cause: cause in caplog.text)
-            assert (status(server, "sesame"), status(server, "")) == (200, 401)
+            assert status(server, "sesame") == 200
+            assert status(server, "") == 401
         eventually(lambda: "key=ann" in caplog.text)
     assert "sesame" not in caplog.text
     file.write_text("{}")
@@ -150,7 +151,8 @@ def test_a_cut_off_file_lets_in_only_the_old_keys(start, file, caplog):
     server = start(api_keys_file=str(file))
     file.write_text("ann: sk-")
     eventually(lambda: "looks cut off" in caplog.text)
-    assert (status(server, "sk-"), status(server, LONG)) == (401, 200)
+    assert status(server, "sk-") == 401
+    assert status(server, LONG) == 200
 
 
 def test_keys_are_still_revoked_after_an_unexpected_error(start, file, caplog, monkeypatch):

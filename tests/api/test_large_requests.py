@@ -27,7 +27,8 @@ HUGE = "word " * 200_000
 @pytest.fixture
 def tokenised(monkeypatch):
     """The length of each text that is tokenised."""
-    lengths, encode = [], Vocabulary.encode
+    lengths = []
+    encode = Vocabulary.encode
 
     def counting(self, pieces):
         pieces = list(pieces)
@@ -57,7 +58,8 @@ def test_tokenising_stops_once_the_context_is_passed(start, tokenised, path, bod
 
 
 def test_counting_stays_exact_and_a_refusal_estimates_the_count(start):
-    server, body = start(max_context_length=500), {"messages": [{"role": "user", "content": HUGE[:200_000]}]}
+    server = start(max_context_length=500)
+    body = {"messages": [{"role": "user", "content": HUGE[:200_000]}]}
     exact = server.post("/v1/messages/count_tokens", body).json()["input_tokens"]
     assert exact == server.post("/tokenize", body).json()["count"] > 40_000
     assert int(server.post("/chat", body).json()["error"]["message"].split()[4]) == pytest.approx(exact, rel=0.01)
@@ -90,8 +92,10 @@ def long_conversation(chance, rounds):
 
 @pytest.mark.parametrize("seed", range(20))
 def test_truncation_keeps_nearly_all_that_fits(vocabulary, seed):
-    chance, rendered = random.Random(seed), partial(render, vocabulary=vocabulary)
-    whole, room = long_conversation(chance, 60), chance.randint(300, 1500)
+    chance = random.Random(seed)
+    rendered = partial(render, vocabulary=vocabulary)
+    whole = long_conversation(chance, 60)
+    room = chance.randint(300, 1500)
     starts = [at for at, message in enumerate(whole.messages) if message.role in ("user", "assistant")]
     kept = (
         [each for at, each in enumerate(whole.messages) if at >= start or each.role == "system"] for start in starts
@@ -109,7 +113,9 @@ def test_truncation_tokenises_each_message_only_a_few_times(vocabulary, tokenise
 
 
 def test_a_small_request_passes_large_ones_that_are_stuck(server, monkeypatch):
-    release, stuck, refuse_beyond = threading.Event(), [], Vocabulary.refuse_beyond
+    release = threading.Event()
+    stuck = []
+    refuse_beyond = Vocabulary.refuse_beyond
 
     def slowly(self, most, pieces):
         pieces = list(pieces)
@@ -123,14 +129,16 @@ def test_a_small_request_passes_large_ones_that_are_stuck(server, monkeypatch):
             pool.submit(server.post, "/chat", {"messages": [{"role": "user", "content": HUGE}]}) for _ in range(40)
         ]
         eventually(lambda: server.service.drain.open_requests == 40)
-        assert (server.chat().choices[0].message.content, stuck) == ("Fine.", [])
+        assert server.chat().choices[0].message.content == "Fine."
+        assert stuck == []
         release.set()
     assert {each.result().status_code for each in large} == {400}
 
 
 async def test_a_key_leaves_the_others_a_thread_of_the_heavy_lane_and_may_queue_only_so_much(monkeypatch):
     monkeypatch.setattr(thread_pool, "_THREADS", 1)
-    pool, release = thread_pool.LargeRequestPool(), threading.Event()
+    pool = thread_pool.LargeRequestPool()
+    release = threading.Event()
 
     async def request(owner):
         with pool.serving(owner):
@@ -138,11 +146,13 @@ async def test_a_key_leaves_the_others_a_thread_of_the_heavy_lane_and_may_queue_
             return await thread_pool.run(lambda: release.set() if owner == "b" else release.wait(20))
 
     *waited, refused, _ = await asyncio.gather(*map(request, "aaaab"), return_exceptions=True)
-    assert (waited, type(refused)) == ([True] * 3, Overloaded)
+    assert waited == [True] * 3
+    assert type(refused) == Overloaded
 
 
 def test_a_small_file_of_many_pixels_takes_the_heavy_lane(server, monkeypatch):
-    threads, decode = [], images.decode
+    threads = []
+    decode = images.decode
     monkeypatch.setattr(
         images, "decode", lambda *given: threads.append(threading.current_thread().name) or decode(*given)
     )

@@ -33,8 +33,12 @@ def test_a_whole_message_is_the_collected_stream(server):
         streamed = stream.get_final_message()
     for message in (whole, streamed):
         thinking, text, use = message.content
-        assert (thinking.thinking, text.text, use.name, use.input) == ("Look.", "Checking.", "tides", {"port": "Cork"})
-        assert (message.stop_reason, message.usage.cache_read_input_tokens) == ("tool_use", 4)
+        assert thinking.thinking == "Look."
+        assert text.text == "Checking."
+        assert use.name == "tides"
+        assert use.input == {"port": "Cork"}
+        assert message.stop_reason == "tool_use"
+        assert message.usage.cache_read_input_tokens == 4
         assert message.usage.input_tokens == len(server.model.jobs[0].tokens) - 4
     assert whole.timings["predicted_n"] == whole.usage.output_tokens == streamed.usage.output_tokens
 
@@ -72,7 +76,8 @@ def test_stop_reasons(start, script, fields, reason, sequence):
     server = start(max_context_length=60)
     server.model.say(script)
     message = server.message(**{"max_tokens": 20} | fields)
-    assert (message.stop_reason, message.stop_sequence) == (reason, sequence)
+    assert message.stop_reason == reason
+    assert message.stop_sequence == sequence
 
 
 def test_an_omitted_thought_comes_back_through_its_signature(server):
@@ -91,9 +96,12 @@ def test_a_spent_thinking_budget_closes_the_thought(server):
         ["<|channel>thought\nabcdefghij", asyncio.Event()], "<|channel>thought\nmore<channel|>Done.<turn|>"
     )
     message = server.message(thinking={"type": "enabled", "budget_tokens": 12})
-    assert (message.content[0].thinking, message.content[1].text, message.stop_reason) == ("abc", "Done.", "end_turn")
+    assert message.content[0].thinking == "abc"
+    assert message.content[1].text == "Done."
+    assert message.stop_reason == "end_turn"
     assert server.model.prompt.endswith("<|channel>thought\nabc<channel|>")
-    assert (server.model.jobs[1].max_tokens, server.model.jobs[1].produced) == (500 - 13, 13)
+    assert server.model.jobs[1].max_tokens == 500 - 13
+    assert server.model.jobs[1].produced == 13
     eventually(lambda: server.model.open_jobs == 0)
 
 
@@ -171,7 +179,9 @@ def test_every_failure_is_in_anthropics_envelope(server):
     ]
     for response, status, kind, words in responses:
         body = response.json()
-        assert (response.status_code, body["type"], body["error"]["type"]) == (status, "error", kind)
+        assert response.status_code == status
+        assert body["type"] == "error"
+        assert body["error"]["type"] == kind
         assert words in body["error"]["message"]
         assert "secret" not in response.text
         assert body["request_id"] == response.headers["request-id"]

@@ -37,7 +37,9 @@ def test_a_request_whose_checkpoint_goes_starts_again_on_the_new_one(start, tiny
     new = start(served_model_name="green")
     with serving(tiny_folder, replaced, tmp_path, served_model_name="blue") as old:
         response = old.post(path, HI | {"stream": stream})
-    assert (response.status_code, '"green"' in response.text, "blue" in response.text) == (200, True, False)
+    assert response.status_code == 200
+    assert '"green"' in response.text
+    assert "blue" not in response.text
     assert "Hi<turn|>" in new.model.prompt
 
 
@@ -69,8 +71,10 @@ def test_a_draining_server_is_unhealthy_and_finishes_only_what_is_open(server):
     server.model.say(["Some ", go_on := asyncio.Event(), "more.<turn|>"])
     with server.http.stream("POST", "/chat", json=HI | {"stream": True}) as response:
         server.service.drain.has_begun = True
-        assert (server.http.get("/health").status_code, server.post("/chat", HI).status_code) == (503, 503)
-        assert (server.http.get("/metrics").status_code, server.service.drain.open_requests) == (200, 1)
+        assert server.http.get("/health").status_code == 503
+        assert server.post("/chat", HI).status_code == 503
+        assert server.http.get("/metrics").status_code == 200
+        assert server.service.drain.open_requests == 1
         server.loop.call_soon_threadsafe(go_on.set)
         assert b"more." in response.read()
     eventually(lambda: server.service.drain.open_requests == 0)

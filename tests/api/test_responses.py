@@ -47,9 +47,14 @@ def test_the_whole_lifecycle(server):
     assert [event.item for event in events if event.type.endswith("item.done")] == response.output
     assert all(event.item_id == response.output[event.output_index].id for event in events if hasattr(event, "item_id"))
     thought, _, function, custom = response.output
-    assert (thought.content[0].text, response.output_text, custom.input) == ("Look.", "Checking.", "+x")
-    assert (function.namespace, function.name, json.loads(function.arguments)) == ("mcp__port", "berth", {"n": 1})
-    assert (response.metadata, response.tools[0].strict) == ({"k": "v"}, False)
+    assert thought.content[0].text == "Look."
+    assert response.output_text == "Checking."
+    assert custom.input == "+x"
+    assert function.namespace == "mcp__port"
+    assert function.name == "berth"
+    assert json.loads(function.arguments) == {"n": 1}
+    assert response.metadata == {"k": "v"}
+    assert response.tools[0].strict is False
     assert response.usage.output_tokens_details.reasoning_tokens > 0
     assert server.openai.responses.retrieve(response.id) == response
     assert server.model.jobs[0].constraint is None
@@ -66,7 +71,8 @@ def test_the_sdks_stream_helper_follows_a_summary(server):
 def test_replayed_items_rebuild_the_turn(server, kept):
     server.model.say(FULL_TURN)
     first = server.respond(tools=TOOLS, reasoning=THINK, include=["reasoning.encrypted_content"])
-    prompt, items = server.model.prompt, [item.to_dict() for item in first.output]
+    prompt = server.model.prompt
+    items = [item.to_dict() for item in first.output]
     items[0] = {"type": "reasoning", "summary": [], kept: items[0][kept]}
     outputs = [{"type": f"{item['type']}_output", "call_id": item["call_id"], "output": "ok"} for item in items[2:]]
     replayed = [{key: value for key, value in item.items() if key not in ("id", "status")} for item in items]
@@ -86,10 +92,13 @@ def test_tools_declared_in_the_input_can_be_called(server):
 def test_incomplete_and_failed(server):
     server.model.say("Too long<turn|>", ["Some ", GenerationFailed("NaN")])
     cut = list(server.respond(max_output_tokens=3, stream=True))[-1]
-    assert (cut.type, cut.response.incomplete_details.reason) == ("response.incomplete", "max_output_tokens")
-    assert (cut.response.output[0].status, cut.response.output_text) == ("incomplete", "Too")
+    assert cut.type == "response.incomplete"
+    assert cut.response.incomplete_details.reason == "max_output_tokens"
+    assert cut.response.output[0].status == "incomplete"
+    assert cut.response.output_text == "Too"
     events = frames(server.post("/v1/responses", {"input": "Hi", "stream": True}))
-    assert (events[-1]["type"], events[-1]["response"]["error"]["message"]) == ("response.failed", "NaN")
+    assert events[-1]["type"] == "response.failed"
+    assert events[-1]["response"]["error"]["message"] == "NaN"
     assert events[-1]["sequence_number"] == len(events) - 1
 
 

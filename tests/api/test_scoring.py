@@ -14,13 +14,15 @@ def test_echo_gives_every_tokens_causal_logprob(real, reference, max_tokens):
     for prompt, choice in zip(prompts, reply["choices"], strict=True):
         scores = choice["logprobs"]
         tokens = [int(name.removeprefix("token_id:")) for name in scores["tokens"]]
-        assert (tokens[: len(prompt)], len(tokens)) == (prompt, len(prompt) + max_tokens)
+        assert tokens[: len(prompt)] == prompt
+        assert len(tokens) == len(prompt) + max_tokens
         expected = causal_logits(reference, tokens)[:-1].log_softmax(-1)
         own = [expected[at, token].item() for at, token in enumerate(tokens[1:])]
         assert scores["token_logprobs"] == pytest.approx([None, *own], abs=1e-3)
         assert scores["top_logprobs"][0] is None
         assert [max(top.values()) for top in scores["top_logprobs"][1:]] == pytest.approx(expected.amax(-1), abs=1e-3)
-    assert (reply["usage"]["completion_tokens"], reply["timings"]["steps"] <= 2 * max_tokens) == (2 * max_tokens, True)
+    assert reply["usage"]["completion_tokens"] == 2 * max_tokens
+    assert reply["timings"]["steps"] <= 2 * max_tokens
 
 
 def test_a_stop_token_is_scored_too_since_the_harness_drops_the_last(real, vocabulary):
@@ -28,13 +30,15 @@ def test_a_stop_token_is_scored_too_since_the_harness_drops_the_last(real, vocab
     (choice,) = real.post("/v1/completions", body | {"logit_bias": {vocabulary.encode_raw("<eos>")[0]: 100}}).json()[
         "choices"
     ]
-    assert (choice["logprobs"]["tokens"][2:], choice["finish_reason"]) == (["<eos>"], "stop")
+    assert choice["logprobs"]["tokens"][2:] == ["<eos>"]
+    assert choice["finish_reason"] == "stop"
 
 
 def test_offsets_are_into_the_text_whole_or_streamed(real):
     body = {"prompt": "é<turn|>xy", "echo": True, "logprobs": 0, "max_tokens": 0}
     (choice,) = real.post("/v1/completions", body).json()["choices"]
-    assert (choice["text"], choice["logprobs"]["text_offset"]) == ("é<turn|>xy", [0, 0, 0, 1, 8, 9])
+    assert choice["text"] == "é<turn|>xy"
+    assert choice["logprobs"]["text_offset"] == [0, 0, 0, 1, 8, 9]
     pieces = [chunk["choices"][0] for chunk in frames(real.post("/v1/completions", body | {"stream": True}))]
     streamed = [each for piece in pieces for each in piece["logprobs"]["token_logprobs"]]
     assert streamed == pytest.approx(choice["logprobs"]["token_logprobs"], abs=1e-4)
@@ -42,7 +46,8 @@ def test_offsets_are_into_the_text_whole_or_streamed(real):
 
 def test_prompt_logprobs_have_vllms_form(real, reference):
     chat = {"messages": [{"role": "user", "content": "Hi there"}]}
-    tokens, fields = real.post("/tokenize", chat).json()["tokens"], {"prompt_logprobs": 2, "max_tokens": 1}
+    tokens = real.post("/tokenize", chat).json()["tokens"]
+    fields = {"prompt_logprobs": 2, "max_tokens": 1}
     expected = causal_logits(reference, tokens).log_softmax(-1)
     (completion,) = real.post("/v1/completions", fields | {"prompt": tokens}).json()["choices"]
     assert completion["logprobs"] is None

@@ -24,7 +24,8 @@ RESULTS = [
     {"url": "javascript:alert(1)", "title": "Not a page"},
 ]
 ANSWER = "Ça monte 🌊: [tides](https://tides.example/cork), see https://news.example. Not https://other.example."
-FOR_RESPONSES, FOR_MESSAGES = [{"type": "web_search"}], [{"type": "web_search_20250305", "name": "web_search"}]
+FOR_RESPONSES = [{"type": "web_search"}]
+FOR_MESSAGES = [{"type": "web_search_20250305", "name": "web_search"}]
 
 
 def searching(query="cork"):
@@ -33,7 +34,8 @@ def searching(query="cork"):
 
 @pytest.fixture
 def searxng():
-    app, asked = FastAPI(), []
+    app = FastAPI()
+    asked = []
 
     @app.get("/search")
     async def search(q: str, format: str = "html"):
@@ -56,7 +58,8 @@ def server(start, searxng):
 def test_responses_search_cite_and_replay(server, searxng, vocabulary):
     server.model.say(searching(), ANSWER + "<turn|>")
     events = list(server.respond(tools=FOR_RESPONSES, stream=True))
-    kinds, response = [event.type.removeprefix("response.") for event in events], events[-1].response
+    kinds = [event.type.removeprefix("response.") for event in events]
+    response = events[-1].response
     assert kinds[2:7] == [
         "output_item.added",
         *(f"web_search_call.{s}" for s in ("in_progress", "searching", "completed")),
@@ -70,7 +73,8 @@ def test_responses_search_cite_and_replay(server, searxng, vocabulary):
     ]
     assert kinds.count("output_text.annotation.added") == 2
 
-    seen, tokens = server.model.prompt, server.model.jobs[-1].tokens
+    seen = server.model.prompt
+    tokens = server.model.jobs[-1].tokens
     assert "High at 4 <turn|>" in seen
     assert "javascript" not in seen
     assert tokens.count(vocabulary.id(Control.END_TURN)) == 2  # the system's and the user's
@@ -88,13 +92,13 @@ def test_messages_search_and_replay(server):
     ) as stream:
         message = stream.get_final_message()
     _, use, found, answer = message.content
-    assert (use.type, use.input, found.tool_use_id) == ("server_tool_use", {"query": "cork"}, use.id)
+    assert use.type == "server_tool_use"
+    assert use.input == {"query": "cork"}
+    assert found.tool_use_id == use.id
     assert [each.title for each in found.content] == ["Cork tides", "News"]
-    assert (answer.text, message.stop_reason, message.usage.server_tool_use.web_search_requests) == (
-        ANSWER,
-        "end_turn",
-        1,
-    )
+    assert answer.text == ANSWER
+    assert message.stop_reason == "end_turn"
+    assert message.usage.server_tool_use.web_search_requests == 1
     seen = server.model.prompt
     history = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": message.content}]
     server.message(messages=[*history, {"role": "user", "content": "More"}], tools=FOR_MESSAGES)
@@ -104,9 +108,12 @@ def test_messages_search_and_replay(server):
 @pytest.mark.parametrize("query", ["slow", "off", "html", "!!away", "down"])
 def test_a_failed_search_is_reported_and_the_turn_goes_on(server, searxng, query):
     server.model.say(searching(query), "Sorry.<turn|>", searching(query), "Sorry.<turn|>")
-    message, response = server.message(tools=FOR_MESSAGES), server.respond(tools=FOR_RESPONSES)
-    assert (message.content[1].content.error_code, message.content[2].text) == ("unavailable", "Sorry.")
-    assert (response.output[0].status, response.output_text) == ("failed", "Sorry.")
+    message = server.message(tools=FOR_MESSAGES)
+    response = server.respond(tools=FOR_RESPONSES)
+    assert message.content[1].content.error_code == "unavailable"
+    assert message.content[2].text == "Sorry."
+    assert response.output[0].status == "failed"
+    assert response.output_text == "Sorry."
     assert "The search failed" in server.model.prompt
     assert "followed" not in searxng[1]
 
@@ -116,10 +123,8 @@ def test_rounds_and_uses_are_bounded(server, searxng):
     assert server.message(tools=FOR_MESSAGES, max_tokens=999).stop_reason == "pause_turn"
     assert len(searxng[1]) == 2
     once = server.message(tools=[FOR_MESSAGES[0] | {"max_uses": 1, "blocked_domains": ["news.example"]}])
-    assert ([each.title for each in once.content[1].content], once.content[3].content.error_code) == (
-        ["Cork tides"],
-        "max_uses_exceeded",
-    )
+    assert [each.title for each in once.content[1].content] == ["Cork tides"]
+    assert once.content[3].content.error_code == "max_uses_exceeded"
 
 
 def test_a_clients_own_call_ends_the_turn(server):
@@ -183,11 +188,14 @@ def test_domains_and_limits_reach_the_search_in_both_protocols(server, searxng):
     server.model.say(searching(), "Done.<turn|>", searching(), searching(), "Done.<turn|>")
     assert [each.title for each in server.message(tools=[FOR_MESSAGES[0] | only]).content[1].content] == ["News"]
     response = server.respond(tools=[{"type": "web_search", "filters": only}], max_tool_calls=1)
-    assert ([item.status for item in response.output[:2]], len(searxng[1])) == (["completed", "failed"], 2)
-    assert ("news.example" in server.model.prompt, "tides.example" in server.model.prompt) == (True, False)
+    assert [item.status for item in response.output[:2]] == ["completed", "failed"]
+    assert len(searxng[1]) == 2
+    assert "news.example" in server.model.prompt
+    assert "tides.example" not in server.model.prompt
     server.model.say(searching(), "Done.<turn|>")
     server.respond(tools=[{"type": "web_search", "filters": {"blocked_domains": ["news.example"]}}])
-    assert ("news.example" in server.model.prompt, "tides.example" in server.model.prompt) == (False, True)
+    assert "news.example" not in server.model.prompt
+    assert "tides.example" in server.model.prompt
 
 
 def test_the_token_limit_spans_the_rounds(server, vocabulary):
@@ -196,7 +204,8 @@ def test_the_token_limit_spans_the_rounds(server, vocabulary):
         server.model.jobs.clear()
         server.model.say(*[searching(), "1234567<turn|>"][:rounds])
         message = server.message(tools=FOR_MESSAGES, max_tokens=first + spare)
-        assert (message.stop_reason, message.usage.output_tokens) == ("max_tokens", first + spare)
+        assert message.stop_reason == "max_tokens"
+        assert message.usage.output_tokens == first + spare
         assert len(server.model.jobs) == rounds
 
 
@@ -218,7 +227,8 @@ def test_a_result_may_be_plain_http_and_lack_a_title():
 
 async def test_search_url_may_name_the_search_page_itself(searxng):
     found = await Searxng(f"{searxng[0]}/search/", timeout_s=60).search("cork", WebSearch())
-    assert (found.query, len(found.sources)) == ("cork", 2)
+    assert found.query == "cork"
+    assert len(found.sources) == 2
 
 
 async def answered(body, wishes=None, packed=True):
@@ -263,7 +273,8 @@ INFOBOX = {"infobox": "Cork", "id": WIKI, "content": "A city.", "url": None, "ur
 
 async def test_an_infobox_is_a_result_even_when_the_other_engines_are_down():
     found = await answered({"results": [], "infoboxes": [INFOBOX], "unresponsive_engines": [["one", "timeout"]]})
-    assert (found.sources, found.error) == ([WebSource(WIKI, "Cork", "A city.")], None)
+    assert found.sources == [WebSource(WIKI, "Cork", "A city.")]
+    assert found.error is None
 
 
 async def test_infoboxes_come_first_and_once_and_keep_to_the_domains():

@@ -6,12 +6,17 @@ REPORT |= {"tuning": {"source": "cache", "tiles": []}}
 
 def test_it_gives_the_replicas_own_reports(server):
     before = server.http.get("/server_info").json()
-    assert (before["backends"], before["replicas"], before["versions"]["easel-serve"]) == (None, [], "0.1.0")
+    assert before["backends"] is None
+    assert before["replicas"] == []
+    assert before["versions"]["easel-serve"] == "0.1.0"
     server.engines = Engines({"r1": REPORT}, REPORT)
     info = server.http.get("/server_info").json()
-    assert (info["device"], info["cache"], info["backends"]) == ("cuda", {"bytes": 9}, {"graphs": 45})
+    assert info["device"] == "cuda"
+    assert info["cache"] == {"bytes": 9}
+    assert info["backends"] == {"graphs": 45}
     assert info["tuning"] == REPORT["tuning"]
-    assert (info["versions"]["torch"], info["versions"]["ray"]) == ("2.11.0+cu130", before["versions"]["ray"])
+    assert info["versions"]["torch"] == "2.11.0+cu130"
+    assert info["versions"]["ray"] == before["versions"]["ray"]
     assert info["replicas"] == [{"id": "r1", **REPORT}]
     assert not server.model.jobs
 

@@ -20,19 +20,21 @@ def test_a_reply_goes_on_from_its_blocks_even_within_a_call(server):
     reply = server.chat(tools=[{"name": "f"}], tool_choice="required", max_tokens=50)
     first, _, last = server.model.jobs
     assert reply.choices[0].message.tool_calls[0].function.arguments == '{"a": "Cork"}'
-    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens, reply.timings["resumes"]) == (
-        len(first.tokens),
-        19,
-        1,
-    )
-    assert (last.produced, last.max_tokens, len(last.tokens) - len(first.tokens)) == (13, 37, 13)
-    assert (last.sampling, last.constraint) == (first.sampling, first.constraint)
+    assert reply.usage.prompt_tokens == len(first.tokens)
+    assert reply.usage.completion_tokens == 19
+    assert reply.timings["resumes"] == 1
+    assert last.produced == 13
+    assert last.max_tokens == 37
+    assert len(last.tokens) - len(first.tokens) == 13
+    assert last.sampling == first.sampling
+    assert last.constraint == first.constraint
 
 
 def test_one_request_cannot_kill_replicas_in_turn(server):
     server.model.say(*[[LOST]] * 9)
     response = server.post("/chat", HI | {"stream": False})
-    assert (response.status_code, len(server.model.jobs)) == (503, 3)
+    assert response.status_code == 503
+    assert len(server.model.jobs) == 3
 
 
 def test_the_wait_for_a_replacement_has_a_limit(start):

@@ -28,4 +28,5 @@ def test_a_prompt_that_is_tried_again_counts_once(server):
     server.model.say("<turn|>", calling("f", f"a:{Q}b{Q}"))
     usage = server.chat(tools=[{"name": "f"}]).usage
     first, _ = server.model.jobs
-    assert (usage.prompt_tokens, usage.prompt_tokens_details.cached_tokens) == (len(first.tokens), 3)
+    assert usage.prompt_tokens == len(first.tokens)
+    assert usage.prompt_tokens_details.cached_tokens == 3

@@ -16,7 +16,8 @@ def test_a_miss_is_tried_again_with_another_seed_before_the_client_sees_it(serve
     server.model.say("[100, 100]<turn|>", "[100, 200]<turn|>")
     chunks = frames(server.post("/chat", ANSWER | {"stream": True}))
     assert "".join(chunk["choices"][0]["delta"].get("content", "") for chunk in chunks) == "[100, 200]"
-    assert (chunks[-1]["timings"]["retries"], chunks[-1]["timings"]["predicted_n"]) == (1, 11)
+    assert chunks[-1]["timings"]["retries"] == 1
+    assert chunks[-1]["timings"]["predicted_n"] == 11
     assert len({job.sampling.seed for job in server.model.jobs}) == 2
 
 
@@ -31,14 +32,18 @@ def test_a_miss_is_tried_again_with_another_seed_before_the_client_sees_it(serve
 def test_misses_fail_by_the_keywords_name(server, body, script, tries):
     server.model.say(*[script] * 4)
     response = server.post("/chat", body)
-    assert (response.status_code, response.json()["error"]["code"]) == (422, "invalid_output")
-    assert ("'uniqueItems' at $" in response.text, len(server.model.jobs)) == (True, tries)
+    assert response.status_code == 422
+    assert response.json()["error"]["code"] == "invalid_output"
+    assert "'uniqueItems' at $" in response.text
+    assert len(server.model.jobs) == tries
 
 
 def test_an_invalid_call_is_not_sent_after_text_that_was(server):
     server.model.say("Calling it now." + calling("f", "a:[1,1]"))
     text = server.post("/chat", TOOLS | {"stream": True}).text
-    assert ("Calli" in text, "tool_calls" in text, "uniqueItems" in text) == (True, False, True)
+    assert "Calli" in text
+    assert "tool_calls" not in text
+    assert "uniqueItems" in text
 
 
 def test_a_reply_that_the_limit_cut_is_not_validated(server):
@@ -60,4 +65,5 @@ def test_an_ending_is_counted(tiny_folder, vocabulary, tmp_path):
 
     with serving(tiny_folder, ended, tmp_path) as server:
         timings = server.post("/chat", ANSWER).json()["timings"]
-    assert (timings["endings"], timings["repairs"]) == (1, 0)
+    assert timings["endings"] == 1
+    assert timings["repairs"] == 0

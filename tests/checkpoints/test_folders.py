@@ -116,7 +116,9 @@ def test_an_adapter_is_not_a_model_and_is_not_passed_over_beside_one(folder, tmp
 
 
 def test_a_folder_of_the_hubs_cache_serves_its_main_or_the_revision_named(tiny_folder, tmp_path):
-    cache, old, new = tmp_path / "models--ann--tiny", "a" * 40, "b" * 40
+    cache = tmp_path / "models--ann--tiny"
+    old = "a" * 40
+    new = "b" * 40
     shutil.copytree(tiny_folder, cache / "snapshots" / old)
     assert Checkpoint(str(cache)).pinned().revision == old
     shutil.copytree(tiny_folder, cache / "snapshots" / new)
@@ -125,7 +127,8 @@ def test_a_folder_of_the_hubs_cache_serves_its_main_or_the_revision_named(tiny_f
     (cache / "refs/main").write_text(new)
     pinned = Checkpoint(str(cache)).pinned()
     (cache / "refs/main").write_text(f"{old}\r\n")
-    assert (pinned.name, pinned.weights_folder().name) == ("ann/tiny", new)
+    assert pinned.name == "ann/tiny"
+    assert pinned.weights_folder().name == new
     assert Checkpoint(str(cache)).weights_folder().name == old
     assert Checkpoint(str(cache), revision=new).weights_folder().name == new
     assert Adapter.of("a", f"{cache}@{new}").repository.folder.name == new

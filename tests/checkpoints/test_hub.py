@@ -19,7 +19,8 @@ from tests.support.checkpoints import edit_json
 from tests.support.driving import logits_of
 from tests.support.hub import serving_hub
 
-REPO, GENERATION_CONFIG = "ann/tiny", "generation_config.json"
+REPO = "ann/tiny"
+GENERATION_CONFIG = "generation_config.json"
 
 
 @pytest.fixture
@@ -114,8 +115,10 @@ def test_a_replica_that_starts_later_gets_the_commit_that_was_resolved(hub, fold
     later = hub.publish(REPO, folder)
     hub.references[REPO, "v1"] = hub.first
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "another node"))
-    assert (pinned.weights_folder().name, pinned.model_info().stop_tokens != (7, 9)) == (hub.first, True)
-    assert (start().revision, start().model_info().stop_tokens) == (later, (7, 9))
+    assert pinned.weights_folder().name == hub.first
+    assert pinned.model_info().stop_tokens != (7, 9)
+    assert start().revision == later
+    assert start().model_info().stop_tokens == (7, 9)
     assert start(revision="v1") == start(revision=hub.first) == pinned
 
 

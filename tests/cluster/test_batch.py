@@ -38,7 +38,8 @@ def test_a_run_that_is_killed_goes_on_from_its_finished_rows(cluster):
     eventually(lambda: not cluster.application())
     *make_file, command = blocks("offline.md", "A file of requests", "sh")[0].splitlines()
     cluster.run("\n".join(make_file))
-    source, target = cluster.home / "in.jsonl", cluster.home / "out.jsonl"
+    source = cluster.home / "in.jsonl"
+    target = cluster.home / "out.jsonl"
     bad = ["{oops", json.dumps({"custom_id": "hot", "url": "/v1/responses", "body": {"input": "Hi", "temperature": 9}})]
     lines = [*source.read_text().splitlines(), *bad, *map(request, range(ROWS))]
     source.write_bytes("\r\n".join(lines).encode("utf-8-sig"))
@@ -57,7 +58,8 @@ def test_a_run_that_is_killed_goes_on_from_its_finished_rows(cluster):
     rows = list(map(json.loads, target.read_text().splitlines()))
     assert sorted(row["error"]["line"] for row in rows if row["error"]) == [3, 4]
     texts = {row["custom_id"]: text_in(row["response"]["body"]) for row in rows if not row["error"]}
-    assert (len(rows), len(texts)) == (len(lines), ROWS + 2)
+    assert len(rows) == len(lines)
+    assert len(texts) == ROWS + 2
     assert [texts[str(number)] for number in range(ROWS)] == WORDS * (ROWS // 5)
 
 

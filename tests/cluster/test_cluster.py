@@ -36,7 +36,8 @@ def test_a_conversations_turns_find_their_prefix_and_both_replicas_work(cluster)
     cluster.deploy(**TWO)
 
     def converse(number):
-        messages, hits = [], []
+        messages = []
+        hits = []
         for turn in range(5):
             messages.append({"role": "user", "content": f"Repeat: talk {number} turn {turn}"})
             reply = cluster.chat(messages=messages, max_tokens=32)
@@ -129,7 +130,8 @@ def test_a_redeploy_drains_running_streams(cluster):
     eventually(lambda: cluster.replicas(state="STOPPING"))
     assert not all(map(is_gone, old))
     last = list(stream)[-1]
-    assert (last.choices[0].finish_reason is not None, last.timings["resumes"]) == (True, 0)
+    assert last.choices[0].finish_reason is not None
+    assert last.timings["resumes"] == 0
     eventually(lambda: all(map(is_gone, old)))
 
 
@@ -160,7 +162,8 @@ def test_load_scales_it_from_zero_to_two_and_back_and_probes_do_not(cluster):
     assert set().union(*answers) == {lessons.GREETING}
     eventually(probe)
     asleep = cluster.http.get("/server_info").json()
-    assert (asleep["replicas"], asleep["backends"]["attention"]) == ([], "torch")
+    assert asleep["replicas"] == []
+    assert asleep["backends"]["attention"] == "torch"
 
 
 def test_the_ingress_scales_too(cluster):
@@ -207,7 +210,8 @@ def test_a_full_queue_refuses_at_once_and_empties_when_clients_leave(cramped):
     assert [response.status_code for response in held] == [200] * 3  # one runs, one is next, and one is queued
     for path, status in (("/chat", 429), ("/v1/messages", 529)):
         refused = cramped.post(path, ENDLESS)
-        assert (refused.status_code, refused.headers["retry-after"]) == (status, "2")
+        assert refused.status_code == status
+        assert refused.headers["retry-after"] == "2"
     assert ": waiting" in held[2].iter_lines()
     for response in held:
         response.close()
@@ -223,7 +227,8 @@ def test_a_stuck_engine_is_replaced(cramped):
     stuck = cramped.process_of(cramped.replicas()[0])
     one_long_step = {"prompt": [30] * 32_000, "max_tokens": 1}
     refusal = cramped.post("/v1/completions", one_long_step)
-    assert (refusal.status_code, refusal.headers["x-should-retry"]) == (503, "false")
+    assert refusal.status_code == 503
+    assert refusal.headers["x-should-retry"] == "false"
     eventually(lambda: is_gone(stuck))
     assert cramped.chat("Hello", seed=0).choices[0].message.content == lessons.GREETING
 

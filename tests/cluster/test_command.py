@@ -40,7 +40,8 @@ def installed(tmp_path_factory):
 
 def test_the_recipe_for_a_closed_network_carries_the_batch_extra_and_replaces_an_older_install(installed, tmp_path):
     (build, *_), (install, *_) = recipes("operations.md", "With no internet")
-    assert ("[batch]" in build, "[batch]" in install) == (True, True)
+    assert "[batch]" in build
+    assert "[batch]" in install
     venv.create(tmp_path)
     pip = [sys.executable, "-m", "pip", "--python", tmp_path / "bin/python", *shlex.split(install)[1:], "--no-deps"]
     subprocess.run(pip, cwd=installed.parent, check=True)
@@ -121,13 +122,15 @@ def test_on_a_running_cluster_it_carries_the_shells_settings_and_leaves_the_clus
             (job,) = cluster.dashboard.get("/api/jobs/").json()
             assert job["runtime_env"]["env_vars"]["HF_HOME"] == str(tmp_path)
             with easel(installed, shell) as second:
-                assert (second.process.wait(60), "already serves Easel" in second.log) == (1, True)
+                assert second.process.wait(60) == 1
+                assert "already serves Easel" in second.log
             assert cluster.http.get("/v1/models").status_code == 401
             pages = [
                 cluster.dashboard.get(path).text
                 for path in ("/api/jobs/", "/api/serve/applications/", "/nodes?view=summary", "/logical/actors")
             ]
-            assert ("easel serve" in pages[0], "sesame" in "".join(pages)) == (True, False)
+            assert "easel serve" in pages[0]
+            assert "sesame" not in "".join(pages)
             request = cluster.http.build_request("POST", "/chat", json=ENDLESS, headers={"x-api-key": "sesame"})
             endless = cluster.http.send(request, stream=True)
             child.process.send_signal(signal.SIGTERM)
@@ -138,7 +141,8 @@ def test_on_a_running_cluster_it_carries_the_shells_settings_and_leaves_the_clus
 
         with easel(installed, shell, f"--port={(ignored := free_port())}") as child:  # Serve is still running.
             eventually(lambda: "Or try" in child.log or child.process.poll() is not None, 180)
-            assert (f"at {cluster.url}\n" in child.log, f":{ignored}" in child.log) == (True, False)
+            assert f"at {cluster.url}\n" in child.log
+            assert f":{ignored}" not in child.log
         eventually(lambda: not cluster.application())
 
         broken = shutil.copytree(tiny_folder, tmp_path / "broken")

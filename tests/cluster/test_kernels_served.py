@@ -27,7 +27,8 @@ def test_it_answers_with_the_references_log_probabilities(quantized_folders, tmp
 
     with serve_run({"TRITON_INTERPRET": "1"}, model=str(folder), adapters=tuned, kernels="triton") as server:
         server.child.wait_until_healthy(server.url)
-        info, found = server.http.get("/server_info").json(), scores(server, "sql")
+        info = server.http.get("/server_info").json()
+        found = scores(server, "sql")
     assert all(name.startswith("triton") for operation, name in info["backends"].items() if operation != "graphs")
     assert info["weights"]["experts"] == "int4"
     assert found["tokens"] == expected["tokens"] != base["tokens"]

@@ -97,7 +97,9 @@ def test_a_bad_deploy_does_no_harm_and_is_rolled_back(cluster, green, spoilt, tm
         assert "the last deploy of easel failed" in cluster.run("easel scale --min 2", status=1)
         cluster.deploy(**green)
         clients.reaches("green")
-    assert (clients.health.keys(), clients.right.keys(), processes(cluster)) == ({200}, {"green"}, old)
+    assert clients.health.keys() == {200}
+    assert clients.right.keys() == {"green"}
+    assert processes(cluster) == old
 
 
 def test_without_a_spare_gpu_requests_wait_for_the_new_checkpoint(cluster):
@@ -114,7 +116,8 @@ def test_requests_that_wait_for_a_deploy_that_fails_get_503(cluster, spoilt):
         waiting = pool.submit(httpx.post, f"{cluster.url}/chat", json=HELLO, timeout=300, trust_env=False)
         assert cluster.settled() == "DEPLOY_FAILED"
         refusal = waiting.result(20)  # and not after replica_wait_s
-    assert (refusal.status_code, "could not be started" in refusal.text) == (503, True)
+    assert refusal.status_code == 503
+    assert "could not be started" in refusal.text
 
 
 def test_rays_own_way_scales_in_place_and_keys_rotate(cluster, tmp_path):
@@ -123,7 +126,9 @@ def test_rays_own_way_scales_in_place_and_keys_rotate(cluster, tmp_path):
     keys_file.write_text("ann: secret-one\nbob: secret-bob\n")
     keyed = BLUE | {"api_keys_file": str(keys_file)}
     cluster.deploy(**keyed, **entry)
-    first, one, two = processes(cluster), {"x-api-key": "secret-one"}, {"x-api-key": "secret-two"}
+    first = processes(cluster)
+    one = {"x-api-key": "secret-one"}
+    two = {"x-api-key": "secret-two"}
     stored = cluster.post("/v1/responses", {"input": "Hello"}, headers=one).json()["id"]
     with traffic(cluster.url, {"x-api-key": "secret-bob"}) as clients:
         entry["deployments"][0]["autoscaling_config"]["min_replicas"] = 2
@@ -133,7 +138,8 @@ def test_rays_own_way_scales_in_place_and_keys_rotate(cluster, tmp_path):
         assert cluster.http.get("/metrics", headers=one).status_code == 401
         assert "a `deployments:` entry" in cluster.run("easel scale --min 1", status=1)
         eventually(lambda: len(cluster.replicas()) == 2, 120)
-    assert (clients.health.keys(), any(map(is_gone, first))) == ({200}, False)
+    assert clients.health.keys() == {200}
+    assert not any(map(is_gone, first))
     assert "secret-" not in cluster.run("serve config") + str(cluster.application())
 
 
@@ -153,7 +159,8 @@ def test_blue_and_green_swap_their_prefixes_in_place(cluster, green):
     eventually(lambda: beside.http.get("/health").is_success)
     assert beside.chat("Hello").model == "green"
     assert f'src="{prefixes[1]}/playground/app.js"' in beside.http.get("/playground").text
-    assert (beside.http.get("/playground/app.js").status_code, beside.http.get("/v1/models").status_code) == (200, 401)
+    assert beside.http.get("/playground/app.js").status_code == 200
+    assert beside.http.get("/v1/models").status_code == 401
     assert "--name" in cluster.run("easel scale", status=1)
     before = [processes(cluster, name=name) for name in names]
     with traffic(cluster.url, {"x-api-key": "unused"}) as clients:

@@ -60,7 +60,8 @@ def test_a_first_wake_that_fails_is_tried_again(cluster, files):
         refusal = cluster.post("/chat", ASK, headers=KEY, timeout=300)
     finally:
         away.rename(weights)
-    assert (refusal.status_code, "could not be started" in refusal.text) == (503, True)
+    assert refusal.status_code == 503
+    assert "could not be started" in refusal.text
     eventually(lambda: cluster.http.get("/health").json() == {"status": "idle"})
     assert scores(cluster)
 
@@ -98,4 +99,5 @@ def test_easel_serve_leaves_alone_a_server_whose_last_deploy_failed(cluster, fil
     cluster.deploy(wait=False, max_replica=2)
     assert eventually(lambda: cluster.application()["status"] == "DEPLOY_FAILED")
     assert "already serves Easel" in cluster.run("timeout 60 easel serve easel-demo", status=1)
-    assert (cluster.http.get("/v1/models").status_code, bool(scores(cluster))) == (401, True)
+    assert cluster.http.get("/v1/models").status_code == 401
+    assert bool(scores(cluster))

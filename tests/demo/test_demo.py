@@ -15,7 +15,8 @@ from tests.support.demo import CHAT_TOOLS, text_of
 
 def test_it_greets_and_says_what_it_is(demo):
     reply = demo.chat("Hello", seed=0)
-    assert (reply.model, reply.choices[0].message.content) == ("easel-demo", lessons.GREETING)
+    assert reply.model == "easel-demo"
+    assert reply.choices[0].message.content == lessons.GREETING
 
 
 def test_it_thinks_when_asked_and_writes_several_blocks(demo):
@@ -45,7 +46,8 @@ def test_a_valid_call_costs_no_more_when_it_is_enforced(demo):
     strict = [{"type": "function", "function": CHAT_TOOLS[0]["function"] | {"strict": True}}]
     free, held = (demo.chat("What is the weather in Oslo?", tools=tools, seed=0) for tools in (CHAT_TOOLS, strict))
     assert free.choices[0].message.tool_calls[0].function == held.choices[0].message.tool_calls[0].function
-    assert (held.timings["steps"], held.timings["repairs"]) == (free.timings["steps"], 0)
+    assert held.timings["steps"] == free.timings["steps"]
+    assert held.timings["repairs"] == 0
 
 
 class Berth(BaseModel):
@@ -102,10 +104,8 @@ def test_it_decodes_causally_too(demo, prompt, answer):
 
 def test_it_drafts_its_own_structured_replies(demo):
     causal = {"temperature": 0, "extra_body": {"decoding": "causal"}}
-    profile, call = (
-        demo.chat(lessons.PROFILE_PROMPT, **causal),
-        demo.chat("What is the weather in Lisbon?", tools=CHAT_TOOLS, **causal),
-    )
+    profile = demo.chat(lessons.PROFILE_PROMPT, **causal)
+    call = demo.chat("What is the weather in Lisbon?", tools=CHAT_TOOLS, **causal)
     assert profile.choices[0].message.content == lessons.PROFILE
     assert profile.timings["steps"] <= profile.usage.completion_tokens / 3
     assert json.loads(call.choices[0].message.tool_calls[0].function.arguments) == {"city": "Lisbon"}
@@ -122,8 +122,10 @@ def test_it_decides(demo, state, sky, warmth):
         "warmth": {"type": "score", "instructions": "How warm is it?", "criteria": ["cold", "mild", "hot"]},
     }
     answers = demo.post("/v1/systemone", {"state": state, "questions": questions}).json()["answers"]
-    assert (answers["wet"]["noul"] > 0.5, answers["sky"]["choice"]) == (sky == "rain", sky)
-    assert (round(answers["warmth"]["score"]), answers["sky"]["confidence"] > 0.8) == (warmth, True)
+    assert (answers["wet"]["noul"] > 0.5) == (sky == "rain")
+    assert answers["sky"]["choice"] == sky
+    assert round(answers["warmth"]["score"]) == warmth
+    assert answers["sky"]["confidence"] > 0.8
 
 
 def test_it_fills_a_gap(demo):

@@ -31,10 +31,12 @@ def browser():
 
 @pytest.fixture
 def visit(browser):
-    contexts, problems = [], []
+    contexts = []
+    problems = []
 
     def open_page(server, width=1100, height=720, **options):
-        size, permissions = {"width": width, "height": height}, ["clipboard-read", "clipboard-write"]
+        size = {"width": width, "height": height}
+        permissions = ["clipboard-read", "clipboard-write"]
         contexts.append(browser.new_context(viewport=size, permissions=permissions, **options))
         page = contexts[-1].new_page()
         page.on("pageerror", problems.append)
@@ -166,7 +168,8 @@ def plain(tmp_path):
 
 def test_only_a_browser_gets_the_page_at_the_root(scripted):
     page = scripted.http.get("/", headers={"accept": "text/html,*/*;q=0.8"})
-    assert ("<title>Easel" in page.text, page.headers["vary"]) == (True, "accept")
+    assert "<title>Easel" in page.text
+    assert page.headers["vary"] == "accept"
     assert scripted.http.get("/").status_code == 401
     assert scripted.http.get("/", headers={"x-api-key": "key"}).json()["name"] == "easel"
 
@@ -258,7 +261,10 @@ def test_a_reload_keeps_the_conversation_the_settings_and_the_adapter(visit, pla
     page.get_by_role("button", name="Send results").click()
     expect(page.locator(".answer")).to_have_text(["Looking.", "Fine."])
     job = plain.model.jobs[-1]
-    assert (job.adapter, job.sampling.seed, len(job.images), "a gull" in plain.model.prompt) == ("poet", 7, 1, True)
+    assert job.adapter == "poet"
+    assert job.sampling.seed == 7
+    assert len(job.images) == 1
+    assert "a gull" in plain.model.prompt
     page.get_by_role("button", name="New chat").click()
     page.get_by_label("Model").select_option("easel-demo")
     page.reload()

@@ -43,7 +43,8 @@ def test_chat_switches_decoding_and_shows_the_kept_drafts(demo, monkeypatch):
 def test_chat_says_when_there_is_no_server():
     with closed_port() as port:
         result = CliRunner().invoke(app, ["chat", "--url", f"http://127.0.0.1:{port}"], input="Hello\n")
-    assert (result.exit_code, "Is `easel serve` running?" in result.output) == (1, True)
+    assert result.exit_code == 1
+    assert "Is `easel serve` running?" in result.output
 
 
 def test_bench_load_tests_a_url(demo, tmp_path):
@@ -57,6 +58,8 @@ def test_bench_load_tests_a_url(demo, tmp_path):
     ]
     result = CliRunner().invoke(app, ["bench", *flags])
     (row,) = json.loads((tmp_path / "out.json").read_text())
-    assert (result.exit_code, row["model"], row["failed"]) == (0, "easel-demo", 0)
+    assert result.exit_code == 0
+    assert row["model"] == "easel-demo"
+    assert row["failed"] == 0
     assert row["tokens_per_s"] > 0
     assert CliRunner().invoke(app, ["bench", *flags, '--extra={"n": 99}']).exit_code == 1

@@ -22,7 +22,8 @@ JOBS = [
 
 
 def test_requests_that_join_at_any_step_say_what_they_say_alone(tiny):
-    core, runs = core_of(tiny, prefill_chunk=16), []
+    core = core_of(tiny, prefill_chunk=16)
+    runs = []
     for job in JOBS:
         runs.append(Run(core, job))
         core.step()
@@ -54,7 +55,8 @@ def test_a_canvas_of_only_padding_ends_the_reply(tiny):
     for proposal in ([40] + [0] * (CANVAS - 1), [0] * CANVAS):
         assert writer.finish is None
         writer.write(proposal, torch.zeros(CANVAS, 32))
-    assert (writer.finish, writer.tokens[1 + CANVAS :]) == ("stop", [tiny.denoising.stop_tokens[0]])
+    assert writer.finish == "stop"
+    assert writer.tokens[1 + CANVAS :] == [tiny.denoising.stop_tokens[0]]
 
 
 def test_a_job_that_takes_over_after_any_block_says_the_same(tiny):
@@ -83,14 +85,16 @@ def test_a_long_prompt_does_not_stall_a_running_stream(tiny):
 
 def test_a_short_prompt_overtakes_a_long_one(tiny):
     core = core_of(tiny, prefill_chunk=32)
-    long, short = Run(core, job_of(300, steps=1)), Run(core, job_of(10, steps=1))
+    long = Run(core, job_of(300, steps=1))
+    short = Run(core, job_of(10, steps=1))
     core.step()
     assert short.blocks
     assert not long.blocks
 
 
 def test_a_last_block_is_never_encoded_and_others_share_a_step(tiny):
-    core, steps = core_of(tiny), 0
+    core = core_of(tiny)
+    steps = 0
     Run(core, job_of(5, max_tokens=3 * CANVAS, steps=2))
     while core.busy:
         core.step()

@@ -26,14 +26,16 @@ def test_a_seed_canvas_read_once_gives_transformers_logits(tiny, reference):
     (block,) = run_alone(
         core_of(stopping, stops=True), job.with_sampling(read_only=True, logprob_token_ids=listed)
     ).blocks
-    assert (block.tokens, block.steps) == (expected.argmax(-1).tolist(), 1)
+    assert block.tokens == expected.argmax(-1).tolist()
+    assert block.steps == 1
     found = torch.tensor([[logprob for _, logprob in score.top] for score in block.scores])
     torch.testing.assert_close(found, expected[:, listed], atol=1e-3, rtol=0)
     assert len(run_alone(core_of(stopping, stops=True), job).tokens) <= 3
 
 
 def test_a_pin_keeps_its_token_without_conditioning_in_the_first_block_only(tiny):
-    core, pins = core_of(tiny), [1, 6]
+    core = core_of(tiny)
+    pins = [1, 6]
     run = Run(core, job_of(20, 2 * CANVAS, steps=4, seed_canvas=SeedCanvas(SEED, tuple(pins)), include_drafts=True))
     for _ in range(3):
         core.step()
@@ -105,7 +107,10 @@ def test_a_new_canvas_opens_where_a_block_was_cut(tiny):
 
 def test_branches_share_their_prompt_and_one_pass_and_do_not_see_each_other(tiny, reference):
     branches = tuple(Branch(prompt_of(5 + n, n), SeedCanvas(SEED[n:]), (40, 41 + n)) for n in range(4))
-    job, core, updates, batches = Job(prompt_of(37), 4, branches=branches), core_of(tiny), [], []
+    job = Job(prompt_of(37), 4, branches=branches)
+    core = core_of(tiny)
+    updates = []
+    batches = []
     for each in split(job, updates.append):
         core.add(core.prepare(*each))
     run = core.runner.launch

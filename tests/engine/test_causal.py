@@ -49,7 +49,8 @@ def test_greedy_replies_and_their_scores_are_the_encoders(tiny, reference, lengt
 )
 def test_penalties_and_biases_have_their_usual_meaning(tiny, reference, sampling):
     job = causal_job(60, 60, temperature=0, **sampling)
-    tokens, given = run_alone(core_of(tiny), job).tokens, job.sampling
+    tokens = run_alone(core_of(tiny), job).tokens
+    given = job.sampling
     assert tokens != run_alone(core_of(tiny), causal_job(60, 60, temperature=0)).tokens
     for index, logits in enumerate(causal_logits(reference, job.tokens + tokens)[59:-1].clone()):
         for token, bias in given.logit_bias:
@@ -71,7 +72,8 @@ def test_tokens_are_drawn_from_the_distribution_that_the_settings_describe(tiny,
     plain = causal_logits(reference, job.tokens)[-1:]
     logits = TopKLogitsWarper(job.sampling.top_k or 384)(None, plain / job.sampling.temperature)
     logits = MinPLogitsWarper(job.sampling.min_p)(None, TopPLogitsWarper(job.sampling.top_p)(None, logits))
-    expected, found = logits[0].softmax(-1), drawn.bincount(minlength=384)
+    expected = logits[0].softmax(-1)
+    found = drawn.bincount(minlength=384)
     assert not found[expected == 0].any()
     assert (found / 400 - expected).abs().max() < 0.07 < (plain[0].softmax(-1) - expected).abs().max()
 
@@ -92,20 +94,20 @@ def test_a_reply_ends_at_a_stop_token_and_a_step_is_a_token(tiny):
     stopping = replace(tiny, denoising=replace(tiny.denoising, stop_tokens=(tokens[7],)))
     core = core_of(stopping, stops=True, prefill_chunk=16)
     for run in (run_alone(core, job), run_alone(core, replace(job, prediction=tuple(tokens)))):
-        assert (run.tokens, run.blocks[-1].finish) == (tokens[: tokens.index(tokens[7]) + 1], "stop")
+        assert run.tokens == tokens[: tokens.index(tokens[7]) + 1]
+        assert run.blocks[-1].finish == "stop"
         assert run.steps == len(run.tokens)
 
 
 @pytest.mark.parametrize("chunk", [16, 1000])
 def test_a_prompts_scores_are_the_encoders_in_tiles_whatever_is_cached(tiny, reference, monkeypatch, chunk):
     job = replace(causal_job(150, 0), branch_points=(70, 150)).with_sampling(prompt_logprobs=2)
-    expected, tokens = causal_logits(reference, job.tokens)[:-1].log_softmax(-1), torch.tensor(job.tokens[1:])
-    own, core, logits, rows = (
-        expected.gather(1, tokens[:, None]),
-        core_of(tiny, prefill_chunk=chunk),
-        head.Head.logits,
-        [],
-    )
+    expected = causal_logits(reference, job.tokens)[:-1].log_softmax(-1)
+    tokens = torch.tensor(job.tokens[1:])
+    own = expected.gather(1, tokens[:, None])
+    core = core_of(tiny, prefill_chunk=chunk)
+    logits = head.Head.logits
+    rows = []
     monkeypatch.setattr(head.Head, "logits", lambda self, hidden: rows.append(len(hidden)) or logits(self, hidden))
     for each in (job, job, replace(job, max_tokens=1).with_sampling(decoding="diffusion")):
         scores = run_alone(core, each).blocks[0].prompt_scores

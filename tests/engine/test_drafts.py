@@ -57,7 +57,8 @@ def test_a_reply_is_the_same_with_drafts_across_windows_and_preemption(tiny, see
 @pytest.mark.parametrize("seed", range(3))
 def test_a_reply_is_the_same_with_drafts_under_a_grammar(tiny, vocabulary, seed):
     pytest.importorskip("llguidance")
-    rng, constraint = random.Random(seed), Constraint('start: ("<" /[a-c]{2,5}/ "=" /[0-9]/ ">"){3,9}')
+    rng = random.Random(seed)
+    constraint = Constraint('start: ("<" /[a-c]{2,5}/ "=" /[0-9]/ ">"){3,9}')
     jobs = [random_job(rng, constraint) for _ in range(3)]
     check_with_and_without(tiny, jobs, rng, stops=True)
     run = run_alone(core_of(tiny, stops=True), replace(jobs[0], max_tokens=200))
@@ -77,7 +78,8 @@ def test_an_edit_is_realigned_after_each_change(tiny):
 
 def test_each_source_drafts_only_if_it_is_allowed(tiny):
     job = causal_job(20, 80, temperature=0, logit_bias=((40, 4.0),)).with_sampling(include_drafts=True)
-    job, core = replace(job, prediction=tuple(run_alone(core_of(tiny), job).tokens)), core_of(tiny)
+    job = replace(job, prediction=tuple(run_alone(core_of(tiny), job).tokens))
+    core = core_of(tiny)
     for sources in [(), ("prediction",), ("context",), ("prediction", "context")]:
         run = run_alone(core, job.with_sampling(draft_sources=sources))
         assert {check.source for block in run.blocks for check in block.checks} - {None} == set(sources[:1])
@@ -98,12 +100,16 @@ def test_a_reply_goes_on_the_same_from_any_token(tiny):
     for done in (1, 17, 39):
         rest = replace(job, tokens=job.tokens + tokens[:done], produced=done, max_tokens=40 - done)
         run = run_alone(core_of(tiny), replace(rest, prediction=tuple(tokens)))
-        assert (run.tokens, run.steps, counts(run).predicted) == (tokens[done:], 1, 40 - done)
+        assert run.tokens == tokens[done:]
+        assert run.steps == 1
+        assert counts(run).predicted == 40 - done
 
 
 def test_a_draft_that_runs_out_of_memory_is_shortened(tiny):
-    job, core = causal_job(20, 120), core_of(tiny)
-    tokens, run = run_alone(core, job).tokens, core.runner.launch
+    job = causal_job(20, 120)
+    core = core_of(tiny)
+    tokens = run_alone(core, job).tokens
+    run = core.runner.launch
 
     def within_memory(scheduled, inputs):
         if any(item.draft > 40 for item in scheduled.requests):
@@ -112,11 +118,13 @@ def test_a_draft_that_runs_out_of_memory_is_shortened(tiny):
 
     core.runner.launch = within_memory
     drafted = run_alone(core, replace(job, prediction=tuple(tokens)))
-    assert (drafted.tokens, drafted.steps < 10) == (tokens, True)
+    assert drafted.tokens == tokens
+    assert drafted.steps < 10
 
 
 def test_calibration_times_the_longest_draft(tiny):
-    core, drafts = core_of(tiny), set()
+    core = core_of(tiny)
+    drafts = set()
     run = core.runner.launch
     core.runner.launch = lambda scheduled, inputs: drafts.add(scheduled.requests[0].draft) or run(scheduled, inputs)
     with patch("serve_app.engine.calibration._PATIENCE_S", 99):

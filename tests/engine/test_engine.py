@@ -51,7 +51,8 @@ async def test_a_dead_thread_fails_the_health_check_and_hands_its_jobs_on(engine
 
 
 async def test_a_stuck_thread_fails_the_health_check_and_hands_its_jobs_on(engine, monkeypatch):
-    entered, release = threading.Event(), threading.Event()
+    entered = threading.Event()
+    release = threading.Event()
     monkeypatch.setattr(engine.core, "step", lambda: entered.set() or release.wait())
     reading = asyncio.create_task(drain(engine.generate(job_of(5))))
     await asyncio.to_thread(entered.wait)
@@ -78,7 +79,8 @@ def test_a_failed_start_is_raised_to_the_caller(tiny_folder):
 
 
 async def test_a_slow_reader_loses_old_drafts_and_no_block():
-    mailbox, block = Mailbox(), Block([1], 1, True, 0)
+    mailbox = Mailbox()
+    block = Block([1], 1, True, 0)
     for step in range(100):
         mailbox.put(block if step in (10, 99) else CanvasDraft(step, [], [], []))
     received = [await mailbox.get() for _ in range(6)]

@@ -29,7 +29,8 @@ class Agent:
 
     def send(self, is_raw=False):
         """Returns how many of its tokens were cached."""
-        tokens, ends = [], []
+        tokens = []
+        ends = []
         for turn in self.turns:
             tokens += turn
             ends.append(len(tokens))
@@ -108,7 +109,8 @@ def test_many_user_turns_leave_another_conversation_cached(idle, busy, drops_tho
 
 
 def test_a_turn_that_several_conversations_share_is_not_superseded(scheduler, busy):
-    twin, late = Agent(scheduler, seed=1), Agent(scheduler, seed=1)
+    twin = Agent(scheduler, seed=1)
+    late = Agent(scheduler, seed=1)
     twin.random.seed(2)
     twin.call_a_tool()
     for _ in range(16):

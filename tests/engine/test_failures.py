@@ -40,7 +40,8 @@ def undisturbed(tiny):
 
 def test_what_does_not_fit_waits_its_turn(tiny, undisturbed):
     core = core_of(tiny, pages=8)
-    runs, most = [Run(core, job) for job in JOBS], 0
+    runs = [Run(core, job) for job in JOBS]
+    most = 0
     while core.busy:
         core.step()
         most = max(most, core.load.running)
@@ -87,7 +88,8 @@ def test_the_limits_recover_while_the_load_goes_on(tiny):
 
     limits = core.scheduler.limits
     assert limits.shrink(4, prefill_rows=1000, other_rows=32)
-    assert (limits.batch_size, limits.prefill_chunk) == (4, 500)
+    assert limits.batch_size == 4
+    assert limits.prefill_chunk == 500
     for _ in range(50):
         core.step()
     assert limits.prefill_chunk == 2048

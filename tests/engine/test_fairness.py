@@ -55,7 +55,8 @@ def test_prompts_share_the_chunk_evenly_and_pass_on_what_they_do_not_need(tiny):
 
 @pytest.mark.parametrize("prefix_cache_gb", [None, 0])
 def test_a_small_request_takes_a_place_from_sixteen_choices_which_say_the_same(tiny, prefix_cache_gb):
-    core, jobs = core_of(tiny, prefix_cache_gb=prefix_cache_gb), choices(16, max_tokens=24, top_logprobs=0)
+    core = core_of(tiny, prefix_cache_gb=prefix_cache_gb)
+    jobs = choices(16, max_tokens=24, top_logprobs=0)
     runs = started(core, jobs)
     assert core.load.running == 8
     assert steps_until_done(core, Run(core, SMALL)) == 2
@@ -97,7 +98,8 @@ def test_keys_share_the_batch_before_their_requests_do(tiny):
 
 def test_equal_requests_keep_their_places_and_start_in_order(tiny):
     core = core_of(tiny, max_batch_size=2)
-    runs, order = [Run(core, job_of(5, max_tokens=CANVAS * (1 + seed % 2), seed=seed)) for seed in range(5)], []
+    runs = [Run(core, job_of(5, max_tokens=CANVAS * (1 + seed % 2), seed=seed)) for seed in range(5)]
+    order = []
     while core.busy:
         core.step()
         order += [run for run in runs if run.sequence.request in core.scheduler.running and run not in order]
@@ -111,7 +113,9 @@ def test_the_batch_goes_on_while_one_request_is_finished_on_another_thread(tiny,
     model = replace(tiny, denoising=replace(tiny.denoising, stop_tokens=(first,)))  # It wants to stop at once.
     job = job_of(5, steps=1, constraint=Constraint('start: "abc"'), top_logprobs=0)
     expected = run_alone(core_of(model, stops=True), job)
-    entered, release, right = threading.Event(), threading.Event(), getattr(slow, method)
+    entered = threading.Event()
+    release = threading.Event()
+    right = getattr(slow, method)
     monkeypatch.setattr(slow, method, lambda *inputs: entered.set() or (release.wait(60) and right(*inputs)))
 
     core = core_of(model, stops=True)
@@ -123,7 +127,8 @@ def test_the_batch_goes_on_while_one_request_is_finished_on_another_thread(tiny,
     release.set()
     finish(core)
     assert_same_replies([held], [expected])
-    assert (len(held.tokens), leaving.updates) == (4, [])
+    assert len(held.tokens) == 4
+    assert leaving.updates == []
 
 
 def test_a_request_that_lacks_pages_is_overtaken_but_not_for_ever(tiny):
@@ -143,7 +148,8 @@ def test_nobody_gives_way_to_a_request_that_could_not_start_even_then(tiny):
     started(core, [job_of(250, max_tokens=80, steps=2), *choices(3)])
     assert core.load.running == 4
     started(core, [job_of(580, max_tokens=1, seed=1)], steps=1)
-    assert (core.load.running, core.load.waiting) == (4, 1)
+    assert core.load.running == 4
+    assert core.load.waiting == 1
 
 
 @pytest.mark.parametrize("leaves", [False, True])

@@ -56,7 +56,9 @@ def read(tensors, *shape):
 @pytest.mark.parametrize("layout", FORMATS)
 def test_each_layout_stays_packed_and_gives_its_twins_log_probabilities(quantized_folders, layout):
     folder, twin = quantized_folders(layout)
-    model, prompt, canvas = loaded(folder), prompt_of(30), prompt_of(CANVAS, 1)
+    model = loaded(folder)
+    prompt = prompt_of(30)
+    canvas = prompt_of(CANVAS, 1)
     assert formats_of(model) == FORMATS[layout]
     assert model.weights.layers[0].moe.down.values.nbytes == 6 * 64 * 32 // (1 if layout == "fp8" else 2)
     assert describe_engine(core_of(model))["weights"]["experts"] == FORMATS[layout][0]
@@ -94,14 +96,16 @@ def test_nvfp4_is_unpacked_as_compressed_tensors_unpacks_it():
 @pytest.mark.parametrize("group", [16, 32, 128])
 def test_int4_is_unpacked_as_compressed_tensors_packs_it(group):
     package = pytest.importorskip("compressed_tensors.compressors.pack_quantized.helpers")
-    values, scales = torch.randint(-8, 8, (24, 256), dtype=torch.int8), torch.rand(24, 256 // group).half()
+    values = torch.randint(-8, 8, (24, 256), dtype=torch.int8)
+    scales = torch.rand(24, 256 // group).half()
     matrix = read({"weight_packed": package.pack_to_int32(values, 4), "weight_scale": scales}, 24, 256)
     assert matrix.decoded(torch.float32).equal(values * scales.float().repeat_interleave(group, 1))
 
 
 def test_the_tensors_decide_a_matrixs_format_and_not_the_config(quantized_folders, tmp_path):
     original, twin = quantized_folders("int4")
-    folder, kept = shutil.copytree(original, tmp_path / "mixed"), "model.decoder.layers.1.self_attn.k_proj"
+    folder = shutil.copytree(original, tmp_path / "mixed")
+    kept = "model.decoder.layers.1.self_attn.k_proj"
     tensors = {name: tensor for name, tensor in tensors_of(folder).items() if not name.startswith(kept)}
     layouts.save_shards(tensors | {f"{kept}.weight": tensors_of(twin)[f"{kept}.weight"]}, folder)
     model = loaded(folder)

@@ -36,10 +36,12 @@ def job_showing(images, vocabulary):
 @contextmanager
 def with_googles_masks(model, job):
     """Causal, but in sliding layers an image's tokens also see each other, as far as the window reaches."""
-    positions, image_of = torch.arange(len(job.tokens)), torch.zeros(len(job.tokens))
+    positions = torch.arange(len(job.tokens))
+    image_of = torch.zeros(len(job.tokens))
     for number, placed in enumerate(job.images, 1):
         image_of[placed.start : placed.end] = number
-    distances, same_image = positions[:, None] - positions, (image_of[:, None] == image_of) & (image_of > 0)
+    distances = positions[:, None] - positions
+    same_image = (image_of[:, None] == image_of) & (image_of > 0)
     masks = {
         "full_attention": distances >= 0,
         "sliding_attention": ((distances >= 0) | same_image) & (distances.abs() < WINDOW),
@@ -88,9 +90,11 @@ def test_images_are_sized_as_transformers_sizes_them(width, height, tokens):
 
 
 def test_the_cache_tells_images_apart(tiny, vocabulary):
-    core, job = core_of(tiny), job_showing(IMAGES, vocabulary)
+    core = core_of(tiny)
+    job = job_showing(IMAGES, vocabulary)
     other = job_showing([IMAGES[0], noise(3, (20, 90))], vocabulary)
     assert job.tokens == other.tokens
-    first, second = run_alone(core, job), run_alone(core, other)
+    first = run_alone(core, job)
+    second = run_alone(core, other)
     assert second.cached == job.branch_points[0]
     assert not torch.allclose(logprobs_of(first), logprobs_of(second), atol=1e-3)

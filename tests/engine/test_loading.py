@@ -28,11 +28,13 @@ from tests.support import layouts
 from tests.support.checkpoints import edit_json
 from tests.support.driving import core_of, logits_of, relative_error
 
-LAYER, ENCODER_LAYER = "model.decoder.layers.1", "model.encoder.language_model.layers.1"
+LAYER = "model.decoder.layers.1"
+ENCODER_LAYER = "model.encoder.language_model.layers.1"
 
 
 def weights_of(config):
-    model, meta = empty_model(config, torch.bfloat16), [torch.device("meta")]
+    model = empty_model(config, torch.bfloat16)
+    meta = [torch.device("meta")]
     return read_weights(model, stored_tensors(model, "bf16"), meta, Recipe(torch.bfloat16, torch.bfloat16), {})
 
 
@@ -52,7 +54,9 @@ def loaded(folder, **options):
 def test_the_published_config_and_tokenizer_load(published_folder):
     checkpoint = Checkpoint(str(published_folder))
     model_info = checkpoint.model_info()
-    assert (model_info.context_length, model_info.canvas_length, model_info.max_new_tokens) == (262144, 256, None)
+    assert model_info.context_length == 262144
+    assert model_info.canvas_length == 256
+    assert model_info.max_new_tokens is None
     assert 24e9 < model_info.parameters < 26e9
     assert Vocabulary.of(checkpoint).spell(list(model_info.stop_tokens)) == "<eos><turn|><|tool_response>"
     assert denoising_config(checkpoint) == DenoisingConfig(256, model_info.stop_tokens)
@@ -62,7 +66,8 @@ def test_the_published_config_and_tokenizer_load(published_folder):
     assert shapes_of(vision._tower) == shapes_of(benchmarked.vision._tower)
     assert checkpoint.footprint() == PUBLISHED
     layout = PageLayout.of(published)
-    assert (list(layout.page_sizes.values()), layout.page_bytes) == ([16, 256], 3200 * 1024)
+    assert list(layout.page_sizes.values()) == [16, 256]
+    assert layout.page_bytes == 3200 * 1024
 
 
 @pytest.mark.parametrize("gib", [0.3, 0.7, 2, 9])
@@ -81,7 +86,8 @@ def test_config_dir_overrides_the_checkpoint_and_may_be_saved_on_windows(tiny_fo
     for name in ("config.json", "tokenizer.json"):
         (tmp_path / name).write_bytes((tiny_folder / name).read_text().encode("utf-8-sig"))
     checkpoint = Checkpoint(str(tiny_folder), str(tmp_path))
-    assert (checkpoint.model_info().max_new_tokens, load(checkpoint, EngineOptions()).denoising.t_max) == (99, 2)
+    assert checkpoint.model_info().max_new_tokens == 99
+    assert load(checkpoint, EngineOptions()).denoising.t_max == 2
     assert Vocabulary.of(checkpoint).encode(["a"])
 
 
@@ -151,7 +157,8 @@ def test_loading_leaves_nothing_but_the_weights(folder):
         storages = (each.untyped_storage() for each in tensors if each.is_cpu)
         return sum({each.data_ptr(): each.nbytes() for each in storages}.values())
 
-    before, stored = live_bytes(), (folder / "model.safetensors").stat().st_size
+    before = live_bytes()
+    stored = (folder / "model.safetensors").stat().st_size
     model = loaded(folder)
     assert live_bytes() - before < 1.02 * stored
     assert not [each for each in psutil.Process().memory_maps() if str(folder) in each.path]

@@ -68,7 +68,8 @@ def adapted(tiny_folder, tmp_path_factory):
     ids=["both modes", "rslora", "patterns", "decoder only", "encoder only", "router and conditioning"],
 )
 def test_logits_agree_with_peft_and_the_base_is_untouched(tiny, tiny_folder, tmp_path, config):
-    expected, base = trained(tiny_folder, tmp_path, **config), logits_of(tiny)
+    expected = trained(tiny_folder, tmp_path, **config)
+    base = logits_of(tiny)
     assert not torch.allclose(expected, base, atol=0.02)
     model = load_with(tiny_folder, tuned=tmp_path)
     torch.testing.assert_close(logits_of(model, adapter="tuned"), expected, atol=1e-3, rtol=1e-3)
@@ -143,7 +144,8 @@ def test_nemos_one_set_serves_both_modes(tiny_folder, tmp_path):
 def test_each_request_of_a_mixed_batch_gets_what_its_adapter_gives_alone(tiny, tiny_folder, adapted):
     model, folders = adapted
     jobs = [job_of(21, top_logprobs=0, adapter=name) for name in (None, *folders)]
-    core, alone = core_of(model), [tiny, *(load_with(tiny_folder, **{name: each}) for name, each in folders.items())]
+    core = core_of(model)
+    alone = [tiny, *(load_with(tiny_folder, **{name: each}) for name, each in folders.items())]
     runs = [Run(core, job) for job in jobs]
     core.step()
     assert core.load.batch_size == len(jobs)
@@ -153,7 +155,8 @@ def test_each_request_of_a_mixed_batch_gets_what_its_adapter_gives_alone(tiny, t
 
 
 def test_adapters_never_share_a_cached_prefix(adapted):
-    core, job = core_of(adapted[0]), job_of(30, top_logprobs=0, branch_points=(21,))
+    core = core_of(adapted[0])
+    job = job_of(30, top_logprobs=0, branch_points=(21,))
     jobs = [replace(job, adapter=name) for name in (None, "trl", "nemo")]
     first, again = ([run_alone(core, each) for each in jobs] for _ in range(2))
     assert [run.cached for run in first + again] == [0, 0, 0, 21, 21, 21]

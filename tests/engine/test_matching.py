@@ -24,7 +24,8 @@ def test_the_longest_matches_are_found_among_few_places_or_many(seed):
     longest = max(lengths.values())
     expected = [end for end, length in lengths.items() if length == longest > 0]
     ends, length = longest_matches(np.array(tokens), np.array(history))
-    assert (ends.tolist(), length) == (expected, longest)
+    assert ends.tolist() == expected
+    assert length == longest
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -54,9 +55,11 @@ def test_of_equal_matches_the_latest_is_taken():
 def test_a_guess_follows_many_tokens_as_it_would_one_at_a_time(seed):
     rng = random.Random(seed)
     expected = rng.choices(range(6), k=80)
-    at_once, one_by_one = Guess(expected), Guess(expected)
+    at_once = Guess(expected)
+    one_by_one = Guess(expected)
     for _ in range(8):
         start = rng.randrange(80)
         written = rng.choices(range(8), k=rng.randrange(6)) + expected[start : start + rng.randrange(20)]
         assert at_once.follow(written) == sum(one_by_one.follow([token]) for token in written)
-        assert (at_once.rest.tolist(), at_once.is_aligned) == (one_by_one.rest.tolist(), one_by_one.is_aligned)
+        assert at_once.rest.tolist() == one_by_one.rest.tolist()
+        assert at_once.is_aligned == one_by_one.is_aligned

@@ -17,7 +17,8 @@ from tests.support.driving import core_of, prompt_of, run_alone
 @pytest.mark.parametrize("length", [1, WINDOW - 2, WINDOW - 1, WINDOW, WINDOW + 1, 5 * CANVAS, 600])
 @pytest.mark.parametrize("chunk", [CANVAS, 5, 1000])
 def test_logits_agree_with_and_without_conditioning(tiny, reference, length, chunk):
-    prompt, canvas = prompt_of(length), prompt_of(CANVAS, seed=1)
+    prompt = prompt_of(length)
+    canvas = prompt_of(CANVAS, seed=1)
     expected = reference_logits(reference, prompt, canvas)
     assert not torch.allclose(expected[0], expected[1], atol=0.1)
     for backends in (Backends(), None):
@@ -36,7 +37,8 @@ class SharedDraws:
 
     def __init__(self, monkeypatch, seed, position, vocabulary_size):
         self.accepted = []
-        renoise, draws = generation.EntropyBoundSampler.renoise_canvas, self
+        renoise = generation.EntropyBoundSampler.renoise_canvas
+        draws = self
         self.within_block = False
 
         def initialize_canvas(sampler, batch_size, device):
@@ -68,7 +70,8 @@ class SharedDraws:
 def test_the_same_draws_give_the_same_tokens_and_steps(
     tiny, reference, monkeypatch, entropy_bound, confidence, stability
 ):
-    prompt, steps = prompt_of(9), 24
+    prompt = prompt_of(9)
+    steps = 24
     model = replace(tiny, denoising=replace(tiny.denoising, stability_threshold=stability))
     sampling = SamplingParams(seed=5, max_steps=steps, entropy_bound=entropy_bound, confidence_threshold=confidence)
     run = run_alone(core_of(model), Job(prompt, 4 * CANVAS, sampling).with_sampling(include_drafts=True))

@@ -52,7 +52,8 @@ def overlapping(model, **options):
 
 def on_graphs(model, **options):
     """Graphs share their memory, so any replay spoils what the earlier ones gave."""
-    backends, outputs = Backends(), []
+    backends = Backends()
+    outputs = []
     for backend in vars(backends).values():
         backend.capturable = True
 
@@ -71,7 +72,8 @@ def on_graphs(model, **options):
 
 
 def random_job(rng, constraints):
-    length, seed = rng.randint(1, 50), rng.randrange(1000)
+    length = rng.randint(1, 50)
+    seed = rng.randrange(1000)
     fields = {"branch_points": (length // 2,), "min_tokens": rng.choice([0, 0, 12])}
     fields |= rng.choice([{}] * 5 + [{"top_logprobs": 1}, {"prompt_logprobs": 0}, *constraints])
     if rng.random() < 0.5:
@@ -90,7 +92,9 @@ def check_against_the_plain_loop(model, rng, constraints=(), make_core=overlappi
         model, stops=True, pages=pages, prefill_chunk=rng.choice([16, 99]), max_batch_size=rng.choice([2, 3])
     )
     core.costs = rng.choice([Costs(), Costs(causal_passes=(1, 1, 1.01), canvas_step=0.01)])
-    runs, aborted, passes_ahead = [], set(), 0
+    runs = []
+    aborted = set()
+    passes_ahead = 0
     while len(runs) < len(jobs) or core.busy:
         if len(runs) < len(jobs) and (rng.random() < 0.3 or not core.busy):
             runs.append(Run(core, jobs[len(runs)]))
@@ -142,7 +146,8 @@ def test_they_are_through_graphs(model, never_waits_for_convergence, seed):
 
 
 def test_what_a_replay_hands_out_outlasts_the_next_one(tiny, monkeypatch):
-    core, handed_out = on_graphs(tiny), []
+    core = on_graphs(tiny)
+    handed_out = []
     replay = core.runner.graphs.replay
 
     def keeping(given):
@@ -182,7 +187,8 @@ def test_only_the_last_step_of_a_block_or_a_reply_is_waited_for(tiny):
 
 
 def test_a_step_that_may_well_converge_is_waited_for(model):
-    core, job = overlapping(model), Job(prompt_of(5), 2 * CANVAS, SamplingParams(0, confidence_threshold=9))
+    core = overlapping(model)
+    job = Job(prompt_of(5), 2 * CANVAS, SamplingParams(0, confidence_threshold=9))
     assert passes_ahead(core, job) == [False, False]
 
 
@@ -195,7 +201,8 @@ def test_no_block_of_the_demo_costs_an_extra_pass():
 
 def test_a_pass_that_fails_to_launch_ahead_is_tried_again(tiny, caplog):
     jobs = [job_of(20), causal_job(9, frequency_penalty=-2).with_sampling(draft_sources=())]
-    core, calls = overlapping(tiny), iter(range(1000))
+    core = overlapping(tiny)
+    calls = iter(range(1000))
     forward = core.runner._forward
 
     def failing(*inputs):
@@ -210,7 +217,8 @@ def test_a_pass_that_fails_to_launch_ahead_is_tried_again(tiny, caplog):
 
 
 def test_nan_in_a_pass_that_was_followed_fails_that_request_alone(tiny):
-    core, jobs = overlapping(tiny), [job_of(5, steps=6), job_of(6, seed=1, steps=6)]
+    core = overlapping(tiny)
+    jobs = [job_of(5, steps=6), job_of(6, seed=1, steps=6)]
     broken, other = (Run(core, job) for job in jobs)
     core.step()
     with torch.inference_mode():

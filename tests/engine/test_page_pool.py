@@ -13,7 +13,9 @@ from serve_app.engine.scheduling.request import Request
 from serve_app.engine.scheduling.scheduler import Scheduler
 from serve_app.jobs import DecodedImage, Job, PlacedImage
 
-LONGEST, CANVAS, IMAGE = 40, 4, 6
+LONGEST = 40
+CANVAS = 4
+IMAGE = 6
 
 
 class Machine(RuleBasedStateMachine):
@@ -28,8 +30,10 @@ class Machine(RuleBasedStateMachine):
     def start(self, sizes, window, spare, for_prefixes, batch, chunk):
         groups = [CacheGroup(sizes[0], window), CacheGroup(sizes[1])]
         self.kv = KVManager(groups, pages_for(groups, LONGEST, CANVAS, IMAGE) + spare, for_prefixes)
-        self.scheduler, self.limits = Scheduler(SchedulerLimits(batch, chunk), self.kv), {}
-        self.memory, self.writers = {}, {}
+        self.scheduler = Scheduler(SchedulerLimits(batch, chunk), self.kv)
+        self.limits = {}
+        self.memory = {}
+        self.writers = {}
         allocate = self.kv.pool.allocate
 
         def allocate_blank(count):
@@ -60,7 +64,8 @@ class Machine(RuleBasedStateMachine):
                 tokens, reply, branch_points=points, owner=owner, request_id=group and owner + group, images=images
             )
             request = Request(job)
-            request.lookahead, self.limits[request] = CANVAS, len(tokens) + reply
+            request.lookahead = CANVAS
+            self.limits[request] = len(tokens) + reply
             self.scheduler.add(request)
 
     @precondition(lambda self: self.limits)
@@ -100,7 +105,8 @@ class Machine(RuleBasedStateMachine):
         for source, target in output.page_copies:
             self.memory[target] = dict(self.memory[source])
         for item in output.requests:
-            request, end = item.request, item.request.encoded + item.encode
+            request = item.request
+            end = item.request.encoded + item.encode
             assert request.ready and (item.encode or (item.predict and request.lookahead))
             assert not request.image_around(end)
             assert not item.predict or end == len(request.tokens)
@@ -128,11 +134,13 @@ class Machine(RuleBasedStateMachine):
 
     @invariant()
     def every_page_is_accounted_for(self):
-        pool, running = self.kv.pool, self.scheduler.running
+        pool = self.kv.pool
+        running = self.scheduler.running
         held = Counter(page for request in running for table in request.tables for page in table.pages)
         held.update(page for request in running for page in request.borrowed.values())
         cached = Counter(page for prefix in self.kv.prefixes for page in prefix.pages)
-        assert (held, cached) == (pool._in_requests, pool._in_prefixes)
+        assert held == pool._in_requests
+        assert cached == pool._in_prefixes
         assert sorted([*pool._freed, *(held + cached)]) == list(range(pool._never_used))
         assert pool.cached_only == len(cached.keys() - held.keys()) <= self.kv.prefixes.max_pages
         assert not any(request.tables or request.borrowed for request in self.scheduler.waiting)

@@ -31,19 +31,22 @@ def test_six_requests_with_a_huge_limit_run_at_once_in_a_cache_that_holds_one(ti
 
 def test_a_request_takes_pages_as_it_grows_and_returns_those_that_leave_its_window(tiny):
     core = core_of(tiny)
-    run, held = Run(core, job_of(5, max_tokens=400, steps=1)), []
+    run = Run(core, job_of(5, max_tokens=400, steps=1))
+    held = []
     while not run.blocks or not run.blocks[-1].finish:
         held.append([len(table.pages) for table in run.sequence.request.tables])
         core.step()
     sliding, full = zip(*held[1:], strict=True)
     assert max(sliding) <= 3
-    assert (full[0], full[-1]) == (1, 8)
+    assert full[0] == 1
+    assert full[-1] == 8
     assert core.load.request_bytes == 0
 
 
 def test_the_newest_request_is_preempted_and_says_the_same(tiny):
     jobs = [job_of(30, max_tokens=150, seed=seed, steps=2, top_logprobs=0, include_drafts=True) for seed in range(3)]
-    core, preempted = holding_one(tiny, 300), []
+    core = holding_one(tiny, 300)
+    preempted = []
     runs = [Run(core, job) for job in jobs]
     core.step()
     assert core.load.running == 3

@@ -13,16 +13,20 @@ def branch(job, at, seed=9):
 @pytest.mark.parametrize("point", [3, WINDOW - 1, WINDOW, 4 * WINDOW])
 @pytest.mark.parametrize("chunk", [7, 100])
 def test_cached_equals_cold(tiny, point, chunk):
-    core, first = core_of(tiny, prefill_chunk=chunk), job_of(60, branch_points=(2, point, 55), top_logprobs=0)
+    core = core_of(tiny, prefill_chunk=chunk)
+    first = job_of(60, branch_points=(2, point, 55), top_logprobs=0)
     run_alone(core, first)
-    cached, cold = run_alone(core, branch(first, point)), run_alone(core_of(tiny), branch(first, point))
-    assert (cached.cached, cold.cached) == (point, 0)
+    cached = run_alone(core, branch(first, point))
+    cold = run_alone(core_of(tiny), branch(first, point))
+    assert cached.cached == point
+    assert cold.cached == 0
     assert cached.tokens == cold.tokens
     assert cached.logprobs == pytest.approx(cold.logprobs, abs=1e-3)
 
 
 def test_each_turn_goes_on_from_the_one_before(tiny):
-    core, whole = core_of(tiny), job_of(200)
+    core = core_of(tiny)
+    whole = job_of(200)
     for end in range(40, 200, 40):
         job = replace(whole, tokens=whole.tokens[: end + 3], branch_points=(10, end))
         run = run_alone(core, job)
@@ -31,7 +35,8 @@ def test_each_turn_goes_on_from_the_one_before(tiny):
 
 
 def test_requests_share_a_prefixs_pages_and_copy_only_the_one_it_ends_in(tiny):
-    core, first = core_of(tiny), job_of(420, branch_points=(410,))
+    core = core_of(tiny)
+    first = job_of(420, branch_points=(410,))
     run_alone(core, first)
     assert core.scheduler.kv.pool.cached_only == 9 + 2  # full pages of 51 tokens, and the window's pages of 16
     runs = [Run(core, branch(first, 410, seed)) for seed in range(8)]
@@ -55,7 +60,8 @@ def test_the_least_recently_used_goes_first(tiny):
 
 
 def test_salts_do_not_share(tiny):
-    core, job = core_of(tiny), job_of(35, branch_points=(30,))
+    core = core_of(tiny)
+    job = job_of(35, branch_points=(30,))
     assert [run_alone(core, replace(job, owner=salt)).cached for salt in "aba"] == [0, 0, 30]
 
 

@@ -36,4 +36,5 @@ def test_max_batch_size(tiny, size):
     for seed in range(5):
         Run(core, job_of(4, seed=seed))
     core.step()
-    assert (core.load.batch_size, core.load.waiting) == (size, 5 - size)
+    assert core.load.batch_size == size
+    assert core.load.waiting == 5 - size

@@ -60,7 +60,8 @@ def test_a_chunk_takes_an_image_whole_or_stops_before_it():
     assert run_pass(scheduler) == {request: (9, False)}
 
     scheduler = scheduler_of(pages=24)
-    stream, request = added(scheduler, 4), added(scheduler, 12, images=image_at(5))
+    stream = added(scheduler, 4)
+    request = added(scheduler, 12, images=image_at(5))
     request.ready = False
     run_pass(scheduler)
     stream.tokens.extend([7] * 8)  # Its pages leave the other enough for only half of the image.
@@ -85,7 +86,8 @@ def test_the_pages_of_a_choice_that_gives_way_count_towards_the_newcomers():
 
 def test_a_request_that_ran_out_of_pages_waits_until_another_has_finished():
     scheduler = scheduler_of(pages=16, for_prefixes=0)
-    older, newer = added(scheduler, 4), added(scheduler, 4)
+    older = added(scheduler, 4)
+    newer = added(scheduler, 4)
     run_pass(scheduler)
     older.lookahead = CANVAS + 1
     assert run_pass(scheduler) == {older: (0, True)}
@@ -113,7 +115,8 @@ def test_a_pass_that_ran_out_of_memory_costs_one_request_its_place():
 
 
 def test_the_limits_grow_back_by_one_place_and_a_doubled_chunk_every_sixteen_passes():
-    limits, seen = SchedulerLimits(8, 2048), []
+    limits = SchedulerLimits(8, 2048)
+    seen = []
     limits.shrink(1, prefill_rows=400, other_rows=0), limits.shrink(3, prefill_rows=0, other_rows=99)
     for _ in range(32):
         limits.succeeded()
@@ -129,7 +132,8 @@ def test_a_whole_prompt_may_come_from_the_cache_but_not_the_token_that_a_causal_
 
 @pytest.mark.parametrize("other", [{"owner": "b"}, {"adapter": "sql"}, {"images": image_at(1, b"b")}])
 def test_a_prefix_is_only_for_the_same_key_adapter_and_images(other):
-    scheduler, usual = scheduler_of(), {"branch_points": (8,), "images": image_at(1)}
+    scheduler = scheduler_of()
+    usual = {"branch_points": (8,), "images": image_at(1)}
     assert [cached_tokens(scheduler, 10, **fields) for fields in (usual, usual | other, usual)] == [0, 0, 8]
 
 
@@ -179,7 +183,8 @@ def test_a_share_is_an_even_part_for_each_key_and_within_it_for_each_request(mem
 
 def test_each_request_that_lacks_pages_may_be_overtaken_while_those_that_it_found_are_running():
     scheduler = scheduler_of(pages=30)
-    first, large = added(scheduler, 6), added(scheduler, 25)
+    first = added(scheduler, 6)
+    large = added(scheduler, 25)
     second = added(scheduler, 6)
     assert list(run_pass(scheduler)) == [first, second]
     scheduler.remove(large), scheduler.remove(first)

@@ -64,7 +64,8 @@ def test_every_mix_of_canvases_and_blocks_has_a_graph():
 def test_padding_changes_no_reply_and_only_a_pass_that_no_graph_can_hold_goes_without(tiny, monkeypatch):
     narrow = job_of(6, seed=1, top_logprobs=0, first_canvas_length=3)
     left_to_right = job_of(3, seed=2, steps=1, constraint=Constraint("start: /[a-f]{30}/"))
-    core, launched = recorded(tiny, lambda step: step, stops=True, max_batch_size=3), []
+    core = recorded(tiny, lambda step: step, stops=True, max_batch_size=3)
+    launched = []
     forward = core.runner._forward
     monkeypatch.setattr(core.runner, "_forward", lambda *inputs: launched.append(inputs) or forward(*inputs))
     for length, without_a_graph in ((15, 0), (16, 1)):  # The largest graph has 24 causal rows.
@@ -98,7 +99,9 @@ def started(folder, limit_s):
 
 
 def test_a_stage_that_hangs_is_named_and_its_thread_ends_with_it(tiny_folder, monkeypatch):
-    release, threads, fuse = threading.Event(), [], assembly.expert_matrix
+    release = threading.Event()
+    threads = []
+    fuse = assembly.expert_matrix
 
     def hanging(source, *rest):
         if ".layers.1." in source.prefix:

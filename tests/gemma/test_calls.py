@@ -10,7 +10,8 @@ from serve_app.gemma.parsing.calls import CallReader
 from serve_app.gemma.parsing.readings import QUOTE
 from serve_app.gemma.prompt.values import write_value
 
-STRING, INTEGER = {"type": "string"}, {"type": "integer"}
+STRING = {"type": "string"}
+INTEGER = {"type": "integer"}
 PROPERTIES = {
     "query": {"type": "string"},
     "path": {"type": "string"},
@@ -91,7 +92,8 @@ def test_slips_are_mended(text, arguments):
      "call:api:files.read_all{path:§a§}", '{"name": "files.read_all", "arguments": {"path": "a"}}'],
 )  # fmt: skip
 def test_names_are_mended(text):
-    assert (read(text).name, read(text).arguments) == ("files.read_all", {"path": "a"})
+    assert read(text).name == "files.read_all"
+    assert read(text).arguments == {"path": "a"}
 
 
 @pytest.mark.parametrize(
@@ -181,7 +183,8 @@ def test_a_value_takes_its_schemas_type_only_where_there_is_one_way(schema, text
     assert call.json == json.dumps({"a": value}, ensure_ascii=False)
 
 
-INTEGERS, NUMBER = {"items": INTEGER}, {"type": "number"}
+INTEGERS = {"items": INTEGER}
+NUMBER = {"type": "number"}
 
 
 @pytest.mark.parametrize(

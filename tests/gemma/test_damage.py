@@ -24,7 +24,8 @@ def draw(rng, depth):
         return draw_object(rng, depth - 1)
     if kind == "array":
         seed = rng.random()
-        (first, schema), more = draw(random.Random(seed), depth - 1), [draw(rng, 0) for _ in range(4)]
+        first, schema = draw(random.Random(seed), depth - 1)
+        more = [draw(rng, 0) for _ in range(4)]
         return [first, *(value for value, each in more if each == schema), first], {"type": kind, "items": schema}
     values = {"string": TEXTS, "integer": [0, 7, -12, 2500], "number": [0.5, -3.25], "boolean": [True, False]}[kind]
     schema = rng.choice([{"type": kind}] * 3 + [{"anyOf": [{"type": kind}, {"type": "null"}]}])
@@ -70,7 +71,9 @@ DAMAGE = {
 
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_call_is_mended_or_not_sent(vocabulary, damage):
-    rng, outcomes, (role, change) = random.Random(0), Counter(), DAMAGE[damage]
+    rng = random.Random(0)
+    outcomes = Counter()
+    role, change = DAMAGE[damage]
     for _ in range(400):
         arguments, schema = draw_object(rng, 2)
         pieces = pieces_of(arguments)
@@ -124,7 +127,8 @@ def test_tokens_and_thoughts_between_the_pieces_of_a_call_are_skipped(vocabulary
 @pytest.mark.parametrize("halves", [("a:1", "2"), ("a:[1", "2]"), ("a", "b:1"), ("a:tr", "ue"), ("a:", "no idea")])
 def test_the_halves_of_a_call_are_not_joined_into_a_new_value(vocabulary, halves, stray):
     found = read(vocabulary, f"<|tool_call>call:f{{{stray.join(halves)}}}<tool_call|><|tool_response>", [Tool("f")])
-    assert (found.calls, found.content) == ([], f"call:f{{{''.join(halves)}}}")
+    assert found.calls == []
+    assert found.content == f"call:f{{{''.join(halves)}}}"
 
 
 @pytest.mark.parametrize("stray", ["", "<|tool_call>", ASIDE])

@@ -44,7 +44,8 @@ def answering(schema, **fields):
 
 class Rig:
     def __init__(self, model, vocabulary):
-        self.model, self.vocabulary = model, vocabulary
+        self.model = model
+        self.vocabulary = vocabulary
         self.grammars = Grammars(model.tokenizer_file, len(model.weights.embedding), model.denoising.stop_tokens)
 
     def constraint(self, conversation, in_thought=False):
@@ -60,7 +61,8 @@ class Rig:
 
     def write(self, conversation, raw, limit=3000):
         """A model that says `raw`, position by position, whatever the repairs have put before."""
-        constraint, script = self.constraint(conversation), self.vocabulary.encode_raw(raw)
+        constraint = self.constraint(conversation)
+        script = self.vocabulary.encode_raw(raw)
         stop = self.vocabulary.encode_raw("<turn|>")
         head = type("OneHot", (), {"logits": staticmethod(torch.clone)})
         writer = Writer(
@@ -89,7 +91,8 @@ def rig(tiny, vocabulary):
     return Rig(tiny, vocabulary)
 
 
-STRING, INTEGER = {"type": "string"}, {"type": "integer"}
+STRING = {"type": "string"}
+INTEGER = {"type": "integer"}
 TREE = obj(["n"], n=INTEGER, kids={"type": "array", "items": {"$ref": "#"}})
 
 
@@ -346,7 +349,8 @@ def test_a_model_that_stops_too_soon_may_write_the_rest_itself(rig):
     conversation = answering(obj(name=STRING, age=INTEGER))
     tokens = rig.write(conversation, '{"name": "Ann"<turn|>"age": 31}<turn|>')
     assert rig.value(conversation, tokens) == {"name": "Ann", "age": 31}
-    assert (rig.repairs, rig.endings) == (1, 0)
+    assert rig.repairs == 1
+    assert rig.endings == 0
 
 
 def test_a_model_that_will_not_go_on_fails(rig):
@@ -361,7 +365,8 @@ def stopping(rig, tiny):
     eager = Rig(replace(tiny, denoising=replace(tiny.denoising, stop_tokens=stops)), rig.vocabulary)
 
     def run(conversation, text, **changes):
-        constraint, written = replace(eager.constraint(conversation), **changes), rig.vocabulary.encode_raw(text)
+        constraint = replace(eager.constraint(conversation), **changes)
+        written = rig.vocabulary.encode_raw(text)
         sampling = SamplingParams(seed=1, logit_bias=((290, 100),))
         job = Job(prompt_of(5) + written, 900, sampling, len(written), constraint=constraint).with_sampling(
             decoding="causal"
@@ -421,7 +426,8 @@ def test_a_random_model_meets_the_schema_or_is_cut(rig, tiny):
     # Many stop tokens, so that it often wants to stop. They are bytes that no schema here needs.
     stops = (*tiny.denoising.stop_tokens, *(rig.vocabulary.encode([chr(code)])[0] for code in range(14, 32)))
     eager = Rig(replace(tiny, denoising=replace(tiny.denoising, stop_tokens=stops)), rig.vocabulary)
-    core, ended = core_of(eager.model, stops=True), []
+    core = core_of(eager.model, stops=True)
+    ended = []
 
     @settings(max_examples=40)
     @given(OBJECT_SCHEMAS, st.sampled_from([answering, forcing]), st.integers(0, 99))
@@ -445,10 +451,8 @@ def test_a_random_model_meets_the_schema_or_is_cut(rig, tiny):
 
 def test_a_job_that_takes_over_follows_the_grammar_from_where_it_was(rig, tiny):
     constraint = rig.constraint(forcing(obj(a=STRING | {"pattern": "^[a-f]{30}$"}, b=INTEGER)))
-    job, core = (
-        Job(prompt_of(5), 60, SamplingParams(seed=1, max_steps=2), constraint=constraint),
-        core_of(tiny, stops=True),
-    )
+    job = Job(prompt_of(5), 60, SamplingParams(seed=1, max_steps=2), constraint=constraint)
+    core = core_of(tiny, stops=True)
     whole = run_alone(core, job)
     done = whole.blocks[0].tokens + whole.blocks[1].tokens
     rest = run_alone(core, replace(job, tokens=job.tokens + done, max_tokens=60 - len(done), produced=len(done)))
@@ -487,9 +491,11 @@ def follows_causally(matcher, tokens):
 
 def test_a_lexer_that_is_full_is_renewed_within_a_reply(rig, monkeypatch):
     monkeypatch.setattr("serve_app.engine.decoding.grammar._LEXER_STATES", 300)
-    compiled, compile = [], rig.grammars.compile
+    compiled = []
+    compile = rig.grammars.compile
     monkeypatch.setattr(rig.grammars, "compile", lambda *given, **more: compiled.append(1) or compile(*given, **more))
-    conversation, text = answering(STRING | {"maxLength": 900}), '"' + "Some words. " * 70 + '"'
+    conversation = answering(STRING | {"maxLength": 900})
+    text = '"' + "Some words. " * 70 + '"'
     assert follows_causally(rig.grammars.matcher(rig.constraint(conversation), []), rig.vocabulary.encode_raw(text))
     assert len(compiled) > 1
     assert rig.accepts(conversation, text)

@@ -64,6 +64,7 @@ def test_a_file_with_mixed_line_ends_gets_its_commoner_one():
 
 @pytest.mark.parametrize("stop_token", [1, None])
 def test_a_thought_that_is_never_closed_is_the_middle(vocabulary, stop_token):
-    parser, tokens = MiddleParser(vocabulary, Gap("x = ", "\n")), vocabulary.encode_raw("<|channel>thought\n1")
+    parser = MiddleParser(vocabulary, Gap("x = ", "\n"))
+    tokens = vocabulary.encode_raw("<|channel>thought\n1")
     fragments = [fragment for token in tokens for fragment in parser.feed(token)]
     assert [each.text for each in (*fragments, *parser.finish(stop_token))] == ["1"]

@@ -25,11 +25,13 @@ def tools_of(case):
 
 @each_case("outputs.jsonl")
 def test_known_outputs(vocabulary, case):
-    found, expected = read(vocabulary, case["raw"], tools_of(case), case.get("thinking", True)), case["expect"]
+    found = read(vocabulary, case["raw"], tools_of(case), case.get("thinking", True))
+    expected = case["expect"]
     assert not any(token in repr(found) for token in SPECIAL_TOKENS)
     assert (found.reason == "length") == (case["kind"] == "truncated")
     if "invariants" not in expected:
-        assert (found.reasoning.strip(), found.content) == (expected["reasoning"], expected["content"])
+        assert found.reasoning.strip() == expected["reasoning"]
+        assert found.content == expected["content"]
         assert json.dumps(found.calls, sort_keys=True) == json.dumps(expected["tool_calls"], sort_keys=True)
         return
     assert not (found.calls and "no_tool_calls" in expected["invariants"])
@@ -113,7 +115,9 @@ def test_plain_text_is_never_changed(vocabulary, text, opening, cuts):
 )
 def test_odd_turns(vocabulary, raw, thinking, reasoning, content, calls):
     found = read(vocabulary, raw, NOW, thinking)
-    assert (found.reasoning, found.content, len(found.calls)) == (reasoning, content, calls)
+    assert found.reasoning == reasoning
+    assert found.content == content
+    assert len(found.calls) == calls
 
 
 def test_text_that_only_mentions_a_call_is_let_go_once_prose_follows(vocabulary):
@@ -124,7 +128,8 @@ def test_text_that_only_mentions_a_call_is_let_go_once_prose_follows(vocabulary)
 
 def test_a_prompt_may_have_opened_the_thought(vocabulary):
     found = read(vocabulary, "Got it.<channel|>Sunny.<turn|>", in_thought=True)
-    assert (found.reasoning, found.content) == ("Got it.", "Sunny.")
+    assert found.reasoning == "Got it."
+    assert found.content == "Sunny."
 
 
 def test_a_character_cut_by_the_limit_is_left_out(vocabulary):
@@ -173,4 +178,6 @@ def test_stop_strings_apply_to_the_answer(vocabulary, raw, stop, content):
 )
 def test_where_a_call_ends_and_what_becomes_of_the_rest(vocabulary, raw, reasoning, content, calls):
     found = read(vocabulary, raw, NOW)
-    assert (found.reasoning, found.content, len(found.calls)) == (reasoning, content, calls)
+    assert found.reasoning == reasoning
+    assert found.content == content
+    assert len(found.calls) == calls

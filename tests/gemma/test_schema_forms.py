@@ -6,7 +6,9 @@ from serve_app.gemma.constraints.schema_validation import Validator
 from serve_app.gemma.json_schema.alternatives import Alternatives, Unenforceable
 from serve_app.gemma.json_schema.dialects import normalise, resolve_reference
 
-STRING, INTEGER, NULL = {"type": "string"}, {"type": "integer"}, {"type": "null"}
+STRING = {"type": "string"}
+INTEGER = {"type": "integer"}
+NULL = {"type": "null"}
 
 
 @pytest.mark.parametrize(

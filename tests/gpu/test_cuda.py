@@ -74,8 +74,10 @@ def warm(model, pages=800, **options):
 def test_each_path_matches_transformers_and_the_cpu(tiny, on_gpu, tiny_folder, kernels, graphs):
     core = warm(on_gpu, kernels=kernels, cuda_graphs=graphs)
     backends = describe_engine(core)["backends"]
-    assert (backends["attention"], bool(backends["graphs"])) == (kernels, graphs)
-    prompt, canvas = prompt_of(300), prompt_of(CANVAS, 1)
+    assert backends["attention"] == kernels
+    assert bool(backends["graphs"]) == graphs
+    prompt = prompt_of(300)
+    canvas = prompt_of(CANVAS, 1)
     expected = reference_logits(load_reference(Checkpoint(str(tiny_folder)), ON_GPU), prompt, canvas)
     torch.testing.assert_close(our_logits(core, prompt, canvas), expected, atol=5e-3, rtol=5e-3)
     for _ in range(2):  # the second time from the prefix cache
@@ -84,7 +86,8 @@ def test_each_path_matches_transformers_and_the_cpu(tiny, on_gpu, tiny_folder, k
 
 @pytest.mark.parametrize("layout", ["nvfp4", "nvfp4-compressed", "int4"])
 def test_a_4_bit_checkpoint_with_adapters_matches_its_twin_on_the_cpu(quantized_folders, tmp_path, layout):
-    (folder, twin), adapter = quantized_folders(layout), adapters.write(tmp_path, adapters.factors(**layouts.WIDTHS))
+    folder, twin = quantized_folders(layout)
+    adapter = adapters.write(tmp_path, adapters.factors(**layouts.WIDTHS))
     jobs = [replace(job, adapter=name) for job, name in zip(JOBS, ("a", None, "a"), strict=True)]
     core = warm(adapters.load_with(folder, ON_GPU, a=adapter), kernels="triton")
     expected = run_together(core_of(adapters.load_with(twin, a=adapter)), jobs)
@@ -99,7 +102,8 @@ def test_preemption_under_graphs(tiny, on_gpu):
 def test_causal_decoding_drafts_and_scoring_match_the_cpu(tiny, on_gpu):
     settings = [{"temperature": 0}, {"top_k": 5, "frequency_penalty": 1}, {"top_p": 0.8, "repetition_penalty": 2}]
     jobs = [causal_job(40, 30, **each).with_sampling(top_logprobs=0, prompt_logprobs=0) for each in settings]
-    expected, core = run_together(core_of(tiny), jobs), warm(on_gpu)
+    expected = run_together(core_of(tiny), jobs)
+    core = warm(on_gpu)
     drafted = [replace(job, prediction=tuple(run.tokens[2:])) for job, run in zip(jobs, expected, strict=True)]
     for each in (jobs, drafted):
         runs = run_together(core, each)
@@ -141,7 +145,8 @@ def test_a_full_batch_at_the_published_widths_falls_back_nowhere_and_agrees_with
         core = warm(published, pages=6000, max_batch_size=8, prefill_chunk=2048)
     assert not caplog.records
     assert describe_engine(core)["backends"]["graphs"] == 48
-    prompt, canvas = prompt_of(5000), prompt_of(shapes.CANVAS, 1)
+    prompt = prompt_of(5000)
+    canvas = prompt_of(shapes.CANVAS, 1)
     plain = core_of(published, pages=6000, kernels="torch", compile=False)
     require_agreement(our_logits(core, prompt, canvas)[0], our_logits(plain, prompt, canvas)[0], 0.5)
     runs = run_together(core, [job_of(100 * seed + 1, max_tokens=300, seed=seed) for seed in range(8)])
@@ -151,10 +156,12 @@ def test_a_full_batch_at_the_published_widths_falls_back_nowhere_and_agrees_with
 def test_a_second_start_reads_what_the_first_one_tuned(published, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(start, "_FOLDER", tmp_path)
     first, second = (warm(published, pages=6000, tune=True, max_batch_size=1) for _ in range(2))
-    assert (first.tuning["source"], second.tuning["source"]) == ("timed", "cache")
+    assert first.tuning["source"] == "timed"
+    assert second.tuning["source"] == "cache"
     assert first.tuning["tiles"] == second.tuning["tiles"]
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
-    prompt, canvas = prompt_of(500), prompt_of(shapes.CANVAS, 1)
+    prompt = prompt_of(500)
+    canvas = prompt_of(shapes.CANVAS, 1)
     untuned = warm(published, pages=6000, max_batch_size=1)
     require_agreement(our_logits(second, prompt, canvas)[0], our_logits(untuned, prompt, canvas)[0], 0.5)
 
@@ -182,7 +189,8 @@ def test_layers_spread_over_two_cards(tiny_folder, quantization):
     options = [replace(ON_GPU, gpus_per_replica=count, quantization=quantization) for count in (1, 2)]
     one, two = (load(Checkpoint(str(tiny_folder)), each) for each in options)
     assert [layer.device.index for layer in two.weights.layers] == [0, 1, 1]
-    found, expected = warm(two, kernels="triton", gpus_per_replica=2), core_of(one, kernels="triton")
+    found = warm(two, kernels="triton", gpus_per_replica=2)
+    expected = core_of(one, kernels="triton")
     assert run_alone(found, JOBS[2]).tokens == run_alone(expected, JOBS[2]).tokens
 
 

@@ -44,7 +44,10 @@ class Batch:
         page_ids = torch.randperm(sum(counts))
         memory = torch.full((sum(counts), 2, page_size, kv_heads, key_dim + head_dim), torch.nan)
         self.queries = torch.randn(sum(span.length + 2 for span in spans), heads, head_dim).to(dtype) * head_dim**-0.25
-        self.rows, expected, seen, bounds = [], [], [], []
+        self.rows = []
+        expected = []
+        seen = []
+        bounds = []
         for span, table in zip(spans, page_ids.split(counts), strict=True):
             history = torch.randn(2, span.start + span.length, kv_heads, head_dim)
             history[0, :, :, 0] += torch.linspace(0, rising, history.shape[1])[:, None]
@@ -66,8 +69,10 @@ class Batch:
             seen += [(-1, 0, 0)] * 2
         fields = *torch.tensor(seen).T, *torch.tensor(bounds).T, page_ids
         self.metadata = AttentionMetadata(*(each.to(DEVICE, torch.int32).contiguous() for each in fields))
-        self.memory, self.expected = memory.to(DEVICE, dtype), torch.stack(expected).to(DEVICE)
-        self.cache, self.queries = LayerCache.within(self.memory[:, 0], key_dim), self.queries.to(DEVICE)
+        self.memory = memory.to(DEVICE, dtype)
+        self.expected = torch.stack(expected).to(DEVICE)
+        self.cache = LayerCache.within(self.memory[:, 0], key_dim)
+        self.queries = self.queries.to(DEVICE)
 
     def check(self, tolerance, target=ONE_SPLIT, tiles=None):
         entries = [Entry(operation, rows) for operation in ("attention", "wide_attention") for rows in SIZES]
@@ -142,7 +147,8 @@ def test_the_merge_rounds_whole_rows_to_fp8(dtype, tolerance, format):
 def test_rotation_and_cache_writes_touch_only_their_slots(dtype, tolerance, projected_heads, key_dim):
     batch = Batch([Span(6, 7), Span(3, 2, canvas=True)], dtype, head_dim=24, key_dim=key_dim)
     qkv = torch.randn(len(batch.queries), projected_heads, 24).to(DEVICE, dtype)
-    norms, angles = torch.rand(2, 24, device=DEVICE) + 0.5, torch.randn(len(qkv), 12, device=DEVICE)
+    norms = torch.rand(2, 24, device=DEVICE) + 0.5
+    angles = torch.randn(len(qkv), 12, device=DEVICE)
     results = []
     for backend in (Attention(), TritonAttention(ONE_SPLIT)):
         batch.memory.zero_()
@@ -158,7 +164,8 @@ def test_rotation_and_cache_writes_touch_only_their_slots(dtype, tolerance, proj
 def test_storing_a_key_and_its_value_once_changes_nothing(backend, dtype, tolerance):
     whole, shared = (Batch([Span(0, 9)], dtype, head_dim=24, key_dim=key_dim) for key_dim in (24, 6))
     qkv = torch.randn(len(whole.queries), 6, 24).to(DEVICE, dtype)
-    norms, angles = torch.rand(2, 24, device=DEVICE) + 0.2, torch.randn(len(qkv), 12, device=DEVICE)
+    norms = torch.rand(2, 24, device=DEVICE) + 0.2
+    angles = torch.randn(len(qkv), 12, device=DEVICE)
     angles[:, 3:] = 0
     rotation = 0.9 * torch.stack([angles.cos(), angles.sin()], dim=1)
     results = []

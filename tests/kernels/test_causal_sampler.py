@@ -39,7 +39,9 @@ def test_every_setting_penalty_and_mask(vocabulary):
 def test_nan_is_reported_and_the_token_can_still_be_looked_up(backend):
     products = torch.randn(6, 100)
     draws, tables = inputs_for(products)
-    products[0], products[1, 77], products[4, 3] = torch.nan, torch.nan, torch.nan
+    products[0] = torch.nan
+    products[1, 77] = torch.nan
+    products[4, 3] = torch.nan
     tokens, unmasked = draw(backend, products, draws, tables)
     assert [each == FAILED for each in unmasked] == [True, True, False, False, True, False]
     assert all(0 <= token < 100 for token in tokens)

@@ -69,7 +69,8 @@ def test_a_self_check_passes_the_reference_and_finds_one_wrong_row(adapted_workl
 
 @pytest.mark.parametrize("ignored", ["temperatures", "top_k", "top_p"])
 def test_the_samplers_check_finds_a_setting_that_is_ignored(workload, ignored):
-    backend, right = Backends().sampler, Backends().sampler.sample
+    backend = Backends().sampler
+    right = Backends().sampler.sample
     off = {"temperatures": 1, "top_k": 0, "top_p": 1}[ignored]
     backend.sample = lambda *inputs: right(
         *inputs[:3], replace(inputs[3], **{ignored: getattr(inputs[3], ignored) * 0 + off})
@@ -87,7 +88,8 @@ def test_the_samplers_check_finds_a_setting_that_is_ignored(workload, ignored):
     ],
 )
 def test_the_causal_samplers_check_finds_a_setting_that_is_ignored(workload, ignored, off):
-    backend, right = Backends().causal_sampler, Backends().causal_sampler.draw
+    backend = Backends().causal_sampler
+    right = Backends().causal_sampler.draw
     SelfCheck(workload).causal_sampler(backend)
 
     def ignoring(hidden, embedding, softcap, draws, tables):

@@ -81,7 +81,8 @@ def test_one_replay_a_step_whatever_the_context_or_the_settings(tiny, model, bac
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("layout", ["nvfp4", "int4"])
 def test_adapters_over_4_bit_weights_share_one_replay(quantized_folders, tmp_path, monkeypatch, layout):
-    (folder, twin), stacks = quantized_folders(layout), {"trl": adapters.TRL, "nemo": adapters.NEMO}
+    folder, twin = quantized_folders(layout)
+    stacks = {"trl": adapters.TRL, "nemo": adapters.NEMO}
     made = {
         name: adapters.write(tmp_path / name, adapters.factors(each, seed=len(name), **layouts.WIDTHS))
         for name, each in stacks.items()
@@ -99,7 +100,8 @@ def test_adapters_over_4_bit_weights_share_one_replay(quantized_folders, tmp_pat
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_the_next_replay_comes_before_the_last_one_is_read(tiny, model, backends, monkeypatch):
-    events, wait = [], Download.wait
+    events = []
+    wait = Download.wait
     recorder = cuda_graph_recorder() if DEVICE.type == "cuda" else replay.record
 
     def record(step):

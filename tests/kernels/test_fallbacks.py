@@ -48,7 +48,8 @@ def break_cuda(monkeypatch):
 
 
 def test_torchs_attention_never_gets_keys_with_stride_0(tiny, monkeypatch):
-    strides, attend = [], attention.scaled_dot_product_attention
+    strides = []
+    attend = attention.scaled_dot_product_attention
 
     def noting(queries, keys, values, mask=None, **options):
         strides.extend(stride for each in (keys, values) if mask is not None for stride in each.stride())

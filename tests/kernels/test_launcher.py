@@ -56,7 +56,8 @@ def test_a_kernel_is_loaded_and_launched_with_its_arguments_where_no_compiler_ex
     assert done.returncode == 0, done.stderr.decode()
     (norm, product), (rows, weight, normed) = json.loads(done.stdout).values()
     assert norm["values"] == [rows, weight, 0.25, normed, 5, None, None]
-    assert (norm["shape"][:4], norm["stream"]) == ([5, 1, 1, 256], 77)
+    assert norm["shape"][:4] == [5, 1, 1, 256]
+    assert norm["stream"] == 77
     assert product["shape"][:4] == [4, 2, 1, 256]
     assert product["shape"][4] > 48 * 1024  # which the driver refuses unless it was asked for
 

@@ -15,7 +15,8 @@ EPS = 0.01  # large enough to matter
 @pytest.mark.parametrize(("rows", "width"), [(1, 24), (131, 40), (3, 2816)])
 def test_each_fused_step_equals_its_parts(backend, rows, width, dtype, tolerance):
     hidden, added, dense = (torch.randn(rows, width).to(DEVICE, dtype) for _ in range(3))
-    routed, is_canvas = torch.randn(rows, 3, width).to(DEVICE, dtype), torch.arange(rows, device=DEVICE).int() % 2
+    routed = torch.randn(rows, 3, width).to(DEVICE, dtype)
+    is_canvas = torch.arange(rows, device=DEVICE).int() % 2
     one, three, scalars = (torch.rand(shape, device=DEVICE) + 0.5 for shape in (width, (3, width), 2))
 
     def norm(rows, weight=None):
@@ -42,7 +43,8 @@ def test_each_fused_step_equals_its_parts(backend, rows, width, dtype, tolerance
 @pytest.mark.parametrize("format", ["fp8", "both"])
 def test_each_kernel_rounds_the_rows_that_it_writes(format, dtype, tolerance):
     hidden, added = (torch.randn(5, 40).mul(torch.logspace(-1, 1, 5)[:, None]).to(DEVICE, dtype) for _ in range(2))
-    three, is_canvas = torch.rand(3, 40, device=DEVICE) + 0.5, torch.zeros(5, device=DEVICE, dtype=torch.int32)
+    three = torch.rand(3, 40, device=DEVICE) + 0.5
+    is_canvas = torch.zeros(5, device=DEVICE, dtype=torch.int32)
 
     def outputs(backend):
         _, (dense, router, experts) = backend.after_attention(

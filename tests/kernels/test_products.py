@@ -43,15 +43,18 @@ def test_tritons_experts(routing, format, native, dtype, tolerance):
 def test_routing_and_padding(dtype):
     scores = (torch.rand(70, 12).argsort(dim=-1) / 4).to(DEVICE, dtype)
     positions = torch.arange(70, device=DEVICE, dtype=torch.int32) % 7 - 1
-    inputs, real = (scores, torch.rand(12, device=DEVICE), 3, positions), positions >= 0
-    (ids, weights), (expected_ids, expected_weights) = routing_triton.route(*inputs), Experts().route(*inputs)
+    inputs = (scores, torch.rand(12, device=DEVICE), 3, positions)
+    real = positions >= 0
+    ids, weights = routing_triton.route(*inputs)
+    expected_ids, expected_weights = Experts().route(*inputs)
     assert ids[real].tolist() == expected_ids[real].tolist()
     torch.testing.assert_close(weights[real], expected_weights[real])
     assert ids[~real].unique().tolist() == [-1]
 
 
 def test_a_row_of_nan_still_names_experts_that_exist():
-    scores, positions = torch.full((2, 6), torch.nan, device=DEVICE), torch.zeros(2, device=DEVICE, dtype=torch.int32)
+    scores = torch.full((2, 6), torch.nan, device=DEVICE)
+    positions = torch.zeros(2, device=DEVICE, dtype=torch.int32)
     assert routing_triton.route(scores, torch.ones(6, device=DEVICE), 3, positions)[0].tolist() == [[0, 1, 2]] * 2
 
 
@@ -65,7 +68,8 @@ def test_sorting_is_stable_across_tiles_and_leaves_padding_out():
 @pytest.mark.parametrize("rows", [1, 70, 260])
 @pytest.mark.parametrize(("format", "native"), [*((each, False) for each in QUANTIZERS), NATIVE])
 def test_dense_products(rows, format, native, dtype, tolerance):
-    inputs, matrix = torch.randn(rows, 224).to(DEVICE, dtype), QUANTIZERS[format](torch.randn(144, 224, device=DEVICE))
+    inputs = torch.randn(rows, 224).to(DEVICE, dtype)
+    matrix = QUANTIZERS[format](torch.randn(144, 224, device=DEVICE))
     found = TritonProducts(TARGET, {format}, native).multiply(inputs, matrix)
     # With the rows rounded to FP8 beforehand, even the native product must be nearly exact.
     rounded = widened(in_fp8(inputs)).to(dtype) if native else inputs
@@ -74,7 +78,8 @@ def test_dense_products(rows, format, native, dtype, tolerance):
 
 
 def test_nvfp4_of_a_width_that_16_does_not_divide(dtype, tolerance):
-    inputs, values = torch.randn(5, 88).to(DEVICE, dtype), torch.randn(40, 88, device=DEVICE)
+    inputs = torch.randn(5, 88).to(DEVICE, dtype)
+    values = torch.randn(40, 88, device=DEVICE)
     found = TritonProducts(TARGET, {"nvfp4"}, False).multiply(inputs, matrix := QUANTIZERS["nvfp4"](values))
     require_agreement(found, DenseProducts().multiply(inputs, matrix), tolerance)
     require_agreement(matrix.decoded(torch.float32), values, 0.13)
@@ -83,7 +88,8 @@ def test_nvfp4_of_a_width_that_16_does_not_divide(dtype, tolerance):
 @pytest.mark.parametrize(("group", "depth"), [(16, 48), (16, 128), (64, 192), (128, 384)])
 def test_int4_groups_smaller_and_larger_than_a_tile(group, depth, dtype, tolerance):
     values = torch.randn(40, depth, device=DEVICE) * torch.rand(depth // group, device=DEVICE).repeat_interleave(group)
-    inputs, matrix = torch.randn(5, depth).to(DEVICE, dtype), quantize_int4(values, group)
+    inputs = torch.randn(5, depth).to(DEVICE, dtype)
+    matrix = quantize_int4(values, group)
     found = TritonProducts(TARGET, {"int4"}, False).multiply(inputs, matrix)
     require_agreement(found, DenseProducts().multiply(inputs, matrix), tolerance)
 
@@ -108,7 +114,10 @@ def test_every_fp8_value_is_decoded():
 @needs_fp8
 def test_torchs_scaled_product_gets_its_operands_as_it_wants_them(monkeypatch):
     def by_rows(left, right, left_scales, right_scales, out_dtype):
-        assert (left.stride(1), right.stride(0), left_scales.shape, right_scales.shape) == (1, 1, (5, 1), (1, 32))
+        assert left.stride(1) == 1
+        assert right.stride(0) == 1
+        assert left_scales.shape == (5, 1)
+        assert right_scales.shape == (1, 32)
         return (left.float() @ right.float() * left_scales * right_scales).to(out_dtype)
 
     if DEVICE.type == "cpu":  # A CPU has the op only with one scale for the whole tensor.

@@ -49,7 +49,8 @@ def test_every_byte_is_widened_exactly_with_any_scale(format):
         "int4": Matrix(codes, None, finite.half()),
         "fp8": Matrix(finite, outer),
     }
-    expected, identity = matrices[format].decoded(torch.float32), torch.eye(matrices[format].shape[1])
+    expected = matrices[format].decoded(torch.float32)
+    identity = torch.eye(matrices[format].shape[1])
     assert SlicedProducts().multiply(identity, matrices[format]).T.equal(expected)
     one_by_one = [SlicedProducts().multiply(row[None], matrices[format]) for row in identity]
     assert torch.cat(one_by_one).T.equal(expected)
@@ -58,7 +59,8 @@ def test_every_byte_is_widened_exactly_with_any_scale(format):
 @pytest.mark.parametrize("rows", [1, 5])
 @pytest.mark.parametrize("group", [16, 128, 384])
 def test_int4_groups_of_other_sizes(group, rows):
-    inputs, matrix = torch.randn(rows, 384), quantize_int4(torch.randn(40, 384), group)
+    inputs = torch.randn(rows, 384)
+    matrix = quantize_int4(torch.randn(40, 384), group)
     require_agreement(SlicedProducts().multiply(inputs, matrix), inputs @ matrix.decoded(torch.float32).T, 1e-5)
 
 

@@ -75,7 +75,8 @@ def test_each_canvas_accepts_its_surest_positions_and_always_one():
 
 @pytest.mark.parametrize("sharpness", [0.05, 1, 5])
 def test_the_cpus_tiled_sampler_equals_the_reference(sharpness):
-    embedding, hidden = torch.randn(3072, 8), torch.randn(300, 8) * sharpness
+    embedding = torch.randn(3072, 8)
+    hidden = torch.randn(300, 8) * sharpness
     settings = torch.tensor(
         [(1, 0, 1, 0), (0, 5, 1, 0), (0.3, 0, 1, 0), (2, 0, 1, 0.5), (2, 0, 1, 0), (1, 4, 0.9, 0)] * 50
     ).T

@@ -82,7 +82,8 @@ def test_the_ends_of_the_interval_draw_tokens_that_are_possible():
 @pytest.mark.parametrize("top_k", [0, 3])
 def test_nan_reaches_the_entropy_and_not_the_tokens(top_k):
     products = torch.randn(3, 100).half()
-    products[0], products[1, 77] = torch.nan, torch.nan
+    products[0] = torch.nan
+    products[1, 77] = torch.nan
     summary, _ = sample(TritonSampler(), products, [0.5] * 3, top_k=top_k)
     assert summary[3].isnan().tolist() == [True, True, False]
     assert all(0 <= token < 100 for token in summary[[0, 2]].flatten().tolist())

@@ -32,7 +32,8 @@ from tests.support.checkpoints import CANVAS
 from tests.support.driving import core_of
 
 H100 = CARDS["H100"]
-EXPERTS, DENSE = Entry("fp8_experts", 256), Entry("fp8_dense", 256)
+EXPERTS = Entry("fp8_experts", 256)
+DENSE = Entry("fp8_dense", 256)
 DEFAULT, SECOND, THIRD, *_ = TileTable(H100).candidates(EXPERTS, torch.bfloat16)
 
 
@@ -54,8 +55,11 @@ class Replica:
     """`times` has the seconds of some entry's tiles, or an error that compiling them raises. The rest take 1."""
 
     def __init__(self, workload, folder, times=None, compile_s=0):
-        self.table, self.timed, self.now = TileTable(H100), [], 0
-        self._times, self._compile_s = times or {}, compile_s
+        self.table = TileTable(H100)
+        self.timed = []
+        self.now = 0
+        self._times = times or {}
+        self._compile_s = compile_s
         self.backends = Backends(
             attention=TritonAttention(H100, self.table),
             experts=TritonExperts(H100, {"fp8"}, True, self.table),
@@ -100,7 +104,8 @@ def test_a_winner_is_what_the_kernel_then_gets(workload, tmp_path):
             each.map(lambda tensor: tensor.contiguous().to("meta"))
             for each in (*workload.experts[0], workload.dense[2])
         )
-        rows, ids = torch.empty(256, down.shape[1], device="meta").bfloat16(), torch.empty(256, 2, device="meta").int()
+        rows = torch.empty(256, down.shape[1], device="meta").bfloat16()
+        ids = torch.empty(256, 2, device="meta").int()
         with Tracer().tracing() as trace:
             replica.backends.experts.apply(rows, ids, ids.float(), gate_up, down)
             replica.backends.linear.multiply(rows, dense)
@@ -109,7 +114,8 @@ def test_a_winner_is_what_the_kernel_then_gets(workload, tmp_path):
     first = TileTable(H100).candidates(DENSE, torch.bfloat16)[0]
     plain = launches(started(workload, tmp_path / "a"))
     tuned = launches(started(workload, tmp_path / "b", {(EXPERTS, SECOND): 0.5, (DENSE, first): 0.5}))
-    assert (plain["grouped_kernel"], tuned["grouped_kernel"]) == (32, 64)
+    assert plain["grouped_kernel"] == 32
+    assert tuned["grouped_kernel"] == 64
     assert "dense_kernel" in tuned.keys() - plain.keys()  # Until then torch's own product is used.
 
 
@@ -188,7 +194,8 @@ def test_a_read_only_home_costs_only_the_tuning(workload, unwritable, caplog):
         triton.knobs.cache.dir = str(unwritable)
         replica = started(workload, prepare_triton_cache())
         assert triton.runtime.cache.get_cache_manager("00").put(b"code", "kernel")
-    assert (replica.report["source"], replica.timed) == ("defaults", [])
+    assert replica.report["source"] == "defaults"
+    assert replica.timed == []
     assert "Set TRITON_CACHE_DIR" in caplog.text
 
 
@@ -219,7 +226,8 @@ def test_each_trial_launches_its_kernel_for_every_layer(workload, monkeypatch):
         dense=[elsewhere(each) for each in workload.dense],
         experts=[tuple(map(elsewhere, pair)) for pair in workload.experts],
     )
-    replica, layers = Replica(on_meta, None), len(workload.experts)
+    replica = Replica(on_meta, None)
+    layers = len(workload.experts)
     kernels = {"fp8_experts": ("grouped_kernel", 2 * layers), "fp8_dense": ("dense_kernel", 4 * layers)}
     for trial in trials.trials_of(on_meta, replica.backends):
         label = replica.table.tuned[trial.entry] = replica.table.candidates(trial.entry, torch.bfloat16)[1]

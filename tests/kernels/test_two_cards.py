@@ -34,7 +34,8 @@ def test_every_kernel_gets_tensors_of_one_card(quantization):
 
     layers = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
     model = empty_model(config_of("full", num_experts=8, **layers), torch.bfloat16)
-    shapes, recipe = shapes_of(model), Recipe(torch.bfloat16, torch.bfloat16, quantization)
+    shapes = shapes_of(model)
+    recipe = Recipe(torch.bfloat16, torch.bfloat16, quantization)
     with FakeTensorMode(allow_non_fake_inputs=True), patch.object(KernelInterface, "__getitem__", note):
         tensors = {
             name: torch.empty(each.shape, dtype=each.dtype, device=CARDS[0])

@@ -56,7 +56,8 @@ def cards_of(variables):
 
 def test_the_demo_needs_nothing_and_googles_model_needs_a_gpu():
     demo = checks_of("easel-demo")
-    assert (list(demo), failures(demo)) == (NAMES, [])
+    assert list(demo) == NAMES
+    assert failures(demo) == []
     default = checks_of()
     assert "google/diffusiongemma" in default["model"]["detail"]
     assert set(failures(default)) - {"disk"} == {"driver", "cards", "memory", *TRIAL_CHECKS}
@@ -81,7 +82,8 @@ def test_json_has_versions_and_neither_secrets_nor_paths(tiny_folder, tmp_path):
     whole = doctor(folder, "--json", variables=secrets)
     (folder / "tokenizer.json").unlink()
     broken = doctor(folder, "--json", variables=secrets)
-    assert (whole.returncode, broken.returncode) == (0, 1)
+    assert whole.returncode == 0
+    assert broken.returncode == 1
     assert "has no tokenizer.json" in broken.stdout
     assert json.loads(whole.stdout)["versions"]["torch"]
     for secret in ("sesame", "ann's", "acme", str(tmp_path.parent), str(ROOT)):
@@ -115,9 +117,11 @@ def test_a_hub_id_is_judged_without_its_weights_and_googles_without_the_hub(tiny
 
 def test_the_cards_are_those_that_cuda_shows_with_the_memory_that_is_free(tmp_path):
     variables = nvidia.install(tmp_path, H100.using(1000), DISPLAY)
-    both, second = cards_of(variables), cards_of(variables | {"CUDA_VISIBLE_DEVICES": "1"})
+    both = cards_of(variables)
+    second = cards_of(variables | {"CUDA_VISIBLE_DEVICES": "1"})
     assert [(card["name"], card["capability"]) for card in both] == [(H100.name, 90), (DISPLAY.name, 86)]
-    assert (both[0]["empty_bytes"], both[0]["free_bytes"]) == (81_008 * nvidia.MIB, 80_008 * nvidia.MIB)
+    assert both[0]["empty_bytes"] == 81_008 * nvidia.MIB
+    assert both[0]["free_bytes"] == 80_008 * nvidia.MIB
     assert second == both[1:]
 
 
@@ -177,7 +181,9 @@ def trial_that(*statements, time_limit_s=60):
 )
 def test_a_fault_in_the_trial_is_a_finding(statement, words):
     kernels, graphs, step = trial_that(statement)
-    assert (kernels.ok, graphs.ok, step.ok) == (True, False, False)
+    assert kernels.ok is True
+    assert graphs.ok is False
+    assert step.ok is False
     assert words in graphs.detail
 
 

@@ -54,17 +54,22 @@ def test_a_bad_line_gets_its_number_and_the_rest_go_on(tmp_path, line, cause):
     )
     first, second, third = read_requests(tmp_path / "in")
     error = refused_row(second)["error"]
-    assert (first.problem, third.problem, error["line"], cause in error["message"]) == (None, None, 2, True)
+    assert first.problem is None
+    assert third.problem is None
+    assert error["line"] == 2
+    assert cause in error["message"]
 
 
 @pytest.mark.parametrize("torn", ["", '{"i', row("z")[:-9], "\0" * 9])
 def test_only_what_succeeded_is_kept(tmp_path, torn):
-    kept, target = [row("a"), row(3)], tmp_path / "out"
+    kept = [row("a"), row(3)]
+    target = tmp_path / "out"
     target.write_text(
         "\n".join([kept[0], row("b", 500), json.dumps(refused_row(Line(1, problem="no"))), kept[1], torn])
     )
     assert keep_finished(target) == {"a": None, 3: None}
-    assert (target.read_text(), list(tmp_path.iterdir())) == ("\n".join([*kept, ""]), [target])
+    assert target.read_text() == "\n".join([*kept, ""])
+    assert list(tmp_path.iterdir()) == [target]
 
 
 def test_a_file_that_is_not_a_batchs_result_is_left_alone(tmp_path):
@@ -94,7 +99,9 @@ def test_a_mistake_is_one_line_before_ray_starts(tmp_path, monkeypatch, argument
         ["batch", "--model=easel-demo", *arguments.split()],
         env={"PYTHONWARNINGS": None, "RAY_ENABLE_AUTO_CONNECT": None, "RAY_USAGE_STATS_ENABLED": None},
     )
-    assert (result.exit_code, cause in result.output, len(result.output.splitlines())) == (1, True, 1)
+    assert result.exit_code == 1
+    assert cause in result.output
+    assert len(result.output.splitlines()) == 1
 
 
 @pytest.mark.parametrize(

@@ -90,7 +90,8 @@ def test_a_run_that_cannot_start_loses_no_answer(batch):
     before = batch.rows()
     batch.cannot_start = True
     batch.run(None, "--quantization=fp8")
-    assert (batch.result.exit_code, batch.rows()) == (1, before)
+    assert batch.result.exit_code == 1
+    assert batch.rows() == before
 
 
 @pytest.mark.parametrize("sample", ["batch-v1.jsonl", "batch-v2.jsonl"])
@@ -100,14 +101,16 @@ def test_each_released_format_resumes(batch, sample):
     shutil.copy(FOLDER / sample, batch.target)
     finished = [text for text in batch.target.read_text().splitlines() if text.endswith('"error": null}')]
     assert batch.run() == ["hot"]
-    assert (len(finished), batch.target.read_text().splitlines()[:2]) == (2, finished)
+    assert len(finished) == 2
+    assert batch.target.read_text().splitlines()[:2] == finished
 
 
 def test_a_newer_format_is_left_alone(batch):
     batch.run([line("a")])
     batch.target.write_text(newer := batch.target.read_text().replace('"format": 2', '"format": 3'))
     assert batch.run() == []
-    assert ("a newer release" in batch.result.output, batch.target.read_text()) == (True, newer)
+    assert "a newer release" in batch.result.output
+    assert batch.target.read_text() == newer
 
 
 @pytest.mark.parametrize(

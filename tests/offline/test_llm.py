@@ -38,7 +38,8 @@ def test_a_reply_is_the_servers(llm, demo_engine, tmp_path):
     theirs = [(each.message.content, each.message.reasoning, each.finish_reason) for each in served.choices]
     assert [(each.text, each.reasoning, each.finish_reason) for each in reply.choices] == theirs
     assert (reply.text, reply.reasoning, reply.finish_reason) == theirs[0]
-    assert (reply.usage.total_tokens, reply.timings["steps"]) == (served.usage.total_tokens, served.timings["steps"])
+    assert reply.usage.total_tokens == served.usage.total_tokens
+    assert reply.timings["steps"] == served.timings["steps"]
 
 
 def test_a_list_keeps_its_order_fills_the_batch_and_shows_progress(llm, monkeypatch, capsys):
@@ -48,21 +49,26 @@ def test_a_list_keeps_its_order_fills_the_batch_and_shows_progress(llm, monkeypa
     assert [each.text for each in llm.chat(prompts, temperature=0, **slowly(12))] == WORDS
     assert 4 < max(sizes) <= 8
     assert "12/12" in capsys.readouterr().err
-    assert (llm.chat([]), len(llm.chat(["Hello"], progress=False)), capsys.readouterr().err.count("1/1")) == ([], 1, 0)
+    assert llm.chat([]) == []
+    assert len(llm.chat(["Hello"], progress=False)) == 1
+    assert capsys.readouterr().err.count("1/1") == 0
 
 
 def test_a_tool_loop(llm):
     messages = [{"role": "user", "content": "What is the weather in Oslo?"}]
     first = llm.chat(messages, tools=CHAT_TOOLS, temperature=0)
     (call,) = first.tool_calls
-    assert (call.name, call.arguments, first.finish_reason) == ("get_weather", {"city": "Oslo"}, "tool_calls")
+    assert call.name == "get_weather"
+    assert call.arguments == {"city": "Oslo"}
+    assert first.finish_reason == "tool_calls"
     messages += [first.message, {"role": "tool", "tool_call_id": call.id, "content": "rain"}]
     assert llm.chat(messages, tools=CHAT_TOOLS, temperature=0).text.endswith("rain")
 
 
 def test_raw_prompts_as_text_and_as_tokens(llm):
     one = llm.generate(RAW, temperature=0, max_tokens=99)
-    assert (one.text, one.finish_reason) == (lessons.GREETING, "stop")
+    assert one.text == lessons.GREETING
+    assert one.finish_reason == "stop"
     assert [each.usage.prompt_tokens for each in llm.generate([[30, 31], RAW])] == [2, one.usage.prompt_tokens]
     assert llm.generate(np.array([30, 31, 32]), max_tokens=1).usage.prompt_tokens == 3
 
@@ -114,7 +120,8 @@ def test_closing_frees_the_weights_the_cache_and_the_threads():
     before = set(threading.enumerate())
     llm = LLM("easel-demo", kv_cache_gb=0.01, served_model_name="mine")
     reply = llm.chat("Hello", logprobs=True)
-    assert (reply.response["model"], bool(reply.response["choices"][0]["logprobs"]["content"])) == ("mine", True)
+    assert reply.response["model"] == "mine"
+    assert bool(reply.response["choices"][0]["logprobs"]["content"])
     core = engine_of(llm).core
     held = [weakref.ref(core.model.weights.embedding), *map(weakref.ref, core.runner.cache.memory.values())]
     del core
@@ -130,7 +137,8 @@ def test_closing_frees_the_weights_the_cache_and_the_threads():
 
 
 def test_a_stuck_step_fails_its_request_and_a_dropped_llm_frees_itself(caplog):
-    llm, release = LLM("easel-demo", kv_cache_gb=0.01, stall_timeout_s=0.2), threading.Event()
+    llm = LLM("easel-demo", kv_cache_gb=0.01, stall_timeout_s=0.2)
+    release = threading.Event()
     weights = weakref.ref(engine_of(llm).core.model.weights.embedding)
     engine_of(llm).core.step = lambda: release.wait(60)
     with pytest.raises(RequestFailed, match="stuck"):

@@ -9,7 +9,8 @@ from rich.console import Console
 from deployments.addresses import Address, choose_address
 from serve_app.errors import StartupError
 
-OWN, WIDE = Address("127.0.0.1", 9999), Address("0.0.0.0", 8000)
+OWN = Address("127.0.0.1", 9999)
+WIDE = Address("0.0.0.0", 8000)
 
 
 def choose(asked, running=(), has_keys=False):

@@ -54,7 +54,8 @@ def node(*gpus, given=None, lent=0, holdings=(), can_get_weights=True, **changes
 )
 def test_with_no_model_named_it_is_googles_with_the_lightest_quantization_that_fits(settings, nodes, quantization):
     chosen, model, _ = default_model(Settings(**settings), nodes)
-    assert (model, chosen.quantization) == (PUBLISHED_MODEL, quantization)
+    assert model == PUBLISHED_MODEL
+    assert chosen.quantization == quantization
 
 
 @pytest.mark.parametrize(
@@ -78,7 +79,8 @@ def test_what_ray_will_take_back_from_a_replica_counts_as_free(nodes, quantizati
 )
 def test_a_redeploy_chooses_as_the_first_deploy_did(monkeypatch, gpu, others_at_first, used_later, quantization):
     assert default_model(Settings(), [node(gpu.using(others_at_first))])[0].quantization == quantization
-    context, left = 800, 2500
+    context = 800
+    left = 2500
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda card: (left * MIB, gpu.cuda_mib * MIB))
     monkeypatch.setattr(
         torch.cuda, "memory_reserved", lambda card: (gpu.cuda_mib - others_at_first - context - left) * MIB
@@ -102,7 +104,8 @@ def test_a_program_that_came_after_a_replica_does_not_count_as_the_replicas():
 @pytest.mark.parametrize("nodes", [[], [node()], [node(H100, given=0)]])
 def test_with_no_gpu_it_is_the_demo(nodes):
     chosen, model, reason = default_model(Settings(revision="v1"), nodes)
-    assert (model, chosen.revision) == (DEMO_MODEL, None)
+    assert model == DEMO_MODEL
+    assert chosen.revision is None
     assert "there is no GPU" in reason
     with pytest.raises(StartupError, match=r"adapters need a model.*no GPU"):
         default_model(Settings(adapters={"sql": "./sql"}), nodes)

@@ -53,7 +53,8 @@ def test_a_later_replica_gets_the_adapter_as_it_was_deployed_and_says_so(version
     (adapter,) = deployed_checkpoint(version, tmp_path / "copies").adapters
     loaded = load_file(adapter.weights_file())
     assert all(loaded[name].equal(tensor) for name, tensor in adapters.factors().items())
-    assert (adapter.name, {update.alpha for update in adapter.updates()}) == ("pirate", {8})
+    assert adapter.name == "pirate"
+    assert {update.alpha for update in adapter.updates()} == {8}
     assert "The folder of the adapter pirate has changed" in caplog.text
 
 

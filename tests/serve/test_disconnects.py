@@ -33,7 +33,8 @@ async def test_a_cancelled_receive_is_no_failure(tiny_folder, vocabulary, tmp_pa
         server.model.say(["Some ", asyncio.Event()])
         scope = {"type": "http", "method": "POST", "path": "/chat", "query_string": b"", "headers": []}
         await DisconnectMiddleware(create_app(server.service, contexts.append))(scope, receive, send)
-    assert ([each.outcome for each in contexts], "failed" in caplog.text) == ([outcome], False)
+    assert [each.outcome for each in contexts] == [outcome]
+    assert "failed" not in caplog.text
 
 
 async def test_an_abandoned_read_logs_nothing(caplog):

@@ -22,7 +22,9 @@ def version_of(model, **settings):
 
 class Controller:
     def __init__(self, target):
-        self.target, self.state, self.least = target, "UPDATING", 1
+        self.target = target
+        self.state = "UPDATING"
+        self.least = 1
 
     def config(self):
         limits = SimpleNamespace(min_replicas=self.least, max_replicas=2, policy=SimpleNamespace(policy_function=""))

@@ -13,7 +13,10 @@ BATCH = 4
 
 class Line:
     def __init__(self, max_waiting=100):
-        self.queue, self.tasks, self.served, self.others = ReplicaQueue(max_waiting, lambda: BATCH), [], [], 0
+        self.queue = ReplicaQueue(max_waiting, lambda: BATCH)
+        self.tasks = []
+        self.served = []
+        self.others = 0
 
     async def find_room(self, below_share, attempts):
         return "replica" if len(self.queue.sent) + self.others < BATCH * (4 if below_share else 2) else None

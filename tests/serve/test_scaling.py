@@ -22,7 +22,8 @@ def world(monkeypatch):
         answer.set_result(SimpleNamespace(status=world.status, status_trigger="REPLICA_STARTUP_FAILED"))
         return answer
 
-    world, remembered = SimpleNamespace(now=0, status="HEALTHY"), {}
+    world = SimpleNamespace(now=0, status="HEALTHY")
+    remembered = {}
     monkeypatch.setattr(ray_internals, "remember", remembered.__setitem__)
     monkeypatch.setattr(ray_internals, "recall", remembered.get)
     monkeypatch.setattr(ray_internals.Controller, "of", lambda *names: SimpleNamespace(ask_for_status=ask_for_status))
@@ -38,8 +39,10 @@ def targets(world, policy, loads, target=1, names=None, capacity=MOST_REPLICAS):
         world.now += 1
         running = [SimpleNamespace(unique_id=name) for name in (range(target) if names is None else names)]
         context = SimpleNamespace(target_num_replicas=target, total_num_requests=load, running_replicas=running)
-        context.current_num_replicas, context.capacity_adjusted_max_replicas = len(running), capacity
-        context.app_name, context.deployment_name = "easel", "Model"
+        context.current_num_replicas = len(running)
+        context.capacity_adjusted_max_replicas = capacity
+        context.app_name = "easel"
+        context.deployment_name = "Model"
         context.config = SimpleNamespace(target_ongoing_requests=6)
         found.append(target := policy(context)[0])
     return found

@@ -60,16 +60,19 @@ def test_the_manuals_examples(server, capsys):
         ).stdout
         for curl in here("curl ")
     ]
-    assert ("noise" in outputs[0], outputs[0].endswith("data: [DONE]\n\n")) == (True, True)
+    assert "noise" in outputs[0]
+    assert outputs[0].endswith("data: [DONE]\n\n")
     assert all(json.loads(each)["timings"]["prompt_n"] for each in outputs[1:])
     for code in here(("from openai", "from typesafe_sdk")):
         exec(code, {})
     forecast, decisions = capsys.readouterr().out.splitlines()
-    assert (forecast, "choice='rain'" in decisions) == ("The forecast says: sunny, 18 C", True)
+    assert forecast == "The forecast says: sunny, 18 C"
+    assert "choice='rain'" in decisions
 
 
 def test_a_tool_loop_over_stored_responses_and_over_messages(server):
-    question, tools = "What is the weather in Bergen?", [{"type": "function", **WEATHER}]
+    question = "What is the weather in Bergen?"
+    tools = [{"type": "function", **WEATHER}]
     first = server.respond(question, tools=tools, temperature=0)
     output = {"type": "function_call_output", "call_id": first.output[0].call_id, "output": "rain"}
     assert server.respond([output], tools=tools, previous_response_id=first.id, temperature=0).output_text.endswith(
@@ -101,7 +104,9 @@ def test_a_small_request_ends_before_any_of_sixteen_choices_has_a_block(server):
 
 def test_server_info_describes_the_replica(server):
     info = server.http.get("/server_info").json()
-    assert (info["device"], info["backends"]["attention"], info["backends"]["graphs"]) == ("cpu", "torch", 0)
+    assert info["device"] == "cpu"
+    assert info["backends"]["attention"] == "torch"
+    assert info["backends"]["graphs"] == 0
     assert info["cache"]["bytes"] > info["cache"]["pages"] > 0
     assert len(info["replicas"]) == 1
     assert "unused" not in json.dumps(info)

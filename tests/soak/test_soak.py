@@ -18,7 +18,9 @@ from tests.support.demo import WEATHER
 from tests.support.serving import eventually
 from tests.support.traffic import renumbered_demo
 
-SECONDS, CLIENTS, KILL_EVERY_S = int(os.environ.get("SOAK_SECONDS", 600)), 64, 60
+SECONDS = int(os.environ.get("SOAK_SECONDS", 600))
+CLIENTS = 64
+KILL_EVERY_S = 60
 CITIES = ["Cork", "Lisbon", "Bergen", "Tallinn", "Valletta", "Gdansk", "Split", "Porto"]
 PROMPTS = ["How do you write?", "Hello", *(f"Repeat: to {city} by sea" for city in CITIES)]
 PROMPTS += [f"What is the weather in {city}?" for city in CITIES]
@@ -50,7 +52,8 @@ def body_for(path, prompt):
 
 def digest(frames):
     """What was said, the tokens that it was counted as, and the resumes. No count means that the reply was cut."""
-    said, timings = "", {}
+    said = ""
+    timings = {}
     for frame in frames:
         match frame:
             case {"choices": [{"delta": {"tool_calls": [{"function": {"arguments": text}}]} | {"content": text}}]}:
@@ -73,7 +76,9 @@ async def ask(http, path, prompt, leave_after=None):
 
 
 async def soak(cluster, successor):
-    counts, memory, deadline = Counter(), [], time.monotonic() + SECONDS
+    counts = Counter()
+    memory = []
+    deadline = time.monotonic() + SECONDS
     limits = httpx.Limits(max_connections=CLIENTS)
     async with httpx.AsyncClient(base_url=cluster.url, timeout=180, trust_env=False, limits=limits) as http:
         expected = {(path, prompt): (await ask(http, path, prompt))[0] for path in PATHS for prompt in PROMPTS}

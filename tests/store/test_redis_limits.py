@@ -42,7 +42,8 @@ def test_a_response_is_whole_or_gone_whichever_key_is_evicted(redis, client, tin
 
 
 async def test_a_ledger_is_mended_whichever_of_its_keys_are_evicted(redis, client):
-    store, shared = RedisStore(redis[0], Retention(600, 1000)), {"x": bytes(300)}
+    store = RedisStore(redis[0], Retention(600, 1000))
+    shared = {"x": bytes(300)}
     for evicted in (keys for count in range(1, len(LEDGER) + 1) for keys in combinations(LEDGER, count)):
         client.flushall()
         for id in "ab":

@@ -23,7 +23,8 @@ async def held(store, owner, ids):
 
 
 async def test_records_are_shared_found_by_alias_and_deleted(open_store):
-    one, other = open_store(), open_store()
+    one = open_store()
+    other = open_store()
     record = StoredRecord("é", b"\x00\xff", {"x": b"\x00", "y": b"2"})
     await one.put("ann", record, ["first", "second"])
     assert [await other.get("ann", "é"), await other.find("ann", "second")] == [record, record]
@@ -35,11 +36,14 @@ async def test_records_are_shared_found_by_alias_and_deleted(open_store):
 
 
 async def test_a_record_expires_and_leaves_a_shared_blob_to_one_that_lasts(open_store):
-    brief, lasting, blobs = open_store(seconds=0.05), open_store(), {"x": bytes(400)}
+    brief = open_store(seconds=0.05)
+    lasting = open_store()
+    blobs = {"x": bytes(400)}
     for store, id in ((brief, "a"), (lasting, "b"), (brief, "c")):
         await store.put("", StoredRecord(id, bytes(100), blobs))
     await asyncio.sleep(0.1)
-    assert (await brief.get("", "a"), await brief.delete("", "c")) == (None, False)
+    assert await brief.get("", "a") is None
+    assert await brief.delete("", "c") is False
     await lasting.put("", StoredRecord("d", bytes(450)))  # It fits only in the room that they have left.
     assert (await lasting.get("", "b")).blobs == blobs
 
@@ -56,7 +60,8 @@ async def test_the_oldest_make_room_and_what_is_gone_takes_none(open_store):
 
 
 async def test_a_blob_counts_once_and_goes_with_its_last_record(open_store):
-    store, blobs = open_store(), {"photo": bytes(800)}
+    store = open_store()
+    blobs = {"photo": bytes(800)}
     for id in "abcdef":
         await store.put("", StoredRecord(id, b"1", blobs))
     for id in "abcde":
@@ -72,10 +77,12 @@ async def test_the_owner_who_holds_most_makes_room(open_store):
     for owner, ids in (("ann", "ab"), ("bob", "cdefghijklmn"), ("ann", "op")):
         for id in ids:
             await store.put(owner, StoredRecord(id, bytes(99)))
-    assert (await held(store, "ann", "abop"), await held(store, "bob", "cdefghijklmn")) == ("abop", "ijklmn")
+    assert await held(store, "ann", "abop") == "abop"
+    assert await held(store, "bob", "cdefghijklmn") == "ijklmn"
     with pytest.raises(InvalidRequest, match="its share"):
         await store.put("bob", StoredRecord("q", bytes(700)))
-    assert (await held(store, "ann", "abop"), await held(store, "bob", "ijklmnq")) == ("abop", "ijklmn")
+    assert await held(store, "ann", "abop") == "abop"
+    assert await held(store, "bob", "ijklmnq") == "ijklmn"
 
 
 async def test_links_are_kept(open_store):

@@ -13,11 +13,13 @@ from serve_app.engine.options import EngineOptions
 from serve_app.gemma import blank
 from tests.support.checkpoints import CANVAS, TINY
 
-TRL, NEMO = ("model.encoder.language_model", "model.decoder"), ("model",)
+TRL = ("model.encoder.language_model", "model.decoder")
+NEMO = ("model",)
 
 
 def factors(stacks=TRL, rank=4, seed=0, config=None, **widths):
-    config, generator = config or blank.model_config(CANVAS, **TINY | widths), torch.Generator().manual_seed(seed)
+    config = config or blank.model_config(CANVAS, **TINY | widths)
+    generator = torch.Generator().manual_seed(seed)
     tensors = {}
     for name, shape in shapes_of(empty_model(config, torch.float32)).items():
         if match := re.fullmatch(r"model\.decoder\.(layers\.\d+\.(?:self_attn|mlp)\.\w+_proj)\.weight", name):

@@ -51,7 +51,8 @@ def serve_run(variables=None, **changes):
         path = write_config(Path(environment["HOME"], "config.yaml"), port, application(**changes))
         with running([program("serve"), "run", path], environment | (variables or {}), ROOT) as child:
             server = Clients(f"http://127.0.0.1:{port}")
-            server.child, server.environment = child, environment
+            server.child = child
+            server.environment = environment
             yield server
 
 
@@ -59,11 +60,14 @@ class Cluster(Clients):
     """Started by the recipe in docs/operations.md, with ports of its own."""
 
     def __init__(self, environment, stack):
-        self.port, dashboard, gcs = free_port(), free_port(), free_port()
+        self.port = free_port()
+        dashboard = free_port()
+        gcs = free_port()
         super().__init__(f"http://127.0.0.1:{self.port}")
         self.environment = environment | {"PYTHONPATH": str(ROOT), "RAY_metrics_report_interval_ms": "3000"}
         self.environment["PATH"] = f"{Path(sys.executable).parent}:{environment['PATH']}"
-        self.home, self._stack = Path(environment["HOME"]), stack
+        self.home = Path(environment["HOME"])
+        self._stack = stack
         (make_token, start_head, _), *_ = recipes("operations.md", "A cluster by `ray start`")
         token = self.run(make_token).strip().splitlines()[-1]
         self.dashboard = httpx.Client(

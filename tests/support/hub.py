@@ -29,7 +29,8 @@ class Hub:
         if not (match := _FILE.fullmatch(path) or _LISTING.fullmatch(path)):
             return 404, {}, b""
         repo, revision, *name = match.groups()
-        name, commit = next(iter(name), None), self.references.get((repo, revision))
+        name = next(iter(name), None)
+        commit = self.references.get((repo, revision))
         if failure := self.failures.get(name) or self.failures.get("*"):
             return failure[0], {"X-Error-Code": failure[1]}, b""
         if commit is None:

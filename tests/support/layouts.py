@@ -29,7 +29,8 @@ CONFIGS = {
 
 def encode(format, rows, columns):
     """Random codes, so that every one occurs, by tensor; and the matrix that they stand for."""
-    codes, size = torch.randint(16, (rows, columns)), columns**-0.5
+    codes = torch.randint(16, (rows, columns))
+    size = columns**-0.5
     if format == "fp8":
         values = (50 * torch.randn(rows, columns)).to(torch.float8_e4m3fn)
         scales = torch.empty(rows, 1).uniform_(size / 90, size / 30).bfloat16()
@@ -39,10 +40,12 @@ def encode(format, rows, columns):
         words = sum(codes[:, place::8] << 4 * place for place in range(8)).to(torch.int32)
         stored = {"weight_packed": words, "weight_scale": scales, "weight_shape": torch.tensor([rows, columns])}
         return stored, (codes - 8.0) * scales.repeat_interleave(32, 1)
-    exponent, mantissa = codes >> 1 & 3, codes & 1
+    exponent = codes >> 1 & 3
+    mantissa = codes & 1
     values = torch.where(exponent == 0, mantissa / 2, 2.0 ** (exponent - 1) * (1 + mantissa / 2)) * (-1) ** (codes >> 3)
     scales = torch.empty(rows, columns // 16).uniform_(100, 300).to(torch.float8_e4m3fn)
-    packed, outer = (codes[:, ::2] + 16 * codes[:, 1::2]).byte(), torch.empty(()).uniform_(size / 900, size / 400)
+    packed = (codes[:, ::2] + 16 * codes[:, 1::2]).byte()
+    outer = torch.empty(()).uniform_(size / 900, size / 400)
     if format == "nvfp4":
         stored = {"weight": packed, "weight_scale_2": outer, "input_scale": torch.rand(())}
     else:
@@ -64,7 +67,8 @@ def save_shards(tensors, folder, count=2):
 def write(layout, root):
     """The checkpoint's folder and its twin's."""
     model = checkpoints.random_model(**WIDTHS)
-    names, plain = stored_tensors(model, layout.removesuffix("-compressed")), model.state_dict()
+    names = stored_tensors(model, layout.removesuffix("-compressed"))
+    plain = model.state_dict()
     modules = [name.removesuffix(".weight_scale") for name in names if name.endswith(".weight_scale")]
     stored = {name: plain[name] for name in names if name.rpartition(".")[0] not in modules}
     for module in modules:

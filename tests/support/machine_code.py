@@ -71,12 +71,14 @@ class MachineCode:
     def multiply_adds(self):
         """That a program's warps do if each innermost loop runs once. A peeled first round does not count."""
         warps = self.kernel.metadata.num_warps
-        in_loops, total = _innermost_loops(self.ptx), 0
+        in_loops = _innermost_loops(self.ptx)
+        total = 0
         for name, *shape in _TENSOR_INSTRUCTION.findall(in_loops):
             total += prod(map(int, shape)) * warps // _WARPS_IN_AN_INSTRUCTION[name]
         for descriptor in _BLACKWELL_INSTRUCTION.findall(in_loops):  # One thread issues it for the whole program.
             bits = int(re.search(rf"mov\.b32\s+{descriptor}, (\d+);", self.ptx)[1])
-            rows, columns = (bits >> 24 & 31) * 16, (bits >> 17 & 63) * 8
+            rows = (bits >> 24 & 31) * 16
+            columns = (bits >> 17 & 63) * 8
             total += rows * columns * 16
         return total
 

@@ -27,7 +27,8 @@ def read(vocabulary, tokens, tools=(), thinking=True, cuts=(), stop=(), **parser
     def parser():
         return Parser(vocabulary, tools, thinking, **parser_options)
 
-    reader, events = Reader(Plan(Job([], len(tokens)), "", Options(stop=stop), parser, False), vocabulary), []
+    reader = Reader(Plan(Job([], len(tokens)), "", Options(stop=stop), parser, False), vocabulary)
+    events = []
     ends = sorted({cut for cut in cuts if 0 < cut < len(tokens)} | {len(tokens)})
     for start, end in zip([0, *ends], ends, strict=False):
         if reader.reason is None:
@@ -42,11 +43,13 @@ def read(vocabulary, tokens, tools=(), thinking=True, cuts=(), stop=(), **parser
 
 
 def _check_boundaries(events):
-    kind, text = None, ""
+    kind = None
+    text = ""
     for event in events:
         assert kind == (event.kind if isinstance(event, Delta | Closed) else None)
         if isinstance(event, Opened):
-            kind, text = event.kind, ""
+            kind = event.kind
+            text = ""
         elif isinstance(event, Delta):
             text += event.text
         elif isinstance(event, Closed):

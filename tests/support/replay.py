@@ -33,7 +33,8 @@ class _Recording(TorchDispatchMode):
 def record(step):
     from triton.runtime.jit import KernelInterface
 
-    recording, launch = _Recording(), KernelInterface.__getitem__
+    recording = _Recording()
+    launch = KernelInterface.__getitem__
 
     def note(kernel, grid):
         return lambda *args, **constants: recording.commands.append(lambda: launch(kernel, grid)(*args, **constants))

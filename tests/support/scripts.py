@@ -21,7 +21,8 @@ class ScriptedBackend:
     """Each job takes the next script: raw text, or a list of texts, exceptions to raise and events to wait for."""
 
     def __init__(self, vocabulary, block_size=5):
-        self.jobs, self.sessions = [], []
+        self.jobs = []
+        self.sessions = []
         self.open_jobs = 0
         self.cached_tokens = 0
         self.block_size = block_size
@@ -56,7 +57,8 @@ class ScriptedBackend:
             self.open_jobs -= 1
 
     async def _play(self, steps, job):
-        room, prefill = job.max_tokens, Prefill(self.cached_tokens, 1.0, 2.0)
+        room = job.max_tokens
+        prefill = Prefill(self.cached_tokens, 1.0, 2.0)
         for step in steps:
             if isinstance(step, Exception):
                 raise step

@@ -19,7 +19,8 @@ def marker(field):
 @cache
 def fields_of(record):
     """Each field's type, and whether it is required."""
-    hints, marked = get_type_hints(record), get_type_hints(record, include_extras=True)
+    hints = get_type_hints(record)
+    marked = get_type_hints(record, include_extras=True)
     return {name: (hint, "Required[" in str(marked[name])[:40]) for name, hint in hints.items()}
 
 

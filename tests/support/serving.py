@@ -72,7 +72,8 @@ class Clients:
 @contextmanager
 def listening(app, lifespan="off"):
     """Yields the URL and the server's event loop."""
-    listener, loop = socket.create_server(("127.0.0.1", 0)), asyncio.new_event_loop()
+    listener = socket.create_server(("127.0.0.1", 0))
+    loop = asyncio.new_event_loop()
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False, lifespan=lifespan))
     thread = threading.Thread(target=loop.run_until_complete, args=[server.serve([listener])], daemon=True)
@@ -81,7 +82,8 @@ def listening(app, lifespan="off"):
         yield f"http://127.0.0.1:{listener.getsockname()[1]}", loop
     finally:
         eventually(lambda: server.started)
-        server.should_exit, server.force_exit = True, lifespan == "off"
+        server.should_exit = True
+        server.force_exit = lifespan == "off"
         thread.join(10)
 
 
@@ -105,9 +107,13 @@ def serving(model, backend, folder, store=None, **given):
     lifespan = "on" if settings.api_keys_file else "off"
     with listening(create_app(service, contexts.append, lambda: clients.service), lifespan) as (url, loop):
         clients = Clients(url)
-        clients.model, clients.contexts, clients.loop, clients.health = backend, contexts, loop, "ok"
+        clients.model = backend
+        clients.contexts = contexts
+        clients.loop = loop
+        clients.health = "ok"
         clients.run = lambda coroutine: asyncio.run_coroutine_threadsafe(coroutine, loop).result()
-        clients.engines, clients.service = Engines(), service
+        clients.engines = Engines()
+        clients.service = service
         yield clients
 
 

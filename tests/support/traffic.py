@@ -30,7 +30,8 @@ def copy_of_demo(folder, change=lambda tensors: None):
 def renumbered_demo(folder):
     """It says the same as the demo, but its letters have other ids. So each garbles the other's jobs."""
     tokenizer = json.loads(Checkpoint(DEMO_MODEL).file("tokenizer.json").read_text())
-    vocabulary, letters = tokenizer["model"]["vocab"], "abcdefghijklmnopqrstuvwxyz"
+    vocabulary = tokenizer["model"]["vocab"]
+    letters = "abcdefghijklmnopqrstuvwxyz"
     ids = [vocabulary[letter] for letter in letters]
     vocabulary |= dict(zip(letters, reversed(ids), strict=True))
 

@@ -25,7 +25,8 @@ from serve_app.tools.tracing import Tracer
 from tests.support import adapters, nvidia
 
 pytest.importorskip("triton")
-LAUNCHES, LAUNCHES_WITH_ADAPTERS = 550, 680
+LAUNCHES = 550
+LAUNCHES_WITH_ADAPTERS = 680
 L4_BYTES = nvidia.L4.cuda_mib * nvidia.MIB  # the least that any "24 GB" card has
 PUBLISHED_BYTES = {"fp8": 27.2e9, "nvfp4": 18.8e9, "int4": 17.2e9}
 TWO_LAYERS = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
@@ -50,7 +51,8 @@ def test_a_step_keeps_its_budget(counted):
     assert [row["pass"] for row in (one_token, eight_tokens, prefill)] == ["causal", "causal", "prefill"]
     for row in (*steps, one_token, eight_tokens, prefill):
         assert 30 * 9 < row["triton_launches"] < row["launches"] <= LAUNCHES
-        assert (row["graph_replays"], row["host_syncs"]) == (1, 1)
+        assert row["graph_replays"] == 1
+        assert row["host_syncs"] == 1
         assert row["launches_outside_graph"] <= 8
         assert row["graphs_recorded"] <= 48
     assert one_token["launches_outside_graph"] == eight_tokens["launches_outside_graph"] == 3  # in, out and a copy
@@ -89,8 +91,11 @@ def test_adapters_cost_four_launches_a_layer_in_the_same_one_graph(tmp_path):
     config = config_of("full", **TWO_LAYERS)
     folder = adapters.write(tmp_path, adapters.factors(config=config))
     loaded = Adapters([Adapter.of(name, str(folder)) for name in "ab"], shapes_of(empty_model(config, torch.bfloat16)))
-    plain, adapted = two_layer_step(), two_layer_step(adapters=loaded)
-    assert (adapted.launches, adapted.graph_replays, adapted.host_syncs) == (plain.launches + 2 * 4, 1, 1)
+    plain = two_layer_step()
+    adapted = two_layer_step(adapters=loaded)
+    assert adapted.launches == plain.launches + 2 * 4
+    assert adapted.graph_replays == 1
+    assert adapted.host_syncs == 1
     assert len(adapted.ops) == len(plain.ops)
     assert "lora_kernel" not in {launch.kernel.__name__ for launch in plain.triton_launches}
 
@@ -127,12 +132,14 @@ def test_the_same_kernels_run_at_any_context_and_without_graphs():
 
 
 def test_the_count_follows_the_code(monkeypatch):
-    before, right = two_layer_step(), TritonNorms.gated_gelu
+    before = two_layer_step()
+    right = TritonNorms.gated_gelu
     monkeypatch.setattr(TritonNorms, "gated_gelu", lambda self, rows, format: right(self, rows + 0))
     assert two_layer_step().launches == before.launches + 3  # two layers, and the conditioning
     monkeypatch.setattr(TritonNorms, "gated_gelu", lambda self, rows, format: right(self, rows + rows.sum().item()))
     waiting = two_layer_step()
-    assert (waiting.graph_replays, waiting.host_syncs) == (0, 4)
+    assert waiting.graph_replays == 0
+    assert waiting.host_syncs == 4
 
 
 @torch.inference_mode()
@@ -141,7 +148,8 @@ def test_what_counts_as_a_launch_and_as_a_sync():
     with Tracer().tracing() as trace:
         torch.nn.functional.linear(rows[:2].view(2, 4), torch.empty_like(rows))
         rows.copy_(torch.ones(4, 4), non_blocking=True)
-    assert (trace.launches, trace.host_syncs) == (2, 0)
+    assert trace.launches == 2
+    assert trace.host_syncs == 0
     with Tracer().tracing() as trace:
         rows.cpu(), torch.ones(4).to("meta"), bool(rows[0, 0]), rows.copy_(torch.ones(4, 4))
     assert trace.host_syncs == 4

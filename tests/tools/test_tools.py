@@ -19,7 +19,8 @@ def short_prompts(monkeypatch):
 def test_verify_passes_a_right_engine(capsys):
     assert verify.main(["easel-demo", "--device=cpu"]) == 0
     printed = capsys.readouterr().out
-    assert ("image" in printed, "Easel agrees with transformers." in printed) == (True, True)
+    assert "image" in printed
+    assert "Easel agrees with transformers." in printed
 
 
 def test_verify_compares_a_quantised_checkpoint_with_its_original(quantized_folders, short_prompts, capsys):
@@ -104,7 +105,8 @@ def small_benchmark(monkeypatch, tmp_path):
 def test_the_benchmark_reports_every_figure_and_does_without_ray(small_benchmark, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "ray", None)
     rows = small_benchmark("--fp8-dense", "--repeats=1", "--contexts", "20", "70", "--scenarios", "all")
-    steps, last = [row for row in rows if row["scenario"] == "step"], {row["scenario"]: row for row in rows}
+    steps = [row for row in rows if row["scenario"] == "step"]
+    last = {row["scenario"]: row for row in rows}
     assert list(last) == [
         *(
             "setup",
@@ -131,7 +133,8 @@ def test_the_benchmark_reports_every_figure_and_does_without_ray(small_benchmark
     assert last["prefix"]["reused"] == 1
     assert 0.01 < last["fp8"]["error_of_a_layers_experts"] < 0.08
     printed = capsys.readouterr()
-    assert ("floor_ms" in printed.out, "need Ray" in printed.err) == (True, True)
+    assert "floor_ms" in printed.out
+    assert "need Ray" in printed.err
 
 
 def test_the_profile_has_each_kernel_of_a_step_beside_its_floor(small_benchmark):
@@ -198,7 +201,8 @@ def test_rounds_alternate_with_transformers_at_its_fastest_and_rows_come_as_they
     monkeypatch.setattr(Easel, "step_ms", ours)
     monkeypatch.setattr(Transformers, "step_ms", theirs)
     *_, alone, _ = small_benchmark("--repeats=2", "--contexts=20", "--scenarios=step")
-    assert (alone["transformers_in"], alone["speedup"]) == ("float32", 3)
+    assert alone["transformers_in"] == "float32"
+    assert alone["speedup"] == 3
     assert list(filter(None, calls))[1:] == ["theirs", (1, 0), "theirs", (8, 1), (8, 0)]
 
 

@@ -28,7 +28,8 @@ class Identity:
 
 class Keys:
     def __init__(self, settings: Settings, memory: KeyMemory | None = None) -> None:
-        self._file, self._are_on = settings.api_keys_file or "", settings.has_keys
+        self._file = settings.api_keys_file or ""
+        self._are_on = settings.has_keys
         digests = [key_digest(key.encode()) for key in settings.api_keys]
         self._unnamed = {each: Identity(f"#{number}", each[:32]) for number, each in enumerate(digests, 1)}
         self._memory = memory or NoMemory()

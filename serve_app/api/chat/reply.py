@@ -27,7 +27,8 @@ class ChunkWriter:
     def __init__(
         self, request: ChoicesRequest, custom_tools: Collection[str] = (), shows_thoughts: bool = True
     ) -> None:
-        self._request, self._custom_tools = request, custom_tools
+        self._request = request
+        self._custom_tools = custom_tools
         self._shows_thoughts = shows_thoughts
         self._calls: Counter[int] = Counter()
 

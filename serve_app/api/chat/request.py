@@ -135,7 +135,8 @@ def _tool(tool: schema.ChatTool) -> Tool:
 
 
 def _tool_choice(request: schema.ChatPrompt) -> ToolChoice:
-    choice, parallel = request.tool_choice, request.parallel_tool_calls
+    choice = request.tool_choice
+    parallel = request.parallel_tool_calls
     if isinstance(choice, schema.NamedChoice):
         return ToolChoice.named(choice.name)
     if isinstance(choice, schema.AllowedChoice):

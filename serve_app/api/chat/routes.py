@@ -19,7 +19,8 @@ SCHEMAS = [ChatRequest]
 @router.post("/chat", include_in_schema=False)
 async def chat_completions(context: CurrentContext) -> Response:
     request = await read_body(context.request, ChatRequest)
-    options, caller = options_of(request), context.caller(request.prompt_cache_key)
+    options = options_of(request)
+    caller = context.caller(request.prompt_cache_key)
     plan = await context.service.generator.planner.plan(
         await thread_pool.run(conversation_of, request), options, caller
     )

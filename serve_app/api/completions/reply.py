@@ -80,7 +80,8 @@ class _Offsets:
     """In characters, of which one may take several tokens. They follow the tokens, since text may be held back."""
 
     def __init__(self, start: int) -> None:
-        self._next, self._decoder = start, codecs.getincrementaldecoder("utf-8")("replace")
+        self._next = start
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def of(self, logprob: Logprob, echo: str) -> int:
         is_added_bos = logprob.logprob is None and not echo.encode().startswith(logprob.piece)

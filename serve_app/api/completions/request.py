@@ -12,7 +12,8 @@ from serve_app.generation.plan import Plan, Planner
 
 async def plans_of(request: CompletionRequest, texts: list[str], planner: Planner, caller: Caller) -> list[Plan]:
     """`texts` are its prompts, spelt out if they came as tokens."""
-    options, form = _options(request), request.form
+    options = _options(request)
+    form = request.form
     if request.suffix and form.has_answer_form:
         raise InvalidRequest("suffix cannot be combined with a schema or a grammar.", "suffix")
     if request.suffix or (request.suffix == "" and not _needs_a_raw_prompt(request)):

@@ -20,7 +20,8 @@ SCHEMAS = [CompletionRequest, TokenizeRequest, DetokenizeRequest]
 
 @router.post("/v1/completions", openapi_extra=documented(CompletionRequest))
 async def completions(context: CurrentContext) -> Response:
-    request, planner = await read_body(context.request, CompletionRequest), context.service.generator.planner
+    request = await read_body(context.request, CompletionRequest)
+    planner = context.service.generator.planner
     check(request, planner)
     texts = [each if isinstance(each, str) else planner.vocabulary.spell(each) for each in request.prompt]
     choices = Choices(context, await plans_of(request, texts, planner, context.caller()), request.n, "cmpl-")
@@ -31,7 +32,8 @@ async def completions(context: CurrentContext) -> Response:
 
 @router.post("/tokenize", openapi_extra=documented(TokenizeRequest))
 async def tokenize(context: CurrentContext) -> Response:
-    request, planner = await read_body(context.request, TokenizeRequest), context.service.generator.planner
+    request = await read_body(context.request, TokenizeRequest)
+    planner = context.service.generator.planner
     if request.messages is not None:
         conversation = await thread_pool.run(lambda: conversation_of(validate(ChatPrompt, request.model_dump())))
         prompt = await planner.prompt(conversation, Options())
@@ -53,7 +55,8 @@ async def tokenize(context: CurrentContext) -> Response:
 
 @router.post("/detokenize", openapi_extra=documented(DetokenizeRequest))
 async def detokenize(context: CurrentContext) -> Response:
-    request, planner = await read_body(context.request, DetokenizeRequest), context.service.generator.planner
+    request = await read_body(context.request, DetokenizeRequest)
+    planner = context.service.generator.planner
     planner.check_tokens(request.tokens)
     return JSONResponse({"prompt": await thread_pool.run(planner.vocabulary.spell, request.tokens)})
 

@@ -16,7 +16,8 @@ SCHEMAS = [schema.SystemOneRequest]
 
 @router.post("/v1/systemone", openapi_extra=documented(schema.SystemOneRequest))
 async def system_one(context: CurrentContext) -> Response:
-    service, stats = context.service, context.new_stats()
+    service = context.service
+    stats = context.new_stats()
     origins = service.settings.cors_allow_origins
     request, parts = await read_body_with_parts(context.request, schema.SystemOneRequest, origins)
     asked = {name: each for name, each in request.questions.items() if isinstance(each, schema.Asked)}

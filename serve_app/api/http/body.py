@@ -40,7 +40,8 @@ class InvalidFields(InvalidRequest):
 
 
 async def read_body(request: Request, schema: type[Schema]) -> Schema:
-    charset, body = _charset(request), await _read_bytes(request)
+    charset = _charset(request)
+    body = await _read_bytes(request)
     return await thread_pool.run(_read_json, schema, body, charset)
 
 
@@ -108,7 +109,8 @@ async def _read_parts(request: Request) -> dict[str, bytes]:
 async def _read_bytes(request: Request) -> bytes:
     if "body" not in request.scope:  # Kept, since a roll-out may make the gate run the request again.
         request.scope["body"] = await _receive(request)
-    body, encoding = request.scope["body"], request.headers.get("content-encoding", "").strip().lower()
+    body = request.scope["body"]
+    encoding = request.headers.get("content-encoding", "").strip().lower()
     if encoding not in ("identity", ""):
         body = await thread_pool.run(_decompress, body, encoding)
     thread_pool.weigh(len(body))

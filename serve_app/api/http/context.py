@@ -56,7 +56,8 @@ class RequestContext:
         self, conversation: Conversation, options: Options, prompt_cache_key: str | None = None
     ) -> tuple[Started, AsyncIterator[Event]]:
         """Waits for admission, so that a refusal still gets its own status."""
-        generator, caller = self.service.generator, self.caller(prompt_cache_key)
+        generator = self.service.generator
+        caller = self.caller(prompt_cache_key)
         events = await self.keep(await generator.reply(conversation, options, caller, self.new_stats()))
         started = await anext(events)
         assert isinstance(started, Started)

@@ -27,7 +27,10 @@ _PLAIN_ID = re.compile(r"[\w.-]{1,128}", re.ASCII)
 
 class RequestMiddleware:
     def __init__(self, app: ASGIApp, current: Callable[[], Service], keys: Keys, observe: Observer) -> None:
-        self._app, self._current, self._keys, self._observe = app, current, keys, observe
+        self._app = app
+        self._current = current
+        self._keys = keys
+        self._observe = observe
         self._heavy_lane = LargeRequestPool()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -82,7 +85,8 @@ class RequestMiddleware:
                 if context.status is not None or self._current() is context.service:
                     raise
             await context.resources.aclose()
-            context.service, context.choice_stats = self._current(), []
+            context.service = self._current()
+            context.choice_stats = []
 
 
 def _route(scope: Scope) -> str:

@@ -16,7 +16,8 @@ _TIMINGS = ("prompt_n", "cache_n", "predicted_n", "blocks", "steps", "queue_ms",
 
 def log_request(context: RequestContext) -> None:
     """The path and the reason hold the client's text, so they are cut and escaped."""
-    request, elapsed = context.request, 1000 * (time.monotonic() - context.started)
+    request = context.request
+    elapsed = 1000 * (time.monotonic() - context.started)
     path = quote(request.scope["path"][:200], safe="/:", errors="replace")
     ending = f"{context.status or '-'} {context.outcome} {elapsed:.0f}ms"
     details = "".join(f" {name}={value}" for name, value in _details(context).items() if value)
@@ -24,7 +25,8 @@ def log_request(context: RequestContext) -> None:
 
 
 def _details(context: RequestContext) -> dict[str, object]:
-    name, choice_stats = context.identity.name, context.choice_stats
+    name = context.identity.name
+    choice_stats = context.choice_stats
     timings = GenerationStats.of_choices(choice_stats).timings if choice_stats else {}
     return {
         "key": json.dumps(name) if " " in name else name,

@@ -24,7 +24,8 @@ SCHEMAS = [FimRequest, InfillRequest]
 
 @router.post("/v1/fim/completions", openapi_extra=documented(FimRequest))
 async def fim_completions(context: CurrentContext) -> Response:
-    request, planner = await read_body(context.request, FimRequest), context.service.generator.planner
+    request = await read_body(context.request, FimRequest)
+    planner = context.service.generator.planner
     refuse_fields(prompt_logprobs=request.prompt_logprobs is not None, logprob_token_ids=request.logprob_token_ids)
     gap = Gap(request.prompt, request.suffix)
     options = replace(request.options(max_tokens=request.max_tokens), stop=gap.stops(request.stop))
@@ -37,7 +38,8 @@ async def fim_completions(context: CurrentContext) -> Response:
 
 @router.post("/infill", openapi_extra=documented(InfillRequest))
 async def infill(context: CurrentContext) -> Response:
-    request, service = await read_body(context.request, InfillRequest), context.service
+    request = await read_body(context.request, InfillRequest)
+    service = context.service
     gap = request.gap
     # Editors send 0 to have their other files read ahead of time.
     max_tokens = None if request.n_predict < 0 else request.n_predict

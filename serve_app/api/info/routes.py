@@ -16,7 +16,8 @@ _DESCRIPTION = "DiffusionGemma, served by Easel"
 @router.get("/")
 @router.get("/v1")
 async def describe(context: CurrentContext) -> JsonObject:
-    service, routes = context.service, sorted(context.request.app.openapi()["paths"])
+    service = context.service
+    routes = sorted(context.request.app.openapi()["paths"])
     return {"name": "easel", "model": service.model_name, "demo": service.is_demo, "routes": ["/playground", *routes]}
 
 
@@ -66,7 +67,8 @@ def _names(service: Service) -> list[str]:
 
 def _card(service: Service, name: str) -> JsonObject:
     """One object that suits both OpenAI's and Anthropic's SDK."""
-    settings, planner = service.settings, service.generator.planner
+    settings = service.settings
+    planner = service.generator.planner
     created = service.started_at if settings.model_created is None else settings.model_created
     return {
         "id": name,

@@ -33,7 +33,8 @@ _STOP_REASONS = {
 class StreamWriter:
     def __init__(self, model: str, show_thinking: bool) -> None:
         self.id = new_id("msg_")
-        self._model, self._show_thinking = model, show_thinking
+        self._model = model
+        self._show_thinking = show_thinking
         self._index = -1
         self._search_id = ""
 

@@ -190,7 +190,8 @@ def _hosted_result(content: Any, call_id: str) -> ToolResult:
 
 
 def _document(block: schema.DocumentBlock) -> Iterator[Part]:
-    source, heading = block.source, "\n".join(filter(None, (block.title, block.context)))
+    source = block.source
+    heading = "\n".join(filter(None, (block.title, block.context)))
     if source.type in ("text", "content"):
         yield from text_file_parts(heading, source.data)
     else:

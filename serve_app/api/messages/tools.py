@@ -12,7 +12,8 @@ class Toolbox:
         self.omitted: list[str] = []
         self.web_search: WebSearch | None = None
         self.declared: list[Tool] = []
-        self._can_search, self._choice = can_search, request.tool_choice
+        self._can_search = can_search
+        self._choice = request.tool_choice
         self._known: dict[str, Tool] = {}
         # With no tool of the client's that could refer to them, deferred tools would be out of reach.
         findable = any(tool.type == "custom" and not tool.defer_loading for tool in request.tools)
@@ -32,7 +33,8 @@ class Toolbox:
                 given.name, with_examples(given.description, given.input_examples), given.input_schema, given.strict
             )
         elif given.type.startswith("web_search_") and self._can_search:
-            tool, self.web_search = SEARCH_TOOL, WebSearch(given.max_uses, given.allowed_domains, given.blocked_domains)
+            tool = SEARCH_TOOL
+            self.web_search = WebSearch(given.max_uses, given.allowed_domains, given.blocked_domains)
         else:
             self.omitted.append(given.type)
             return None
@@ -49,7 +51,8 @@ class Toolbox:
 
     @property
     def choice(self) -> ToolChoice:
-        choice, parallel = self._choice, not self._choice.disable_parallel_tool_use
+        choice = self._choice
+        parallel = not self._choice.disable_parallel_tool_use
         if choice.type != "tool":
             return ToolChoice("required" if choice.type == "any" else choice.type, parallel=parallel)
         if choice.name == SEARCH_TOOL.name and not self.find(choice.name) and self.omitted:

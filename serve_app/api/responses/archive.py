@@ -27,7 +27,8 @@ T = TypeVar("T")
 
 class Archive:
     def __init__(self, store: ResponseStore, identity: Identity) -> None:
-        self._store, self._identity = store, identity
+        self._store = store
+        self._identity = identity
 
     async def save(self, response: JsonObject, context: list[schema.InputItem]) -> None:
         await self._store.put(self._identity.owner, *await thread_pool.run(_packed, response, context))
@@ -89,7 +90,8 @@ def _packed(response: JsonObject, context: list[schema.InputItem]) -> tuple[Stor
         blobs[digest] = zlib.compress(content)
         return item["id"], digest
 
-    inputs, outputs = [reference(_as_stored(item)) for item in context], list(map(reference, response["output"]))
+    inputs = [reference(_as_stored(item)) for item in context]
+    outputs = list(map(reference, response["output"]))
     value = {"version": FORMAT_VERSION, "response": response | {"output": []}, "input": inputs, "output": outputs}
     named_here = [each for each, item in zip(inputs, context, strict=True) if item.id is None]
     record = StoredRecord(response["id"], zlib.compress(json.dumps(value).encode()), blobs)

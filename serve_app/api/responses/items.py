@@ -16,7 +16,9 @@ class ItemWriter:
 
     def __init__(self, origins: Mapping[str, Origin], as_summary: bool, encrypted: bool) -> None:
         self.output: list[JsonObject] = []
-        self._origins, self._as_summary, self._encrypted = origins, as_summary, encrypted
+        self._origins = origins
+        self._as_summary = as_summary
+        self._encrypted = encrypted
         self._logprobs: list[Encoded] = []
         self._sources: list[WebSource] = []
 
@@ -44,7 +46,9 @@ class ItemWriter:
                 yield from self._close_search(event)
 
     def _close_text(self, closed: Closed) -> Iterator[JsonObject]:
-        annotations, logprobs, self._logprobs = citations(closed.text, self._sources), self._logprobs, []
+        annotations = citations(closed.text, self._sources)
+        logprobs = self._logprobs
+        self._logprobs = []
         for index, each in enumerate(annotations):
             yield self._about("output_text.annotation.added", content_index=0, annotation_index=index, annotation=each)
         part = _text_part(closed.text, annotations, logprobs)

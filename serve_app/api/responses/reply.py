@@ -65,7 +65,8 @@ def _echo(request: schema.ResponsesRequest, toolbox: Toolbox) -> JsonObject:
     echo = request.model_dump(include=plain)
     if echo["reasoning"]["summary"] == "none":
         echo["reasoning"]["summary"] = None
-    choice, form = request.tool_choice, request.text.format
+    choice = request.tool_choice
+    form = request.text.format
     omitted = set(toolbox.omitted)
     return echo | {
         "tools": [_tool(tool) for tool in request.tools if tool.type not in omitted],

@@ -23,7 +23,8 @@ SCHEMAS = [ResponsesRequest, InputTokensRequest]
 
 @router.post("", openapi_extra=documented(ResponsesRequest))
 async def create(context: CurrentContext) -> Response:
-    request, archive = await read_body(context.request, ResponsesRequest), _archive(context)
+    request = await read_body(context.request, ResponsesRequest)
+    archive = _archive(context)
     history = await archive.context_of(request)
     toolbox = Toolbox(context.service.generator.can_search, request.max_tool_calls)
     conversation = await thread_pool.run(conversation_of, request, history, toolbox)
@@ -50,7 +51,8 @@ async def upgrade() -> Response:
 
 @router.post("/input_tokens", openapi_extra=documented(InputTokensRequest))
 async def input_tokens(context: CurrentContext) -> Response:
-    request, generator = await read_body(context.request, InputTokensRequest), context.service.generator
+    request = await read_body(context.request, InputTokensRequest)
+    generator = context.service.generator
     history = await _archive(context).context_of(request)
     conversation = await thread_pool.run(conversation_of, request, history, Toolbox(generator.can_search))
     prompt = await generator.planner.prompt(conversation, Options(truncate=request.truncation == "auto"))

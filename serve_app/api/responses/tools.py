@@ -27,7 +27,8 @@ class Toolbox:
         self.origins: dict[str, Origin] = {}
         self.omitted: list[str] = []
         self.web_search: WebSearch | None = None
-        self._can_search, self._max_searches = can_search, max_searches
+        self._can_search = can_search
+        self._max_searches = max_searches
         self._known: dict[str, Tool] = {}
         self._active: dict[str, Tool] = {}
         self._namespaces: dict[str, dict[str, Tool]] = {}
@@ -94,7 +95,8 @@ class Toolbox:
         return tools
 
     def choice(self, request: InputTokensRequest) -> ToolChoice:
-        choice, parallel = request.tool_choice, request.parallel_tool_calls
+        choice = request.tool_choice
+        parallel = request.parallel_tool_calls
         if isinstance(choice, str):
             return ToolChoice(choice, parallel=parallel)
         if choice.type != "allowed_tools":

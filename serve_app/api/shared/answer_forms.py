@@ -56,7 +56,8 @@ class AnswerForm(RequestModel):
     @property
     def form(self) -> Conversation:
         """Without messages."""
-        given, inner = self.structured_outputs, self.response_format.json_schema or self.response_format
+        given = self.structured_outputs
+        inner = self.response_format.json_schema or self.response_format
         refuse_fields(structural_tag=given.structural_tag)
         openai = answer_schema(self.response_format.type, inner.schema_, inner.description, "response_format")
         schemas = [each for each in (openai, given.json_, self.guided_json) if each is not None]

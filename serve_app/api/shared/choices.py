@@ -32,7 +32,8 @@ class Choices:
     """`count` replies to each of `prompts`, numbered through all of them."""
 
     def __init__(self, context: RequestContext, prompts: Sequence[Plan], count: int, prefix: str) -> None:
-        self._exchange, self._count = context, count
+        self._exchange = context
+        self._count = count
         self.plans = [plan.as_choice(index) if count > 1 else plan for plan in prompts for index in range(count)]
         context.reply_id = new_id(prefix)
         self.heading = {
@@ -62,7 +63,8 @@ class Choices:
         wishes = request.stream_options
         with_usage = wishes.include_usage or wishes.continuous_usage_stats or not request.stream
         heading = self.heading | {"object": kind} | ({"usage": None} if with_usage else {})
-        unfinished, openings = len(self.plans), dict[int, list[JsonObject]]()
+        unfinished = len(self.plans)
+        openings = dict[int, list[JsonObject]]()
         async for index, event in events:
             unfinished -= isinstance(event, Finished)
             chunks = write(index, event)  # A generator, so its work is done wherever it is listed.
@@ -121,7 +123,8 @@ async def _merged(streams: list[AsyncIterator[Event]], firsts: list[Event]) -> A
         while pending:
             done, _ = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
             for task in done:
-                index, event = pending.pop(task), task.result()
+                index = pending.pop(task)
+                event = task.result()
                 if not isinstance(event, Finished):
                     pending[asyncio.ensure_future(anext(streams[index]))] = index
                 yield index, event

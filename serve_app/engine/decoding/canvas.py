@@ -17,7 +17,8 @@ LATE_STEP = 12  # From here on the looser threshold holds.
 SURE = 0.9  # a token's probability
 # A block is far from converging while its entropy is this many times the threshold, and this many of its tokens are
 # expected to be wrong.
-_FAR_ENTROPY, _FAR_WRONG_TOKENS = 20, 2
+_FAR_ENTROPY = 20
+_FAR_WRONG_TOKENS = 2
 _ROWS_AT_ONCE = 16
 
 
@@ -48,7 +49,9 @@ class Canvas:
     def __init__(
         self, config: DenoisingConfig, sampling: SamplingParams, noise: Noise, seed: SeedCanvas | None = None
     ) -> None:
-        self._config, self._sampling, self._noise = config, sampling, noise
+        self._config = config
+        self._sampling = sampling
+        self._noise = noise
         self._seed = np.array(seed.tokens if seed else (), np.int32)  # It may be narrower than the canvas.
         self._pinned = np.array(seed.pinned if seed else (), np.int64)
         self.best: list[int] = []
@@ -67,7 +70,8 @@ class Canvas:
     @property
     def may_end_next(self) -> bool:
         """Whether the next step is the last that is allowed, or has a fair chance to converge."""
-        config, step = self._config, self.steps + 1
+        config = self._config
+        step = self.steps + 1
         if step in (config.max_steps, config.step_cap):
             return True
         most_repeats = self._repeats + 1 if self.steps else 0
@@ -89,7 +93,8 @@ class Canvas:
         self.next_input = self.input_after(output.state)
         self._following = None
         self.steps += 1
-        previous, self.best = self.best, self._with_pins(output.best.astype(np.int64)).tolist()
+        previous = self.best
+        self.best = self._with_pins(output.best.astype(np.int64)).tolist()
         self.confidence = output.confidence.copy()
         self.confidence[self._pinned] = 1
         self._repeats = self._repeats + 1 if self.best == previous else 0
@@ -116,7 +121,8 @@ class Canvas:
         return max(config.confidence_threshold, config.late_confidence_threshold * (step >= LATE_STEP))
 
     def _input(self, steps_done: int, state: CanvasState | None) -> CanvasInput:
-        config, noise = self._config, self._noise
+        config = self._config
+        noise = self._noise
         temperature = config.t_min + (config.t_max - config.t_min) * (config.max_steps - steps_done) / config.max_steps
         tokens = self._with_pins(noise.tokens())
         if state is None:

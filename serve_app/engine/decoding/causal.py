@@ -29,7 +29,10 @@ _ANY_TOKEN = 0  # Without a grammar, a mask depends only on the position.
 
 class CausalDecoder:
     def __init__(self, job: Job, config: DenoisingConfig, writer: Writer, vocabulary_size: int, costs: Costs) -> None:
-        self._job, self._config, self._writer, self._vocabulary_size = job, config, writer, vocabulary_size
+        self._job = job
+        self._config = config
+        self._writer = writer
+        self._vocabulary_size = vocabulary_size
         self._drafter = Drafter(job, writer.tokens, costs)
         self._tally = TokenCounts.of(job, writer.tokens)
         self._ahead: TokenInput | None = None
@@ -52,7 +55,8 @@ class CausalDecoder:
 
     def look_ahead(self, pending: PendingOutput) -> TokenInput | None:
         """Only from one token to the next. A draft or a canvas starts from tokens that the host must know."""
-        writer, drafter = self._writer, self._drafter
+        writer = self._writer
+        drafter = self._drafter
         if pending.token is None or writer.is_slow or writer.room < 2:
             return None
         if (self._step and self._step.draft) or drafter.best or drafter.wants_canvas(writer.room):
@@ -73,9 +77,11 @@ class CausalDecoder:
 
     def _write(self, output: StepOutput) -> Progress:
         assert self._step
-        drawn, source = list(output.drawn), self._source
+        drawn = list(output.drawn)
+        source = self._source
         draft = self._step.draft[: len(drawn) - 1]
-        writer, before = self._writer, len(self._writer.tokens)
+        writer = self._writer
+        before = len(self._writer.tokens)
         kept = agreement(draft, drawn)
         if writer.matcher:
             kept = next((at for at in range(kept) if writer.may_be_early_stop(output.unmasked[at])), kept)
@@ -90,16 +96,19 @@ class CausalDecoder:
             else ()
         )
         if output.is_followed and not writer.finish:
-            self._step, self._source = self._ahead, None
+            self._step = self._ahead
+            self._source = None
         elif not writer.finish and self._drafter.wants_canvas(writer.room):
             self._canvas = self._open_canvas()
         else:
             self._step = self._next_step()
-        self._counts, self._checks = self._counts + counts, self._checks + checks
+        self._counts = self._counts + counts
+        self._checks = self._checks + checks
         if writer.block.early_stops and not writer.finish:  # A job that took over would not know how many there were.
             return Progress(kept=kept)
         block = writer.take_block(causal=True, draft_counts=self._counts, checks=self._checks)
-        self._counts, self._checks = DraftCounts(), ()
+        self._counts = DraftCounts()
+        self._checks = ()
         return Progress(block=block, kept=kept)
 
     def _next_step(self) -> TokenInput | None:
@@ -115,7 +124,8 @@ class CausalDecoder:
         return TokenInput(draft, uniforms, self._job.sampling, self._tally, allowed)
 
     def _open_canvas(self) -> Canvas:
-        tokens, config = self._writer.tokens, replace(self._config, step_cap=_CANVAS_STEPS)
+        tokens = self._writer.tokens
+        config = replace(self._config, step_cap=_CANVAS_STEPS)
         noise = Noise(self._job.sampling.seed or 0, len(tokens), config.canvas_length, self._vocabulary_size)
         return Canvas(config, SamplingParams(), noise, SeedCanvas((tokens[-1],), pinned=(0,)))
 

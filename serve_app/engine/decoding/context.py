@@ -33,7 +33,8 @@ class ContextIndex:
         length = len(self._text)
         self._buffer[length : length + len(written)] = written
         self._text = self._buffer[: length + len(written)]
-        match, self._match = self._match, None
+        match = self._match
+        self._match = None
         if match and match.length and self._text[match.end : match.end + len(written)].tolist() == written:
             self._match = Match(match.end + len(written), min(match.length + len(written), LONGEST_MATCH))
 

@@ -13,7 +13,10 @@ from serve_app.jobs import CanvasDraft, Job
 
 class DiffusionDecoder:
     def __init__(self, job: Job, config: DenoisingConfig, writer: Writer, vocabulary_size: int) -> None:
-        self._job, self._config, self._writer, self._vocabulary_size = job, config, writer, vocabulary_size
+        self._job = job
+        self._config = config
+        self._writer = writer
+        self._vocabulary_size = vocabulary_size
         self._width = min(job.first_canvas_length or config.canvas_length, config.canvas_length)
         self._canvas = self._open_canvas()
 
@@ -34,7 +37,8 @@ class DiffusionDecoder:
         return self._canvas.input_after(pending.state)
 
     def update(self, output: StepOutput) -> Progress:
-        writer, canvas = self._writer, self._canvas
+        writer = self._writer
+        canvas = self._canvas
         writer.block.steps += 1
         if canvas is None:
             return self._write(partial(writer.write_next, output.hidden), None)

@@ -16,7 +16,8 @@ from serve_app.jobs import DRAFT_SOURCES, DraftSource, Job
 
 _MEMORY = 0.8  # the share of a record that outlasts a miss
 # In passes of one token: what canvases may lose at first, and for each token written.
-_FIRST_CREDIT, _CREDIT_PER_TOKEN = 10.0, 0.02
+_FIRST_CREDIT = 10.0
+_CREDIT_PER_TOKEN = 0.02
 _MOST_CREDIT = 12  # canvas steps, so that a good stretch does not pay for a long bad one
 _GOOD_SPEEDUP = 2  # Copying that is this fast needs no canvas.
 
@@ -36,7 +37,8 @@ class AcceptanceRecord:
         agreed = agreement(proposed[: len(written)].tolist(), written)
         self.hits += agreed
         if agreed < min(len(proposed), len(written)):
-            self.hits, self.misses = _MEMORY * self.hits, _MEMORY * self.misses + 1
+            self.hits = _MEMORY * self.hits
+            self.misses = _MEMORY * self.misses + 1
 
 
 # What is presumed before anything is measured, by source and by whether it is aligned with the reply.
@@ -63,7 +65,8 @@ class Drafter:
         self._costs = costs
         self._records = {kind: AcceptanceRecord(hits) for kind, hits in _FIRST_HITS.items()}
         self._context = ContextIndex(tokens, len(job.tokens) + job.max_tokens) if "context" in self._sources else None
-        self._prediction, self._canvas = Guess(job.prediction), Guess(())
+        self._prediction = Guess(job.prediction)
+        self._canvas = Guess(())
         self._prediction.follow(job.tokens[len(job.tokens) - job.produced :])
         self._predicted = self._prediction.follow(tokens[len(job.tokens) :])
         self._credit = _FIRST_CREDIT
@@ -71,7 +74,8 @@ class Drafter:
         self._weigh()
 
     def wants_canvas(self, room: int) -> bool:
-        best, cost = self.best, self._costs.canvas_step
+        best = self.best
+        cost = self._costs.canvas_step
         if best and (best.speedup >= _GOOD_SPEEDUP or (best.aligned and best.source != "context")):
             return False
         return "canvas" in self._sources and self._credit >= 2 * cost and room > 4 * cost
@@ -91,7 +95,8 @@ class Drafter:
         if self._context:
             self._context.extend(written)
         self._canvas.follow(written)
-        predicted, self._predicted = self._predicted + self._prediction.follow(written), 0
+        predicted = self._predicted + self._prediction.follow(written)
+        self._predicted = 0
         self._weigh()
         return predicted
 

@@ -26,7 +26,8 @@ class GrammarMatcher:
     """Follows one reply through its grammar."""
 
     def __init__(self, constraint: Constraint, grammars: "Grammars") -> None:
-        self._constraint, self._grammars = constraint, grammars
+        self._constraint = constraint
+        self._grammars = grammars
         self._matcher = grammars.compile(constraint.grammar)
         self._taken: list[int] = []
 
@@ -77,7 +78,8 @@ class GrammarMatcher:
         """Takes closing punctuation, if that alone completes the reply and leaves no value empty."""
         if self._unfinished().has_just_opened:
             return []
-        grammars, constraint = self._grammars, self._constraint
+        grammars = self._grammars
+        constraint = self._constraint
         brackets = [token for token in (*grammars.closing_brackets, constraint.end_call) if token is not None]
         quotes = [token for token in (constraint.quote, *grammars.json_quote) if token is not None]
         for start in ([], *([quote] for quote in quotes)):
@@ -99,7 +101,8 @@ class GrammarMatcher:
 
     def _closed_by(self, start: list[int], brackets: list[int]) -> list[int]:
         """Within a string brackets are only more text, so there this finds no end."""
-        trial, closing = self._matcher.deep_copy(), list(start)
+        trial = self._matcher.deep_copy()
+        closing = list(start)
         if trial.try_consume_tokens(start) < len(start):
             return []
         while not trial.is_accepting() and len(closing) < _DEEPEST_NESTING:
@@ -114,7 +117,8 @@ class GrammarMatcher:
         return np.unpackbits(self.masks_along([])[0], count=len(self._grammars.pieces), bitorder="little")
 
     def _masks_along(self, draft: list[int]) -> np.ndarray:
-        matcher, masks = self._matcher.deep_copy() if draft else self._matcher, []
+        matcher = self._matcher.deep_copy() if draft else self._matcher
+        masks = []
         for token in [*draft, None]:
             masks.append(self._mask(matcher))
             if token is None or not masks[-1][token // 8] >> token % 8 & 1:

@@ -34,7 +34,8 @@ def longest_among(tokens: np.ndarray, ends: np.ndarray, history: np.ndarray) -> 
         longer = ends[(ends > length) & (tokens.take(ends - length - 1, mode="clip") == backwards[length])]
         if not len(longer):
             return ends, length
-        ends, length = longer, length + 1
+        ends = longer
+        length = length + 1
     places = ends[:, None] - 1 - np.arange(len(backwards))
     same = (places >= 0) & (tokens.take(places, mode="clip") == backwards)
     lengths = np.logical_and.accumulate(same, axis=1).sum(axis=1)

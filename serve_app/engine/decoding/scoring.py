@@ -11,7 +11,8 @@ from serve_app.jobs import Job, PackedScores
 class PromptScorer:
     def __init__(self, job: Job, head: Head) -> None:
         self.scores = PackedScores()  # Row n scores token n + 1.
-        self._job, self._head = job, head
+        self._job = job
+        self._head = head
 
     @property
     def next_row(self) -> int | None:
@@ -19,7 +20,8 @@ class PromptScorer:
 
     def take(self, hidden: Tensor, end: int) -> None:
         """`hidden` has the rows before position `end`. After a preemption some of them have been seen before."""
-        job, start = self._job, end - len(hidden)
+        job = self._job
+        start = end - len(hidden)
         tokens = job.tokens[len(self.scores) + 1 : end + 1]
         rows = hidden[len(self.scores) - start :][: len(tokens)]
         scores = self._head.scores(rows, tokens, job.sampling.prompt_logprobs or 0)

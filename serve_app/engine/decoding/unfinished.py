@@ -4,13 +4,17 @@ from collections.abc import Sequence
 
 from serve_app.jobs import Constraint
 
-_KEY, _VALUE, _ITEM = "key", "value", "item"
-_OPENERS, _CLOSERS = b"{[", b"}]"
+_KEY = "key"
+_VALUE = "value"
+_ITEM = "item"
+_OPENERS = b"{["
+_CLOSERS = b"}]"
 
 
 class Unfinished:
     def __init__(self, tokens: Sequence[int], pieces: Sequence[bytes], constraint: Constraint) -> None:
-        self._pieces, self._constraint = pieces, constraint
+        self._pieces = pieces
+        self._constraint = constraint
         self._in_call = self._in_string = False
         self._places: list[str] = []  # in each of a call's open brackets
         self._is_escaped = False  # by a backslash in a JSON string

@@ -45,8 +45,11 @@ class Writer:
         self._pinned_at = (
             len(job.tokens) - job.produced if job.sampling.seed_canvas and job.sampling.seed_canvas.pinned else None
         )
-        self._top_logprobs, self._logprob_tokens = job.sampling.top_logprobs, job.sampling.logprob_token_ids
-        self._denoising, self._head, self.matcher = denoising, head, matcher
+        self._top_logprobs = job.sampling.top_logprobs
+        self._logprob_tokens = job.sampling.logprob_token_ids
+        self._denoising = denoising
+        self._head = head
+        self.matcher = matcher
         self._earliest_stop = len(job.tokens) - job.produced + job.sampling.min_tokens
         # A model that pads has finished without saying so.
         self._ends_at_padding = bool(denoising.stop_tokens) and not job.sampling.ignore_eos
@@ -72,7 +75,8 @@ class Writer:
         return self.matcher is not None or self._top_logprobs is not None
 
     def take_block(self, **of_the_decoder: Any) -> Block:
-        whole, self.block = self.block, OpenBlock()
+        whole = self.block
+        self.block = OpenBlock()
         scores = None if self._top_logprobs is None else whole.scores
         return Block(
             whole.tokens,

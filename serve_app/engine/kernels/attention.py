@@ -68,7 +68,8 @@ class AttentionMetadata:
     @cached_property
     def spans(self) -> list[tuple[slice, int, list[int], list[int]]]:
         """Each span's rows, table offset, key starts and key stops, on the host. Reading them waits for the device."""
-        starts, stops = self.key_starts.tolist(), self.key_stops.tolist()
+        starts = self.key_starts.tolist()
+        stops = self.key_stops.tolist()
         bounds = zip(self.span_starts.tolist(), self.span_lengths.tolist(), self.table_offsets.tolist(), strict=True)
         spans = [(slice(start, start + length), offset) for start, length, offset in bounds if length]
         return [(rows, offset, starts[rows], stops[rows]) for rows, offset in spans]

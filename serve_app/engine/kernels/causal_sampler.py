@@ -18,7 +18,8 @@ NOISE_PLACES = 2**20
 FAILED = -1  # in place of the unmasked token, if the logits were not finite
 # A tally has two numbers for each token: its count and its bias. A token of the prompt starts with this count, so that
 # it has been seen and yet has never been written.
-COUNTS, BIASES = 0, 1
+COUNTS = 0
+BIASES = 1
 IN_PROMPT = 0.5
 _TILE_ROWS = 64  # 64 MiB of float32 logits at the published vocabulary
 

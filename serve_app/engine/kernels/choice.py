@@ -45,7 +45,8 @@ class Candidate:
 @torch.inference_mode()
 def choose_backends(workload: Workload, options: EngineOptions, table: TileTable | None = None) -> Backends:
     """The backends go on reading `table`, so tuning can change it afterwards."""
-    kernels, table = options.kernels, table or TileTable(Target.of(workload.devices))
+    kernels = options.kernels
+    table = table or TileTable(Target.of(workload.devices))
     on_cpu = workload.embedding.device.type == "cpu"
     if kernels == "triton" and on_cpu and os.environ.get("TRITON_INTERPRET", "0").lower() in ("", "0", "false", "off"):
         raise StartupError("kernels: triton needs a GPU. On a CPU, TRITON_INTERPRET=1 runs it slowly, for testing")
@@ -67,7 +68,8 @@ def choose_backends(workload: Workload, options: EngineOptions, table: TileTable
 
 def candidates(workload: Workload, options: EngineOptions, table: TileTable) -> dict[str, list[Candidate]]:
     """For each operation, fastest first. The reference comes after all of them."""
-    kernels, triton = options.kernels, _triton_candidates(workload, table, options.sparse_conditioning)
+    kernels = options.kernels
+    triton = _triton_candidates(workload, table, options.sparse_conditioning)
     if kernels == "triton":
         return {operation: [each for each in found if each.is_triton][:1] for operation, found in triton.items()}
     plain = _torch_candidates(workload, options.compile)
@@ -90,14 +92,13 @@ def _triton_candidates(workload: Workload, table: TileTable, sparse_conditioning
     dense_formats: set[str] = {matrix.format for matrix in workload.dense if matrix.format != "plain"}
     linear = products("linear.TritonProducts", "the weights are widened in memory for every product", dense_formats)
     if _has_scaled_mm(target) and dense_formats == {"fp8"} and workload.dtype == torch.bfloat16:
-        scaled_mm, loss = (
-            partial(_build, "linear.ScaledMmProducts", target, dense_formats, table),
-            "the tiles are not tuned for this card",
-        )
+        scaled_mm = partial(_build, "linear.ScaledMmProducts", target, dense_formats, table)
+        loss = "the tiles are not tuned for this card"
         linear.insert(0, Candidate("torch's _scaled_mm", scaled_mm, loss))
     samplers = [ours("sampler.TritonSampler", f"the logits are read about ten times, {_NO_GRAPHS}")]
     if sparse_conditioning:
-        loss, label = "the conditioning is exact, and reads the whole embedding", "Triton's sparse conditioning"
+        loss = "the conditioning is exact, and reads the whole embedding"
+        label = "Triton's sparse conditioning"
         samplers.insert(0, ours("sampler.SparseTritonSampler", loss, label=label, is_sparse=True))
     return {
         "attention": [
@@ -157,7 +158,8 @@ def _build(name: str, *arguments: Any) -> Any:
 def _first_that_works(
     operation: str, options: list[Candidate], check: Callable[..., None], devices: list[torch.device], kernels: str
 ) -> Any:
-    chosen, failures = getattr(Backends(), operation), []
+    chosen = getattr(Backends(), operation)
+    failures = []
     for candidate in options:
         try:
             backend = candidate.build()

@@ -20,11 +20,13 @@ def fp8_experts(
 ) -> tuple[Tensor, Tensor]:
     """[rows, hidden] in float32, and how far that moves if every near tie between the products rounds the other way."""
     inputs = widened(rows).float()
-    total, slack = torch.zeros_like(inputs), torch.zeros_like(inputs)
+    total = torch.zeros_like(inputs)
+    slack = torch.zeros_like(inputs)
     for expert in topk_ids.unique().tolist():
         row, rank = torch.where(topk_ids == expert)
         inner = gated_gelu(fp8_product(inputs[row], gate_up[expert]))
-        weights, shares = down[expert].decoded(torch.float32).T, topk_weights[row, rank, None]
+        weights = down[expert].decoded(torch.float32).T
+        shares = topk_weights[row, rank, None]
         if down.format == "fp8":
             inner, ties = _rounded_in_groups(inner, INPUT_GROUP if gate_up.format == "fp8" else inner.shape[1])
             slack.index_add_(0, row, ties @ weights * shares)

@@ -21,7 +21,8 @@ from torch import Tensor
 FP8 = torch.float8_e4m3fn
 FP8_MAX = torch.finfo(FP8).max
 SMALLEST_SCALE = 1e-12
-NVFP4_GROUP, INT4_GROUP = 16, 32
+NVFP4_GROUP = 16
+INT4_GROUP = 32
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # The fourth bit is the sign.
 _CODE_VALUES = {"nvfp4": (*_E2M1, *(-value for value in _E2M1)), "int4": tuple(range(-8, 8))}
 

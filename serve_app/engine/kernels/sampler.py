@@ -14,7 +14,8 @@ LOWEST_TEMPERATURE = 1e-6
 NO_LIMITS = (0, 1, 0)  # top_k, top_p and min_p
 _LOWEST_LOGIT = -60.0  # Lower logits add nothing to a sum, and their denormal exponentials are slow on a CPU.
 # Every tile reads the whole embedding again. A GPU needs many rows to make up for that, and a CPU's cache holds few.
-_CPU_TILE_ROWS, _GPU_TILE_ROWS = 64, 256
+_CPU_TILE_ROWS = 64
+_GPU_TILE_ROWS = 256
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,8 @@ class Sampler:
 
         The summary is [4, rows] in float32: the best token, its probability, the drawn token and the entropy.
         """
-        summary, expected = hidden.new_empty(4, len(hidden), dtype=torch.float32), torch.empty_like(hidden)
+        summary = hidden.new_empty(4, len(hidden), dtype=torch.float32)
+        expected = torch.empty_like(hidden)
         size = self._tile_rows(hidden.device)
         for rows in (slice(start, start + size) for start in range(0, len(hidden), size)):
             products = hidden[rows] @ embedding.T
@@ -145,7 +147,8 @@ def accept(entropy: Tensor, bounds: Tensor, canvas_starts: Tensor, canvas_stops:
     All are [rows]. Each row compares itself with the rest of its canvas, so canvases of any width need no sorting.
     """
     others = canvas_starts[:, None] + torch.arange(max_width, device=entropy.device)  # [rows, max_width]
-    theirs, own = entropy[others.clamp(max=len(entropy) - 1)], entropy[:, None]
+    theirs = entropy[others.clamp(max=len(entropy) - 1)]
+    own = entropy[:, None]
     earlier = others < torch.arange(len(entropy), device=entropy.device)[:, None]
     surer = torch.where(earlier, theirs <= own, theirs < own) & (others < canvas_stops[:, None])
     return torch.where(surer, theirs, 0).sum(dim=-1) <= bounds

@@ -47,7 +47,8 @@ def sparse_expectation(hidden: Tensor, embedding: Tensor, softcap: float, sampli
 def random_draws(products: Tensor, generator: torch.Generator) -> tuple[DrawMetadata, DrawTables]:
     """A draw from each row. Half have each setting in turn, and the rest each penalty, on their best token."""
     count, vocabulary_size = products.shape
-    rows, best = torch.arange(count), products.argmax(dim=1).cpu()
+    rows = torch.arange(count)
+    best = products.argmax(dim=1).cpu()
     is_penalised = rows >= count // 2
     settings = torch.tensor(_SETTINGS)[rows % len(_SETTINGS)]
     settings[is_penalised, 0] = 0

@@ -61,7 +61,8 @@ class SelfCheck:
         self._backends = Backends()
         self._generator = torch.Generator().manual_seed(0)
         # Kernels choose their tiles by the number of rows. On a CPU only one row differs, and more would be slow.
-        width, on_cpu = workload.canvas_length, workload.embedding.device.type == "cpu"
+        width = workload.canvas_length
+        on_cpu = workload.embedding.device.type == "cpu"
         self._row_counts = [3, min(width, 24), 1] if on_cpu else [3, width, 2 * width, 4 * width + 1, 1]
 
     def at_rows(self, count: int) -> "SelfCheck":
@@ -93,7 +94,8 @@ class SelfCheck:
     def _attention(
         self, backend: Attention, work: AttentionWork, spans: list[SyntheticSpan], format: RowFormat
     ) -> None:
-        device, head_dim = work.device, work.head_dim
+        device = work.device
+        head_dim = work.head_dim
         metadata = synthetic_metadata(spans, work.page_size, device)
         rows = len(metadata.slots)
         pages = self._noise(device, len(metadata.page_ids), work.page_size, work.kv_heads, work.key_dim + head_dim)
@@ -140,7 +142,8 @@ class SelfCheck:
 
     def lora(self, backend: Lora) -> None:
         for update in self._workload.lora:
-            rows, device = self._row_counts[1], update.a.device
+            rows = self._row_counts[1]
+            device = update.a.device
             slots = (torch.arange(rows, device=device) * len(update.bounds) // rows).int()
             inputs = self._noise(device, rows, update.a.shape[1])
             found, expected = (
@@ -154,9 +157,11 @@ class SelfCheck:
 
     def _norms(self, backend: Norms, device: torch.device) -> None:
         formats = self._workload.row_formats(self._backends)
-        rows, width = self._row_counts[1], self._workload.embedding.shape[1]
+        rows = self._row_counts[1]
+        width = self._workload.embedding.shape[1]
         hidden, added, dense = (self._noise(device, rows, width) for _ in range(3))
-        one, three = self._weights(device, width), self._weights(device, 3, width)
+        one = self._weights(device, width)
+        three = self._weights(device, 3, width)
         gate_ups = {inner: self._noise(device, rows, 2 * inner) for inner, _ in sorted(formats.gated)}
         routed = self._noise(device, rows, self._backends.experts.parts(self._workload.top_k), width)
         is_canvas = torch.arange(rows, device=device).int() % 2
@@ -177,7 +182,8 @@ class SelfCheck:
         self._compare(outputs_of(backend), outputs_of(Norms()))
 
     def sampler(self, backend: Sampler, is_sparse: bool = False) -> None:
-        embedding, softcap = self._workload.embedding, self._workload.softcap
+        embedding = self._workload.embedding
+        softcap = self._workload.softcap
         sampling = varied_sampling(self._generator, embedding.device)
         hidden = self._head_inputs(len(sampling.uniforms))
         found, conditioning = backend.sample(hidden, embedding, softcap, sampling)
@@ -188,7 +194,8 @@ class SelfCheck:
         _require_draws(wrong_draws(found, hidden @ embedding.T, softcap, sampling))
 
     def causal_sampler(self, backend: CausalSampler) -> None:
-        embedding, softcap = self._workload.embedding, self._workload.softcap
+        embedding = self._workload.embedding
+        softcap = self._workload.softcap
         hidden = self._head_inputs(48)
         draws, tables = random_draws(hidden @ embedding.T, self._generator)
         found, expected = (each.draw(hidden, embedding, softcap, draws, tables) for each in (backend, CausalSampler()))

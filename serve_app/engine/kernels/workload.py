@@ -82,7 +82,9 @@ def synthetic_metadata(spans: list[SyntheticSpan], page_size: int, device: torch
     table_lengths = [-(-(span.context + span.rows) // page_size) for span in spans]
     page_ids = torch.arange(sum(table_lengths)).flip(0)
     offsets = list(accumulate(table_lengths[:-1], initial=0))
-    slots, key_starts, key_stops = [], [], []
+    slots = []
+    key_starts = []
+    key_stops = []
     for span, offset in zip(spans, offsets, strict=True):
         positions = torch.arange(span.rows) + span.context
         slots.append(page_ids[offset + positions // page_size] * page_size + positions % page_size)

@@ -36,10 +36,12 @@ class Adapters:
         self._by_module: dict[str, list[Factors]] = {}
         self._trained_modes: dict[str, set[str]] = {name: set() for name in self.names}
         for index, adapter in enumerate(adapters):
-            updates, file = adapter.updates(), adapter.weights_file()
+            updates = adapter.updates()
+            file = adapter.weights_file()
             tensors = TensorFiles({name: file for update in updates for name in (update.a, update.b)})
             for update in updates:
-                a, b = tensors[update.a], tensors[update.b]
+                a = tensors[update.a]
+                b = tensors[update.b]
                 _check(adapter, update, a, b, shapes.get(f"{_STACK}{update.module}.weight"))
                 if a.any() and b.any():
                     self._trained_modes[adapter.name].update(update.running_modes)
@@ -66,11 +68,9 @@ class Adapters:
         # A slot's ranks must be neighbours. What two slots share lies between what each has alone.
         placed.sort(key=lambda each: (each[0].slots[0], each[0].slots[-1]))
         a = torch.cat([factors.a.to(dtype) for factors, _ in placed])
-        b, bounds, start = (
-            a.new_zeros(len(a), edges[-1]),
-            [[0, 0] for _ in range(adapter_slot(len(self.names), False))],
-            0,
-        )
+        b = a.new_zeros(len(a), edges[-1])
+        bounds = [[0, 0] for _ in range(adapter_slot(len(self.names), False))]
+        start = 0
         for factors, columns in placed:
             stop = start + len(factors.a)
             b[start:stop, columns] = factors.b.T.float() * factors.scale

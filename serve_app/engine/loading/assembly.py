@@ -34,7 +34,9 @@ class Recipe:
 
 def assemble(model: Any, source: WeightSource, devices: list[torch.device], recipe: Recipe) -> Weights:
     """`model` gives the architecture and may be empty; `source` gives the tensors."""
-    config, decoder, stack = model.config.text_config, model.model.decoder, source.under("model.decoder")
+    config = model.config.text_config
+    decoder = model.model.decoder
+    stack = source.under("model.decoder")
     # First, because converting it takes as much memory again, and the layers have not used that up yet.
     embedding = stack.tensor("embed_tokens.weight").to(recipe.activation_dtype)
     homes = spread(config.num_hidden_layers, devices)
@@ -65,12 +67,15 @@ def assemble(model: Any, source: WeightSource, devices: list[torch.device], reci
 
 def _layer(model: Any, index: int, root: WeightSource, recipe: Recipe) -> Layer:
     begin_stage(f"loading layer {index}")
-    config, module = model.config.text_config, model.model.decoder.layers[index].self_attn
+    config = model.config.text_config
+    module = model.model.decoder.layers[index].self_attn
     layer = root.under(f"model.decoder.layers.{index}")
-    attention, experts = layer.under("self_attn"), layer.under("experts")
+    attention = layer.under("self_attn")
+    experts = layer.under("experts")
     sliding = config.layer_types[index] == "sliding_attention"
     router_norm = layer.tensor("router.scale").float() * config.hidden_size**-0.5
-    dense_norm, expert_norm = _norm(layer, "pre_feedforward_layernorm"), _norm(layer, "pre_feedforward_layernorm_2")
+    dense_norm = _norm(layer, "pre_feedforward_layernorm")
+    expert_norm = _norm(layer, "pre_feedforward_layernorm_2")
     encoder_scalar = root.tensor(f"model.encoder.language_model.layers.{index}.layer_scalar")
     return Layer(
         shape=AttentionShape(

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from serve_app.errors import StartupError
 
-_DECODER, _ENCODER = "model.decoder.", "model.encoder.language_model."
+_DECODER = "model.decoder."
+_ENCODER = "model.encoder.language_model."
 _QUANTIZED_PART = re.compile(r"\.weight_(packed|scale|scale_2|global_scale)$")
 _SINGLE_EXPERT = re.compile(r"experts\.(?P<number>\d+)\.(?P<part>gate|up|down)_proj\.weight$")
 # For quantising activations or the cache, which Easel does not do by stored scales; or known from the config.

@@ -70,7 +70,8 @@ def load(checkpoint: Checkpoint, options: EngineOptions) -> LoadedModel:
 def load_without_values(checkpoint: Checkpoint, options: EngineOptions) -> Weights:
     """Raises as `load` would for a wrong name, shape or type, but reads almost nothing and takes no memory."""
     dtype = weight_dtype(checkpoint, options)
-    model, nowhere = empty_model(_config(checkpoint), dtype), [torch.device("meta")]
+    model = empty_model(_config(checkpoint), dtype)
+    nowhere = [torch.device("meta")]
     activations = activation_dtype(dtype, torch.device(options.device), options.kernels)
     recipe = Recipe(activations, activations, adapters=Adapters(checkpoint.adapters, shapes_of(model)))
     if checkpoint.has_weights_here:

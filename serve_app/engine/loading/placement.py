@@ -25,7 +25,8 @@ from serve_app.errors import StartupError, describe
 logger = logging.getLogger(__name__)
 
 _LARGEST_CONTEXT_BYTES = GIB
-_DECODER_LAYERS, _ENCODER_LAYERS = "model.decoder.layers", "model.encoder.language_model.layers"
+_DECODER_LAYERS = "model.decoder.layers"
+_ENCODER_LAYERS = "model.encoder.language_model.layers"
 _UNLAYERED = [
     *(f"model.decoder.{name}" for name in ("embed_tokens", "norm", "rotary_emb", "self_conditioning")),
     *(f"model.encoder.language_model.{name}" for name in ("embed_tokens", "norm", "rotary_emb")),
@@ -91,7 +92,9 @@ def activation_dtype(weight_dtype: torch.dtype, device: torch.device, kernels: s
 
 def keep_freed_memory() -> None:
     """glibc hands a step's larger tensors back to the kernel, and faulting them in again is an eighth of a CPU step."""
-    trim_threshold, top_pad, mmap_threshold = -1, -2, -3
+    trim_threshold = -1
+    top_pad = -2
+    mmap_threshold = -3
     with suppress(AttributeError, OSError):  # another C library
         for option, size in ((mmap_threshold, 32 * 2**20), (trim_threshold, GIB), (top_pad, 64 * 2**20)):
             ctypes.CDLL(None).mallopt(option, size)

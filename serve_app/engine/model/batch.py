@@ -61,5 +61,6 @@ class ForwardBatch:
     def for_layers_on(self, device: torch.device) -> "ForwardBatch":
         attention = {shape: metadata.to(device) for shape, metadata in self.attention.items()}
         slots = None if self.adapter_slots is None else self.adapter_slots.to(device)
-        positions, is_canvas = self.positions.to(device), self.is_canvas.to(device)
+        positions = self.positions.to(device)
+        is_canvas = self.is_canvas.to(device)
         return replace(self, positions=positions, is_canvas=is_canvas, attention=attention, adapter_slots=slots)

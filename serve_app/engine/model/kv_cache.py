@@ -39,7 +39,8 @@ class PageLayout:
 
 class KVCache:
     def __init__(self, weights: Weights, layout: PageLayout, pages: int) -> None:
-        self.layout, self.pages = layout, pages
+        self.layout = layout
+        self.pages = pages
         self.memory = {
             device: torch.empty(pages, size // weights.dtype.itemsize, dtype=weights.dtype, device=device)
             for device, size in layout.device_bytes.items()
@@ -47,8 +48,10 @@ class KVCache:
         self.layers: list[LayerCache] = []
         taken: Counter[tuple[AttentionShape, torch.device]] = Counter()
         for layer in weights.layers:
-            shape, page_size = layer.shape, layout.page_sizes[layer.shape]
-            start, length = taken[shape, layer.device], page_size * _token_elements(shape)
+            shape = layer.shape
+            page_size = layout.page_sizes[layer.shape]
+            start = taken[shape, layer.device]
+            length = page_size * _token_elements(shape)
             taken[shape, layer.device] += length
             part = self.memory[layer.device][:, start : start + length]
             self.layers.append(LayerCache.within(part.unflatten(1, (page_size, shape.kv_heads, -1)), shape.key_dim))

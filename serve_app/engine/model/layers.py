@@ -25,7 +25,8 @@ def attention(
     eps: float,
     backends: Backends,
 ) -> Tensor:
-    shape, metadata = layer.shape, batch.attention[layer.shape]
+    shape = layer.shape
+    metadata = batch.attention[layer.shape]
     qkv = layer.qkv(normed, batch.adapter_slots, backends).unflatten(1, (-1, shape.head_dim))
     queries = backends.attention.rotate_and_cache(qkv, layer.qk_norms, rotation, cache, metadata, shape.heads, eps)
     attended = backends.attention.attend(queries, cache, metadata, layer.attention_output.input_format(backends))

@@ -13,7 +13,8 @@ from serve_app.engine.model.weights import Weights
 
 def forward(batch: ForwardBatch, weights: Weights, cache: KVCache, backends: Backends) -> Tensor:
     """The final hidden states, [rows, hidden]. Every row writes its keys and values to its slots on the way."""
-    eps, device = weights.eps, weights.device
+    eps = weights.eps
+    device = weights.device
     hidden = _embed(batch, weights, backends)
     rotations = {shape: layers.rotation(batch.positions, rotary) for shape, rotary in weights.rotaries.items()}
     norms = [*(layer.attention_norm for layer in weights.layers), weights.final_norm]
@@ -24,7 +25,9 @@ def forward(batch: ForwardBatch, weights: Weights, cache: KVCache, backends: Bac
     ):
         if layer.device != device:
             device = layer.device
-            hidden, normed, batch = hidden.to(device), normed.to(device), batch.for_layers_on(device)
+            hidden = hidden.to(device)
+            normed = normed.to(device)
+            batch = batch.for_layers_on(device)
             rotations = {shape: rotation.to(device) for shape, rotation in rotations.items()}
         attended = layers.attention(normed, rotations[layer.shape], batch, layer, layer_cache, eps, backends)
         hidden, normed = layers.feedforward(
@@ -34,7 +37,9 @@ def forward(batch: ForwardBatch, weights: Weights, cache: KVCache, backends: Bac
 
 
 def _embed(batch: ForwardBatch, weights: Weights, backends: Backends) -> Tensor:
-    count, state, token_ids = len(batch.canvases), batch.canvases.state, batch.token_ids
+    count = len(batch.canvases)
+    state = batch.canvases.state
+    token_ids = batch.token_ids
     if count:
         on_canvas = torch.where(state.kept_tokens >= 0, state.kept_tokens, token_ids[:count])
         token_ids = torch.cat([on_canvas, token_ids[count:]])

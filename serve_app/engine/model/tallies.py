@@ -64,7 +64,8 @@ class TokenCountTable:
         if len(self._slots) == len(self.table):
             del self._slots[next(each for each in self._slots if each not in in_use)]
         index = min(set(range(len(self.table))) - {slot.index for slot in self._slots.values()})
-        own, device = self.table[index].zero_(), self.table.device
+        own = self.table[index].zero_()
+        device = self.table.device
         own[COUNTS].index_fill_(0, upload(tally.in_prompt, device), IN_PROMPT)
         own[BIASES].index_copy_(0, upload(tally.biased, device), upload(tally.biases, device))
         self._slots[tally] = _Slot(index, tally.prompt_length)

@@ -10,7 +10,9 @@ from serve_app.jobs import DecodedImage
 
 class Vision:
     def __init__(self, tower: Any, projection: Any, device: torch.device, image_settings: dict[str, Any]) -> None:
-        self._tower, self._projection, self._device = tower, projection, device
+        self._tower = tower
+        self._projection = projection
+        self._device = device
         self._image_settings = image_settings
         self._processor: Any = None
 

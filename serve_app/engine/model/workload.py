@@ -10,7 +10,8 @@ from serve_app.engine.model.weights import Weights
 
 
 def workload_of(weights: Weights, canvas_length: int, max_batch_size: int = 1) -> Workload:
-    pages, layers = PageLayout.of(weights), weights.layers
+    pages = PageLayout.of(weights)
+    layers = weights.layers
     attention = [
         AttentionWork(
             device=device,

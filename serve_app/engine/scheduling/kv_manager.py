@@ -44,7 +44,8 @@ class KVManager:
 
     def pages_to_predict(self, request: Request) -> int:
         """How many more it needs before it can take its next step."""
-        length, needed = len(request.tokens), 0
+        length = len(request.tokens)
+        needed = 0
         for table in request.tables:
             first = max(table.group.first_page(length), table.first + len(table.pages))
             needed += max(table.group.end_page(length + request.lookahead) - first, 0)
@@ -74,7 +75,8 @@ class KVManager:
 
     def advance(self, request: Request, count: int) -> None:
         """A pass has encoded `count` more of its tokens."""
-        start, request.encoded = request.encoded, request.encoded + count
+        start = request.encoded
+        request.encoded = request.encoded + count
         for key in request.branch_keys:
             if start < key[0] <= request.encoded:
                 self.prefixes.add(key, request)
@@ -92,7 +94,9 @@ class KVManager:
                 self.prefixes.add(key, request)
                 request.progress_key = None if key in request.branch_keys else key
         self._release(request, [page for table in request.tables for page in table.pages])
-        request.tables, request.encoded, request.checked = [], 0, 0
+        request.tables = []
+        request.encoded = 0
+        request.checked = 0
 
     def forget_progress(self, request: Request) -> None:
         """It is of no use to anyone else, and would push out prefixes that are."""

@@ -37,7 +37,8 @@ class PagePool:
         """Pages for one request. No other will ever write to them, until they have been free again."""
         assert self.free >= count
         pages = [self._freed.pop() for _ in range(min(count, len(self._freed)))]
-        first_new, self._never_used = self._never_used, self._never_used + count - len(pages)
+        first_new = self._never_used
+        self._never_used = self._never_used + count - len(pages)
         pages += range(first_new, self._never_used)
         for page in pages:
             self._in_requests[page] = 1

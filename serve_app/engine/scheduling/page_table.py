@@ -41,7 +41,8 @@ class PageTable:
 
     def prefix(self, length: int) -> "PageTable":
         """The pages that are needed to go on from `length` tokens."""
-        first, end = self.group.first_page(length), self.group.end_page(length)
+        first = self.group.first_page(length)
+        end = self.group.end_page(length)
         assert self.first <= first and not self.missing(length)
         return PageTable(self.group, first, self.pages[first - self.first : end - self.first])
 

@@ -21,7 +21,8 @@ class Request:
         self.owner = job.owner
         self._client_salt = job.sampling.cache_salt
         self.group = (self.owner, job.request_id or self.arrival)
-        self.images, self.adapter = job.images, job.adapter
+        self.images = job.images
+        self.adapter = job.adapter
         # Its decoder sets these four.
         self.tokens = array("i", job.tokens)  # the prompt, and the reply as far as it is final
         self.lookahead = 0  # positions after the tokens that its next step uses as scratch: a canvas's width
@@ -57,7 +58,8 @@ class Request:
         """In rising order, for the lengths that its tokens reach, in one pass over them."""
         # An adapter changes the keys and values, so its prefixes are its own.
         sharers = repr((self.owner, self._client_salt, self.adapter)).encode()
-        digest, done = hashlib.sha256(hashlib.sha256(sharers).digest()), 0
+        digest = hashlib.sha256(hashlib.sha256(sharers).digest())
+        done = 0
         for length in sorted({length for length in lengths if 0 < length <= len(self.tokens)}):
             digest.update(self.tokens[done:length])
             done = length

@@ -11,7 +11,8 @@ from serve_app.utils.fairness import FairQueue, newest_of_largest_share, who_giv
 
 class Scheduler:
     def __init__(self, limits: SchedulerLimits, kv: KVManager) -> None:
-        self.limits, self.kv = limits, kv
+        self.limits = limits
+        self.kv = kv
         self.waiting: FairQueue[Request] = FairQueue()
         self.running: list[Request] = []  # oldest first
         self.preemptions = 0
@@ -108,7 +109,8 @@ class Scheduler:
     def _start(self, request: Request) -> bool:
         """Others give way to it only if that lets it start."""
         self.kv.attach(request)
-        staying, donors = list(self.running), list[Request]()
+        staying = list(self.running)
+        donors = list[Request]()
         while staying and not self._fits(request, staying, donors):
             if (donor := who_gives_way(request, staying)) is None:
                 self.kv.detach(request)

@@ -28,7 +28,10 @@ class Search:
     def __init__(
         self, table: TileTable, workload: Workload, timer: Timer, clock: Callable[[], float] = time.monotonic
     ) -> None:
-        self._table, self._workload, self._timer, self._clock = table, workload, timer, clock
+        self._table = table
+        self._workload = workload
+        self._timer = timer
+        self._clock = clock
         self._started = self._longest_attempt = 0.0
 
     def start(self) -> None:

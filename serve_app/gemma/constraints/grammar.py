@@ -56,7 +56,8 @@ def constrain(
     stop_tokens: Sequence[int],
     may_think: bool = True,
 ) -> OutputSpec | None:
-    tools, choice = conversation.callable_tools, conversation.tool_choice
+    tools = conversation.callable_tools
+    choice = conversation.tool_choice
     forced = choice.mode == "required"
     if not conversation.is_demanding and not (tools and (choice.names or any(tool.strict for tool in tools))):
         return None
@@ -65,7 +66,8 @@ def constrain(
         tokens = vocabulary.special_tokens - {*stop_tokens, *map(vocabulary.id, excluded)}
         return f"(TEXT | <[{','.join(map(str, sorted(tokens)))}]>)"
 
-    rules, opening = _Rules(), [] if conversation.thinking else _opening(conversation)
+    rules = _Rules()
+    opening = [] if conversation.thinking else _opening(conversation)
     calls = [rules.call(tool, index) for index, tool in enumerate(tools)]
     lines = [f"{name}: <[{vocabulary.id(control)}]>" for name, control in _TOKEN_RULES.items()]
     lines += ["TEXT: /(?s:.+)/", f"WS: /{_WHITESPACE}/"]
@@ -93,7 +95,8 @@ def constrain(
 
 def _opening(conversation: Conversation) -> list[Piece]:
     """Left to itself, the model starts most JSON answers with a code fence."""
-    tools, schema = conversation.callable_tools, conversation.answer_schema
+    tools = conversation.callable_tools
+    schema = conversation.answer_schema
     if conversation.tool_choice.mode == "required":
         return [Control.CALL, f"call:{tools[0].name}{{" if len(tools) == 1 else "call:"]
     kind = schema.get("type") if schema and not tools and not schema.get("nullable") else None
@@ -115,7 +118,8 @@ class _Rules:
             return self._given(conversation.answer_grammar, "answer", "The answer's grammar")
         parts = Alternatives(conversation.answer_schema or {}, lenient=False)
         start = self._value(parts, parts.root, JsonSyntax(), "a", "The answer's schema")
-        self.answer_validator, self.exact = Validator(parts.root), self.exact and parts.exact
+        self.answer_validator = Validator(parts.root)
+        self.exact = self.exact and parts.exact
         return f"WS? {start} WS?"
 
     def call(self, tool: Tool, index: int) -> str:
@@ -133,7 +137,8 @@ class _Rules:
                 raise
             arguments = self._value(parts, {"type": "object"}, CallSyntax(), f"t{index}", subject)
         if tool.strict:
-            self.call_validators[tool.name], self.exact = Validator(parts.root), self.exact and parts.exact
+            self.call_validators[tool.name] = Validator(parts.root)
+            self.exact = self.exact and parts.exact
         return f"{name} {arguments}"
 
     def _value(self, parts: Alternatives, schema: JsonObject, syntax: Syntax, prefix: str, subject: str) -> str:

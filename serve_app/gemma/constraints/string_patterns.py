@@ -31,7 +31,8 @@ _FORMATS = {
 
 
 def string_terminal(option: JsonObject) -> str:
-    least, most = option.get("minLength", 0), option.get("maxLength", LONGEST)
+    least = option.get("minLength", 0)
+    most = option.get("maxLength", LONGEST)
     output_spec = [f"/(?s:.{{{max(least, 0)},{most if most < LONGEST else ''}}})/"]
     if option.get("format") in _FORMATS:
         output_spec.append(f"/{_FORMATS[option['format']]}/")
@@ -42,7 +43,9 @@ def string_terminal(option: JsonObject) -> str:
 
 def without_assertions(pattern: str) -> str:
     """A lexer cannot look around. Without that a pattern matches all that it did, and more."""
-    pieces, kept, skipping_to = _PATTERN_PIECE.findall(pattern), [], None
+    pieces = _PATTERN_PIECE.findall(pattern)
+    kept = []
+    skipping_to = None
     for index, (piece, depth) in enumerate(zip(pieces, _depths(pieces), strict=True)):
         if skipping_to is not None:
             skipping_to = None if depth == skipping_to else skipping_to

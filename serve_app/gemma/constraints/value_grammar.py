@@ -33,7 +33,9 @@ class ValueRules:
 
     def __init__(self, alternatives: Alternatives, schema: Any, syntax: Syntax, prefix: str) -> None:
         self.lines: list[str] = []
-        self._alternatives, self._syntax, self._prefix = alternatives, syntax, prefix
+        self._alternatives = alternatives
+        self._syntax = syntax
+        self._prefix = prefix
         self._names: dict[str, str] = {}
         self._defined: dict[str, str] = {}
         self._pending: deque[tuple[str, Any]] = deque()
@@ -113,7 +115,8 @@ class ValueRules:
 
     def _string(self, option: JsonObject) -> str:
         if "pattern" in option:
-            given, option = option["pattern"], option | {"pattern": without_assertions(option["pattern"])}
+            given = option["pattern"]
+            option = option | {"pattern": without_assertions(option["pattern"])}
             self._alternatives.exact &= option["pattern"] == given
             if _problem_with(self._syntax.string(option)):
                 self._leave_to_validator(given)
@@ -138,7 +141,8 @@ class ValueRules:
             yield _NUMBER if kind == "number" else _INTEGER
 
     def _arrays(self, option: JsonObject) -> Iterator[str]:
-        least, most = max(option.get("minItems", 0), 0), min(option.get("maxItems", LONGEST), LONGEST)
+        least = max(option.get("minItems", 0), 0)
+        most = min(option.get("maxItems", LONGEST), LONGEST)
         firsts = [rule for rule in takewhile(bool, map(self._rule, option.get("prefixItems", []))) if rule]
         rest = self._rule(option.get("items", True)) if len(firsts) == len(option.get("prefixItems", [])) else None
         most = most if rest else min(most, len(firsts))
@@ -150,12 +154,14 @@ class ValueRules:
             yield _bracketed("[", firsts, "]", then=f'("," WS? {rest} WS?){repeats}')
 
     def _object(self, option: JsonObject) -> str:
-        required, additional = set(option.get("required", [])), option.get("additionalProperties", True)
+        required = set(option.get("required", []))
+        additional = option.get("additionalProperties", True)
         schemas = option.get("properties", {})
         schemas = schemas | {key: additional for key in option.get("required", []) if key not in schemas}
         members = []
         for key, schema in schemas.items():
-            rule, spelt = self._rule(schema), self._syntax.key(key)
+            rule = self._rule(schema)
+            spelt = self._syntax.key(key)
             if key in required:
                 members.append((key, self._define(f"{spelt} WS? {self._required(rule, 'required')} WS?")))
             elif rule:

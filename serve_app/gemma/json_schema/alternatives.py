@@ -41,7 +41,8 @@ class Alternatives:
     """If `lenient`, even a malformed keyword is only left out."""
 
     def __init__(self, schema: JsonObject, lenient: bool) -> None:
-        self.root, self._lenient = normalise(schema), lenient
+        self.root = normalise(schema)
+        self._lenient = lenient
         self.exact = True  # until something has been left out
         self._visits = 0
 
@@ -101,7 +102,8 @@ class Alternatives:
     def _both(self, first: JsonObject, second: JsonObject) -> JsonObject:
         merged = first | second
         for key in first.keys() & second.keys() - {"properties"}:
-            a, b = first[key], second[key]
+            a = first[key]
+            b = second[key]
             if key == "type":
                 merged[key] = [name for name in types_of(first) if name in types_of(second)]
             elif key == "enum":

@@ -105,7 +105,8 @@ def _update_old_drafts(schema: JsonObject, given: JsonObject) -> None:
 
 def _from_openapi(schema: JsonObject) -> JsonObject:
     """Types in capitals, as Gemini's clients write them, and `nullable`."""
-    declared, is_nullable = schema.get("type"), schema.pop("nullable", False) is True
+    declared = schema.get("type")
+    is_nullable = schema.pop("nullable", False) is True
     if isinstance(declared, str):
         schema["type"] = declared.lower()
     elif isinstance(declared, list):

@@ -17,7 +17,9 @@ class Expected:
     """A choice of plain alternatives. The parts of a schema are made once, since it may refer to itself."""
 
     def __init__(self, options: list[JsonObject], alternatives: Alternatives, known: dict[str, "Expected"]) -> None:
-        self.options, self._alternatives, self._known = options, alternatives, known
+        self.options = options
+        self._alternatives = alternatives
+        self._known = known
         self._members: dict[str, Expected] = {}
         self._items: dict[int, Expected] = {}
 

@@ -44,7 +44,8 @@ class ArgumentReader:
 
     def arguments(self, at: int, expected: Expected) -> Iterator[Reading]:
         at = self.skip(at)
-        opener, inner = self._text[at : at + 1], self.skip(at + 1)
+        opener = self._text[at : at + 1]
+        inner = self.skip(at + 1)
         if not opener and self._closed:
             yield Reading({}, at)
         if opener not in ("{", "("):
@@ -85,7 +86,8 @@ class ArgumentReader:
     def _weighed(self, reading: Reading, place: Place) -> Reading:
         if not self._mending:
             return reading
-        value, types = reading.value, place.expected.types
+        value = reading.value
+        types = place.expected.types
         self._spend(1 + len(value.text) // 100 if isinstance(value, Bare) else 1)
         if isinstance(value, Container):
             fits = ("object" if value.is_object else "array") in types
@@ -96,7 +98,8 @@ class ArgumentReader:
     def _container(self, at: int, expected: Expected, is_object: bool, depth: int) -> Iterator[Reading]:
         if depth > _MAX_DEPTH:
             raise Unreadable
-        text, closer = self._text, _CLOSERS[self._text[at]]
+        text = self._text
+        closer = _CLOSERS[self._text[at]]
         frontier = {at + 1: Reading(None, at + 1)}
         places = [at + 1]  # the frontier's keys, as a heap
         while places:
@@ -142,7 +145,8 @@ class ArgumentReader:
             yield from (("", each) for each in self.values(at, Place(expected.item(index), None, closer), depth))
             return
         for key in best_to_each_end(self._keys(at, expected)):
-            mark, member = _MARK.match(self._text, key.end), expected.member(key.value)
+            mark = _MARK.match(self._text, key.end)
+            member = expected.member(key.value)
             if mark and (member.options or not self._mending):
                 cost = expected.key_cost(key.value) if self._mending else 0
                 for value in self.values(mark.end(), Place(member, expected, closer), depth):

@@ -54,7 +54,8 @@ class _Conformer:
                 yield result
 
     def _by_type(self, value: Any, option: JsonObject, expected: Expected) -> Iterator[_Result]:
-        types, written = likely_types(option), value.plain if isinstance(value, Bare) else value
+        types = likely_types(option)
+        written = value.plain if isinstance(value, Bare) else value
         if type_name(written) in types:
             yield self._within(written, option, expected)
         elif written is None:  # It is how the model leaves a value out, whatever the type.

@@ -152,7 +152,8 @@ class OpeningFinder:
 
     def feed(self, text: str) -> tuple[str, str]:
         """What is surely text, and a call's beginning if one has come."""
-        text, self._held = self._held + text, ""
+        text = self._held + text
+        self._held = ""
         for start in (found.start() for found in re.finditer("c(?=all:|al?l?$|$)", text)) if self._openings else ():
             rest = text[start:]
             if rest.startswith(self._openings):
@@ -163,7 +164,8 @@ class OpeningFinder:
         return text, ""
 
     def flush(self) -> str:
-        held, self._held = self._held, ""
+        held = self._held
+        self._held = ""
         return held
 
 

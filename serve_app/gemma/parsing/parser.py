@@ -80,7 +80,8 @@ class Parser:
         self.in_thought = in_thought
         self.thinking = thinking  # If not, a thought is held back: it may turn out to be the answer.
         self._was_asked_to_think = thinking  # It stays so when a spent budget turns `thinking` off.
-        self._vocabulary, self._calls = vocabulary, CallReader(tools)
+        self._vocabulary = vocabulary
+        self._calls = CallReader(tools)
         self._thoughts_may_call = self._may_be_unopened = calls_are_free
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._call: OpenCall | None = None
@@ -89,7 +90,8 @@ class Parser:
         self._held: list[str] = []
         self._pondered = _CallsInThought()
         # A label that is expected next, and how much of it has come. A reply may open with a thought's label alone.
-        self._label, self._label_read = "" if in_thought else _THOUGHT_LABEL, ""
+        self._label = "" if in_thought else _THOUGHT_LABEL
+        self._label_read = ""
         self._unmarked_thought = False
 
     @property
@@ -177,7 +179,9 @@ class Parser:
             self._label_read += text
             if "\n" not in self._label_read.lstrip() and len(self._label_read) < _LONGEST_LABEL:
                 return
-            text, self._label, self._label_read = self._after_label(self._label_read), "", ""
+            text = self._after_label(self._label_read)
+            self._label = ""
+            self._label_read = ""
         elif self._label:
             text = self._label_read + text
             if len(text) < len(self._label) and self._label.startswith(text):
@@ -193,9 +197,13 @@ class Parser:
     def _end_label(self, closes_thought: bool) -> Iterator[Fragment]:
         """Held text that no end of a thought follows was part of the answer after all."""
         awaited_label = bool(self._label)
-        text, self._label, self._label_read = self._label_read, "", ""
+        text = self._label_read
+        self._label = ""
+        self._label_read = ""
         if self._unmarked_thought:
-            text, self._unmarked_thought, self._held = "".join(self._held), False, []
+            text = "".join(self._held)
+            self._unmarked_thought = False
+            self._held = []
             if closes_thought:
                 yield from [Thought(text.removeprefix(_THOUGHT_LABEL))] if self.thinking else []
                 return
@@ -244,7 +252,8 @@ class Parser:
     def _end_call(self, calls: list[ToolCall], after: str) -> Iterator[Fragment]:
         assert self._call
         yield from self._prose(self._call.abandoned)
-        spelt, self._call = self._call.spelt, None
+        spelt = self._call.spelt
+        self._call = None
         if not calls or (self.in_thought and not self._thoughts_may_call):
             yield from self._prose(spelt)
             return
@@ -253,12 +262,14 @@ class Parser:
             self._pondered.latest += [(call, spelt if call is calls[0] else "") for call in calls]
         else:
             yield from self._show_pondered()
-            self._pondered, self._thoughts_may_call = _CallsInThought(), False
+            self._pondered = _CallsInThought()
+            self._thoughts_may_call = False
             yield from calls
         yield from self._prose(after)
 
     def _show_pondered(self) -> Iterator[Fragment]:
-        latest, self._pondered.latest = self._pondered.latest, []
+        latest = self._pondered.latest
+        self._pondered.latest = []
         for call, spelt in latest:
             self._pondered.shown.append(call)
             yield from self._say(spelt, as_thought=True)

@@ -94,7 +94,8 @@ def scalar_readings(source: IndexedText, at: int, place: Place, max_cost: float)
             if mending or not each.cost:  # A control token in a string may stand for its own spelling, or be noise.
                 yield replace(each, doubtful=True) if each.value.written.has(STRAY) else each
         return
-    word, types = _WORD.match(text, at), place.expected.types
+    word = _WORD.match(text, at)
+    types = place.expected.types
     bare = Bare(word[0] if word else "")
     is_literal = bare.plain is not bare.text
     if word and (is_literal or (bare.number is not None and _wants_a_new_number(text, at, types))):
@@ -168,7 +169,8 @@ def _is_quotation(before: Excerpt, between: str, place: Place) -> bool:
 
 def _closed_otherwise(to_next_token: Excerpt, place: Place) -> Iterator[Reading]:
     """Opened by the token, and closed by a plain quote or by nothing."""
-    source, start = to_next_token.source, to_next_token.start
+    source = to_next_token.source
+    start = to_next_token.start
     lacks_a_token = source.count(QUOTE) % 2
     endings = re.compile(rf"""(?:(["'])|(?<!\s))\s*+(?=[,{re.escape(place.closer)}])""")
     for found in endings.finditer(source.text, start, to_next_token.end):
@@ -197,7 +199,8 @@ def _unquoted(text: str, at: int, place: Place) -> Iterator[Reading]:
     next_key = re.compile(place.sibling(r"\s+"))
     nesting = 0
     for found in re.compile(rf"""[,\n\s()\[\]{{}}"`{QUOTE}{STRAY}]|\Z""").finditer(text, at):
-        mark, end = found[0], found.start()
+        mark = found[0]
+        end = found.start()
         if mark and mark in f'"`{QUOTE}{STRAY}':
             return
         is_closer = mark in "}])"  # or the end

@@ -16,7 +16,8 @@ MAX_IMAGE_PIXELS = 64_000_000
 MAX_JPEG_PIXELS = 210_000_000  # A JPEG can be scaled down as it is decoded.
 Image.MAX_IMAGE_PIXELS = None  # Pillow's own limit is lower, and knows nothing of that.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
-_PNG_SIGNATURE, _PNG_NOTES = b"\x89PNG\r\n\x1a\n", (b"iCCP", b"iTXt", b"zTXt", b"tEXt")
+_PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
+_PNG_NOTES = (b"iCCP", b"iTXt", b"zTXt", b"tEXt")
 # By EXIF orientation
 _TURNS = {2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM", 5: "TRANSPOSE", 6: "ROTATE_270"}
 _TURNS |= {7: "TRANSVERSE", 8: "ROTATE_90"}
@@ -49,7 +50,8 @@ def token_grid(width: int, height: int, side: int, most_tokens: int) -> tuple[in
     transformers has this too, but importing it would bring torch into the ingress and stall its streams for seconds.
     """
     scale = math.sqrt(most_tokens * side**2 / (width * height))
-    across, down = int(scale * width / side), int(scale * height / side)
+    across = int(scale * width / side)
+    down = int(scale * height / side)
     if across and down:
         return across, down
     return (min(width // height, most_tokens), 1) if across else (1, min(height // width, most_tokens))
@@ -92,7 +94,8 @@ def _without_notes(data: bytes) -> bytes:
     """Pillow refuses a PNG whose text or colour profile unpacks to over 1 MiB, and we need neither."""
     if not data.startswith(_PNG_SIGNATURE):
         return data
-    kept, at = bytearray(_PNG_SIGNATURE), len(_PNG_SIGNATURE)
+    kept = bytearray(_PNG_SIGNATURE)
+    at = len(_PNG_SIGNATURE)
     while at < len(data):
         end = at + 12 + int.from_bytes(data[at : at + 4])
         kept += b"" if data[at + 4 : at + 8] in _PNG_NOTES else data[at:end]

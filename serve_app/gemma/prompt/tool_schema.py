@@ -129,7 +129,8 @@ def _with_plain_alternatives(schema: JsonObject) -> JsonObject:
 def _merge(base: JsonObject, over: JsonObject) -> JsonObject:
     merged = base | over
     if isinstance(base.get("properties"), dict) and isinstance(over.get("properties"), dict):
-        first, second = base["properties"], over["properties"]
+        first = base["properties"]
+        second = over["properties"]
         merged["properties"] = first | {name: _merge(first.get(name, {}), node) for name, node in second.items()}
     if isinstance(base.get("required"), list) and isinstance(over.get("required"), list):
         merged["required"] = list(dict.fromkeys(map(str, over["required"] + base["required"])))

@@ -50,7 +50,8 @@ def _with_tagged_thought(message: Message) -> Message:
     at = next((index for index, part in enumerate(parts) if not isinstance(part, Thought)), 0)
     first = parts[at] if parts and message.role == "assistant" else None
     if isinstance(first, Text) and (tagged := _TAGGED_THOUGHT.match(first.text)):
-        thoughts, answer = parts[:at] or [Thought(tagged[1])], first.text[tagged.end() :]
+        thoughts = parts[:at] or [Thought(tagged[1])]
+        answer = first.text[tagged.end() :]
         return Message("assistant", [*thoughts, *([Text(answer)] if answer else []), *parts[at + 1 :]])
     return message
 

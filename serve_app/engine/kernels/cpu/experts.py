@@ -28,7 +28,8 @@ class BatchedExperts(Experts):
     def apply(self, rows: Rows, topk_ids: Tensor, topk_weights: Tensor, gate_up: Matrix, down: Matrix) -> Tensor:
         rows = unrounded(rows)
         choices = topk_ids.flatten().numpy()  # numpy takes a fraction of torch's time over so few integers.
-        counts, weights = np.bincount(choices, minlength=len(down.values)), gate_up.values
+        counts = np.bincount(choices, minlength=len(down.values))
+        weights = gate_up.values
         size = _PLAIN_GROUP if weights.dtype == rows.dtype else max(1, _WIDENED_BYTES // (4 * prod(gate_up.shape[1:])))
         groups = list(_groups(counts.tolist(), range(len(counts)), size))
         slots, sources = map(torch.from_numpy, _slots(choices, counts, groups, top_k=topk_ids.shape[1]))
@@ -56,7 +57,8 @@ def _slots(choices: np.ndarray, counts: np.ndarray, groups: list[Group], top_k: 
         heights[members.start : members.stop] = height
     order = choices.astype(np.int16).argsort(kind="stable")
     padding_before = (heights - counts).cumsum() - (heights - counts)
-    slots, sources = np.empty_like(order), np.zeros(heights.sum(), np.int64)
+    slots = np.empty_like(order)
+    sources = np.zeros(heights.sum(), np.int64)
     slots[order] = np.arange(len(order)) + padding_before[choices[order]]
     sources[slots] = np.arange(len(order)) // top_k
     return slots, sources

@@ -26,7 +26,8 @@ class TiledSampler(Sampler):
     def sample(
         self, hidden: Tensor, embedding: Tensor, softcap: float, sampling: SamplingMetadata
     ) -> tuple[Tensor, Tensor]:
-        summary, expected = hidden.new_empty(4, len(hidden)), torch.empty_like(hidden)
+        summary = hidden.new_empty(4, len(hidden))
+        expected = torch.empty_like(hidden)
         is_limited = (sampling.top_k > 0) | (sampling.top_p < 1) | (sampling.min_p > 0)
         needs_whole_row = (sampling.temperatures > 0) & is_limited
         for chosen, sample in ((needs_whole_row, super().sample), (~needs_whole_row, _sample_online)):
@@ -47,11 +48,13 @@ def _sample_online(
     tiles = embedding.split(_TILE)
     group_peaks, group_masses = hidden.new_empty(2, len(tiles), _TILE // _GROUP, rows)
     peaks, totals, weighted = hidden.new_empty(3, len(tiles), rows)  # Each tile's sums are relative to the peak so far.
-    peak, expected = hidden.new_zeros(rows), torch.zeros_like(hidden)
+    peak = hidden.new_zeros(rows)
+    expected = torch.zeros_like(hidden)
     for index, tile in enumerate(tiles):
         capped = (tile @ hidden.T).sigmoid_()  # [tokens, rows], so that every reduction runs along memory
         torch.amax(capped.view(-1, _GROUP, rows), dim=1, out=group_peaks[index])
-        earlier, peak = peak, torch.maximum(peak, group_peaks[index].amax(dim=0), out=peaks[index])
+        earlier = peak
+        peak = torch.maximum(peak, group_peaks[index].amax(dim=0), out=peaks[index])
         logits = capped.sub_(peak).mul_(scale).clamp_(min=_LOWEST_LOGIT)
         probs = logits.exp2()
         expected.mul_(_exp2((earlier - peak) * scale)[:, None]).addmm_(probs.T, tile)
@@ -71,7 +74,8 @@ def _sample_online(
         return (hidden[:, None] @ own.mT)[:, 0].sigmoid_()
 
     # Both searches go from tiles to groups to tokens.
-    every_row, groups_in_tile = torch.arange(rows), _TILE // _GROUP
+    every_row = torch.arange(rows)
+    groups_in_tile = _TILE // _GROUP
     best_tile = peaks.T.argmax(dim=1)  # where the peak so far first got to its height
     best_group = best_tile * groups_in_tile + group_peaks[best_tile, :, every_row].argmax(dim=1)
     best = best_group * _GROUP + capped_in(best_group).argmax(dim=1)

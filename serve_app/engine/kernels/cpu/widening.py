@@ -15,8 +15,10 @@ from serve_app.engine.kernels.matrix import Matrix
 # An int4 code is moved to the top of a byte, where taking its offset away is only flipping the sign.
 _SIGNS, _TO_THE_TOP, _TOP = torch.tensor([0x88, 16, 0xF0], dtype=torch.uint8)
 # Small floats are read as float16, with their sign at the top and their other bits where the exponent ends.
-_E2M1_BITS, _E2M1_FACTOR = torch.tensor(0x8E00 - 2**16, dtype=torch.int16), 2.0**14
-_E4M3_BITS, _E4M3_FACTOR = torch.tensor(0xBF80 - 2**16, dtype=torch.int16), 2.0**8
+_E2M1_BITS = torch.tensor(0x8E00 - 2**16, dtype=torch.int16)
+_E2M1_FACTOR = 2.0**14
+_E4M3_BITS = torch.tensor(0xBF80 - 2**16, dtype=torch.int16)
+_E4M3_FACTOR = 2.0**8
 _LOW_TO_THE_TOP, _SIGN_COPIES, _HIGH_INTO_PLACE = torch.tensor([2**12, 3, 2**5], dtype=torch.int16)
 
 

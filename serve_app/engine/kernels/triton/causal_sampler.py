@@ -19,7 +19,8 @@ _TILE_ELEMENTS = 4096
 _LOWEST_TEMPERATURE = tl.constexpr(sampler.LOWEST_TEMPERATURE)
 _LOWEST_PEAK = tl.constexpr(-1e30)  # finite, so that a tile with no allowed token makes no NaN
 _FAILED = tl.constexpr(causal_sampler.FAILED)
-_COUNTS, _BIASES = tl.constexpr(causal_sampler.COUNTS), tl.constexpr(causal_sampler.BIASES)
+_COUNTS = tl.constexpr(causal_sampler.COUNTS)
+_BIASES = tl.constexpr(causal_sampler.BIASES)
 # What the first kernel says of each tile. The mass and the winner's score are relative to the tile's peak.
 _PEAK, _BEST, _MASS, _SCORE, _WINNER, _UNMASKED_PEAK, _UNMASKED_BEST, _STATS = map(tl.constexpr, range(8))
 

@@ -34,7 +34,8 @@ def condition_sparsely(
 ) -> None:
     rows, vocabulary = products.shape
     width = embedding.shape[1]
-    blocks, tiles = triton.cdiv(rows, _BLOCK_ROWS), triton.cdiv(vocabulary, _TILE_TOKENS)
+    blocks = triton.cdiv(rows, _BLOCK_ROWS)
+    tiles = triton.cdiv(vocabulary, _TILE_TOKENS)
     depth = tiles * _TILE_TOKENS
     is_kept = products.new_empty(blocks, depth, dtype=torch.int8)
     counts = products.new_empty(blocks, tiles, dtype=torch.int32)
@@ -120,7 +121,8 @@ def list_kernel(
     BLOCK_ROWS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    tile, block = tl.program_id(0), tl.program_id(1)
+    tile = tl.program_id(0)
+    block = tl.program_id(1)
     counts += block * TILES
     if tl.load(counts + tile) == 0:
         return
@@ -161,7 +163,8 @@ def expect_kernel(
     TILE_COLUMNS: tl.constexpr,
     TILE_DEPTH: tl.constexpr,
 ) -> None:
-    block, split = tl.program_id(1), tl.program_id(2)
+    block = tl.program_id(1)
+    split = tl.program_id(2)
     tiles = tl.arange(0, PADDED_TILES)
     listed = tl.sum(tl.load(counts + block * TILES + tiles, tiles < TILES, other=0))
     rows = (block * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)).to(tl.int64)[:, None]

@@ -24,7 +24,8 @@ class TritonProducts(DenseProducts):
         return "fp8" if self.native_fp8 and matrix.format == "fp8" else "plain"
 
     def multiply_quantized(self, rows: Rows, matrix: Matrix) -> Tensor:
-        count, columns = rows.shape[0], len(matrix.values)
+        count = rows.shape[0]
+        columns = len(matrix.values)
         outputs = matrix.values.new_empty(count, columns, dtype=rows.dtype)
         tiles = self._table.chosen(product_entry("dense", matrix.format, self.native_fp8, count), rows.dtype)
         operands, constants = product_operands(rows, matrix, self.native_fp8, tiles)

@@ -8,14 +8,18 @@ from serve_app.engine.kernels.lora import Lora, LowRank
 from serve_app.engine.kernels.triton.common import dynamic_range, launch
 
 # Every tile of columns repeats the first product, so the tiles are wide.
-_TILE_ROWS, _TILE_COLUMN_BYTES, _TILE_RANKS, _TILE_DEPTH_BYTES = 32, 1024, 32, 256
+_TILE_ROWS = 32
+_TILE_COLUMN_BYTES = 1024
+_TILE_RANKS = 32
+_TILE_DEPTH_BYTES = 256
 
 
 class TritonLora(Lora):
     name = "triton"
 
     def add(self, outputs: Tensor, rows: Tensor, update: LowRank, slots: Tensor) -> Tensor:
-        columns, tile_columns = outputs.shape[1], _TILE_COLUMN_BYTES // rows.element_size()
+        columns = outputs.shape[1]
+        tile_columns = _TILE_COLUMN_BYTES // rows.element_size()
         launch(
             lora_kernel,
             (triton.cdiv(len(rows), _TILE_ROWS), triton.cdiv(columns, tile_columns)),
@@ -49,9 +53,11 @@ def lora_kernel(
 ) -> None:
     rows = (tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS)).to(tl.int64)[:, None]
     row_slots = tl.load(slots + rows, rows < row_count, other=0)
-    starts, stops = tl.load(bounds + 2 * row_slots), tl.load(bounds + 2 * row_slots + 1)
+    starts = tl.load(bounds + 2 * row_slots)
+    stops = tl.load(bounds + 2 * row_slots + 1)
     adapted = starts < stops
-    first_rank, end_rank = tl.min(tl.where(adapted, starts, 2**30)), tl.max(tl.where(adapted, stops, 0))
+    first_rank = tl.min(tl.where(adapted, starts, 2**30))
+    end_rank = tl.max(tl.where(adapted, stops, 0))
     if first_rank >= end_rank:
         return
     columns = tl.program_id(1) * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)[None, :]
@@ -68,5 +74,6 @@ def lora_kernel(
         own = tl.where((ranks[None, :] >= starts) & (ranks[None, :] < stops), reduced, 0.0)
         expanding = tl.load(b + read[:, None] * COLUMNS + columns, columns < COLUMNS, other=0.0)
         total = tl.dot(own.to(expanding.dtype), expanding, total, input_precision="ieee")
-    at, mask = outputs + rows * COLUMNS + columns, adapted & (columns < COLUMNS)
+    at = outputs + rows * COLUMNS + columns
+    mask = adapted & (columns < COLUMNS)
     tl.store(at, tl.load(at, mask, other=0.0) + total, mask)

@@ -29,7 +29,8 @@ def merge_parts(
     """[rows, heads * head_dim]. A row of padding is zero."""
     rows, heads, head_dim = queries.shape
     merged = empty_rows(queries, (rows, heads * head_dim), format)
-    tile_heads, tile_dim = triton.next_power_of_2(heads), triton.next_power_of_2(head_dim)
+    tile_heads = triton.next_power_of_2(heads)
+    tile_dim = triton.next_power_of_2(head_dim)
     tile_rows = max(_TILE_ELEMENTS // (tile_heads * tile_dim), 1)
     launch(
         merge_kernel,

@@ -147,7 +147,8 @@ def after_attention_kernel(
     TILE_WIDTH: tl.constexpr,
 ) -> None:
     rows, columns, mask = row_tile(row_count, WIDTH, TILE_ROWS, TILE_WIDTH)
-    at, in_width = rows * WIDTH + columns, columns < WIDTH
+    at = rows * WIDTH + columns
+    in_width = columns < WIDTH
     added = _normed(_load(attended + at, mask), eps, WIDTH) * _load(post_norm + columns, in_width)
     stream = _load(hidden + at, mask) + added
     tl.store(stream_out + at, stream, mask)
@@ -181,7 +182,8 @@ def after_feedforward_kernel(
     TILE_WIDTH: tl.constexpr,
 ) -> None:
     rows, columns, mask = row_tile(row_count, WIDTH, TILE_ROWS, TILE_WIDTH)
-    at, in_width = rows * WIDTH + columns, columns < WIDTH
+    at = rows * WIDTH + columns
+    in_width = columns < WIDTH
     summed = tl.zeros((TILE_ROWS, TILE_WIDTH), tl.float32)
     for part in tl.static_range(PARTS):
         summed += _load(routed + (rows * PARTS + part) * WIDTH + columns, mask)

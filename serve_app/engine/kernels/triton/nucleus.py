@@ -85,7 +85,8 @@ def kept_by(
 ) -> tuple[tl.tensor, tl.tensor]:
     """How many tokens rank at `floor` or above, and their mass in each tile."""
     tiles = tl.arange(0, peak_ranks.shape[0])
-    count, masses = tl.zeros((), tl.float32), tl.zeros(peak_ranks.shape, tl.float32)
+    count = tl.zeros((), tl.float32)
+    masses = tl.zeros(peak_ranks.shape, tl.float32)
     highest, tile = tl.max(peak_ranks, 0, return_indices=True)
     while (highest >= floor) & (highest > NO_FLOOR):
         ranks, probs = ranked_probs(row, tile, VOCABULARY, TILE)
@@ -111,8 +112,10 @@ def _search(
     high = tl.max(peak_ranks).to(tl.int64) + 1
     while high - low > 1:
         floors = low + 1 + (high - low - 1) * (2 * tl.arange(0, _PROBES) + 1) // (2 * _PROBES)
-        counts, masses = tl.zeros((_PROBES,), tl.float32), tl.zeros((_PROBES,), tl.float32)
-        unread, unmet = peak_ranks, tl.min(floors)
+        counts = tl.zeros((_PROBES,), tl.float32)
+        masses = tl.zeros((_PROBES,), tl.float32)
+        unread = peak_ranks
+        unmet = tl.min(floors)
         highest, tile = tl.max(unread, 0, return_indices=True)
         while highest >= unmet:
             ranks, probs = ranked_probs(row, tile, VOCABULARY, TILE)
@@ -122,5 +125,6 @@ def _search(
             unmet = tl.min(tl.where((counts >= tokens) | (masses >= mass), high, floors))
             unread = tl.where(tiles == tile, NO_FLOOR, unread)
             highest, tile = tl.max(unread, 0, return_indices=True)
-        low, high = tl.max(tl.where(floors < unmet, floors, low)), unmet
+        low = tl.max(tl.where(floors < unmet, floors, low))
+        high = unmet
     return low.to(tl.int32)

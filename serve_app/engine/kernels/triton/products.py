@@ -31,14 +31,17 @@ def product_operands(
     """The first five arguments of a kernel that calls `tile_product`, and the constants that go with them."""
     if native_fp8 and matrix.format == "fp8":
         rounded = in_fp8(rows)
-        inputs, input_scales = rounded.values, rounded.scales
+        inputs = rounded.values
+        input_scales = rounded.scales
     else:
-        inputs, input_scales = unrounded(rows), None
+        inputs = unrounded(rows)
+        input_scales = None
         # Cards before sm_89 have no FP8 type, so whatever the kernel decodes itself goes as bytes.
         matrix = matrix.map(lambda each: each.view(torch.uint8) if each.dtype == FP8 else each)
     if matrix.packed:  # The interpreter gets a CPU's, which are stored by columns.
         matrix = matrix.map(torch.Tensor.contiguous)
-    weights, group_scales = matrix.values, matrix.group_scales
+    weights = matrix.values
+    group_scales = matrix.group_scales
     depth = inputs.shape[1]
     input_groups = 1 if input_scales is None else input_scales.shape[1]
     tile_depth = tiles.depth if input_groups == 1 else INPUT_GROUP

@@ -61,16 +61,19 @@ def rotate_and_cache_kernel(
     is_value = head >= HEADS + KV_HEADS
     projected = tl.where(is_value, head - (HEADS + 2 * KV_HEADS - PROJECTED_HEADS), head)
     source = qkv + (rows * PROJECTED_HEADS + projected) * (2 * WIDTH) + columns
-    low, high = tl.load(source, mask, other=0.0).to(tl.float32), tl.load(source + WIDTH, mask, other=0.0).to(tl.float32)
+    low = tl.load(source, mask, other=0.0).to(tl.float32)
+    high = tl.load(source + WIDTH, mask, other=0.0).to(tl.float32)
     scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / (2 * WIDTH) + eps)[:, None]
-    low, high = low * scale, high * scale
+    low = low * scale
+    high = high * scale
 
     if head < HEADS + KV_HEADS:
         weights = norms + tl.where(head < HEADS, 0, 2 * WIDTH) + columns
         low *= tl.load(weights, columns < WIDTH, other=0.0)
         high *= tl.load(weights + WIDTH, columns < WIDTH, other=0.0)
         angles = rotation + rows * (2 * WIDTH) + columns
-        cos, sin = tl.load(angles, mask, other=0.0), tl.load(angles + WIDTH, mask, other=0.0)
+        cos = tl.load(angles, mask, other=0.0)
+        sin = tl.load(angles + WIDTH, mask, other=0.0)
         low, high = low * cos - high * sin, high * cos + low * sin
 
     if head < HEADS:

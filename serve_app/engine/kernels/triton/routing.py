@@ -21,7 +21,8 @@ def route(scores: Tensor, expert_scales: Tensor, top_k: int, positions: Tensor) 
 
 def sort_by_expert(topk_ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
     """Indices into the flattened `topk_ids` in order of expert, and how many each expert has. Padding is left out."""
-    order, counts = topk_ids.new_empty(topk_ids.numel()), topk_ids.new_empty(experts)
+    order = topk_ids.new_empty(topk_ids.numel())
+    counts = topk_ids.new_empty(experts)
     launch(sort_kernel, (experts,), topk_ids, order, counts, topk_ids.numel(), TILE=_SORT_TILE, num_warps=8)
     return order, counts
 

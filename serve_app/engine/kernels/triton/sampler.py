@@ -142,7 +142,8 @@ def draw_kernel(
     tiles = tl.arange(0, PADDED_TILES)
     stats += row * 4 * TILES + tiles
     peaks = tl.load(stats, tiles < TILES, other=float("-inf"))
-    peak, scheduled = tl.max(peaks), tl.load(scheduled_temperatures + row)
+    peak = tl.max(peaks)
+    scheduled = tl.load(scheduled_temperatures + row)
     shifts = shifted_logits(peaks, peak, softcap, scheduled)
     totals = tl.load(stats + TILES, tiles < TILES, other=0.0)
     total = tl.sum(tl.exp(shifts) * totals)
@@ -150,7 +151,8 @@ def draw_kernel(
     best_tile = tl.argmax(rank_of(peaks), 0)
     best = best_tile * TILE + tl.argmax(rank_of(load_tile(products, best_tile, VOCABULARY, TILE)), 0)
 
-    drawn, temperature = best, tl.load(temperatures + row)
+    drawn = best
+    temperature = tl.load(temperatures + row)
     if temperature > 0:
         temperature = tl.maximum(temperature, _LOWEST_TEMPERATURE)
         masses = tl.exp(shifts / temperature) * tl.load(stats + 3 * TILES, tiles < TILES, other=0.0)
@@ -189,7 +191,8 @@ def normalize_kernel(
 ) -> None:
     rows = (tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS)).to(tl.int64)[:, None]
     tokens = (tl.program_id(1) * TILE + tl.arange(0, TILE))[None, :]
-    mask, read = (rows < row_count) & (tokens < VOCABULARY), tl.minimum(rows, row_count - 1)
+    mask = (rows < row_count) & (tokens < VOCABULARY)
+    read = tl.minimum(rows, row_count - 1)
     tile = tl.load(products + rows * VOCABULARY + tokens, mask, other=0.0)
     logits = shifted_logits(tile, tl.load(peaks + read), softcap, tl.load(scheduled_temperatures + read))
     tl.store(products + rows * VOCABULARY + tokens, tl.exp(logits) * tl.load(summary + summary_stride + read), mask)

@@ -43,7 +43,8 @@ class SplitPlan:
 
 
 def plan_splits(metadata: AttentionMetadata, geometry: Geometry) -> SplitPlan:
-    rows, spans = len(metadata.slots), len(metadata.span_starts)
+    rows = len(metadata.slots)
+    spans = len(metadata.span_starts)
     padded_spans = max(triton.next_power_of_2(spans), 64)
     most_tiles = rows * geometry.group // geometry.tile_queries + min(spans, rows)  # Each span may end in a short one.
     plan = SplitPlan(
@@ -158,7 +159,8 @@ def keys_of_split(
     starts: tl.tensor, stops: tl.tensor, split: tl.tensor, splits: tl.tensor, MULTIPLE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Where the split starts and stops, among the keys that any of the tile's queries sees."""
-    first_key, end_key = tl.min(starts), tl.max(stops)
+    first_key = tl.min(starts)
+    end_key = tl.max(stops)
     share = tl.cdiv(end_key - first_key, splits * MULTIPLE) * MULTIPLE
     first_key += split * share
     return first_key, tl.minimum(end_key, first_key + share)
