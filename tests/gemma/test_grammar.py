@@ -310,7 +310,7 @@ LIST = {"type": "array", "items": STRING}
         (answering(obj(["a"], a=INTEGER, b=STRING)), '{"a": 12', "}"),
         (answering(obj(a=STRING)), '{"a": "[{', '"}'),
         (answering(obj(a=STRING)), '{"a": "\\"', '"}'),
-        (forcing(obj(a=LIST)), f"<|tool_call>call:f{{a:[{Q}te", f"{Q}]}}<tool_call|>"),
+        (forcing(obj(a=LIST)), f"<|tool_call>call:f{{a:[{Q}te{Q}", "]}<tool_call|>"),
         (forcing(obj(a=INTEGER)), "<|tool_call>call:f{a:1}", "<tool_call|>"),
     ],
 )
@@ -328,6 +328,7 @@ def test_closing_punctuation_is_added_for_a_model_that_has_stopped(rig, conversa
         (PRICE, f"sku:{Q}A1{Q},mode:{Q}update{Q},price:"),
         (obj(a=STRING), ""),
         (obj(a=STRING), f"a:{Q}"),
+        (obj(a=STRING), f"a:{Q}rm -rf /"),
         (obj(a=LIST), "a:["),
         (obj(a=obj([], b=STRING)), "a:{"),
         (obj(a={"type": "boolean"}), "a:"),
@@ -340,9 +341,28 @@ def test_no_argument_is_invented_for_a_model_that_has_stopped(rig, schema, argum
         rig.write(forcing(schema), f"<|tool_call>call:f{{{arguments}{ending}")
 
 
+@pytest.mark.parametrize(
+    ("conversation", "raw"),
+    [
+        (answering(PRICE), '{"sku":"A1"'),
+        (answering(obj(a=INTEGER, b=INTEGER)), '{"a":1'),
+        (answering(obj(a=STRING)), '{"a":"'),
+        (answering(obj(a={"type": "boolean"})), "{"),
+        (answering(obj([], a=STRING)), "{"),
+        (answering(LIST), "["),
+        (Conversation([], answer_grammar=TextGrammar("regex", "delete|keep")), ""),
+        (Conversation([], [Tool("f"), Tool("wipe")], tool_choice=ToolChoice("required")), ""),
+    ],
+)
+def test_no_answer_and_no_tool_is_chosen_for_it_either(rig, conversation, raw):
+    with pytest.raises(IncompleteOutput, match="gave no value"):
+        rig.write(conversation, raw)
+
+
 def test_what_the_grammar_forces_stays(rig):
-    conversation = forcing(obj(a=INTEGER, kind={"const": "only"}))
-    assert rig.value(conversation, rig.write(conversation, "<|tool_call>call:f{a:1")) == {"a": 1, "kind": "only"}
+    schema = obj(a=INTEGER, kind={"const": "only"})
+    for conversation, raw in ((forcing(schema), "<|tool_call>call:f{a:1"), (answering(schema), '{"a":1')):
+        assert rig.value(conversation, rig.write(conversation, raw)) == {"a": 1, "kind": "only"}
 
 
 def test_a_model_that_stops_too_soon_may_write_the_rest_itself(rig):
@@ -355,7 +375,7 @@ def test_a_model_that_stops_too_soon_may_write_the_rest_itself(rig):
 
 def test_a_model_that_will_not_go_on_fails(rig):
     with pytest.raises(IncompleteOutput, match="would not go on"):
-        rig.write(answering(obj(name=STRING, note=STRING | {"minLength": 40})), '{"name": "Ann"')
+        rig.write(answering(obj(name=STRING, **{key: {"const": 1} for key in "abcdefghij"})), '{"name": "Ann"')
 
 
 @pytest.fixture(scope="module")
@@ -385,7 +405,7 @@ def test_causal_decoding_closes_an_answer_unless_it_is_told_to_fail(rig, stoppin
 
 def test_causal_decoding_invents_no_value(stopping):
     assert "gave no value" in stopping(forcing(PRICE), f"<|tool_call>call:f{{sku:{Q}A1{Q}").error.message
-    assert "would not go on" in stopping(answering(obj(a=STRING | {"minLength": 200})), '{"a": "b').error.message
+    assert "gave no value" in stopping(answering(PRICE), '{"sku": "A1"').error.message
 
 
 def test_a_stop_within_a_thought_closes_it_and_lets_the_model_answer(rig):
@@ -467,9 +487,7 @@ def test_the_published_tokenizer_follows_a_grammar(published_folder, published_v
     tokens = published_vocabulary.encode_raw(calling("f", f"days:12,port:{Q}Cork, Éire{Q}"))
     assert tokens[: len(constraint.opening)] == list(constraint.opening)
     assert grammars.matcher(constraint, []).accept(tokens) == len(tokens)
-    assert published_vocabulary.spell(grammars.matcher(constraint, tokens[:-4]).close_what_is_open()) == (
-        f"{Q}}}<tool_call|>"
-    )
+    assert published_vocabulary.spell(grammars.matcher(constraint, tokens[:-3]).close_what_is_open()) == "}<tool_call|>"
 
 
 def test_a_pattern_that_fills_the_lexer_fails_neither_its_reply_nor_a_later_one(published_folder, published_vocabulary):

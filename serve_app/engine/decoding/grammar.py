@@ -37,7 +37,9 @@ class GrammarMatcher:
         body = tokens[:-1] if stops else tokens
         count = self._with_a_working_lexer(lambda: self._consume(body))
         self._taken += body[:count]
-        return count + (stops and count == len(body) and self._matcher.is_accepting())
+        if stops and count == len(body) and self.may_stop:
+            return count + 1
+        return count
 
     def best_allowed(self, logits: Tensor, avoid_blanks: bool) -> int:
         allowed = torch.from_numpy(self._allowed())
@@ -64,37 +66,42 @@ class GrammarMatcher:
         return self._matcher.is_accepting()
 
     def allows(self, token: int) -> bool:
-        return self.may_stop if token in self._grammars.stop_tokens else bool(self._allowed()[token])
+        if token in self._grammars.stop_tokens:
+            return self.may_stop
+        return bool(self._allowed()[token])
 
     def is_blank(self, token: int) -> bool:
         return bool(self._grammars.blank[token])
 
     def close_thought(self) -> list[int]:
         """Takes the token that ends a thought, if one is open."""
-        closing = [] if self._constraint.end_thought is None else [self._constraint.end_thought]
+        if self._constraint.end_thought is None:
+            return []
+        closing = [self._constraint.end_thought]
         return closing[: self.accept(closing)]
 
     def close_what_is_open(self) -> list[int]:
         """Takes closing punctuation, if that alone completes the reply and leaves no value empty."""
-        if self._unfinished().has_just_opened:
+        unfinished = self._unfinished()
+        if unfinished.has_just_opened:
             return []
-        grammars = self._grammars
-        constraint = self._constraint
-        brackets = [token for token in (*grammars.closing_brackets, constraint.end_call) if token is not None]
-        quotes = [token for token in (constraint.quote, *grammars.json_quote) if token is not None]
-        for start in ([], *([quote] for quote in quotes)):
-            if closing := self._closed_by(start, brackets):
-                return closing[: self.accept(closing)]
-        return []
+        brackets = list(self._grammars.closing_brackets)
+        if self._constraint.end_call is not None:
+            brackets.append(self._constraint.end_call)
+        closing = self._closed_by([], brackets)
+        # A client acts on a call unread, and half of a path or a command may do harm.
+        if not closing and not unfinished.in_call:
+            closing = self._closed_by(self._grammars.json_quote, brackets)
+        return closing[: self.accept(closing)]
 
-    def would_choose_an_argument(self, token: int) -> bool:
-        """Whether an allowed token would decide something of a call's values that the grammar leaves open."""
-        pieces = self._grammars.pieces
-        if not self._unfinished().adds_to_an_argument(token):
+    def would_choose_a_value(self, token: int) -> bool:
+        """Whether an allowed token would decide something of a value that the grammar leaves open."""
+        deciding = self._unfinished().deciding_part(token).lstrip()
+        if not deciding:
             return False
-        own = pieces[token].lstrip()
-        others = (pieces[each].lstrip() for each in np.flatnonzero(self._allowed()))
-        return not all(own.startswith(other) or other.startswith(own) for other in others)
+        others = (self._grammars.pieces[each].lstrip() for each in np.flatnonzero(self._allowed()))
+        is_forced = all(deciding.startswith(other) or other.startswith(deciding) for other in others)
+        return not is_forced
 
     def _unfinished(self) -> Unfinished:
         return Unfinished(self._taken, self._grammars.pieces, self._constraint)
@@ -121,7 +128,7 @@ class GrammarMatcher:
         masks = []
         for token in [*draft, None]:
             masks.append(self._mask(matcher))
-            if token is None or not masks[-1][token // 8] >> token % 8 & 1:
+            if token is None or not _has_bit(masks[-1], token):
                 break
             matcher.consume_token(token)
         return np.stack(masks)
@@ -131,7 +138,7 @@ class GrammarMatcher:
         _check(matcher)
         may_stop = matcher.is_accepting()
         for token in self._grammars.stop_tokens:
-            mask[token // 8] = int(mask[token // 8]) & ~(1 << token % 8) | may_stop << token % 8
+            _set_bit(mask, token, may_stop)
         if not mask.any():
             raise GenerationFailed("The grammar could not be followed: no token fits it.")
         return mask
@@ -155,6 +162,17 @@ class GrammarMatcher:
             return work()
         except _LexerFailed as error:
             raise GenerationFailed(f"The grammar could not be followed: {error}") from None
+
+
+def _has_bit(mask: np.ndarray, token: int) -> bool:
+    byte, bit = divmod(token, 8)
+    return bool(mask[byte] & (1 << bit))
+
+
+def _set_bit(mask: np.ndarray, token: int, value: bool) -> None:
+    byte, bit = divmod(token, 8)
+    others = int(mask[byte]) & ~(1 << bit)
+    mask[byte] = others | (value << bit)
 
 
 def _check(matcher: LLMatcher) -> None:

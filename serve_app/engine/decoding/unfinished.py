@@ -1,75 +1,94 @@
 """Where a reply stands when its model wants to stop too soon. That decides what may be written in the stop's place."""
 
 from collections.abc import Sequence
+from copy import copy
 
 from serve_app.jobs import Constraint
 
+# What comes next inside an open bracket.
 _KEY = "key"
 _VALUE = "value"
 _ITEM = "item"
-_OPENERS = b"{["
+
+_OPENERS = {ord("{"): _KEY, ord("["): _ITEM}
 _CLOSERS = b"}]"
+_SEPARATORS = {ord(":"): _VALUE, ord(","): _KEY}  # in an object
+_JSON_QUOTE = ord('"')
+_BACKSLASH = ord("\\")
 
 
 class Unfinished:
+    """It reads a call in Gemma's syntax, and anything else as JSON. Text that is neither counts as one value."""
+
     def __init__(self, tokens: Sequence[int], pieces: Sequence[bytes], constraint: Constraint) -> None:
         self._pieces = pieces
         self._constraint = constraint
-        self._in_call = self._in_string = False
-        self._places: list[str] = []  # in each of a call's open brackets
-        self._is_escaped = False  # by a backslash in a JSON string
+        self.in_call = False
         self.has_just_opened = True  # a string, an array, an object or the reply
+        self._in_string = False
+        self._is_escaped = False
+        self._places: tuple[str, ...] = ()
         for token in tokens:
             self._read(token)
 
-    def adds_to_an_argument(self, token: int) -> bool:
-        """Rather than to a key, or to the punctuation around values that are there."""
-        text = self._pieces[token].strip()
-        if not self._in_call:
-            return False
-        if token == self._constraint.quote:
-            return self._in_string and self.has_just_opened
-        if self._in_string:
-            return self._places[-1:] != [_KEY]
-        if not self._places or not text:
-            return False
-        if text[0] in _CLOSERS:
-            return self.has_just_opened and len(self._places) > 1
-        if self._places[-1] == _KEY:
-            return False
-        return bool(text.strip(b",{["))
+    def deciding_part(self, token: int) -> bytes:
+        """The token up to its last byte that says something of a value. Keys and punctuation say nothing."""
+        return self._pieces[token][: copy(self)._read(token)]
 
-    def _read(self, token: int) -> None:
+    @property
+    def _in_key(self) -> bool:
+        return self._places[-1:] == (_KEY,)
+
+    def _read(self, token: int) -> int:
+        """Returns the length of the deciding part."""
         constraint = self._constraint
+        piece = self._pieces[token]
         if token in (constraint.open_call, constraint.end_call, constraint.end_thought):
-            self._in_call = token == constraint.open_call
-            self._in_string = self.has_just_opened = False
-            self._places = []
-        elif not self._in_call:
-            for byte in self._pieces[token]:
-                self._read_json(byte)
-        elif token == constraint.quote:
-            self._in_string = self.has_just_opened = not self._in_string
-        elif self._in_string:
+            self.in_call = token == constraint.open_call
             self.has_just_opened = False
-        else:
-            for byte in self._pieces[token].strip():
-                self._read_call(byte)
+            self._in_string = False
+            self._places = ()
+            return len(piece) if self.in_call else 0
+        if self.in_call and token == constraint.quote:
+            return len(piece) if self._read_quote() else 0
+        deciding = 0
+        for length, byte in enumerate(piece, 1):
+            if self._read_byte(byte):
+                deciding = length
+        return deciding
 
-    def _read_json(self, byte: int) -> None:
-        if byte == ord('"') and not self._is_escaped:
-            self._in_string = self.has_just_opened = not self._in_string
-        elif self._in_string:
+    def _read_quote(self) -> bool:
+        """To end a string is to decide its value."""
+        closes = self._in_string
+        self._in_string = not closes
+        self.has_just_opened = not closes
+        return closes and not self._in_key
+
+    def _read_byte(self, byte: int) -> bool:
+        """Returns whether it says something of a value."""
+        is_quote = byte == _JSON_QUOTE and not self.in_call and not self._is_escaped
+        self._is_escaped = self._in_string and byte == _BACKSLASH and not self._is_escaped
+        if is_quote:
+            return self._read_quote()
+        if self._in_string:
             self.has_just_opened = False
-        elif not chr(byte).isspace():
-            self.has_just_opened = byte in _OPENERS
-        self._is_escaped = self._in_string and byte == ord("\\") and not self._is_escaped
+            return not self._in_key
+        if chr(byte).isspace():
+            return False
+        return self._read_outside_strings(byte)
 
-    def _read_call(self, byte: int) -> None:
+    def _read_outside_strings(self, byte: int) -> bool:
+        was_empty = self.has_just_opened
         self.has_just_opened = byte in _OPENERS
         if byte in _OPENERS:
-            self._places.append(_KEY if byte == ord("{") else _ITEM)
-        elif byte in _CLOSERS:
-            del self._places[-1:]
-        elif self._places[-1:] in ([_KEY], [_VALUE]) and byte in b":,":
-            self._places[-1] = _VALUE if byte == ord(":") else _KEY
+            self._places += (_OPENERS[byte],)
+            return False
+        if byte in _CLOSERS:
+            self._places = self._places[:-1]
+            ends_the_arguments = self.in_call and not self._places
+            return was_empty and not ends_the_arguments
+        if byte in _SEPARATORS and self._places:
+            if self._places[-1] != _ITEM:
+                self._places = (*self._places[:-1], _SEPARATORS[byte])
+            return False
+        return not self._in_key

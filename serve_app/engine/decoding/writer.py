@@ -9,6 +9,7 @@ from torch import Tensor
 
 from serve_app.engine.decoding.canvas import require_finite
 from serve_app.engine.decoding.config import DenoisingConfig
+from serve_app.engine.kernels.causal_sampler import mask_bytes
 from serve_app.engine.model.head import Head
 from serve_app.errors import GenerationFailed, IncompleteOutput
 from serve_app.jobs import Block, Job, TokenScore
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 MAX_REPAIRS = 3
 # A model that stops too soon is made to go on, by at most this many tokens in a row that it did not want.
 MAX_EARLY_STOPS = 16
+_ALL_BITS = 0xFF
 
 
 @dataclass
@@ -42,23 +44,26 @@ class Writer:
         self.block = OpenBlock()
         self.finish: Literal["stop", "length"] | None = None
         self._limit = len(job.tokens) + job.max_tokens
-        self._pinned_at = (
-            len(job.tokens) - job.produced if job.sampling.seed_canvas and job.sampling.seed_canvas.pinned else None
-        )
-        self._top_logprobs = job.sampling.top_logprobs
-        self._logprob_tokens = job.sampling.logprob_token_ids
+        sampling = job.sampling
+        reply_start = len(job.tokens) - job.produced
+        has_pins = bool(sampling.seed_canvas and sampling.seed_canvas.pinned)
+        self._pinned_at = reply_start if has_pins else None
+        self._top_logprobs = sampling.top_logprobs
+        self._logprob_tokens = sampling.logprob_token_ids
         self._denoising = denoising
         self._head = head
         self.matcher = matcher
-        self._earliest_stop = len(job.tokens) - job.produced + job.sampling.min_tokens
+        self._earliest_stop = reply_start + sampling.min_tokens
         # A model that pads has finished without saying so.
-        self._ends_at_padding = bool(denoising.stop_tokens) and not job.sampling.ignore_eos
-        self._endings = {*denoising.stop_tokens, *[denoising.pad_token] * self._ends_at_padding}
+        self._ends_at_padding = bool(denoising.stop_tokens) and not sampling.ignore_eos
+        self._endings = set(denoising.stop_tokens)
+        if self._ends_at_padding:
+            self._endings.add(denoising.pad_token)
         self._fails_if_incomplete = bool(job.constraint and job.constraint.fails_if_incomplete)
         if matcher and job.constraint and not job.produced and job.max_tokens:
             opening = list(job.constraint.opening)
             # An opening that reached the limit would end the job before its prompt had been scored.
-            if job.sampling.prompt_logprobs is None or len(opening) < job.max_tokens:
+            if sampling.prompt_logprobs is None or len(opening) < job.max_tokens:
                 self._append(opening[: matcher.accept(opening)])
 
     @property
@@ -97,7 +102,7 @@ class Writer:
             # It has finished without saying so, and would pad to the limit.
             proposal = [self._denoising.stop_tokens[0]]
         proposal = proposal[: min(self._denoising.first_stop(proposal) + 1, self.room)]
-        valid = self.matcher.accept(proposal) if self.matcher else len(proposal) - self._stops_too_soon(proposal)
+        valid = self._valid_length(proposal)
         self._append(proposal[:valid], hidden)
         if valid:
             self.block.early_stops = 0
@@ -116,11 +121,15 @@ class Writer:
 
     def masks_along(self, draft: list[int], vocabulary_size: int) -> np.ndarray | None:
         """What may come next, and after each token of the draft for as far as that fits: a bit for each token."""
-        if self.matcher or len(self.tokens) >= self._earliest_stop:
-            return self.matcher.masks_along(draft) if self.matcher else None
-        masks = np.full((len(draft) + 1, -(-vocabulary_size // 8)), 255, np.uint8)
+        if self.matcher:
+            return self.matcher.masks_along(draft)
+        too_soon = self._earliest_stop - len(self.tokens)  # positions
+        if too_soon <= 0:
+            return None
+        masks = np.full((len(draft) + 1, mask_bytes(vocabulary_size)), _ALL_BITS, np.uint8)
         for token in self._denoising.stop_tokens:
-            masks[: self._earliest_stop - len(self.tokens), token // 8] &= 255 ^ 1 << token % 8
+            byte, bit = divmod(token, 8)
+            masks[:too_soon, byte] &= _ALL_BITS ^ (1 << bit)
         return masks
 
     def may_be_early_stop(self, wanted: int) -> bool:
@@ -140,7 +149,7 @@ class Writer:
         else:
             if self.matcher.is_blank(last):
                 last = self.matcher.best_allowed(self._head.logits(row)[0].cpu(), avoid_blanks=True)
-            self._require_no_invented_argument(last)
+            self._require_no_invented_value(last)
         self._take_allowed([last], row)
 
     def _take_allowed(self, tokens: list[int], hidden: Tensor) -> None:
@@ -148,8 +157,13 @@ class Writer:
             raise GenerationFailed("The grammar refused a token that its mask allowed.")
         self._append(tokens, hidden)
 
-    def _stops_too_soon(self, proposal: list[int]) -> bool:
-        return len(self.tokens) + len(proposal) <= self._earliest_stop and proposal[-1] in self._denoising.stop_tokens
+    def _valid_length(self, proposal: list[int]) -> int:
+        if self.matcher:
+            return self.matcher.accept(proposal)
+        is_too_short = len(self.tokens) + len(proposal) <= self._earliest_stop
+        if is_too_short and proposal[-1] in self._denoising.stop_tokens:
+            return len(proposal) - 1
+        return len(proposal)
 
     def _repair(self, refused: list[int], hidden: Tensor) -> None:
         is_stopping = self._endings.issuperset(refused) or self.block.early_stops > 0
@@ -164,7 +178,7 @@ class Writer:
         avoid_blanks = is_stopping or any(map(self.matcher.is_blank, self.tokens[-1:]))
         token = self.matcher.best_allowed(logits, avoid_blanks)
         if is_stopping:
-            self._require_no_invented_argument(token)
+            self._require_no_invented_value(token)
         self._append(self.matcher.take_with_forced(token), hidden)
 
     def _settles_early_stop(self) -> bool:
@@ -190,19 +204,21 @@ class Writer:
             raise _incomplete("would not go on")
         return False
 
-    def _require_no_invented_argument(self, token: int) -> None:
-        """A client acts on a call without reading it, so its values must be ones that the model wanted."""
+    def _require_no_invented_value(self, token: int) -> None:
+        """`token` stands where the model wanted to stop."""
         assert self.matcher
-        if self.matcher.would_choose_an_argument(token):
-            raise _incomplete("gave no value for an argument of its call")
+        if self.matcher.would_choose_a_value(token):
+            raise _incomplete("gave no value where one is needed")
 
     def _append(self, tokens: list[int], hidden: Tensor | None = None) -> None:
         tokens = tokens[: self.room]
         self.tokens += tokens
         self.block.tokens += tokens
         if self._top_logprobs is not None:
-            wanted = self._top_logprobs, self._logprob_tokens
-            scores = [] if hidden is None else self._head.scores(hidden[: len(tokens)], tokens[: len(hidden)], *wanted)
+            scores = []
+            if hidden is not None:
+                rows = hidden[: len(tokens)]
+                scores = self._head.scores(rows, tokens[: len(rows)], self._top_logprobs, self._logprob_tokens)
             self.block.scores += scores + [TokenScore(0.0)] * (len(tokens) - len(scores))  # A forced token is certain.
         if tokens and tokens[-1] in self._denoising.stop_tokens:
             self.finish = "stop"
