@@ -113,6 +113,8 @@ def run_batch(source: Path, target: Path, settings: Settings) -> Summary:
 def model_digests(checkpoint: Checkpoint, settings: Settings) -> ModelDigests:
     """From nothing that differs between machines or releases."""
     configs = [checkpoint.config(), checkpoint.json("generation_config.json", required=False)]
+    if image_settings := checkpoint.image_settings():
+        configs.append(image_settings)
     chosen = settings.model_dump(mode="json", include=Settings.names_with(ANSWERS), exclude_defaults=True)
     digest = hashlib.sha256(json.dumps([*configs, chosen, weights_digest(checkpoint)], sort_keys=True).encode())
     digest.update(checkpoint.file("tokenizer.json").read_bytes())

@@ -66,7 +66,8 @@ class Decider:
                 pass
         stats.count(block)
         stats.completion_tokens += len(block.tokens)
-        stats.cached_tokens += block.prefill.cached_tokens if block.prefill else 0
+        if block.prefill:
+            stats.cached_tokens += block.prefill.cached_tokens
         return list(map(Verdict.of, block.scores or ()))
 
     def _branch(self, question: Question, prompt: Prompt, shared: int, start: int, end: int) -> Branch:

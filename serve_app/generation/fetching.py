@@ -27,9 +27,11 @@ async def read_at_most(response: httpx.Response, limit: int) -> bytes:
     body = bytearray()
     async for chunk in response.aiter_raw():
         try:
-            body += unpacker.decompress(chunk, limit + 1 - len(body)) if is_packed else chunk
+            if is_packed:
+                chunk = unpacker.decompress(chunk, limit + 1 - len(body))
         except zlib.error as error:
             raise httpx.DecodingError(str(error)) from None
+        body += chunk
         if len(body) + len(unpacker.unused_data) > limit:
             raise TooLarge
     return bytes(body)

@@ -61,18 +61,24 @@ class ImageLoader:
                     if image in required:
                         raise
                     failures[image] = error.message
-            tokens += loaded[image].token_count if image in loaded else 0
+            if image in loaded:
+                tokens += loaded[image].token_count
             if tokens > _HOPELESS_CONTEXTS * self._context_length:
                 raise ContextOverflow.of(tokens, self._context_length - 1)
         return loaded, failures
 
     async def _load(self, url: str, silent_hosts: set[str]) -> DecodedImage:
-        data = await (thread_pool.run(_inline, url) if url.startswith("data:") else self._fetch(url, silent_hosts))
+        if url.startswith("data:"):
+            data = await thread_pool.run(_inline, url)
+        else:
+            data = await self._fetch(url, silent_hosts)
         digest = await thread_pool.run(lambda: hashlib.sha256(data).digest())
         if (image := self._decoded.get(digest)) is None:
             thread_pool.weigh(await thread_pool.run(pixel_count, data) // _PIXELS_AS_SLOW_AS_A_BYTE)
             image = await thread_pool.run(decode, data, self._processor_settings)
-        self._decoded_bytes += 0 if self._decoded.pop(digest, None) else len(image.rgb)
+        is_new = self._decoded.pop(digest, None) is None
+        if is_new:
+            self._decoded_bytes += len(image.rgb)
         self._decoded[digest] = image
         while self._decoded_bytes > _CACHE_BYTES:
             self._decoded_bytes -= len(self._decoded.popitem(last=False)[1].rgb)

@@ -18,13 +18,17 @@ _LONGEST_NAME = 256
 def split_model_name(model: str) -> tuple[str, Decoding | None]:
     """Some agents can set nothing but the model's name, so it may end in `:causal` or `:diffusion`."""
     name, colon, suffix = model.strip().rpartition(":")
-    decoding = next((each for each in _DECODINGS if colon and each == suffix.lower()), None)
-    return (name if decoding else model.strip()), decoding
+    for decoding in _DECODINGS:
+        if colon and suffix.lower() == decoding:
+            return name, decoding
+    return model.strip(), None
 
 
 def served_name(settings: Settings, checkpoint: Checkpoint) -> str:
     """A toy's replies must not pass for the real model's."""
-    return settings.served_model_name or (DEMO_MODEL if checkpoint.model == DEMO_MODEL else "gemma")
+    if settings.served_model_name:
+        return settings.served_model_name
+    return DEMO_MODEL if checkpoint.model == DEMO_MODEL else "gemma"
 
 
 class ModelNames:

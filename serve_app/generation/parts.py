@@ -38,7 +38,10 @@ class PartWriter:
         if self.stop_string is not None:
             return
         if isinstance(fragment, Text):
-            self._write("text", self._stops.feed(fragment.text) if self.stops_apply else fragment.text)
+            text = fragment.text
+            if self.stops_apply:
+                text = self._stops.feed(text)
+            self._write("text", text)
             return
         self._write("text", self._stops.flush())
         if isinstance(fragment, ToolCall):
@@ -88,7 +91,7 @@ class PartWriter:
         """All, but for those of text that is held back or that a stop string has cut off."""
         count = len(self._logprobs)
         if self._stops.held or self.stop_string is not None:
-            ends = accumulate(len(each.piece) * each.is_in_text for each in self._logprobs)
+            ends = accumulate(len(each.piece) if each.is_in_text else 0 for each in self._logprobs)
             count = sum(end <= len(text.encode()) for end in ends)
         ready = self._logprobs[:count]
         self._logprobs = self._logprobs[count:]

@@ -80,7 +80,8 @@ class Planner:
         output_spec = await thread_pool.run(constrain, *arguments)
         demanding = conversation.is_demanding
         parser = partial(Parser, self.vocabulary, tools, conversation.thinking, prompt.opens_thought, not demanding)
-        options = _without_stops(options) if demanding else options
+        if demanding:
+            options = _without_stops(options)
         plan = await self._plan(prompt, options, caller, parser, output_spec)
         holds = output_spec is not None and not output_spec.exact and (demanding or not options.streams)
         return replace(plan, one_call=not conversation.tool_choice.parallel, holds_reply=holds)
@@ -99,7 +100,8 @@ class Planner:
         prompt = Prompt(tokens, branch_points=(len(tokens),), opening_length=self.model_info.canvas_length)
         check_size([form.answer_schema or {}])
         output_spec = await thread_pool.run(constrain, form, False, self.vocabulary, self.model_info.stop_tokens, False)
-        options = _without_stops(options) if output_spec else options
+        if output_spec:
+            options = _without_stops(options)
         plan = await self._plan(prompt, options, caller, partial(RawParser, self.vocabulary), output_spec)
         return replace(plan, holds_reply=output_spec is not None and not output_spec.exact)
 
@@ -150,9 +152,14 @@ class Planner:
         if options.longest_prompt and len(prompt.tokens) > options.longest_prompt:
             message = f"truncate_prompt_tokens is not supported, and the prompt has {len(prompt.tokens)} tokens."
             raise InvalidRequest(f"{message} Shorten it yourself.", "truncate_prompt_tokens")
+        constraint = None
         if output_spec:
             refuse_beside_a_grammar(sampling)
-        fails = (options.on_incomplete or self._settings.on_incomplete) == "fail"
+            on_incomplete = options.on_incomplete or self._settings.on_incomplete
+            constraint = replace(output_spec.constraint, fails_if_incomplete=on_incomplete == "fail")
+        prediction: tuple[int, ...] = ()
+        if options.prediction:
+            prediction = await thread_pool.run(self._predicted, options.prediction)
         wanted = self._default_limit if options.max_tokens is None else options.max_tokens
         job = Job(
             prompt.tokens,
@@ -163,8 +170,8 @@ class Planner:
             request_id=caller.request_id,
             adapter=self.model_names.adapter_for(options.model),
             images=prompt.images,
-            constraint=replace(output_spec.constraint, fails_if_incomplete=fails) if output_spec else None,
-            prediction=await thread_pool.run(self._predicted, options.prediction) if options.prediction else (),
+            constraint=constraint,
+            prediction=prediction,
         )
         session = session_name(caller, prompt.tokens[: prompt.opening_length])
         return Plan(job, session, options, new_parser, limited_by_context=room < wanted, output_spec=output_spec)
@@ -183,7 +190,9 @@ def _without_stops(options: Options) -> Options:
 
 
 def session_name(caller: Caller, opening: list[int]) -> str:
-    return hashlib.sha256(caller.session.encode() if caller.session else array("i", opening)).hexdigest()[:16]
+    """A client that does not name its conversation is known by the tokens that open it."""
+    identity = caller.session.encode() if caller.session else array("i", opening).tobytes()
+    return hashlib.sha256(identity).hexdigest()[:16]
 
 
 def _check(conversation: Conversation) -> None:

@@ -51,8 +51,9 @@ class Reader:
         return scored + self.parts.take()
 
     def _read_tokens(self, block: Block, scores: list[TokenScore] | None) -> bool:
-        stop_token = block.tokens[-1] if block.finish == "stop" else None
-        for index, token in enumerate(block.tokens[:-1] if stop_token is not None else block.tokens):
+        tokens = list(block.tokens)
+        stop_token = tokens.pop() if block.finish == "stop" else None
+        for index, token in enumerate(tokens):
             if self._over_budget and token != self._vocabulary.id(Control.END_CHANNEL):
                 self._close_thought()
                 return False
@@ -60,8 +61,9 @@ class Reader:
             if self.parts.stop_string is not None or (self._plan.one_call and self.parts.calls):
                 self._finish(cut=False)
                 return True
+        if stop_token is not None:
+            self.tokens.append(stop_token)
         if block.finish:
-            self.tokens += [] if stop_token is None else [stop_token]
             self._end(stop_token)
         return True
 
@@ -89,12 +91,14 @@ class Reader:
         self.parts.stops_apply = len(self.tokens) >= self._plan.options.sampling.min_tokens
         self._add(parser.feed(token))
         self.tokens.append(token)
-        self.thought_tokens += parser.in_thought and parser.thinking
+        if parser.in_thought and parser.thinking:
+            self.thought_tokens += 1
 
     def _end(self, stop_token: int | None) -> None:
         # A client's own stop token may fall anywhere, so it must not complete a call as the model's would.
         is_the_clients = stop_token in self._plan.job.sampling.stop_token_ids
-        self._add(self._parser.finish(None if is_the_clients else stop_token))
+        may_cut_a_call = is_the_clients and stop_token != self._vocabulary.id(Control.END_CALL)
+        self._add(self._parser.finish(None if may_cut_a_call else stop_token))
         self._finish(cut=stop_token is None)
 
     def _add(self, fragments: Iterable[Fragment]) -> None:

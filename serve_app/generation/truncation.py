@@ -32,7 +32,10 @@ class Truncation:
             if prompt and len(prompt.tokens) <= room:
                 return prompt
             # Stretches add up only nearly, since neighbours may share a turn.
-            spare -= len(prompt.tokens) - room if prompt else spare // 8 + 1
+            if prompt:
+                spare -= len(prompt.tokens) - room
+            else:  # It was too long even to count, so an eighth is taken off.
+                spare -= spare // 8 + 1
         return least
 
     def _earliest_start(self, spare: int) -> int:

@@ -56,7 +56,9 @@ class TurnRunner:
         self._stream = self._start(self._plan.job)
         try:
             update = await self._stream.next(self._settings.keep_alive_s)
-            events: list[Event] = [Started(len(self._plan.job.tokens)), *(await self._take(update) if update else [])]
+            events: list[Event] = [Started(len(self._plan.job.tokens))]
+            if update:
+                events += await self._take(update)
             while True:
                 for event in events:
                     yield event
@@ -77,7 +79,9 @@ class TurnRunner:
     async def _take(self, update: Update) -> list[Event]:
         if isinstance(update, Block):
             return await self._read(update)
-        return [self._drafted(update)] if isinstance(update, CanvasDraft) else []
+        if isinstance(update, CanvasDraft):
+            return [self._drafted(update)]
+        return []
 
     async def _read(self, block: Block) -> list[Event]:
         self._count(block)
@@ -87,16 +91,21 @@ class TurnRunner:
         else:
             uninterrupted, events, miss = self._parse(block)
         self._count_tokens()
-        passes: list[Event] = [Checked(list(map(self._pass, block.checks)))] if block.checks else []
+        passes: list[Event] = []
+        if block.checks:
+            passes.append(Checked([self._pass(check) for check in block.checks]))
         job = self._plan.job
         may_retry = self._retries < _MAX_RETRIES and not self._has_spoken
         if miss:
             if not may_retry or (job.sampling.decoding == "causal" and not job.sampling.temperature):
-                raise InvalidOutput(f"{miss}{f', in {self._retries + 1} tries' if self._retries else ''}.")
+                if self._retries:
+                    miss += f", in {self._retries + 1} tries"
+                raise InvalidOutput(f"{miss}.")
             return self._retry(None)
         is_empty = is_first and self._reader.reason == "end" and not any(map(_says_something, events))
         if is_empty and may_retry and _is_free_diffusion(job):
-            return self._retry(max(self._width >> self._retries + 1, 1))
+            narrower = self._width // 2 ** (self._retries + 1)
+            return self._retry(max(narrower, 1))
         if not uninterrupted and self._reader.reason is None:
             self._replace_job(continued(job, self._reader.tokens))
         self._held += events
@@ -140,7 +149,9 @@ class TurnRunner:
         job = self._plan.job
         tokens = self._reader.tokens
         has_padding = job.sampling.decoding == "diffusion" and not (job.sampling.ignore_eos or job.sampling.read_only)
-        count = len(tokens) - (tokens.count(self._pad_token) if has_padding else 0)
+        count = len(tokens)
+        if has_padding:
+            count -= tokens.count(self._pad_token)
         self._stats.completion_tokens += count - self._counted
         self._counted = count
 

@@ -67,11 +67,10 @@ def config_file() -> str:
 
 def settings_page() -> str:
     plain = {name: f" Also `{variable}`." for variable, name in PLAIN_VARIABLES.items()}
-    rows = [
-        f"| `{name}` | {'' if field.default in (None, [], {}) else f'`{json.dumps(field.default)}`'} "
-        f"| {_meaning(field)}{plain.get(name, '')} |\n"
-        for name, field in Settings.model_fields.items()
-    ]
+    rows = []
+    for name, field in Settings.model_fields.items():
+        default = "" if field.default in (None, [], {}) else f"`{json.dumps(field.default)}`"
+        rows.append(f"| `{name}` | {default} | {_meaning(field)}{plain.get(name, '')} |\n")
     return _SETTINGS_PAGE + "".join(rows)
 
 

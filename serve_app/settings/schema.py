@@ -27,7 +27,9 @@ def _listed(value: Any) -> Any:
     """A variable holds a list as JSON or with commas."""
     if not isinstance(value, str):
         return value if isinstance(value, list | tuple) else [value]
-    return json.loads(value) if value.startswith("[") else [item for item in value.split(",") if item.strip()]
+    if value.startswith("["):
+        return json.loads(value)
+    return [item for item in value.split(",") if item.strip()]
 
 
 def _mapped(value: Any) -> Any:
@@ -82,7 +84,7 @@ class Settings(BaseModel):
     """`owned_by` in `/v1/models`."""
     model_created: int | None = Field(None, ge=0, le=2**37)
     """`created` in `/v1/models`, in Unix time. Unset: when the server started."""
-    max_context_length: Annotated[int | None, VERSION] = Field(None, ge=2)
+    max_context_length: Annotated[int | None, VERSION, ANSWERS] = Field(None, ge=2)
     """The most tokens of prompt and reply together. Unset: the checkpoint's."""
     default_max_completion_tokens: Annotated[int | None, ANSWERS] = Field(None, ge=1)
     """The limit of a request that names none. Unset: the checkpoint's `max_new_tokens` unless that is the shipped
@@ -95,7 +97,7 @@ class Settings(BaseModel):
     them off."""
     late_confidence_threshold: Annotated[float | None, ANSWERS] = Field(None, ge=0, le=100)
     """A looser `confidence_threshold` for a canvas's 12th step and later ones, such as 0.05. Unset: none."""
-    on_incomplete: Annotated[OnIncomplete, BeforeValidator(_lower_case)] = "finish"
+    on_incomplete: Annotated[OnIncomplete, BeforeValidator(_lower_case), ANSWERS] = "finish"
     """What happens when the model stops before its answer meets a schema: `finish` closes the answer or makes the model
     go on, and `fail` gives an error. A request may choose for itself."""
 

@@ -37,6 +37,14 @@ def test_a_stop_token_of_the_clients_completes_no_call(server, vocabulary):
     assert not server.chat(tools=tools, extra_body={"stop_token_ids": comma}).choices[0].message.tool_calls
 
 
+def test_a_call_whose_end_is_a_stop_token_of_the_clients_is_kept(server, vocabulary):
+    server.model.say("<|tool_call>call:now{}<tool_call|>")
+    end = vocabulary.encode_raw("<tool_call|>")
+    server.model._stops.update(end)
+    tools = [{"type": "function", "function": {"name": "now"}}]
+    assert server.chat(tools=tools, extra_body={"stop_token_ids": end}).choices[0].message.tool_calls
+
+
 def test_stop_tokens_are_checked_and_cut_no_schema(server):
     assert server.post("/chat", HI | {"stop_token_ids": [10**6]}).status_code == 400
     server.post("/chat", HI | {"stop_token_ids": [40], "response_format": {"type": "json_object"}, "max_tokens": 2})

@@ -61,6 +61,8 @@ def read_file_keys(path: str, last_good: list[FileKey] | None) -> list[FileKey]:
 
 
 def _looks_cut_off(keys: list[FileKey], last_good: list[FileKey]) -> bool:
+    if keys == last_good:
+        return False
     last = keys[-1]
     replaced = set() if last in last_good else set(last_good) - set(keys)
     return last.length < _SHORTEST_UNENDED or any(map(last.may_be_the_start_of, replaced))

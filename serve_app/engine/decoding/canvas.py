@@ -109,7 +109,10 @@ class Canvas:
             return self.best
         same = best[1:] == best[:-1]
         doubtful = (np.append(same, False) | np.append(False, same)) & (self.confidence < SURE)
-        return self.best[: max(int(doubtful.argmax()), 1)] if doubtful.any() else self.best
+        if not doubtful.any():
+            return self.best
+        first_doubtful = int(doubtful.argmax())
+        return self.best[: max(first_doubtful, 1)]
 
     def draft(self, output: CanvasOutput) -> CanvasDraft:
         accepted = output.accepted.astype(bool)
@@ -117,8 +120,9 @@ class Canvas:
         return CanvasDraft(self.steps, self.best, self.confidence.tolist(), accepted.tolist())
 
     def _threshold(self, step: int) -> float:
-        config = self._config
-        return max(config.confidence_threshold, config.late_confidence_threshold * (step >= LATE_STEP))
+        if step < LATE_STEP:
+            return self._config.confidence_threshold
+        return max(self._config.confidence_threshold, self._config.late_confidence_threshold)
 
     def _input(self, steps_done: int, state: CanvasState | None) -> CanvasInput:
         config = self._config

@@ -51,7 +51,9 @@ class CausalDecoder:
 
     def start(self) -> Progress:
         """A grammar's opening tokens may already have reached the limit."""
-        return Progress(block=self._writer.take_block(causal=True) if self._writer.finish else None)
+        if self._writer.finish:
+            return Progress(block=self._writer.take_block(causal=True))
+        return Progress()
 
     def look_ahead(self, pending: PendingOutput) -> TokenInput | None:
         """Only from one token to the next. A draft or a canvas starts from tokens that the host must know."""
@@ -72,8 +74,12 @@ class CausalDecoder:
             self._writer.finish = "length"
             return self.start()
         self._writer.block.steps += 1
-        work = partial(self._denoise, output.canvas) if output.canvas else partial(self._write, output)
-        return Progress(deferred=work) if self._writer.is_slow else work()
+        work = partial(self._write, output)
+        if output.canvas:
+            work = partial(self._denoise, output.canvas)
+        if self._writer.is_slow:
+            return Progress(deferred=work)
+        return work()
 
     def _write(self, output: StepOutput) -> Progress:
         assert self._step
@@ -90,11 +96,8 @@ class CausalDecoder:
         writer.write_drawn(drawn[: kept + 1], output.hidden, output.unmasked[kept])
         written = writer.tokens[before:]
         counts = DraftCounts(len(draft), kept, self._drafter.follow(written, source, len(draft)))
-        checks = (
-            (DraftCheck(source if draft else None, draft, kept, written[kept]),)
-            if self._job.sampling.include_drafts
-            else ()
-        )
+        if self._job.sampling.include_drafts:
+            self._checks += (DraftCheck(source if draft else None, draft, kept, written[kept]),)
         if output.is_followed and not writer.finish:
             self._step = self._ahead
             self._source = None
@@ -102,8 +105,7 @@ class CausalDecoder:
             self._canvas = self._open_canvas()
         else:
             self._step = self._next_step()
-        self._counts = self._counts + counts
-        self._checks = self._checks + checks
+        self._counts += counts
         if writer.block.early_stops and not writer.finish:  # A job that took over would not know how many there were.
             return Progress(kept=kept)
         block = writer.take_block(causal=True, draft_counts=self._counts, checks=self._checks)
@@ -113,13 +115,18 @@ class CausalDecoder:
 
     def _next_step(self) -> TokenInput | None:
         writer = self._writer
-        best = None if writer.block.early_stops else self._drafter.best  # A draft would pass for the model's own will.
         if writer.finish or not writer.room:
             return None
-        self._source = best.source if best else None
-        draft = self._before_stop(best.tokens[: min(best.length, writer.room - 1)].tolist()) if best else []
+        best = self._drafter.best
+        self._source = None
+        draft: list[int] = []
+        if best and not writer.block.early_stops:  # After an early stop, a draft would pass for the model's own will.
+            self._source = best.source
+            length = min(best.length, writer.room - 1)
+            draft = self._before_stop(best.tokens[:length].tolist())
         allowed = writer.masks_along(draft, self._vocabulary_size)
-        draft = draft if allowed is None else draft[: len(allowed) - 1]
+        if allowed is not None:
+            draft = draft[: len(allowed) - 1]
         uniforms = _uniforms(self._job.sampling.seed or 0, len(writer.tokens), len(draft) + 1)
         return TokenInput(draft, uniforms, self._job.sampling, self._tally, allowed)
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from serve_app.jobs import Job
+from serve_app.jobs import Job, SamplingParams
 
 
 @dataclass(frozen=True)
@@ -38,14 +38,11 @@ class DenoisingConfig:
 
     def for_job(self, job: Job) -> "DenoisingConfig":
         sampling = job.sampling
-        own_stops = () if job.sampling.ignore_eos else self.stop_tokens
         return self._with(
-            stop_tokens=() if job.sampling.read_only else own_stops + job.sampling.stop_token_ids,
+            stop_tokens=self._stop_tokens_for(sampling),
             late_confidence_threshold=sampling.late_confidence_threshold,
             step_cap=sampling.step_cap,
-            cuts_repeats=not (
-                sampling.max_steps or sampling.step_cap or job.sampling.seed_canvas or job.sampling.read_only
-            ),
+            cuts_repeats=not (sampling.max_steps or sampling.step_cap or sampling.seed_canvas or sampling.read_only),
             canvas_length=min(sampling.canvas_length or self.canvas_length, self.canvas_length),
             max_steps=sampling.max_steps,
             entropy_bound=sampling.entropy_bound,
@@ -55,6 +52,13 @@ class DenoisingConfig:
     def first_stop(self, tokens: list[int]) -> int:
         """Its index, or else the number of tokens."""
         return min((tokens.index(stop) for stop in self.stop_tokens if stop in tokens), default=len(tokens))
+
+    def _stop_tokens_for(self, sampling: SamplingParams) -> tuple[int, ...]:
+        if sampling.read_only:
+            return ()
+        if sampling.ignore_eos:
+            return sampling.stop_token_ids
+        return self.stop_tokens + sampling.stop_token_ids
 
     def _with(self, **changes: Any) -> "DenoisingConfig":
         return replace(self, **{name: value for name, value in changes.items() if value is not None})

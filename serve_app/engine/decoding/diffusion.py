@@ -29,7 +29,9 @@ class DiffusionDecoder:
 
     def start(self) -> Progress:
         """A grammar's opening tokens may already have reached the limit."""
-        return Progress(block=self._writer.take_block() if self._writer.finish else None)
+        if self._writer.finish:
+            return Progress(block=self._writer.take_block())
+        return Progress()
 
     def look_ahead(self, pending: PendingOutput) -> CanvasInput | None:
         if self._canvas is None or pending.state is None or self._canvas.may_end_next:
@@ -56,8 +58,9 @@ class DiffusionDecoder:
         return self._go_on(write(), draft)
 
     def _go_on(self, block_is_whole: bool, draft: CanvasDraft | None) -> Progress:
-        block = self._writer.take_block() if block_is_whole else None
-        if block:
+        block = None
+        if block_is_whole:
+            block = self._writer.take_block()
             self._width = self._config.canvas_length
         self._canvas = self._open_canvas()
         return Progress(draft, block)
@@ -68,4 +71,5 @@ class DiffusionDecoder:
         position = len(self._writer.tokens)
         noise = Noise(self._job.sampling.seed or 0, position, self._width, self._vocabulary_size)
         is_first = position == len(self._job.tokens) - self._job.produced
-        return Canvas(self._config, self._job.sampling, noise, self._job.sampling.seed_canvas if is_first else None)
+        seed_canvas = self._job.sampling.seed_canvas if is_first else None
+        return Canvas(self._config, self._job.sampling, noise, seed_canvas)

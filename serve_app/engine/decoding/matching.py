@@ -70,7 +70,8 @@ class Guess:
         history = [*self._recent, *written]
         followed = len(self._recent)
         while followed < len(history):
-            followed += self._go_along(history[followed:]) if self.is_aligned else 0
+            if self.is_aligned:
+                followed += self._go_along(history[followed:])
             if followed < len(history):
                 # A shorter match than one of its runs matters only after the last token.
                 ends = range(max(followed + 1, ALIGNED), len(history))

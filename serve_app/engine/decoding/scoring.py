@@ -16,7 +16,8 @@ class PromptScorer:
 
     @property
     def next_row(self) -> int | None:
-        return len(self.scores) if len(self.scores) < len(self._job.tokens) - 1 else None
+        is_done = len(self.scores) >= len(self._job.tokens) - 1
+        return None if is_done else len(self.scores)
 
     def take(self, hidden: Tensor, end: int) -> None:
         """`hidden` has the rows before position `end`. After a preemption some of them have been seen before."""
