@@ -1,3 +1,5 @@
+from importlib.metadata import version
+
 from serve_app.api.service import Engines
 
 REPORT = {"versions": {"torch": "2.11.0+cu130"}, "device": "cuda", "cache": {"bytes": 9}, "backends": {"graphs": 45}}
@@ -8,7 +10,7 @@ def test_it_gives_the_replicas_own_reports(server):
     before = server.http.get("/server_info").json()
     assert before["backends"] is None
     assert before["replicas"] == []
-    assert before["versions"]["easel-serve"] == "0.1.0"
+    assert before["versions"]["easel-serve"] == version("easel-serve")
     server.engines = Engines({"r1": REPORT}, REPORT)
     info = server.http.get("/server_info").json()
     assert info["device"] == "cuda"
