@@ -8,7 +8,7 @@ from deployments.nodes import Node, inspect_nodes
 from serve_app.checkpoints.checkpoint import DEMO_MODEL, PUBLISHED_MODEL, Checkpoint
 from serve_app.checkpoints.memory_budget import PROMISED_TOKENS, Holding
 from serve_app.errors import StartupError
-from serve_app.machine.checks import first_failure, usable_rooms
+from serve_app.machine.checks import first_failure, usable_budgets
 from serve_app.machine.requirements import Requirements
 from serve_app.settings.configuration import SMALL_MODEL, may_use_cpu, named_checkpoint
 from serve_app.settings.schema import Settings
@@ -65,9 +65,9 @@ def default_model(settings: Settings, nodes: Sequence[Node]) -> tuple[Settings, 
     except StartupError as error:
         raise StartupError(f"{error}. To try the server with a toy, run `easel serve {DEMO_MODEL}`") from None
     # Ray may place a replica on any of them, so the smallest decides.
-    quantization = min((needs.fitting(room) for node in usable for room in usable_rooms(node.machine, needs)), key=len)[
-        0
-    ]
+    quantization = min(
+        (needs.fitting(budget) for node in usable for budget in usable_budgets(node.machine, needs)), key=len
+    )[0]
     how = "as it is" if quantization is None else "so" if settings.quantization else "with no lighter quantization"
     chosen = _within_the_usable(needs, with_gpus).model_copy(update={"quantization": quantization})
     return chosen, PUBLISHED_MODEL, f"no model was named, and a GPU can hold this one {how}"
@@ -83,8 +83,10 @@ def require_a_node(needs: Requirements, nodes: Sequence[Node], may_grow: bool) -
             logger.warning("Ray has no GPU on %s, since %s.", node.address, first_failure(node.machine, needs))
         return needs.settings
     usable = _usable(needs, nodes)
-    rooms = (room for node in usable for room in usable_rooms(node.machine, needs))
-    tokens = min(room.context(needs.footprint, needs.settings.quantization, needs.settings.dtype) for room in rooms)
+    budgets = (budget for node in usable for budget in usable_budgets(node.machine, needs))
+    tokens = min(
+        budget.context(needs.footprint, needs.settings.quantization, needs.settings.dtype) for budget in budgets
+    )
     if tokens < min(PROMISED_TOKENS, needs.footprint.cache.context_length):
         logger.warning("A card has room for only about %s tokens. `easel doctor` shows what would leave more.", tokens)
     return _within_the_usable(needs, nodes)
@@ -128,7 +130,7 @@ def _usable_replicas(needs: Requirements, nodes: Sequence[Node]) -> int | None:
     """None if every GPU will do."""
     if not needs.cards:
         return None
-    replicas = sum(len(usable_rooms(node.machine, needs)) for node in nodes if not first_failure(node.machine, needs))
+    replicas = sum(len(usable_budgets(node.machine, needs)) for node in nodes if not first_failure(node.machine, needs))
     return None if replicas == sum(node.gpus // needs.cards for node in nodes) else replicas
 
 

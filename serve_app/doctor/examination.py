@@ -87,5 +87,5 @@ def _described(needs: Requirements, repository: Repository) -> str:
 
 def _as_served(machine: Machine, needs: Requirements) -> Settings:
     """With the quantization that start-up would choose."""
-    lightest, *_ = needs.fitting(needs.room_on(machine.cards[: needs.cards]))
+    lightest, *_ = needs.fitting(needs.budget_on(machine.cards[: needs.cards]))
     return needs.settings.model_copy(update={"quantization": lightest})

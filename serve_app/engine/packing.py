@@ -31,7 +31,7 @@ class Span:
     adapter: str | None = None
     draw: TokenInput | None = None
     draw_count: int = 0  # A token is drawn from each of that many last rows.
-    tally_slot: int | None = None
+    count_slot: int | None = None
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -172,9 +172,9 @@ def _pack_draws(fields: Arrays, placed: Placed) -> None:
         if step.allowed is not None:
             fields["draw.mask_indices"][own] = masked + indices
             masked += count
-        if span.tally_slot is not None:
-            fields["draw.tally_indices"][own] = span.tally_slot
-            fields["draw.untallied"][own] = indices + (step.last_token is not None)
+        if span.count_slot is not None:
+            fields["draw.count_slots"][own] = span.count_slot
+            fields["draw.uncounted"][own] = indices + (step.last_token is not None)
             fields["draw.repetition_penalties"][own] = sampling.repetition_penalty
             fields["draw.frequency_penalties"][own] = sampling.frequency_penalty
             fields["draw.presence_penalties"][own] = sampling.presence_penalty

@@ -16,7 +16,7 @@ from serve_app.engine.model import head, network
 from serve_app.engine.model.batch import CanvasState
 from serve_app.engine.model.kv_cache import KVCache
 from serve_app.engine.model.step import StepInput, TokenInput
-from serve_app.engine.model.tallies import TokenCountTable
+from serve_app.engine.model.token_counts import TokenCountTable
 from serve_app.engine.model.transfer import upload
 from serve_app.engine.model.vision import Vision
 from serve_app.engine.model.weights import Weights
@@ -52,15 +52,17 @@ class ModelRunner:
         self._canvas_length = canvas_length
         self._max_batch_size = options.max_batch_size
         self._packer = Packer(weights, options.image_convention)
-        self._tallies = TokenCountTable(options.max_batch_size, weights.embedding)
+        self._token_counts = TokenCountTable(options.max_batch_size, weights.embedding)
         self._first_state = CanvasState.blank(canvas_length, weights.embedding)
         self._no_masks = self._blank_masks(1)
 
     def launch(self, scheduled: SchedulerOutput, inputs: Mapping[Request, StepInput]) -> PassResults:
         """It advances nothing, so it can fail and be tried again."""
         self.cache.copy_pages(scheduled.page_copies)
-        tallies = [step.tally for step in inputs.values() if isinstance(step, TokenInput) and step.tally]
-        owners, spans = spans_of(scheduled, inputs, self._tallies.update(tallies))
+        token_counts = [
+            step.token_counts for step in inputs.values() if isinstance(step, TokenInput) and step.token_counts
+        ]
+        owners, spans = spans_of(scheduled, inputs, self._token_counts.update(token_counts))
         graph_size = self.graphs.size_for(size_of(spans)) if self.graphs else None
         given = self._input_of(spans, graph_size or size_of(spans))
         output = self._execute(given, sum(span.draw_count for span in spans), self.graphs if graph_size else None)
@@ -128,7 +130,7 @@ class ModelRunner:
         return PassOutput(hidden, head.sample(hidden[:count], batch.canvases, self._weights, self.backends))
 
     def _draw(self, hidden: Tensor, buffers: InputBuffers, layout: Layout, count: int, masks: Tensor) -> Tensor:
-        tables = DrawTables(buffers.field(layout, "token_ids"), masks, self._tallies.table)
+        tables = DrawTables(buffers.field(layout, "token_ids"), masks, self._token_counts.table)
         embedding = self._weights.embedding
         softcap = self._weights.softcap
         return self.backends.causal_sampler.draw(hidden, embedding, softcap, buffers.draws(layout)[:count], tables)

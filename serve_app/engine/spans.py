@@ -7,7 +7,7 @@ import numpy as np
 
 from serve_app.engine.kernels.causal_sampler import mask_bytes
 from serve_app.engine.model.step import CanvasInput, StepInput, TokenInput
-from serve_app.engine.model.tallies import TokenCounts
+from serve_app.engine.model.token_counts import TokenCounts
 from serve_app.engine.model.weights import Weights
 from serve_app.engine.packing import Span
 from serve_app.engine.scheduling.output import ScheduledRequest, SchedulerOutput
@@ -17,7 +17,7 @@ from serve_app.jobs import SamplingParams
 
 
 def spans_of(
-    scheduled: SchedulerOutput, inputs: Mapping[Request, StepInput], tally_slots: Mapping[TokenCounts, int]
+    scheduled: SchedulerOutput, inputs: Mapping[Request, StepInput], count_slots: Mapping[TokenCounts, int]
 ) -> tuple[list[ScheduledRequest], list[Span]]:
     """Whose each span is, and the spans. A request that encodes a block and starts the next has two."""
     owners = []
@@ -30,11 +30,11 @@ def spans_of(
             spans.append(Span(len(request.tokens), step.noise, request.tables, step, adapter=request.adapter))
         if item.encode:
             owners.append(item)
-            spans.append(_causal_span(item, step if isinstance(step, TokenInput) else None, tally_slots))
+            spans.append(_causal_span(item, step if isinstance(step, TokenInput) else None, count_slots))
     return owners, spans
 
 
-def _causal_span(item: ScheduledRequest, draw: TokenInput | None, tally_slots: Mapping[TokenCounts, int]) -> Span:
+def _causal_span(item: ScheduledRequest, draw: TokenInput | None, count_slots: Mapping[TokenCounts, int]) -> Span:
     request = item.request
     start = request.encoded
     end = request.encoded + item.encode
@@ -48,7 +48,7 @@ def _causal_span(item: ScheduledRequest, draw: TokenInput | None, tally_slots: M
         adapter=request.adapter,
         draw=draw,
         draw_count=item.draft + 1 if draw else 0,
-        tally_slot=tally_slots[draw.tally] if draw and draw.tally else None,
+        count_slot=count_slots[draw.token_counts] if draw and draw.token_counts else None,
     )
 
 

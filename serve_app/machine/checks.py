@@ -41,11 +41,11 @@ def first_failure(machine: Machine, needs: Requirements) -> str | None:
     return next((check.detail for check in quick_checks(machine, needs) if not check.ok), None)
 
 
-def usable_rooms(machine: Machine, needs: Requirements) -> list[MemoryBudget]:
+def usable_budgets(machine: Machine, needs: Requirements) -> list[MemoryBudget]:
     """One for each replica. Ray hands cards out in order, so those after an unusable one do not count."""
     starts = range(0, len(machine.cards) - needs.cards + 1, needs.cards)
     groups = (machine.cards[start : start + needs.cards] for start in starts)
-    return [needs.room_on(cards) for cards in takewhile(lambda cards: _can_serve(cards, machine, needs), groups)]
+    return [needs.budget_on(cards) for cards in takewhile(lambda cards: _can_serve(cards, machine, needs), groups)]
 
 
 def _driver(machine: Machine, needs: Requirements) -> Check:
@@ -123,11 +123,11 @@ def _memory(machine: Machine, needs: Requirements) -> Check:
     cards = machine.cards[: needs.cards]
     if len(cards) < needs.cards:
         return Check("memory", False, "there are too few cards to judge by. Mend those first, and run `easel doctor`")
-    room = needs.room_on(cards) if cards else MemoryBudget(machine.host_bytes)
+    budget = needs.budget_on(cards) if cards else MemoryBudget(machine.host_bytes)
     footprint = needs.footprint
     dtype = needs.settings.dtype
-    if not (fitting := needs.fitting(room)):
-        shortage = room.shortage(footprint, needs.quantizations[-1], dtype, needs.tokens)
+    if not (fitting := needs.fitting(budget)):
+        shortage = budget.shortage(footprint, needs.quantizations[-1], dtype, needs.tokens)
         if not cards:
             return Check("memory", False, f"{needs.name} {shortage}")
         cause = _other_programs(machine, needs) or f"{needs.name} {shortage}"
@@ -135,8 +135,8 @@ def _memory(machine: Machine, needs: Requirements) -> Check:
     if not cards:
         return Check("memory", True, f"{needs.name} fits in {machine.host_bytes / GIB:.1f} GiB {_form(fitting[0])}")
     contexts = {
-        each: room.context(footprint, each, dtype)
-        for each in dict.fromkeys([fitting[0], *room.fitting(footprint, dtype)])
+        each: budget.context(footprint, each, dtype)
+        for each in dict.fromkeys([fitting[0], *budget.fitting(footprint, dtype)])
     }
     chosen, *others = (f"{_form(each)}, for about {round(tokens, -3):,} tokens" for each, tokens in contexts.items())
     return Check("memory", True, "; or ".join([f"{needs.name} fits {chosen}", *others]))
@@ -155,15 +155,15 @@ def _other_programs(machine: Machine, needs: Requirements) -> str:
     """The whole cause, if the model would fit without them."""
     cards = machine.cards[: needs.cards]
     empty = tuple(replace(card, free_bytes=card.empty_bytes) for card in cards)
-    if not needs.fitting(needs.room_on(empty)):
+    if not needs.fitting(needs.budget_on(empty)):
         return ""
     taken = sum(card.empty_bytes - card.free_bytes for card in cards)
-    room = needs.room_on(cards)
+    budget = needs.budget_on(cards)
     footprint = needs.footprint
     dtype = needs.settings.dtype
-    beside = room.fitting(footprint, dtype, needs.tokens)
+    beside = budget.fitting(footprint, dtype, needs.tokens)
     return (
-        f"{needs.name} does not fit in the {room.total_bytes / GIB:.1f} GiB that are free. "
+        f"{needs.name} does not fit in the {budget.total_bytes / GIB:.1f} GiB that are free. "
         f"Other programs hold {taken / GIB:.1f} GiB. Stop those that `nvidia-smi` lists"
         + (f", or quantise the model (`--set quantization={beside[0]}`)" if beside else "")
     )
@@ -200,7 +200,7 @@ def _compiler(machine: Machine, needs: Requirements) -> Check:
 
 def _can_serve(cards: tuple[Card, ...], machine: Machine, needs: Requirements) -> bool:
     is_supported = not any(_generation_fault(card, machine.software) for card in cards)
-    return is_supported and bool(needs.fitting(needs.room_on(cards)))
+    return is_supported and bool(needs.fitting(needs.budget_on(cards)))
 
 
 def _named(card: Card) -> str:

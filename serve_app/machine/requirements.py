@@ -40,12 +40,12 @@ class Requirements:
     def cards(self) -> int:
         return 0 if self.settings.device == "cpu" else self.settings.gpus_per_replica
 
-    def room_on(self, cards: tuple[Card, ...]) -> MemoryBudget:
+    def budget_on(self, cards: tuple[Card, ...]) -> MemoryBudget:
         """The layers are spread evenly, so the fullest card decides."""
         settings = self.settings
         working = working_bytes(settings.max_batch_size, settings.prefill_chunk, self.footprint.cache.canvas_length)
         return MemoryBudget(len(cards) * min(card.free_bytes for card in cards), len(cards), working)
 
-    def fitting(self, room: MemoryBudget) -> list[str | None]:
-        fitting = room.fitting(self.footprint, self.settings.dtype, self.tokens)
+    def fitting(self, budget: MemoryBudget) -> list[str | None]:
+        fitting = budget.fitting(self.footprint, self.settings.dtype, self.tokens)
         return [each for each in self.quantizations if each in fitting]

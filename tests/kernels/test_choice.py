@@ -83,7 +83,7 @@ def test_the_samplers_check_finds_a_setting_that_is_ignored(workload, ignored):
     ("ignored", "off"),
     [
         *(("temperatures", 1), ("top_k", 0), ("top_p", 1), ("noise_places", 0), ("mask_indices", -1)),
-        *(("tally_indices", 0), ("untallied", 0), ("repetition_penalties", 1)),
+        *(("count_slots", 0), ("uncounted", 0), ("repetition_penalties", 1)),
         *(("frequency_penalties", 0), ("presence_penalties", 0)),
     ],
 )

@@ -9,7 +9,7 @@ from serve_app.checkpoints.checkpoint import DEMO_MODEL, Checkpoint
 from serve_app.checkpoints.footprint import GIB, PUBLISHED
 from serve_app.errors import StartupError
 from serve_app.machine import device
-from serve_app.machine.checks import first_failure, quick_checks, usable_rooms
+from serve_app.machine.checks import first_failure, quick_checks, usable_budgets
 from serve_app.machine.gpus import Driver
 from serve_app.machine.inspection import PendingDownload
 from serve_app.machine.requirements import Requirements
@@ -104,8 +104,8 @@ def test_memory_says_what_each_format_would_leave():
 
 
 def test_only_the_cards_before_the_first_unusable_one_get_replicas():
-    assert len(usable_rooms(machine(H100, H100, DISPLAY, H100), named())) == 2
-    assert len(usable_rooms(machine(A100, A100, A100), named(gpus_per_replica=2))) == 1
+    assert len(usable_budgets(machine(H100, H100, DISPLAY, H100), named())) == 2
+    assert len(usable_budgets(machine(A100, A100, A100), named(gpus_per_replica=2))) == 1
 
 
 @pytest.mark.parametrize(

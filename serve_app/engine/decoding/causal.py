@@ -18,7 +18,7 @@ from serve_app.engine.decoding.drafter import Drafter
 from serve_app.engine.decoding.matching import agreement
 from serve_app.engine.decoding.writer import Writer
 from serve_app.engine.model.step import CanvasOutput, PendingOutput, StepInput, StepOutput, TokenInput
-from serve_app.engine.model.tallies import TokenCounts
+from serve_app.engine.model.token_counts import TokenCounts
 from serve_app.errors import NanLogits
 from serve_app.jobs import DraftCheck, DraftCounts, DraftSource, Job, SamplingParams, SeedCanvas
 
@@ -34,7 +34,7 @@ class CausalDecoder:
         self._writer = writer
         self._vocabulary_size = vocabulary_size
         self._drafter = Drafter(job, writer.tokens, costs)
-        self._tally = TokenCounts.of(job, writer.tokens)
+        self._token_counts = TokenCounts.of(job, writer.tokens)
         self._ahead: TokenInput | None = None
         self._canvas: Canvas | None = None
         self._source: DraftSource | None = None
@@ -64,7 +64,7 @@ class CausalDecoder:
         masks = writer.masks_along([_ANY_TOKEN], self._vocabulary_size)
         allowed = None if masks is None else masks[1:]
         uniforms = _uniforms(self._job.sampling.seed or 0, len(writer.tokens) + 1, 1)
-        self._ahead = TokenInput([], uniforms, self._job.sampling, self._tally, allowed, pending.token)
+        self._ahead = TokenInput([], uniforms, self._job.sampling, self._token_counts, allowed, pending.token)
         return self._ahead
 
     def update(self, output: StepOutput) -> Progress:
@@ -121,7 +121,7 @@ class CausalDecoder:
         allowed = writer.masks_along(draft, self._vocabulary_size)
         draft = draft if allowed is None else draft[: len(allowed) - 1]
         uniforms = _uniforms(self._job.sampling.seed or 0, len(writer.tokens), len(draft) + 1)
-        return TokenInput(draft, uniforms, self._job.sampling, self._tally, allowed)
+        return TokenInput(draft, uniforms, self._job.sampling, self._token_counts, allowed)
 
     def _open_canvas(self) -> Canvas:
         tokens = self._writer.tokens

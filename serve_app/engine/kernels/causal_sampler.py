@@ -16,7 +16,7 @@ from serve_app.engine.kernels.sampler import LOWEST_TEMPERATURE, NO_LIMITS, trun
 
 NOISE_PLACES = 2**20
 FAILED = -1  # in place of the unmasked token, if the logits were not finite
-# A tally has two numbers for each token: its count and its bias. A token of the prompt starts with this count, so that
+# A slot of `token_counts` has a count and a bias for each token. A token of the prompt starts with this count, so that
 # it has been seen and yet has never been written.
 COUNTS = 0
 BIASES = 1
@@ -35,8 +35,8 @@ class DrawMetadata:
     top_p: Tensor
     min_p: Tensor
     mask_indices: Tensor  # -1 for none
-    tally_indices: Tensor  # -1 for none, and then the next four are not read
-    untallied: Tensor  # how many of the pass's tokens, up to its own row's, count as written too
+    count_slots: Tensor  # -1 for none, and then the next four are not read
+    uncounted: Tensor  # how many of the pass's tokens, up to its own row's, count as written too
     repetition_penalties: Tensor
     frequency_penalties: Tensor
     presence_penalties: Tensor
@@ -52,7 +52,7 @@ class DrawMetadata:
 class DrawTables:
     token_ids: Tensor  # [rows of the pass]
     masks: Tensor  # [count, vocabulary / 8]: a bit for each token that may be drawn, lowest first
-    tallies: Tensor  # [count, 2, vocabulary] in float32
+    token_counts: Tensor  # [count, 2, vocabulary] in float32
 
 
 class CausalSampler:
@@ -75,7 +75,7 @@ class CausalSampler:
         self, products: Tensor, softcap: float, draws: DrawMetadata, tables: DrawTables, drawn: Tensor
     ) -> None:
         logits = products.float().div_(softcap).tanh_().mul_(softcap)
-        if (penalised := draws.tally_indices >= 0).any():
+        if (penalised := draws.count_slots >= 0).any():
             logits[penalised] = _penalised(logits[penalised], draws[penalised], tables)
         peak, tokens = logits.max(dim=-1)
         unmasked = tokens.clone()
@@ -100,12 +100,12 @@ def race_noise(vocabulary_size: int, device: torch.device) -> Tensor:
 
 def _penalised(logits: Tensor, draws: DrawMetadata, tables: DrawTables) -> Tensor:
     """As in OpenAI's API, frequency and presence count the reply. As in transformers, repetition counts all."""
-    tallies = tables.tallies[draws.tally_indices]
-    counts = tallies[:, COUNTS]
-    back = torch.arange(int(draws.untallied.max()), device=logits.device)
+    token_counts = tables.token_counts[draws.count_slots]
+    counts = token_counts[:, COUNTS]
+    back = torch.arange(int(draws.uncounted.max()), device=logits.device)
     recent = tables.token_ids[(draws.rows[:, None] - back).clamp(min=0)].long()
-    counts.scatter_add_(1, recent, (back < draws.untallied[:, None]).float())
-    logits = logits + tallies[:, BIASES]
+    counts.scatter_add_(1, recent, (back < draws.uncounted[:, None]).float())
+    logits = logits + token_counts[:, BIASES]
     divisors = torch.where(counts > 0, draws.repetition_penalties[:, None], 1)
     written = counts.floor()
     penalties = draws.frequency_penalties[:, None] * written + draws.presence_penalties[:, None] * (written > 0)

@@ -53,9 +53,9 @@ def random_draws(products: Tensor, generator: torch.Generator) -> tuple[DrawMeta
     settings = torch.tensor(_SETTINGS)[rows % len(_SETTINGS)]
     settings[is_penalised, 0] = 0
     penalties = torch.tensor(_PENALTIES).float()[rows % len(_PENALTIES)]
-    tallies = torch.zeros(2, 2, vocabulary_size)
-    tallies[0, COUNTS, best] = 1 + IN_PROMPT
-    tallies[1, BIASES] = torch.randn(vocabulary_size, generator=generator) * 0.3
+    token_counts = torch.zeros(2, 2, vocabulary_size)
+    token_counts[0, COUNTS, best] = 1 + IN_PROMPT
+    token_counts[1, BIASES] = torch.randn(vocabulary_size, generator=generator) * 0.3
     draws = DrawMetadata(
         rows=rows.int(),
         noise_places=torch.randint(NOISE_PLACES, (count,), generator=generator).int(),
@@ -64,8 +64,8 @@ def random_draws(products: Tensor, generator: torch.Generator) -> tuple[DrawMeta
         top_p=settings[:, 2],
         min_p=settings[:, 3],
         mask_indices=torch.where(rows % 4 == 3, rows % 3, -1).int(),
-        tally_indices=torch.where(is_penalised, rows % 2, -1).int(),
-        untallied=(rows % 2 * 2).int(),
+        count_slots=torch.where(is_penalised, rows % 2, -1).int(),
+        uncounted=(rows % 2 * 2).int(),
         repetition_penalties=penalties[:, 0],
         frequency_penalties=penalties[:, 1],
         presence_penalties=penalties[:, 2],
@@ -73,4 +73,4 @@ def random_draws(products: Tensor, generator: torch.Generator) -> tuple[DrawMeta
     masks = torch.randint(256, (3, mask_bytes(vocabulary_size)), generator=generator, dtype=torch.uint8) & 0x11
     device = products.device
     on_device = DrawMetadata(*(each.contiguous().to(device) for each in vars(draws).values()))
-    return on_device, DrawTables(best.int().to(device), masks.to(device), tallies.to(device))
+    return on_device, DrawTables(best.int().to(device), masks.to(device), token_counts.to(device))

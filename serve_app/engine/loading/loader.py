@@ -17,7 +17,7 @@ from serve_app.engine.decoding.config import DenoisingConfig
 from serve_app.engine.loading.adapters import Adapters
 from serve_app.engine.loading.assembly import Recipe, assemble
 from serve_app.engine.loading.inventory import Inventory
-from serve_app.engine.loading.placement import activation_dtype, device_map, devices_for, room_on
+from serve_app.engine.loading.placement import activation_dtype, budget_on, device_map, devices_for
 from serve_app.engine.loading.source import Shape, WeightSource
 from serve_app.engine.loading.tensor_files import TensorFiles
 from serve_app.engine.model.vision import Vision
@@ -43,7 +43,7 @@ def load(checkpoint: Checkpoint, options: EngineOptions) -> LoadedModel:
     begin_stage(f"starting the {options.device} device")
     devices = devices_for(options)
     working = working_bytes(options.max_batch_size, options.prefill_chunk, footprint.cache.canvas_length)
-    if shortage := room_on(devices, working).shortage(footprint, options.quantization, options.dtype):
+    if shortage := budget_on(devices, working).shortage(footprint, options.quantization, options.dtype):
         raise checkpoint.repository.error(shortage)
     begin_stage("downloading the weights", is_timed=False)  # The hub's client has limits of its own.
     model = empty_model(_config(checkpoint), dtype)

@@ -47,7 +47,7 @@ def devices_for(options: EngineOptions) -> list[torch.device]:
     return [torch.device("cuda", index) for index in range(options.gpus_per_replica)]
 
 
-def room_on(devices: list[torch.device], working_bytes: int) -> MemoryBudget:
+def budget_on(devices: list[torch.device], working_bytes: int) -> MemoryBudget:
     if devices[0].type == "cpu":
         return MemoryBudget(psutil.virtual_memory().total)
     free = min(map(_free_bytes, devices)) + CUDA_BYTES  # This process's context has taken its share already.

@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from serve_app.engine.model.batch import CanvasState
-from serve_app.engine.model.tallies import TokenCounts
+from serve_app.engine.model.token_counts import TokenCounts
 from serve_app.jobs import SamplingParams
 
 
@@ -31,7 +31,7 @@ class TokenInput:
     draft: list[int]
     uniforms: np.ndarray  # [rows]
     sampling: SamplingParams
-    tally: TokenCounts | None = None
+    token_counts: TokenCounts | None = None
     allowed: np.ndarray | None = None  # [rows, vocabulary / 8]: a bit for each token, lowest first
     last_token: Tensor | None = None  # [1]: the token before these, if only the device knows it yet
 

@@ -44,8 +44,8 @@ class TritonCausalSampler(CausalSampler):
         launch(
             race_kernel,
             (rows, tiles),
-            *(*common, products, softcap, tables.masks, draws.mask_indices, tables.tallies, draws.tally_indices),
-            *(tables.token_ids, draws.rows, draws.untallied),
+            *(*common, products, softcap, tables.masks, draws.mask_indices, tables.token_counts, draws.count_slots),
+            *(tables.token_ids, draws.rows, draws.uncounted),
             *(draws.repetition_penalties, draws.frequency_penalties, draws.presence_penalties),
             **shape,
         )
@@ -67,11 +67,11 @@ def race_kernel(
     softcap: tl.tensor,
     masks: tl.tensor,
     mask_indices: tl.tensor,
-    tallies: tl.tensor,
-    tally_indices: tl.tensor,
+    token_counts: tl.tensor,
+    count_slots: tl.tensor,
     token_ids: tl.tensor,
     rows: tl.tensor,
-    untallied: tl.tensor,
+    uncounted: tl.tensor,
     repetition_penalties: tl.tensor,
     frequency_penalties: tl.tensor,
     presence_penalties: tl.tensor,
@@ -86,13 +86,13 @@ def race_kernel(
     raw = tl.load(products + draw * VOCABULARY + tokens, exists, other=0.0).to(tl.float32)
     logits = softcap - 2 * softcap / (1 + tl.exp(raw * (2 / softcap)))  # softcap * tanh(raw / softcap)
 
-    tally = tl.load(tally_indices + draw).to(tl.int64)
-    if tally >= 0:
-        counts = tl.load(tallies + (2 * tally + _COUNTS) * VOCABULARY + tokens, exists, other=0.0)
+    slot = tl.load(count_slots + draw).to(tl.int64)
+    if slot >= 0:
+        counts = tl.load(token_counts + (2 * slot + _COUNTS) * VOCABULARY + tokens, exists, other=0.0)
         own_token = token_ids + tl.load(rows + draw)
-        for back in dynamic_range(tl.load(untallied + draw)):
+        for back in dynamic_range(tl.load(uncounted + draw)):
             counts += (tokens == tl.load(own_token - back)).to(tl.float32)
-        logits += tl.load(tallies + (2 * tally + _BIASES) * VOCABULARY + tokens, exists, other=0.0)
+        logits += tl.load(token_counts + (2 * slot + _BIASES) * VOCABULARY + tokens, exists, other=0.0)
         divisors = tl.where(counts > 0, tl.load(repetition_penalties + draw), 1.0)
         logits = tl.where(logits > 0, logits / divisors, logits * divisors)
         written = counts.to(tl.int32).to(tl.float32)

@@ -45,28 +45,28 @@ class TokenCountTable:
         self.table = embedding.new_empty(slots, 2, len(embedding), dtype=torch.float32)
         self._slots: dict[TokenCounts, _Slot] = {}
 
-    def update(self, tallies: Sequence[TokenCounts]) -> dict[TokenCounts, int]:
+    def update(self, token_counts: Sequence[TokenCounts]) -> dict[TokenCounts, int]:
         """Returns the slot of each."""
         places: list[np.ndarray] = []
-        for tally in tallies:
-            slot = self._slots.get(tally) or self._open(tally, in_use=tallies)
+        for counts in token_counts:
+            slot = self._slots.get(counts) or self._open(counts, in_use=token_counts)
             counts_start = slot.index * self.table.stride(0) + COUNTS * self.table.stride(1)
-            if new := tally.tokens[slot.counted :]:
+            if new := counts.tokens[slot.counted :]:
                 places.append(np.array(new) + counts_start)
         if places:
             written = upload(np.concatenate(places), self.table.device)
             self.table.view(-1).index_add_(0, written, self.table.new_ones(len(written)))
-        for tally in tallies:
-            self._slots[tally].counted = len(tally.tokens)
-        return {tally: self._slots[tally].index for tally in tallies}
+        for counts in token_counts:
+            self._slots[counts].counted = len(counts.tokens)
+        return {counts: self._slots[counts].index for counts in token_counts}
 
-    def _open(self, tally: TokenCounts, in_use: Sequence[TokenCounts]) -> _Slot:
+    def _open(self, counts: TokenCounts, in_use: Sequence[TokenCounts]) -> _Slot:
         if len(self._slots) == len(self.table):
             del self._slots[next(each for each in self._slots if each not in in_use)]
         index = min(set(range(len(self.table))) - {slot.index for slot in self._slots.values()})
         own = self.table[index].zero_()
         device = self.table.device
-        own[COUNTS].index_fill_(0, upload(tally.in_prompt, device), IN_PROMPT)
-        own[BIASES].index_copy_(0, upload(tally.biased, device), upload(tally.biases, device))
-        self._slots[tally] = _Slot(index, tally.prompt_length)
-        return self._slots[tally]
+        own[COUNTS].index_fill_(0, upload(counts.in_prompt, device), IN_PROMPT)
+        own[BIASES].index_copy_(0, upload(counts.biased, device), upload(counts.biases, device))
+        self._slots[counts] = _Slot(index, counts.prompt_length)
+        return self._slots[counts]
