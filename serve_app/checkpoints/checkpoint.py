@@ -8,6 +8,7 @@ from typing import Any
 from serve_app.checkpoints import adapter, hub, quantization, shards, support
 from serve_app.checkpoints.adapter import Adapter
 from serve_app.checkpoints.footprint import Footprint
+from serve_app.checkpoints.formats import FORMATS
 from serve_app.checkpoints.repository import Repository
 from serve_app.errors import StartupError
 
@@ -17,7 +18,6 @@ _CONFIG = "config.json"
 _GENERATION_CONFIG = "generation_config.json"
 _SHIPPED_MAX_NEW_TOKENS = 256
 _TOOL_STOP = "<|tool_response>"
-_FORMATS = "Easel reads bf16, FP8, NVFP4 and symmetric int4"
 
 
 @dataclass(frozen=True)
@@ -146,16 +146,21 @@ class Checkpoint:
         try:
             return quantization.expert_format(described or self.json("hf_quant_config.json", required=False))
         except quantization.UnsupportedQuantization as error:
-            raise self.repository.error(f"has {error}. {_FORMATS}. {shards.USE_THE_ORIGINAL}") from None
+            *others, last = (format.label for format in FORMATS.values())
+            readable = f"Easel reads {', '.join(others)} and {last}"
+            raise self.repository.error(f"has {error}. {readable}. {shards.USE_THE_ORIGINAL}") from None
 
     def dtype(self) -> str:
         """The published int4 has its other tensors in float16, in which this model's activations may overflow."""
         config = self.config()
         stored = str(config.get("dtype") or config.get("torch_dtype") or "auto").removeprefix("torch.")
-        stored = "bfloat16" if stored == "auto" else stored
+        if stored == "auto":
+            return "bfloat16"
         if stored not in ("bfloat16", "float16", "float32"):
             raise self.repository.error(f"has the dtype {stored} in {_CONFIG}. Make it bfloat16, float16 or float32")
-        return "bfloat16" if stored == "float16" and self.expert_format() in ("nvfp4", "int4") else stored
+        if stored == "float16" and FORMATS[self.expert_format()].is_packed:
+            return "bfloat16"
+        return stored
 
     def footprint(self) -> Footprint:
         self.model_info()

@@ -3,10 +3,11 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from serve_app.checkpoints.formats import FORMATS
+
 GIB = 2**30
-QUANTIZATIONS = (None, "fp8", "nvfp4")  # from the lightest
-_BYTES = {"fp8": 1.003, "nvfp4": 0.566, "int4": 0.5625}  # for a parameter, with its share of the scales
 _ITEM_BYTES = {"float32": 4}
+_HALF_BYTES = 2
 # What torch's allocator holds on to between the weights, as a share of them. A test holds it to the dry run's count.
 _ALLOCATOR_SLACK = 0.03
 _ROUNDING_TOKENS = 112  # of the sliding layers. They make up for the part pages, and those that are being copied.
@@ -73,7 +74,9 @@ class Footprint:
         return replace(self, dense_quantization=quantization)
 
     def item_bytes(self, dtype: str) -> int:
-        return _ITEM_BYTES.get(self.dtype if dtype == "auto" else dtype, 2)
+        if dtype == "auto":
+            dtype = self.dtype
+        return _ITEM_BYTES.get(dtype, _HALF_BYTES)
 
     def reserved_bytes(self, quantization: str | None, dtype: str) -> int:
         """Of a GPU, once the weights are loaded."""
@@ -81,18 +84,30 @@ class Footprint:
 
     def weight_bytes(self, quantization: str | None = None, dtype: str = "auto") -> int:
         plain = self.item_bytes(dtype)
-        stored = _BYTES.get(self.expert_format, plain)
-        others = self.other_parameters * plain
-        others -= int(self.dense_parameters * (plain - _BYTES.get(self.dense_quantization or "", plain)))
-        experts = int(self.expert_parameters * min(stored, _BYTES.get(quantization or "", plain)))
+
+        def bytes_per_weight(format: str | None) -> float:
+            return FORMATS[format or "plain"].bytes_per_weight or plain
+
+        stored = bytes_per_weight(self.expert_format)
+        saved_on_dense = int(self.dense_parameters * (plain - bytes_per_weight(self.dense_quantization)))
+        others = self.other_parameters * plain - saved_on_dense
+        experts = int(self.expert_parameters * min(stored, bytes_per_weight(quantization)))
         if self.stored_bytes is None:
             return experts + others
-        others = min(others, max(self.stored_bytes - int(self.expert_parameters * stored), 0))
+        stored_others = max(self.stored_bytes - int(self.expert_parameters * stored), 0)
+        others = min(others, stored_others)
         return min(experts + others, self.stored_bytes)  # Some of its experts may be narrower than the rest.
 
 
 # google/diffusiongemma-26B-A4B-it, so that choosing a default needs no network
-PUBLISHED = Footprint(22_837_985_280, 2_984_077_312, 1_645_445_120, CacheShape(6400, 102_400, 1024, 256, 262_144))
+PUBLISHED = Footprint(
+    expert_parameters=22_837_985_280,
+    other_parameters=2_984_077_312,
+    dense_parameters=1_645_445_120,
+    cache=CacheShape(
+        full_numbers=6400, sliding_numbers=102_400, window=1024, canvas_length=256, context_length=262_144
+    ),
+)
 
 
 def _count_parameters(config: dict[str, Any]) -> tuple[int, int, int]:
@@ -114,4 +129,5 @@ def _count_parameters(config: dict[str, Any]) -> tuple[int, int, int]:
     tower = vision.get("num_hidden_layers", 0) * (4 * width + 3 * vision.get("intermediate_size", 0))
     tower += 2 * vision.get("position_embedding_size", 0) + hidden
     experts = layers * text["num_experts"] * 3 * hidden * text["moe_intermediate_size"]
-    return experts, hidden * (text["vocab_size"] + dense + conditioning_and_routers) + width * tower, hidden * dense
+    others = hidden * (text["vocab_size"] + dense + conditioning_and_routers) + width * tower
+    return experts, others, hidden * dense

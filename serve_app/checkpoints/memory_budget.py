@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import psutil
 
-from serve_app.checkpoints.footprint import GIB, QUANTIZATIONS, Footprint
+from serve_app.checkpoints.footprint import GIB, Footprint
+from serve_app.checkpoints.formats import QUANTIZATIONS
 
 PROMISED_TOKENS = 32_000
 FEWEST_TOKENS = 1000  # A replica with less would be of no use.

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from serve_app.checkpoints.checkpoint import PUBLISHED_MODEL, Checkpoint
-from serve_app.checkpoints.footprint import PUBLISHED, QUANTIZATIONS, Footprint
+from serve_app.checkpoints.footprint import PUBLISHED, Footprint
+from serve_app.checkpoints.formats import QUANTIZATIONS
 from serve_app.checkpoints.memory_budget import FEWEST_TOKENS, PROMISED_TOKENS, MemoryBudget, working_bytes
 from serve_app.machine.gpus import Card
 

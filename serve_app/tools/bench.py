@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from serve_app.checkpoints.formats import SETTING_FORMATS
 from serve_app.errors import StartupError
 from serve_app.tools.batch_race import race
 from serve_app.tools.load_test import Traffic, load_test
@@ -62,7 +63,7 @@ def _parser() -> argparse.ArgumentParser:
     engine.add_argument("--contexts", nargs="+", type=_context, help="default: 1000 4000, and on a GPU 32000 128000")
     engine.add_argument("--device", choices=["cuda", "cpu"], help="default: cuda if there is one")
     engine.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
-    engine.add_argument("--quantization", choices=["fp8", "nvfp4"], help="of the experts, as the setting does")
+    engine.add_argument("--quantization", choices=SETTING_FORMATS, help="of the experts, as the setting does")
     engine.add_argument(
         "--layout", choices=_LAYOUTS, help="a published checkpoint's; default: bf16, or fp8 in a dry run"
     )

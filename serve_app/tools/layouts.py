@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from serve_app.engine.kernels.matrix import FP8, INT4_GROUP, NVFP4_GROUP
+from serve_app.checkpoints.formats import NVFP4_GROUP
+from serve_app.engine.kernels.codecs import INT4_GROUP
+from serve_app.engine.kernels.matrix import FP8
 
 # The parts of a layer that each layout quantises.
 LAYOUTS = {"bf16": (), "fp8": ("experts", "self_attn", "mlp"), "nvfp4": ("experts",), "int4": ("experts", "self_attn")}

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from serve_app.checkpoints.checkpoint import Checkpoint
+from serve_app.checkpoints.formats import FORMATS, SETTING_FORMATS
 from serve_app.conversation import Conversation, Image, Message, Text, Tool
-from serve_app.engine.kernels.matrix import BITS
 from serve_app.engine.loading.loader import load, load_reference
 from serve_app.engine.options import EngineOptions
 from serve_app.engine.startup import build_core, describe_engine, warm_up
@@ -61,7 +61,7 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("--revision", help="a branch, tag or commit of the hub's MODEL")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--dtype", choices=["auto", "bfloat16", "float16", "float32"], default="auto")
-    parser.add_argument("--quantization", choices=["fp8", "nvfp4"], help="compare ours so with theirs unquantised")
+    parser.add_argument("--quantization", choices=SETTING_FORMATS, help="compare ours so with theirs unquantised")
     parser.add_argument("--dense-quantization", choices=["fp8"], help="likewise")
     parser.add_argument("--sparse-conditioning", action="store_true", help="compare ours so with theirs exact")
     parser.add_argument("--gpus-per-replica", type=int, default=1)
@@ -104,7 +104,7 @@ def compare(checkpoint: Checkpoint, reference: Checkpoint, options: EngineOption
         raise StartupError("the checkpoint is quantised: name its unquantised original with --reference")
     options = replace(options, image_convention="transformers")
     formats = checkpoint.expert_format(), options.quantization, options.dense_quantization
-    bits = min(BITS[format or "plain"] for format in formats)
+    bits = min(FORMATS[format or "plain"].bits for format in formats)
     model = load_reference(reference, options, offload=bits < 16 and options.device == "cuda")
     precision = {4: "4 bits", 8: "fp8"}.get(bits, "float32" if model.dtype == torch.float32 else "half")
     vocabulary = Vocabulary.of(checkpoint)

@@ -3,6 +3,7 @@
 import json
 import shutil
 from contextlib import nullcontext
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,7 +11,8 @@ from safetensors.torch import load_file
 
 from serve_app.checkpoints.checkpoint import Checkpoint
 from serve_app.engine.kernels.backends import Backends
-from serve_app.engine.kernels.matrix import FP8, QUANTIZERS, Matrix, quantize_nvfp4
+from serve_app.engine.kernels.codecs import CODECS, quantize_nvfp4
+from serve_app.engine.kernels.matrix import FP8
 from serve_app.engine.loading.loader import load, load_reference
 from serve_app.engine.loading.source import WeightSource
 from serve_app.engine.options import EngineOptions
@@ -78,7 +80,10 @@ def test_dense_quantization_goes_beside_any_experts_and_widens_nothing(quantized
     assert formats_of(model) == formats
     assert model.weights.layers[0].moe.router.matrix.format == model.weights.conditioning.down.matrix.format == "plain"
     error = relative_error(logits_of(model), logits_of(loaded(folder)))
-    assert error == 0 if layout == "fp8" else 0.005 < error < 0.5  # Random weights magnify it.
+    if layout == "fp8":
+        assert error == 0
+    else:
+        assert 0.005 < error < 0.5  # Random weights magnify it.
 
 
 def test_dense_quantization_leaves_plain_experts_alone(tiny_folder):
@@ -184,7 +189,7 @@ def test_the_error_of_rounding_normal_weights_at_any_size(format, error, size):
     values[0, 0] = 0
     if format == "int4" and size < 1:
         values /= size  # Its scales are float16.
-    decoded = QUANTIZERS[format](values).decoded(torch.float32)
+    decoded = CODECS[format].quantize(values).decoded(torch.float32)
     assert relative_error(decoded, values) == pytest.approx(error, rel=0.05)
     assert not decoded[0, 0].any()
 
@@ -192,7 +197,7 @@ def test_the_error_of_rounding_normal_weights_at_any_size(format, error, size):
 def test_nvfp4_takes_the_nearest_code():
     values = torch.randn(8, 64, generator=torch.Generator().manual_seed(0))
     matrix = quantize_nvfp4(values)
-    every_code = (Matrix(torch.full_like(matrix.values, 17 * code), *matrix.tensors[1:]) for code in range(16))
+    every_code = (replace(matrix, values=torch.full_like(matrix.values, 0x11 * code)) for code in range(16))
     nearest = torch.stack([(each.decoded(torch.float32) - values).abs() for each in every_code]).amin(0)
     torch.testing.assert_close((matrix.decoded(torch.float32) - values).abs(), nearest)
 

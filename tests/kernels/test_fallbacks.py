@@ -10,8 +10,8 @@ from torch.torch_version import TorchVersion
 from serve_app.checkpoints.checkpoint import Checkpoint
 from serve_app.engine.kernels import attention, choice, faults, fp8_reference, self_check
 from serve_app.engine.kernels.choice import candidates, choose_backends
+from serve_app.engine.kernels.codecs import quantize_fp8
 from serve_app.engine.kernels.experts import Experts
-from serve_app.engine.kernels.matrix import quantize_fp8
 from serve_app.engine.kernels.norms import gated_gelu
 from serve_app.engine.kernels.rows import widened
 from serve_app.engine.kernels.self_check import Disagreement, SelfCheck

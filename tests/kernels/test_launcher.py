@@ -20,7 +20,7 @@ PROGRAM = """
 import ctypes, json, threading
 import torch, triton
 from serve_app.engine.kernels.triton.linear import TritonProducts
-from serve_app.engine.kernels.matrix import quantize_nvfp4
+from serve_app.engine.kernels.codecs import quantize_nvfp4
 from serve_app.engine.kernels.triton.norms import TritonNorms
 from serve_app.engine.kernels.target import Target
 from serve_app.engine.kernels.triton_setup import prepare_launcher

@@ -3,10 +3,11 @@
 import pytest
 import torch
 
+from serve_app.engine.kernels.codecs import CODECS, quantize_fp8, quantize_int4
 from serve_app.engine.kernels.cpu.experts import BatchedExperts
 from serve_app.engine.kernels.experts import Experts, GroupedMmExperts
 from serve_app.engine.kernels.linear import DenseProducts
-from serve_app.engine.kernels.matrix import FP8, QUANTIZERS, Matrix, quantize_fp8, quantize_int4
+from serve_app.engine.kernels.matrix import FP8, Matrix
 from serve_app.engine.kernels.rows import in_fp8, widened
 from serve_app.engine.kernels.self_check import require_agreement, worst_row_error
 from serve_app.engine.kernels.target import Target
@@ -37,7 +38,10 @@ def test_torchs_grouped_products(routing, format):
 def test_tritons_experts(routing, format, native, dtype, tolerance):
     inputs = routed(routing, format, DEVICE, dtype, rows=70, experts=6)
     error = worst_row_error(summed(TritonExperts(TARGET, {format}, native), inputs), summed(Experts(), inputs))
-    assert 0.01 < error < 0.15 if native else error < tolerance
+    if native:
+        assert 0.01 < error < 0.15
+    else:
+        assert error < tolerance
 
 
 def test_routing_and_padding(dtype):
@@ -66,10 +70,10 @@ def test_sorting_is_stable_across_tiles_and_leaves_padding_out():
 
 
 @pytest.mark.parametrize("rows", [1, 70, 260])
-@pytest.mark.parametrize(("format", "native"), [*((each, False) for each in QUANTIZERS), NATIVE])
+@pytest.mark.parametrize(("format", "native"), [*((each, False) for each in CODECS), NATIVE])
 def test_dense_products(rows, format, native, dtype, tolerance):
     inputs = torch.randn(rows, 224).to(DEVICE, dtype)
-    matrix = QUANTIZERS[format](torch.randn(144, 224, device=DEVICE))
+    matrix = CODECS[format].quantize(torch.randn(144, 224, device=DEVICE))
     found = TritonProducts(TARGET, {format}, native).multiply(inputs, matrix)
     # With the rows rounded to FP8 beforehand, even the native product must be nearly exact.
     rounded = widened(in_fp8(inputs)).to(dtype) if native else inputs
@@ -80,7 +84,7 @@ def test_dense_products(rows, format, native, dtype, tolerance):
 def test_nvfp4_of_a_width_that_16_does_not_divide(dtype, tolerance):
     inputs = torch.randn(5, 88).to(DEVICE, dtype)
     values = torch.randn(40, 88, device=DEVICE)
-    found = TritonProducts(TARGET, {"nvfp4"}, False).multiply(inputs, matrix := QUANTIZERS["nvfp4"](values))
+    found = TritonProducts(TARGET, {"nvfp4"}, False).multiply(inputs, matrix := CODECS["nvfp4"].quantize(values))
     require_agreement(found, DenseProducts().multiply(inputs, matrix), tolerance)
     require_agreement(matrix.decoded(torch.float32), values, 0.13)
 
@@ -99,7 +103,7 @@ def test_every_pair_of_codes_is_unpacked_exactly_with_any_scale(format):
     codes = torch.arange(256, dtype=torch.uint8, device=DEVICE).view(16, 16).repeat(4, 1)
     scales = torch.arange(128, dtype=torch.uint8, device=DEVICE).clamp(max=126).view(FP8).view(64, 2)
     outer = torch.ones(64, 1, device=DEVICE)
-    matrix = Matrix(codes, outer, scales) if format == "nvfp4" else Matrix(codes, None, scales.half())
+    matrix = Matrix("nvfp4", codes, outer, scales) if format == "nvfp4" else Matrix("int4", codes, None, scales.half())
     found = TritonProducts(TARGET, {format}, False).multiply(torch.eye(32, device=DEVICE), matrix)
     assert found.T.equal(matrix.decoded(torch.float32))
 
@@ -107,7 +111,7 @@ def test_every_pair_of_codes_is_unpacked_exactly_with_any_scale(format):
 def test_every_fp8_value_is_decoded():
     values = torch.arange(256, dtype=torch.uint8).view(FP8)
     values = values.float().nan_to_num().to(DEVICE, FP8).view(16, 16)
-    matrix = Matrix(values, torch.ones(16, 1, device=DEVICE))
+    matrix = Matrix("fp8", values, torch.ones(16, 1, device=DEVICE))
     assert TritonProducts(TARGET, {"fp8"}, False).multiply(torch.eye(16, device=DEVICE), matrix).T.equal(values.float())
 
 

@@ -5,12 +5,13 @@ import torch
 
 from serve_app.checkpoints.checkpoint import Checkpoint
 from serve_app.engine.kernels.choice import choose_backends
+from serve_app.engine.kernels.codecs import quantize_int4
 from serve_app.engine.kernels.cpu import experts as experts_cpu
 from serve_app.engine.kernels.cpu import products as products_cpu
 from serve_app.engine.kernels.cpu.experts import BatchedExperts
 from serve_app.engine.kernels.cpu.products import SlicedProducts, product
 from serve_app.engine.kernels.experts import Experts
-from serve_app.engine.kernels.matrix import FP8, Matrix, quantize_int4
+from serve_app.engine.kernels.matrix import FP8, Matrix
 from serve_app.engine.kernels.self_check import require_agreement
 from serve_app.engine.loading.fusing import quantized_experts
 from serve_app.engine.loading.loader import load
@@ -45,9 +46,9 @@ def test_every_byte_is_widened_exactly_with_any_scale(format):
     finite = torch.arange(256, dtype=torch.uint8).view(FP8).float().nan_to_num().to(FP8).view(128, 2)
     outer = torch.ones(128, 1)
     matrices = {
-        "nvfp4": Matrix(codes, outer, finite),
-        "int4": Matrix(codes, None, finite.half()),
-        "fp8": Matrix(finite, outer),
+        "nvfp4": Matrix("nvfp4", codes, outer, finite),
+        "int4": Matrix("int4", codes, None, finite.half()),
+        "fp8": Matrix("fp8", finite, outer),
     }
     expected = matrices[format].decoded(torch.float32)
     identity = torch.eye(matrices[format].shape[1])

@@ -10,7 +10,8 @@ import pytest
 import torch
 
 from serve_app.checkpoints.adapter import Adapter
-from serve_app.checkpoints.footprint import GIB, PUBLISHED, QUANTIZATIONS
+from serve_app.checkpoints.footprint import GIB, PUBLISHED
+from serve_app.checkpoints.formats import QUANTIZATIONS
 from serve_app.checkpoints.memory_budget import CACHE_SHARE, CUDA_BYTES, WORKING_BYTES
 from serve_app.engine.kernels.triton.norms import TritonNorms
 from serve_app.engine.loading.adapters import Adapters

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from serve_app.engine.kernels.matrix import Format
+from serve_app.checkpoints.formats import FORMATS
 from serve_app.engine.kernels.target import Target
 
 TABLE_FILE = Path(__file__).with_name("tiles.toml")
@@ -57,10 +57,11 @@ def attention_entry(head_dim: int, key_dim: int, rows: int) -> Entry:
     return Entry("wide_attention", _size_of(rows) if suits_two_products else 1)
 
 
-def product_entry(kind: str, format: Format, native_fp8: bool, rows: int) -> Entry:
+def product_entry(kind: str, format: str, native_fp8: bool, rows: int) -> Entry:
     """`kind` is `experts` or `dense`."""
-    methods = {"plain": "plain", "fp8": "fp8" if native_fp8 else "decoded_fp8", "nvfp4": "packed", "int4": "packed"}
-    return Entry(f"{methods[format]}_{kind}", _size_of(rows))
+    if native_fp8 and format == "fp8":
+        return Entry(f"fp8_{kind}", _size_of(rows))
+    return Entry(f"{FORMATS[format].tiles}_{kind}", _size_of(rows))
 
 
 class TileTable:

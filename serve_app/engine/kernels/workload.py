@@ -57,11 +57,15 @@ class Workload:
 
     @property
     def dense_kinds(self) -> list[Matrix]:
-        return list({kind_of(matrix): matrix for matrix in self.dense}.values())
+        by_kind = {(matrix.format, kind_of(matrix)): matrix for matrix in self.dense}
+        return list(by_kind.values())
 
     @property
     def expert_kinds(self) -> list[tuple[Matrix, Matrix]]:
-        return list({tuple(map(kind_of, pair)): pair for pair in self.experts}.values())
+        by_kind = {}
+        for gate_up, down in self.experts:
+            by_kind[gate_up.format, kind_of(gate_up), down.format, kind_of(down)] = gate_up, down
+        return list(by_kind.values())
 
 
 def kind_of(matrix: Matrix) -> tuple[tuple[torch.device, torch.dtype, torch.Size], ...]:

@@ -9,7 +9,9 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from serve_app.engine.kernels.matrix import BITS, QUANTIZERS, Matrix
+from serve_app.checkpoints.formats import FORMATS
+from serve_app.engine.kernels.codecs import CODECS
+from serve_app.engine.kernels.matrix import Matrix
 from serve_app.engine.loading.source import Shape, WeightSource
 from serve_app.errors import StartupError
 
@@ -25,15 +27,19 @@ def dense_matrix(
     shapes = [source.shape(f"{module}.weight") for module in modules]
     edges = list(accumulate((shape[0] for shape in shapes), initial=0))
     parts = (_as(plain_dtype, _narrowed(part, quantization)) for part in _in_one_format(source, modules, shapes))
-    return _joined(zip(map(slice, edges, edges[1:]), parts, strict=True), edges[-1:])
+    places = map(slice, edges, edges[1:])
+    return _joined(zip(places, parts, strict=True), edges[-1:])
 
 
 def expert_matrix(source: WeightSource, fused: str, modules: Sequence[str], quantization: str | None) -> Matrix:
     """`fused` is the name of all the experts' matrix, and `modules` are its parts where they are stored apart."""
     shape = source.shape(fused)
-    if source.has(fused) and not quantization and source.device.type != "cpu":
-        return Matrix(source.tensor(fused))
-    pieces = _slices(source, fused, shape) if source.has(fused) else _single_experts(source, modules, shape)
+    if not source.has(fused):
+        pieces = _single_experts(source, modules, shape)
+    elif quantization or source.device.type == "cpu":
+        pieces = _slices(source, fused, shape)
+    else:
+        return Matrix("plain", source.tensor(fused))
     return _joined(((place, _narrowed(part, quantization)) for place, part in pieces), shape[:2])
 
 
@@ -45,8 +51,9 @@ def quantized_experts(values: Tensor, quantization: str | None) -> Matrix:
 
 def _slices(source: WeightSource, name: str, shape: Shape) -> Iterator[Piece]:
     count = max(_ELEMENTS_AT_ONCE // (shape[1] * shape[2]), 1)
-    for experts in (slice(start, start + count) for start in range(0, shape[0], count)):
-        yield experts, Matrix(source.tensor(name, experts))
+    for start in range(0, shape[0], count):
+        experts = slice(start, start + count)
+        yield experts, Matrix("plain", source.tensor(name, experts))
 
 
 def _single_experts(source: WeightSource, modules: Sequence[str], shape: Shape) -> Iterator[Piece]:
@@ -62,20 +69,28 @@ def _in_one_format(source: WeightSource, modules: Sequence[str], shapes: Sequenc
     alike = len(set(map(source.format, modules))) == 1
     for module, shape in zip(modules, shapes, strict=True):
         part = source.matrix(module, shape)
-        yield part if alike else Matrix(part.decoded(source.dtype))
+        if not alike:
+            part = Matrix("plain", part.decoded(source.dtype))
+        yield part
 
 
 def _as(plain_dtype: torch.dtype, matrix: Matrix) -> Matrix:
-    return Matrix(matrix.values.to(plain_dtype)) if matrix.format == "plain" else matrix
+    if matrix.format != "plain":
+        return matrix
+    return Matrix("plain", matrix.values.to(plain_dtype))
 
 
 def _narrowed(matrix: Matrix, quantization: str | None) -> Matrix:
     """What is stored as narrow already stays as it is."""
-    if quantization is None or BITS[matrix.format] <= BITS[quantization]:
+    if quantization is None or FORMATS[matrix.format].bits <= FORMATS[quantization].bits:
         return matrix
-    if quantization == "nvfp4" and matrix.shape[-1] % 2:
-        raise StartupError(f"quantization: nvfp4 packs pairs, so it needs even widths, not {matrix.shape[-1]}. Use fp8")
-    return QUANTIZERS[quantization](matrix.values if matrix.format == "plain" else matrix.decoded(torch.float32))
+    width = matrix.shape[-1]
+    if FORMATS[quantization].is_packed and width % 2:
+        raise StartupError(f"quantization: {quantization} packs pairs, so it needs even widths, not {width}. Use fp8")
+    quantize = CODECS[quantization].quantize
+    if matrix.format == "plain":
+        return quantize(matrix.values)
+    return quantize(matrix.decoded(torch.float32))
 
 
 def _joined(pieces: Iterable[Piece], outer: Shape) -> Matrix:

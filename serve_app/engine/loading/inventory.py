@@ -6,11 +6,13 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from serve_app.checkpoints.formats import FORMATS
 from serve_app.errors import StartupError
 
 _DECODER = "model.decoder."
 _ENCODER = "model.encoder.language_model."
-_QUANTIZED_PART = re.compile(r"\.weight_(packed|scale|scale_2|global_scale)$")
+_QUANTIZED_NAMES = [name for format in FORMATS.values() for name in format.told_by + format.other_tensors]
+_QUANTIZED_PART = re.compile(rf"\.({'|'.join(_QUANTIZED_NAMES)})$")
 _SINGLE_EXPERT = re.compile(r"experts\.(?P<number>\d+)\.(?P<part>gate|up|down)_proj\.weight$")
 # For quantising activations or the cache, which Easel does not do by stored scales; or known from the config.
 _NOT_NEEDED = re.compile(r"[._]((input|output)_(global_scale|scale|zero_point)|[qkv]_scale|weight_shape|inv_freq)$")

@@ -12,6 +12,7 @@ from torch import Tensor
 from transformers import DiffusionGemmaConfig, DiffusionGemmaForBlockDiffusion
 
 from serve_app.checkpoints.checkpoint import Checkpoint
+from serve_app.checkpoints.formats import FORMATS
 from serve_app.checkpoints.memory_budget import working_bytes
 from serve_app.engine.decoding.config import DenoisingConfig
 from serve_app.engine.loading.adapters import Adapters
@@ -52,10 +53,10 @@ def load(checkpoint: Checkpoint, options: EngineOptions) -> LoadedModel:
         logger.warning("%s", warning)
     activations = activation_dtype(dtype, devices[0], options.kernels)
     # A CPU that computes in float32 widens its dense weights once, unless 4 bits show that memory is short.
-    is_packed = options.quantization == "nvfp4" or checkpoint.expert_format() in ("nvfp4", "int4")
-    recipe = Recipe(
-        activations, dtype if is_packed else activations, options.quantization, options.dense_quantization, adapters
-    )
+    formats = options.quantization or "plain", checkpoint.expert_format()
+    is_packed = any(FORMATS[format].is_packed for format in formats)
+    dense_dtype = dtype if is_packed else activations
+    recipe = Recipe(activations, dense_dtype, options.quantization, options.dense_quantization, adapters)
     tensors = TensorFiles(checkpoint.tensor_files())
     begin_stage("loading the vision tower and the embedding")
     try:

@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from serve_app.engine.kernels.matrix import FP8, NVFP4_GROUP, Format, Matrix
+from serve_app.checkpoints.formats import NARROWEST_FIRST
+from serve_app.engine.kernels.codecs import CODECS
+from serve_app.engine.kernels.matrix import FP8, Matrix
 from serve_app.errors import StartupError
 
 Shape = Sequence[int]
-_INT4_GROUPS = (16, 32, 64, 128)
 
 
 @dataclass(frozen=True)
@@ -39,47 +40,27 @@ class WeightSource:
             return self.matrix(module, self.shape(name)).decoded(self.dtype)
         return self._plain(name, self.shape(name), part)
 
-    def format(self, module: str) -> Format:
-        if self.has(f"{module}.weight_scale_2") or self.has(f"{module}.weight_global_scale"):
-            return "nvfp4"
-        return (
-            "int4" if self.has(f"{module}.weight_packed") else "fp8" if self.has(f"{module}.weight_scale") else "plain"
-        )
+    def format(self, module: str) -> str:
+        for format in NARROWEST_FIRST:
+            if any(self.has(f"{module}.{name}") for name in format.told_by):
+                return format.name
+        return "plain"
 
     def matrix(self, module: str, shape: Shape) -> Matrix:
         """In the format in which it is stored."""
-        if (format := self.format(module)) == "plain":
-            return Matrix(self._plain(f"{module}.weight", shape))
-        read = {"fp8": WeightSource._fp8, "nvfp4": WeightSource._nvfp4, "int4": WeightSource._int4}[format]
-        return read(self.under(module), *shape)
+        format = self.format(module)
+        if format == "plain":
+            return Matrix("plain", self._plain(f"{module}.weight", shape))
+        rows, columns = shape
+        return CODECS[format].read(self.under(module), rows, columns)
 
     def _plain(self, name: str, shape: Shape, part: slice | None = None) -> Tensor:
-        values = self._read(name, [shape], part=part)
+        values = self.read(name, [shape], part=part)
         if values.element_size() == 1 or not values.is_floating_point():
             raise self._error(name, f"is {values.dtype} and has no scales that Easel knows. Name another checkpoint")
         return values.to(self.dtype)
 
-    def _fp8(self, rows: int, columns: int) -> Matrix:
-        scales = self._read("weight_scale", [(rows, 1), (rows,), (1, 1), (1,), ()]).float().reshape(-1, 1)
-        return Matrix(self._read("weight", [(rows, columns)], FP8), scales.expand(rows, 1))
-
-    def _nvfp4(self, rows: int, columns: int) -> Matrix:
-        """modelopt's outer scale multiplies, and compressed-tensors' divides."""
-        name = "weight_scale_2" if self.has("weight_scale_2") else "weight_global_scale"
-        scale = self._read(name, [(), (1,)]).float()
-        codes = self._read(
-            "weight_packed" if self.has("weight_packed") else "weight", [(rows, columns // 2)], torch.uint8
-        )
-        group_scales = self._read("weight_scale", [(rows, columns // NVFP4_GROUP)], FP8)
-        return Matrix(codes, (scale if name == "weight_scale_2" else scale.reciprocal()).expand(rows, 1), group_scales)
-
-    def _int4(self, rows: int, columns: int) -> Matrix:
-        """Eight codes to an int32, low bits first, are the same bytes as two to a uint8."""
-        codes = self._read("weight_packed", [(rows, columns // 8)], torch.int32).view(torch.uint8)
-        shapes = [(rows, columns // group) for group in _INT4_GROUPS if columns % group == 0]
-        return Matrix(codes, None, self._read("weight_scale", shapes))
-
-    def _read(
+    def read(
         self, name: str, shapes: Sequence[Shape], dtype: torch.dtype | None = None, part: slice | None = None
     ) -> Tensor:
         if not self.has(name):
@@ -94,11 +75,12 @@ class WeightSource:
             )
         if dtype and stored.dtype != dtype:
             raise self._error(name, f"is {stored.dtype} where its format has {dtype}. Name another checkpoint")
+        if part is not None:
+            stored = stored[part]
         # A CPU copies too, since a view would keep the whole file mapped, and change if the file did.
-        values = (stored if part is None else stored[part]).to(self.device, copy=self.device.type == "cpu")
-        if has_nan_or_infinity(
-            values
-        ):  # A warm-up reaches only some of the experts, so it would not find every such fault.
+        values = stored.to(self.device, copy=self.device.type == "cpu")
+        # A warm-up reaches only some of the experts, so it would not find every such fault.
+        if has_nan_or_infinity(values):
             raise self._error(name, "holds NaN or infinity. Download or convert the weights again")
         return values
 

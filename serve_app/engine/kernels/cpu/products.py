@@ -1,5 +1,6 @@
 """Products on a CPU with weights that are narrower than the rows. Each slice is used while it is in the cache."""
 
+from dataclasses import replace
 from math import gcd
 
 import torch
@@ -11,6 +12,7 @@ from serve_app.engine.kernels.matrix import Matrix
 from serve_app.engine.kernels.rows import Rows, unrounded
 
 SLICE_ELEMENTS = 2**20  # With fewer, calling an op costs as much as it does.
+_SLICE_LEEWAY = 2**0.5  # A slice may be this many times shallower than is wanted.
 _FEW_ROWS = 128  # With more, widening is a small part of a product.
 _NIBBLES = torch.tensor([[0x0F], [0xF0]], dtype=torch.uint8)
 # An 8-bit embedding ends in its scale and its bias. A high nibble is left 16 times too large.
@@ -30,14 +32,15 @@ def product(inputs: Tensor, matrix: Matrix) -> Tensor:
     """[count, rows, in] by [count, out, in] to [count, rows, out]"""
     if matrix.format == "int4" and inputs.shape[1] == 1:
         return _int4_by_one_row(inputs.float(), matrix).to(inputs.dtype)
-    if (lanes := _lanes(inputs, matrix)) == 1:
+    lanes = _lanes(inputs, matrix)
+    if lanes == 1:
         outputs = _slice_by_slice(inputs, matrix)
     else:
-        group_scales = None if matrix.group_scales is None else _in_lanes(matrix.group_scales, lanes)
-        parts = Matrix(_in_lanes(matrix.values, lanes), matrix.scales, group_scales)
-        outputs = _slice_by_slice(_in_lanes(inputs, lanes), parts).sum(dim=0, keepdim=True)
+        outputs = _slice_by_slice(_in_lanes(inputs, lanes), _matrix_in_lanes(matrix, lanes)).sum(dim=0, keepdim=True)
     scales = row_scales(matrix)
-    return (outputs if scales is None else outputs.mul_(scales)).to(inputs.dtype)
+    if scales is not None:
+        outputs.mul_(scales)
+    return outputs.to(inputs.dtype)
 
 
 def _slice_by_slice(inputs: Tensor, matrix: Matrix) -> Tensor:
@@ -86,14 +89,28 @@ def _in_lanes(tensor: Tensor, lanes: int) -> Tensor:
     return tensor[0].unflatten(1, (lanes, -1)).transpose(0, 1)
 
 
+def _matrix_in_lanes(matrix: Matrix, lanes: int) -> Matrix:
+    """The rows' scales stay whole, since they are applied to the lanes' sum."""
+    group_scales = matrix.group_scales
+    if group_scales is not None:
+        group_scales = _in_lanes(group_scales, lanes)
+    return replace(matrix, values=_in_lanes(matrix.values, lanes), group_scales=group_scales)
+
+
 def _slice_depth(matrix: Matrix, rows: int, elements: int) -> int:
     """Whole groups that divide the depth. Each slice reads the outputs again, so many rows get deep ones."""
     count, columns, depth = matrix.shape
     group = _group_size(matrix)
     wanted = max(elements / (count * columns), 2 * rows)
-    most_slices = min(int(depth / wanted * 2**0.5), depth // group)
-    return depth // next((slices for slices in range(most_slices, 0, -1) if depth // group % slices == 0), 1)
+    groups = depth // group
+    most_slices = min(int(depth / wanted * _SLICE_LEEWAY), groups)
+    for slices in range(most_slices, 0, -1):
+        if groups % slices == 0:
+            return depth // slices
+    return depth
 
 
 def _group_size(matrix: Matrix) -> int:
-    return 1 if matrix.group_scales is None else matrix.shape[2] // matrix.group_scales.shape[2]
+    if matrix.group_scales is None:
+        return 1
+    return matrix.shape[2] // matrix.group_scales.shape[2]

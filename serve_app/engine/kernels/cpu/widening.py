@@ -4,8 +4,9 @@ A CPU stores its matrices by columns, so every op here runs along whole columns 
 row. All the slices go through the same buffers, which therefore stay in the cache.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import repeat
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,8 +27,7 @@ def widened_slices(matrix: Matrix, depth: int) -> Iterator[Tensor]:
     """Of [count, out, in], each [count, depth, out] and valid until the next. `row_scales` finishes the job."""
     count, columns, _ = matrix.shape
     weights = torch.empty(count, depth, columns)
-    widen = {"plain": _plain, "fp8": _fp8, "nvfp4": _nvfp4, "int4": _int4}[matrix.format]
-    for _ in widen(matrix, weights):
+    for _ in _widening_of(matrix).fill(matrix, weights):
         yield weights
 
 
@@ -35,7 +35,22 @@ def row_scales(matrix: Matrix) -> Tensor | None:
     """[count, 1, out]"""
     if matrix.scales is None:
         return None
-    return matrix.scales.mT * (_E4M3_FACTOR * _E2M1_FACTOR if matrix.packed else _E4M3_FACTOR)
+    return matrix.scales.mT * _widening_of(matrix).factor
+
+
+class _Widening(NamedTuple):
+    fill: Callable[[Matrix, Tensor], Iterator[Tensor]]  # It writes each slice in turn to the same buffer.
+    factor: float = 1.0  # by which the slices are too small
+
+
+def _widening_of(matrix: Matrix) -> _Widening:
+    return _WIDENINGS.get(matrix.format, _Widening(_whole))
+
+
+def _whole(matrix: Matrix, weights: Tensor) -> Iterator[Tensor]:
+    """Slow, but it serves a format that has no widening of its own."""
+    for values in matrix.unscaled(torch.float32).mT.split(weights.shape[1], dim=1):
+        yield weights.copy_(values)
 
 
 def _plain(matrix: Matrix, weights: Tensor) -> Iterator[Tensor]:
@@ -76,6 +91,14 @@ def _nvfp4(matrix: Matrix, weights: Tensor) -> Iterator[Tensor]:
         bits &= _E2M1_BITS
         in_order.copy_(codes)
         yield groups.mul_(scales)
+
+
+_WIDENINGS = {
+    "plain": _Widening(_plain),
+    "fp8": _Widening(_fp8, _E4M3_FACTOR),
+    "nvfp4": _Widening(_nvfp4, _E4M3_FACTOR * _E2M1_FACTOR),
+    "int4": _Widening(_int4),
+}
 
 
 def _planes(weights: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

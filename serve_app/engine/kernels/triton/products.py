@@ -10,6 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
+from serve_app.checkpoints.formats import FORMATS
 from serve_app.engine.kernels.matrix import FP8, Matrix
 from serve_app.engine.kernels.rows import INPUT_GROUP, Rows, in_fp8, unrounded
 from serve_app.engine.kernels.tiles import Tiles
@@ -19,9 +20,10 @@ _E2M1_BITS = tl.constexpr(0x81C00000 - 2**32)  # as a signed integer
 
 
 def backend_name(formats: set[str], native_fp8: bool) -> str:
-    fp8 = "FP8 tensor cores" if native_fp8 else "FP8 decoded in the kernel"
-    methods = {"fp8": fp8, "nvfp4": "NVFP4 unpacked in the kernel", "int4": "int4 unpacked in the kernel"}
-    used = ", ".join(method for name, method in methods.items() if name in formats)
+    labels = {name: format.kernel_label for name, format in FORMATS.items() if name in formats}
+    if native_fp8 and "fp8" in labels:
+        labels["fp8"] = "FP8 tensor cores"
+    used = ", ".join(label for label in labels.values() if label)
     return f"triton ({used})" if used else "triton"
 
 
@@ -33,17 +35,18 @@ def product_operands(
         rounded = in_fp8(rows)
         inputs = rounded.values
         input_scales = rounded.scales
+        input_groups = input_scales.shape[1]
     else:
         inputs = unrounded(rows)
         input_scales = None
+        input_groups = 1
         # Cards before sm_89 have no FP8 type, so whatever the kernel decodes itself goes as bytes.
-        matrix = matrix.map(lambda each: each.view(torch.uint8) if each.dtype == FP8 else each)
+        matrix = matrix.map(_fp8_as_bytes)
     if matrix.packed:  # The interpreter gets a CPU's, which are stored by columns.
         matrix = matrix.map(torch.Tensor.contiguous)
     weights = matrix.values
     group_scales = matrix.group_scales
     depth = inputs.shape[1]
-    input_groups = 1 if input_scales is None else input_scales.shape[1]
     tile_depth = tiles.depth if input_groups == 1 else INPUT_GROUP
     while depth % tile_depth and tile_depth > _SHALLOWEST_TILE:  # A depth that the tiles divide needs no mask.
         tile_depth //= 2
@@ -59,6 +62,12 @@ def product_operands(
         "num_warps": tiles.warps,
         "STAGES": tiles.stages,
     }
+
+
+def _fp8_as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.dtype == FP8:
+        return tensor.view(torch.uint8)
+    return tensor
 
 
 @triton.jit
