@@ -1,7 +1,7 @@
 """A pass's input on the device. The graphs share one set of these buffers, and any other pass makes its own."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -9,8 +9,9 @@ from torch import Tensor
 
 from serve_app.engine.kernels.attention import AttentionMetadata
 from serve_app.engine.kernels.causal_sampler import DrawMetadata
+from serve_app.engine.kernels.columns import columns_of
 from serve_app.engine.kernels.sampler import SamplingMetadata
-from serve_app.engine.layout import BatchSize, Layout
+from serve_app.engine.layout import DRAW_PREFIX, BatchSize, Layout
 from serve_app.engine.model.batch import CanvasBatch, CanvasState, ForwardBatch, ImageRows
 from serve_app.engine.model.transfer import staged
 from serve_app.engine.model.weights import Weights
@@ -56,7 +57,7 @@ class InputBuffers:
         return layout.tensor(self._words, name)
 
     def draws(self, layout: Layout) -> DrawMetadata:
-        return DrawMetadata(*(self.field(layout, f"draw.{each.name}") for each in fields(DrawMetadata)))
+        return DrawMetadata(**{name: self.field(layout, DRAW_PREFIX + name) for name in columns_of(DrawMetadata)})
 
     def batch(self, layout: Layout) -> ForwardBatch:
         """Views, which show whichever pass of this size is filled in."""
@@ -75,7 +76,7 @@ class InputBuffers:
         }
         canvases = CanvasBatch(
             state=self.state[: layout.size.canvas],
-            sampling=SamplingMetadata(*(field(each.name) for each in fields(SamplingMetadata))),
+            sampling=SamplingMetadata(**{name: field(name) for name in columns_of(SamplingMetadata)}),
             entropy_bounds=field("entropy_bounds"),
             starts=field("canvas_starts"),
             stops=field("canvas_stops"),

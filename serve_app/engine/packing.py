@@ -7,12 +7,13 @@ from functools import lru_cache, partial
 import numpy as np
 
 from serve_app.engine.kernels.causal_sampler import NOISE_PLACES
-from serve_app.engine.layout import BatchSize, Layout
+from serve_app.engine.kernels.columns import Column
+from serve_app.engine.layout import CANVAS_COLUMNS, DRAW_COLUMNS, BatchSize, Layout
 from serve_app.engine.model.linear import adapter_slot
 from serve_app.engine.model.step import CanvasInput, TokenInput
 from serve_app.engine.model.weights import Weights
 from serve_app.engine.scheduling.page_table import PageTable
-from serve_app.jobs import PlacedImage
+from serve_app.jobs import PlacedImage, SamplingParams
 
 _INT32_MAX = 2**31 - 1
 _NO_WINDOW = 2**30
@@ -39,6 +40,15 @@ class Span:
 
 Placed = list[tuple[Span, slice]]
 Arrays = dict[str, np.ndarray]
+SettingFields = list[tuple[str, str, int | float]]  # a field, the setting that fills it, and its value for padding
+
+
+def _setting_fields(columns: dict[str, Column]) -> SettingFields:
+    return [(name, column.setting, column.padding) for name, column in columns.items() if column.setting]
+
+
+_CANVAS_SETTINGS = _setting_fields(CANVAS_COLUMNS)
+_DRAW_SETTINGS = _setting_fields(DRAW_COLUMNS)
 
 
 def size_of(spans: Sequence[Span]) -> BatchSize:
@@ -97,7 +107,8 @@ class Packer:
         for index, (span, rows) in enumerate(placed):
             for kind, table in enumerate(span.tables):
                 page_ids[used : used + len(table.pages)] = table.pages
-                offset = fields[f"table_offsets.{kind}"][index] = used - table.first
+                offset = used - table.first
+                fields[f"table_offsets.{kind}"][index] = offset
                 pages, within_page = np.divmod(fields["positions"][rows], table.group.page_size)
                 fields[f"slots.{kind}"][rows] = page_ids[pages + offset] * table.group.page_size + within_page
                 used += len(table.pages)
@@ -112,7 +123,9 @@ class Packer:
             if span.canvas:  # All its rows have the window of its first.
                 starts[rows] = span.start - window + 1
                 stops[rows] = span.start + len(span)
-            for image in span.images if self._images_see_ahead[kind] else ():
+            if not self._images_see_ahead[kind]:
+                continue
+            for image in span.images:
                 within = image_rows(image, span, rows)
                 if self._images_pass_the_window:
                     starts[within] = starts[within].clip(max=image.start)
@@ -129,55 +142,64 @@ def image_rows(image: PlacedImage, span: Span, rows: slice) -> slice:
 
 def _rows_of(spans: Sequence[Span], size: BatchSize) -> list[slice]:
     """Canvases come first, then their padding, then the causal spans."""
-    next_row = {True: 0, False: size.canvas}
+    next_canvas_row = 0
+    next_causal_row = size.canvas
     rows = []
     for span in spans:
-        start = next_row[bool(span.canvas)]
-        next_row[bool(span.canvas)] += len(span)
+        if span.canvas:
+            start = next_canvas_row
+            next_canvas_row += len(span)
+        else:
+            start = next_causal_row
+            next_causal_row += len(span)
         rows.append(slice(start, start + len(span)))
     return rows
 
 
 def _pack_canvases(fields: Arrays, placed: Placed) -> None:
     for span, rows in placed:
-        if canvas := span.canvas:
-            fields["scheduled_temperatures"][rows] = canvas.temperature
-            fields["uniforms"][rows] = canvas.uniforms
-            fields["temperatures"][rows] = canvas.sampling.temperature
-            fields["top_k"][rows] = min(canvas.sampling.top_k, _INT32_MAX)
-            fields["top_p"][rows] = canvas.sampling.top_p
-            fields["min_p"][rows] = canvas.sampling.min_p
-            fields["entropy_bounds"][rows] = canvas.entropy_bound
-            fields["canvas_starts"][rows] = rows.start
-            fields["canvas_stops"][rows] = rows.stop
+        canvas = span.canvas
+        if not canvas:
+            continue
+        _pack_settings(fields, _CANVAS_SETTINGS, rows, canvas.sampling)
+        fields["scheduled_temperatures"][rows] = canvas.temperature
+        fields["uniforms"][rows] = canvas.uniforms
+        fields["entropy_bounds"][rows] = canvas.entropy_bound
+        fields["canvas_starts"][rows] = rows.start
+        fields["canvas_stops"][rows] = rows.stop
+
+
+def _pack_settings(fields: Arrays, wanted: SettingFields, rows: slice, sampling: SamplingParams) -> None:
+    for name, setting, padding in wanted:
+        value = getattr(sampling, setting)
+        if value == padding:  # The rows hold it already, and most settings are off.
+            continue
+        if isinstance(padding, int):
+            value = min(value, _INT32_MAX)
+        fields[name][rows] = value
 
 
 def _pack_draws(fields: Arrays, placed: Placed) -> None:
     """Draws, masks and carried tokens are each in the order of the spans."""
     drawn = masked = carried = 0
     for span, rows in placed:
-        if not (step := span.draw):
+        step = span.draw
+        if not step:
             continue
         count = span.draw_count
-        sampling = step.sampling
         own = slice(drawn, drawn + count)
         indices = np.arange(count)
         drawn += count
         fields["draw.rows"][own] = rows.stop - count + indices
         fields["draw.noise_places"][own] = step.uniforms[:count] * NOISE_PLACES
-        fields["draw.temperatures"][own] = sampling.temperature
-        fields["draw.top_k"][own] = min(sampling.top_k, _INT32_MAX)
-        fields["draw.top_p"][own] = sampling.top_p
-        fields["draw.min_p"][own] = sampling.min_p
+        _pack_settings(fields, _DRAW_SETTINGS, own, step.sampling)
         if step.allowed is not None:
             fields["draw.mask_indices"][own] = masked + indices
             masked += count
         if span.count_slot is not None:
             fields["draw.count_slots"][own] = span.count_slot
-            fields["draw.uncounted"][own] = indices + (step.last_token is not None)
-            fields["draw.repetition_penalties"][own] = sampling.repetition_penalty
-            fields["draw.frequency_penalties"][own] = sampling.frequency_penalty
-            fields["draw.presence_penalties"][own] = sampling.presence_penalty
+            unseen_by_the_host = int(step.last_token is not None)
+            fields["draw.uncounted"][own] = indices + unseen_by_the_host
         if step.last_token is not None:
             fields["carried_rows"][carried] = rows.stop - count
             carried += 1

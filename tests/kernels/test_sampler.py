@@ -2,16 +2,21 @@ import pytest
 import torch
 
 from serve_app.engine.kernels import sampler
+from serve_app.engine.kernels.causal_sampler import DrawMetadata
+from serve_app.engine.kernels.columns import columns_of
 from serve_app.engine.kernels.cpu.sampler import TiledSampler
+from serve_app.engine.kernels.sampler_check import PENALTIES, SETTINGS
 from serve_app.jobs import SamplingParams
+from tests.support.sampling import sampling_metadata
 
-SETTINGS = ("temperature", "top_k", "top_p", "min_p")
 PROBS = torch.tensor([[0.2, 1.0, 0.0, 0.5, 0.3, 0.0]])
 
 
 def shaped(probs, *settings):
-    columns = (torch.tensor([getattr(each, name) for each in settings]) for name in SETTINGS)
-    return sampler.shape_rows(probs, sampler.SamplingMetadata(None, None, *columns))
+    tensors = {}
+    for name, column in columns_of(sampler.DrawSettings).items():
+        tensors[name] = torch.tensor([getattr(each, column.setting) for each in settings])
+    return sampler.shape_rows(probs, sampler.DrawSettings(**tensors))
 
 
 @pytest.mark.parametrize("width", [6, 383, 1024])
@@ -64,6 +69,24 @@ def test_each_row_has_its_own_settings():
     assert rows.count_nonzero(dim=1).tolist() == [1, 4, 2]
 
 
+@pytest.mark.parametrize("name", columns_of(sampler.DrawSettings))
+def test_rows_that_differ_in_any_one_setting_are_not_grouped(name):
+    tensors = {each: torch.ones(3) for each in columns_of(sampler.DrawSettings)}
+    tensors[name][1] = 0.5
+    assert [rows for rows, _, _ in sampler.DrawSettings(**tensors).groups()] == [[0, 2], [1]]
+
+
+def test_a_request_that_sets_nothing_has_no_limits():
+    columns = columns_of(sampler.DrawSettings)
+    defaults = {name: getattr(SamplingParams(), columns[name].setting) for name in sampler.NO_LIMITS}
+    assert defaults == sampler.NO_LIMITS
+
+
+def test_the_self_check_tries_every_setting():
+    settings = {name for name, column in columns_of(DrawMetadata).items() if column.setting}
+    assert {name for row in SETTINGS + PENALTIES for name in row} == settings
+
+
 def test_each_canvas_accepts_its_surest_positions_and_always_one():
     entropy = torch.tensor([5.0, 3.0, 4.0, 0.06, 2.0, 0.05, 0.07, 1.0, 1.0, 1.0])
     widths = torch.tensor([3, 4, 3])
@@ -77,14 +100,21 @@ def test_each_canvas_accepts_its_surest_positions_and_always_one():
 def test_the_cpus_tiled_sampler_equals_the_reference(sharpness):
     embedding = torch.randn(3072, 8)
     hidden = torch.randn(300, 8) * sharpness
-    settings = torch.tensor(
+    temperatures, top_k, top_p, min_p = torch.tensor(
         [(1, 0, 1, 0), (0, 5, 1, 0), (0.3, 0, 1, 0), (2, 0, 1, 0.5), (2, 0, 1, 0), (1, 4, 0.9, 0)] * 50
     ).T
-    fields = torch.linspace(0.4, 0.8, 300), torch.rand(300), settings[0], settings[1].int(), *settings[2:]
+    sampling = sampling_metadata(
+        torch.linspace(0.4, 0.8, 300),
+        uniforms=torch.rand(300),
+        temperatures=temperatures,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+    )
     hidden[-2] = torch.nan
     assert TiledSampler.suits(embedding)
     for rows in (slice(None), slice(1)):
-        inputs = hidden[rows], embedding, 30.0, sampler.SamplingMetadata(*fields)[rows]
+        inputs = hidden[rows], embedding, 30.0, sampling[rows]
         (found, conditioning), (expected, wanted) = (
             each.sample(*inputs) for each in (TiledSampler(), sampler.Sampler())
         )

@@ -6,12 +6,13 @@ import pytest
 import torch
 
 from serve_app.engine.kernels import sampler
-from serve_app.engine.kernels.sampler import Sampler, SamplingMetadata
+from serve_app.engine.kernels.sampler import Sampler
 from serve_app.engine.kernels.sampler_check import sparse_expectation
 from serve_app.engine.kernels.self_check import require_agreement
 from serve_app.engine.kernels.triton import sampler as sampler_triton
 from serve_app.engine.kernels.triton.sampler import SparseTritonSampler, TritonSampler
 from tests.support.interpreter import DEVICE
+from tests.support.sampling import sampling_metadata
 
 
 @pytest.fixture(autouse=True)
@@ -19,12 +20,11 @@ def small_tiles(monkeypatch):
     monkeypatch.setattr(sampler_triton, "_TILE_ELEMENTS", 64)
 
 
-def sample(backend, products, uniforms, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
+def sample(backend, products, uniforms, temperature=1.0, **limits):
     rows = len(products)
-    settings = [torch.tensor(each).expand(rows) for each in (temperature, top_k, top_p, min_p)]
-    fields = torch.linspace(0.4, 0.8, rows), torch.as_tensor(uniforms), settings[0], settings[1].int(), *settings[2:]
+    schedule = torch.linspace(0.4, 0.8, rows).to(DEVICE)
+    sampling = sampling_metadata(schedule, uniforms=uniforms, temperatures=temperature, **limits)
     summary = torch.full((4, rows), torch.nan, device=DEVICE)
-    sampling = SamplingMetadata(*(each.to(DEVICE).contiguous() for each in fields))
     return summary, backend._sample_tile(products.to(DEVICE, copy=True), 30.0, sampling, summary)
 
 
@@ -94,8 +94,7 @@ def test_sparse_conditioning_is_off_by_at_most_the_probability_that_it_drops(row
     monkeypatch.setattr(sampler_triton, "_TILE_ELEMENTS", 4096)
     embedding = torch.randn(vocabulary, width, device=DEVICE) * width**-0.5
     hidden = torch.randn(rows, width, device=DEVICE) * torch.linspace(0.1, 4, rows, device=DEVICE)[:, None]
-    ones = torch.ones(rows, device=DEVICE)
-    sampling = SamplingMetadata(0.6 * ones, 0.5 * ones, ones, (0 * ones).int(), ones, 0 * ones)
+    sampling = sampling_metadata(torch.full((rows,), 0.6, device=DEVICE), uniforms=0.5, temperatures=1)
     (summary, sparse), (expected, exact) = (
         each.sample(hidden, embedding, 30.0, sampling) for each in (SparseTritonSampler(), Sampler())
     )

@@ -7,12 +7,14 @@ land on a neighbour whenever a pass had another number of rows.
 
 from dataclasses import dataclass
 from functools import cache
+from typing import Annotated
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from serve_app.engine.kernels.sampler import LOWEST_TEMPERATURE, NO_LIMITS, truncate
+from serve_app.engine.kernels.columns import Column
+from serve_app.engine.kernels.sampler import LOWEST_TEMPERATURE, NO_LIMITS, DrawSettings, truncate
 
 NOISE_PLACES = 2**20
 FAILED = -1  # in place of the unmasked token, if the logits were not finite
@@ -24,25 +26,18 @@ IN_PROMPT = 0.5
 _TILE_ROWS = 64  # 64 MiB of float32 logits at the published vocabulary
 
 
-@dataclass(frozen=True)
-class DrawMetadata:
-    """Each is [draws]."""
+@dataclass(frozen=True, kw_only=True)
+class DrawMetadata(DrawSettings):
+    """For causal tokens. Each is [draws]."""
 
-    rows: Tensor  # of the pass
-    noise_places: Tensor
-    temperatures: Tensor  # 0 takes the best token
-    top_k: Tensor  # 0 is off
-    top_p: Tensor
-    min_p: Tensor
-    mask_indices: Tensor  # -1 for none
-    count_slots: Tensor  # -1 for none, and then the next four are not read
-    uncounted: Tensor  # how many of the pass's tokens, up to its own row's, count as written too
-    repetition_penalties: Tensor
-    frequency_penalties: Tensor
-    presence_penalties: Tensor
-
-    def __getitem__(self, draws: slice | Tensor) -> "DrawMetadata":
-        return DrawMetadata(*(values[draws] for values in vars(self).values()))
+    rows: Annotated[Tensor, Column(0)]  # of the pass
+    noise_places: Annotated[Tensor, Column(0)]
+    mask_indices: Annotated[Tensor, Column(-1)]  # -1 for none
+    count_slots: Annotated[Tensor, Column(-1)]  # -1 for none, and then the fields below are not read
+    uncounted: Annotated[Tensor, Column(0)]  # how many of the pass's tokens, up to its own row's, count as written too
+    repetition_penalties: Annotated[Tensor, Column(1.0, "repetition_penalty")]
+    frequency_penalties: Annotated[Tensor, Column(0.0, "frequency_penalty")]
+    presence_penalties: Annotated[Tensor, Column(0.0, "presence_penalty")]
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -75,15 +70,18 @@ class CausalSampler:
         self, products: Tensor, softcap: float, draws: DrawMetadata, tables: DrawTables, drawn: Tensor
     ) -> None:
         logits = products.float().div_(softcap).tanh_().mul_(softcap)
-        if (penalised := draws.count_slots >= 0).any():
+        penalised = draws.count_slots >= 0
+        if penalised.any():
             logits[penalised] = _penalised(logits[penalised], draws[penalised], tables)
         peak, tokens = logits.max(dim=-1)
         unmasked = tokens.clone()
-        if (masked := draws.mask_indices >= 0).any():
+        masked = draws.mask_indices >= 0
+        if masked.any():
             logits[masked] = _masked(logits[masked], tables.masks[draws.mask_indices[masked]])
             peak, tokens = logits.max(dim=-1)
         if draws.temperatures.any():
-            tokens = torch.where(draws.temperatures > 0, _race(logits.sub_(peak[:, None]), draws), tokens)
+            winners = _race(logits.sub_(peak[:, None]), draws)
+            tokens = torch.where(draws.temperatures > 0, winners, tokens)
         drawn.copy_(torch.stack([tokens, unmasked.where(peak.isfinite(), FAILED)]))
 
 
@@ -114,16 +112,16 @@ def _penalised(logits: Tensor, draws: DrawMetadata, tables: DrawTables) -> Tenso
 
 def _masked(logits: Tensor, masks: Tensor) -> Tensor:
     bits = masks[:, :, None] >> torch.arange(8, device=logits.device).byte()
-    return logits.masked_fill_(bits.flatten(1)[:, : logits.shape[1]] & 1 == 0, -torch.inf)
+    is_allowed = bits.flatten(1)[:, : logits.shape[1]] & 1
+    return logits.masked_fill_(is_allowed == 0, -torch.inf)
 
 
 def _race(shifted_logits: Tensor, draws: DrawMetadata) -> Tensor:
     temperatures = draws.temperatures.where(draws.temperatures > 0, 1).clamp(min=LOWEST_TEMPERATURE)
     probs = shifted_logits.div_(temperatures[:, None]).exp_()
-    limits = list(zip(draws.top_k.tolist(), draws.top_p.tolist(), draws.min_p.tolist(), strict=True))
-    for limit in set(limits) - {NO_LIMITS}:
-        rows = [row for row, own in enumerate(limits) if own == limit]
-        probs[rows] = truncate(probs[rows], *limit)
+    for rows, _, limits in draws.groups():
+        if limits != NO_LIMITS:
+            probs[rows] = truncate(probs[rows], **limits)
     vocabulary_size = probs.shape[1]
     noise = race_noise(vocabulary_size, probs.device).unfold(0, vocabulary_size, 1)
     return probs.div_(noise[draws.noise_places]).argmax(dim=-1)

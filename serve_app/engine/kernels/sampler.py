@@ -3,34 +3,62 @@
 Here `probs` are not normalised: they are scaled so that a row's best is 1.
 """
 
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Annotated, Any, Self
 
 import torch
 from torch import Tensor
 
+from serve_app.engine.kernels.columns import Column, columns_of
+
 SPARSE_CUTOFF = -10.0  # Sparse conditioning drops the tokens whose logit is further than this below the best.
 _FIRST_CANDIDATES = 1024  # for top_p. Only a row that they do not settle is sorted whole.
 LOWEST_TEMPERATURE = 1e-6
-NO_LIMITS = (0, 1, 0)  # top_k, top_p and min_p
+_LARGEST_GROUP = 256  # tokens, in a search that goes first among groups and then within one
 _LOWEST_LOGIT = -60.0  # Lower logits add nothing to a sum, and their denormal exponentials are slow on a CPU.
 # Every tile reads the whole embedding again. A GPU needs many rows to make up for that, and a CPU's cache holds few.
 _CPU_TILE_ROWS = 64
 _GPU_TILE_ROWS = 256
 
 
-@dataclass(frozen=True)
-class SamplingMetadata:
-    """Each is [rows]. The last five shape only the draw: entropies and conditioning stay on the schedule."""
+@dataclass(frozen=True, kw_only=True)
+class DrawSettings:
+    """What shapes a draw, in both samplers. Each is [rows]."""
 
-    scheduled_temperatures: Tensor
-    uniforms: Tensor
-    temperatures: Tensor  # 0 takes the best token
-    top_k: Tensor  # 0 is off
-    top_p: Tensor
-    min_p: Tensor
+    temperatures: Annotated[Tensor, Column(0.0, "temperature")]  # 0 takes the best token, so padding is cheap.
+    # The rest are limits. Each is an argument of `truncate`, and is off at its value for padding.
+    top_k: Annotated[Tensor, Column(0, "top_k")]
+    top_p: Annotated[Tensor, Column(1.0, "top_p")]
+    min_p: Annotated[Tensor, Column(0.0, "min_p")]
 
-    def __getitem__(self, rows: slice | Tensor) -> "SamplingMetadata":
-        return SamplingMetadata(*(values[rows] for values in vars(self).values()))
+    def __getitem__(self, rows: slice | Tensor) -> Self:
+        return type(self)(**{name: values[rows] for name, values in vars(self).items()})
+
+    def is_limited(self) -> Tensor:
+        """[rows]: whether any limit is on."""
+        return torch.stack([getattr(self, name) != off for name, off in NO_LIMITS.items()]).any(dim=0)
+
+    def groups(self) -> Iterator[tuple[list[int], float, dict[str, Any]]]:
+        """The rows that have the same settings, with their temperature and their limits. It waits for the device."""
+        columns = [getattr(self, name).tolist() for name in NO_LIMITS]
+        rows_by_settings = defaultdict(list)
+        for row, settings in enumerate(zip(self.temperatures.tolist(), *columns, strict=True)):
+            rows_by_settings[settings].append(row)
+        for (temperature, *limits), rows in rows_by_settings.items():
+            yield rows, temperature, dict(zip(NO_LIMITS, limits, strict=True))
+
+
+NO_LIMITS = {name: column.padding for name, column in columns_of(DrawSettings).items() if name != "temperatures"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingMetadata(DrawSettings):
+    """For the rows of canvases. A request's settings shape only the draw: the rest stays on the schedule."""
+
+    scheduled_temperatures: Annotated[Tensor, Column(1.0)]
+    uniforms: Annotated[Tensor, Column(0.0)]
 
 
 class Sampler:
@@ -47,7 +75,8 @@ class Sampler:
         summary = hidden.new_empty(4, len(hidden), dtype=torch.float32)
         expected = torch.empty_like(hidden)
         size = self._tile_rows(hidden.device)
-        for rows in (slice(start, start + size) for start in range(0, len(hidden), size)):
+        for start in range(0, len(hidden), size):
+            rows = slice(start, start + size)
             products = hidden[rows] @ embedding.T
             self._condition_tile(products, embedding, softcap, sampling[rows], summary[:, rows], expected[rows])
         return summary, expected
@@ -70,7 +99,8 @@ class Sampler:
     def _sample_tile(self, products: Tensor, softcap: float, sampling: SamplingMetadata, summary: Tensor) -> Tensor:
         """Fills `summary`, and returns normalised probabilities in the products' precision."""
         probs, total, entropy, best = self._weigh(products, softcap, sampling.scheduled_temperatures)
-        drawn = torch.where(sampling.temperatures > 0, draw(shape_rows(probs, sampling), sampling.uniforms), best)
+        drawn = draw(shape_rows(probs, sampling), sampling.uniforms)
+        drawn = torch.where(sampling.temperatures > 0, drawn, best)
         summary.copy_(torch.stack([best.float(), total.reciprocal(), drawn.float(), entropy]))
         return probs.div_(total[:, None]).to(products.dtype)
 
@@ -88,31 +118,35 @@ def weigh(products: Tensor, softcap: float, temperatures: Tensor) -> tuple[Tenso
     logits = capped.sub_(peak).mul_(softcap / temperatures[:, None]).clamp_(min=_LOWEST_LOGIT)
     probs = logits.exp()
     total = probs.sum(dim=-1)
-    return probs, total, total.log() - logits.mul_(probs).sum(dim=-1) / total, best
+    entropy = total.log() - logits.mul_(probs).sum(dim=-1) / total
+    return probs, total, entropy, best
 
 
-def shape_rows(probs: Tensor, sampling: SamplingMetadata) -> Tensor:
-    """Apply each row's temperature, top_k, top_p and min_p. `probs` are left as they are."""
-    columns = sampling.temperatures, sampling.top_k, sampling.top_p, sampling.min_p
-    settings = list(zip(*(column.tolist() for column in columns), strict=True))
+def shape_rows(probs: Tensor, settings: DrawSettings) -> Tensor:
+    """Apply each row's temperature and limits. `probs` are left as they are."""
     shaped = probs
-    for setting in {each for each in settings if each[0] and each != (1, *NO_LIMITS)}:
-        rows = [row for row, own in enumerate(settings) if own == setting]
-        shaped = probs.clone() if shaped is probs else shaped
-        shaped[rows] = shape_probs(probs[rows], *setting)
+    for rows, temperature, limits in settings.groups():
+        is_unchanged = temperature == 1 and limits == NO_LIMITS
+        if is_unchanged or temperature == 0:
+            continue
+        if shaped is probs:
+            shaped = probs.clone()
+        shaped[rows] = truncate(_tempered(probs[rows], temperature), **limits)
     return shaped
 
 
-def shape_probs(probs: Tensor, temperature: float, top_k: int, top_p: float, min_p: float) -> Tensor:
-    if temperature != 1:
-        probs = probs.log().div_(max(temperature, LOWEST_TEMPERATURE)).clamp_(min=_LOWEST_LOGIT).exp_()
-    return truncate(probs, top_k, top_p, min_p)
+def _tempered(probs: Tensor, temperature: float) -> Tensor:
+    if temperature == 1:
+        return probs
+    return probs.log().div_(max(temperature, LOWEST_TEMPERATURE)).clamp_(min=_LOWEST_LOGIT).exp_()
 
 
-def truncate(probs: Tensor, top_k: int, top_p: float, min_p: float) -> Tensor:
+def truncate(probs: Tensor, *, top_k: int, top_p: float, min_p: float) -> Tensor:
     """In transformers' order."""
     probs = _nucleus(probs, top_k, top_p)
-    return probs * (probs >= min_p) if min_p else probs
+    if min_p:
+        probs = probs * (probs >= min_p)
+    return probs
 
 
 def _nucleus(probs: Tensor, top_k: int, top_p: float) -> Tensor:
@@ -121,10 +155,15 @@ def _nucleus(probs: Tensor, top_k: int, top_p: float) -> Tensor:
         return probs
     vocabulary_size = probs.shape[1]
     likeliest = probs.topk(min(top_k or _FIRST_CANDIDATES, vocabulary_size), dim=-1).values
-    wanted = top_p * (likeliest if top_k else probs).sum(dim=-1, keepdim=True)
+    if top_k:
+        wanted = top_p * likeliest.sum(dim=-1, keepdim=True)
+        return probs * (probs >= _floor_for(likeliest, wanted))
+    wanted = top_p * probs.sum(dim=-1, keepdim=True)
     floor = _floor_for(likeliest, wanted)
-    if not top_k and (is_flat := likeliest.sum(dim=-1) < wanted[:, 0]).any():
-        floor[is_flat] = _floor_for(probs[is_flat].sort(dim=-1, descending=True).values, wanted[is_flat])
+    is_flat = likeliest.sum(dim=-1) < wanted[:, 0]
+    if is_flat.any():
+        whole_rows = probs[is_flat].sort(dim=-1, descending=True).values
+        floor[is_flat] = _floor_for(whole_rows, wanted[is_flat])
     return probs * (probs >= floor)
 
 
@@ -159,7 +198,8 @@ def invert(probs: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
     ends = probs.double().cumsum(dim=-1)
     target = uniforms[:, None].double().clamp(0, 1 - 1e-12) * ends[:, -1:]
     index = (ends <= target).sum(dim=-1, keepdim=True).clamp_(max=probs.shape[1] - 1)
-    return index[:, 0], (1 - (ends.gather(1, index) - target) / probs.gather(1, index))[:, 0]
+    share = 1 - (ends.gather(1, index) - target) / probs.gather(1, index)
+    return index[:, 0], share[:, 0]
 
 
 def _peak(logits: Tensor) -> tuple[Tensor, Tensor]:
@@ -172,4 +212,5 @@ def _peak(logits: Tensor) -> tuple[Tensor, Tensor]:
 
 def _grouped(rows: Tensor) -> Tensor:
     width = rows.shape[1]
-    return rows.unflatten(1, (-1, max(size for size in range(1, 257) if width % size == 0)))
+    group = max(size for size in range(1, _LARGEST_GROUP + 1) if width % size == 0)
+    return rows.unflatten(1, (-1, group))

@@ -1,5 +1,8 @@
 """Inputs that exercise every setting of the two samplers, and the ways to judge their draws."""
 
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -12,18 +15,41 @@ from serve_app.engine.kernels.causal_sampler import (
     DrawTables,
     mask_bytes,
 )
+from serve_app.engine.kernels.columns import columns_of
 from serve_app.engine.kernels.sampler import SPARSE_CUTOFF, SamplingMetadata, shape_rows, weigh
 
-# temperature, top_k, top_p and min_p
-_SETTINGS = [(1, 0, 1, 0), (0, 0, 1, 0), (0.5, 0, 1, 0), (1, 3, 1, 0), (1, 0, 0.2, 0), (1.5, 5, 0.9, 0), (2, 0, 1, 0.6)]
-_PENALTIES = [(2, 0, 0), (1, 2, 0), (1, 0, 3)]  # repetition, frequency, presence
+# Each is one row's fields. A field that it leaves out is off.
+SETTINGS: list[dict[str, float]] = [
+    {"temperatures": 1},
+    {"temperatures": 0},
+    {"temperatures": 0.5},
+    {"temperatures": 1, "top_k": 3},
+    {"temperatures": 1, "top_p": 0.2},
+    {"temperatures": 1.5, "top_k": 5, "top_p": 0.9},
+    {"temperatures": 2, "min_p": 0.6},
+]
+PENALTIES: list[dict[str, float]] = [{"repetition_penalties": 2}, {"frequency_penalties": 2}, {"presence_penalties": 3}]
+_REPEATS = 3  # of each setting
+_SCHEDULED_TEMPERATURE = 0.6
 _DRAW_TOLERANCE = 1e-3
+_NEARLY_BEST = 0.99  # of the best token's probability
+_MASKS = 3
+_QUARTER_OF_THE_BITS = 0x11
+
+
+def tensors_for(record: type, rows: Sequence[Mapping[str, float]], device: torch.device) -> dict[str, Tensor]:
+    """All of a record's fields. Where a row does not name one, it has the value for padding."""
+    tensors = {}
+    for name, column in columns_of(record).items():
+        dtype = torch.float32 if isinstance(column.padding, float) else torch.int32
+        tensors[name] = torch.tensor([row.get(name, column.padding) for row in rows], dtype=dtype, device=device)
+    return tensors
 
 
 def varied_sampling(generator: torch.Generator, device: torch.device) -> SamplingMetadata:
-    temperatures, top_k, top_p, min_p = torch.tensor(_SETTINGS * 3, device=device).T.contiguous()
-    uniforms = torch.rand(len(top_p), generator=generator).to(device)
-    return SamplingMetadata(torch.full_like(top_p, 0.6), uniforms, temperatures, top_k.int(), top_p, min_p)
+    rows = [each | {"scheduled_temperatures": _SCHEDULED_TEMPERATURE} for each in SETTINGS * _REPEATS]
+    sampling = SamplingMetadata(**tensors_for(SamplingMetadata, rows, device))
+    return replace(sampling, uniforms=torch.rand(len(rows), generator=generator).to(device))
 
 
 def wrong_draws(summary: Tensor, products: Tensor, softcap: float, sampling: SamplingMetadata) -> Tensor:
@@ -31,10 +57,12 @@ def wrong_draws(summary: Tensor, products: Tensor, softcap: float, sampling: Sam
     probs = weigh(products, softcap, sampling.scheduled_temperatures)[0]
     shaped = shape_rows(probs, sampling).double()
     best, drawn = summary[[0, 2], :, None].long()
-    ends, widths = (each.gather(1, drawn)[:, 0] / shaped.sum(dim=1) for each in (shaped.cumsum(dim=1), shaped))
+    totals = shaped.sum(dim=1)
+    ends = shaped.cumsum(dim=1).gather(1, drawn)[:, 0] / totals
+    widths = shaped.gather(1, drawn)[:, 0] / totals
     on_target = (ends - widths / 2 - sampling.uniforms).abs() <= widths / 2 + _DRAW_TOLERANCE
     draw_is_right = torch.where(sampling.temperatures > 0, on_target, (drawn == best)[:, 0])
-    best_is_right = probs.gather(1, best)[:, 0] > 0.99
+    best_is_right = probs.gather(1, best)[:, 0] > _NEARLY_BEST
     return ~(draw_is_right & best_is_right)
 
 
@@ -47,30 +75,22 @@ def sparse_expectation(hidden: Tensor, embedding: Tensor, softcap: float, sampli
 def random_draws(products: Tensor, generator: torch.Generator) -> tuple[DrawMetadata, DrawTables]:
     """A draw from each row. Half have each setting in turn, and the rest each penalty, on their best token."""
     count, vocabulary_size = products.shape
-    rows = torch.arange(count)
+    device = products.device
     best = products.argmax(dim=1).cpu()
-    is_penalised = rows >= count // 2
-    settings = torch.tensor(_SETTINGS)[rows % len(_SETTINGS)]
-    settings[is_penalised, 0] = 0
-    penalties = torch.tensor(_PENALTIES).float()[rows % len(_PENALTIES)]
     token_counts = torch.zeros(2, 2, vocabulary_size)
     token_counts[0, COUNTS, best] = 1 + IN_PROMPT
     token_counts[1, BIASES] = torch.randn(vocabulary_size, generator=generator) * 0.3
-    draws = DrawMetadata(
-        rows=rows.int(),
-        noise_places=torch.randint(NOISE_PLACES, (count,), generator=generator).int(),
-        temperatures=settings[:, 0],
-        top_k=settings[:, 1].int(),
-        top_p=settings[:, 2],
-        min_p=settings[:, 3],
-        mask_indices=torch.where(rows % 4 == 3, rows % 3, -1).int(),
-        count_slots=torch.where(is_penalised, rows % 2, -1).int(),
-        uncounted=(rows % 2 * 2).int(),
-        repetition_penalties=penalties[:, 0],
-        frequency_penalties=penalties[:, 1],
-        presence_penalties=penalties[:, 2],
-    )
-    masks = torch.randint(256, (3, mask_bytes(vocabulary_size)), generator=generator, dtype=torch.uint8) & 0x11
-    device = products.device
-    on_device = DrawMetadata(*(each.contiguous().to(device) for each in vars(draws).values()))
-    return on_device, DrawTables(best.int().to(device), masks.to(device), token_counts.to(device))
+    noise_places = torch.randint(NOISE_PLACES, (count,), generator=generator).tolist()
+    rows = []
+    for row in range(count):
+        fields = SETTINGS[row % len(SETTINGS)] | PENALTIES[row % len(PENALTIES)]
+        fields |= {"rows": row, "noise_places": noise_places[row], "uncounted": row % 2 * 2}
+        if row % 4 == 3:
+            fields["mask_indices"] = row % _MASKS
+        if row >= count // 2:
+            fields |= {"temperatures": 0, "count_slots": row % 2}
+        rows.append(fields)
+    masks = torch.randint(256, (_MASKS, mask_bytes(vocabulary_size)), generator=generator, dtype=torch.uint8)
+    masks &= _QUARTER_OF_THE_BITS
+    draws = DrawMetadata(**tensors_for(DrawMetadata, rows, device))
+    return draws, DrawTables(best.int().to(device), masks.to(device), token_counts.to(device))

@@ -19,8 +19,9 @@ class TokenCounts:
         """`tokens` is the list to which its reply is being added."""
         self.tokens = tokens
         self.prompt_length = len(job.tokens) - job.produced
-        counts_prompt = job.sampling.repetition_penalty != 1
-        self.in_prompt = np.unique(np.array(job.tokens[: self.prompt_length] if counts_prompt else (), np.int64))
+        self.in_prompt = np.empty(0, np.int64)
+        if job.sampling.repetition_penalty != 1:  # No other penalty looks at the prompt.
+            self.in_prompt = np.unique(np.array(job.tokens[: self.prompt_length], np.int64))
         biases = dict(job.sampling.logit_bias)
         self.biased = np.array(list(biases), np.int64)
         self.biases = np.array(list(biases.values()), np.float32)
@@ -29,7 +30,9 @@ class TokenCounts:
     def of(cls, job: Job, tokens: list[int]) -> "TokenCounts | None":
         given = job.sampling
         any_set = given.logit_bias or given.frequency_penalty or given.presence_penalty or given.repetition_penalty != 1
-        return cls(job, tokens) if any_set else None
+        if not any_set:
+            return None
+        return cls(job, tokens)
 
 
 @dataclass

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from serve_app.engine.kernels.sampler import LOWEST_TEMPERATURE, Sampler, SamplingMetadata, invert
 
-_TILE, _GROUP = 1024, 16  # tokens
+_TILE = 1024  # tokens
+_GROUP = 16  # tokens
 _ROWS = 256
 _LOWEST_LOGIT = -80.0  # in bits. Lower ones add nothing to a sum, and denormal numbers are slow.
 
@@ -28,8 +29,7 @@ class TiledSampler(Sampler):
     ) -> tuple[Tensor, Tensor]:
         summary = hidden.new_empty(4, len(hidden))
         expected = torch.empty_like(hidden)
-        is_limited = (sampling.top_k > 0) | (sampling.top_p < 1) | (sampling.min_p > 0)
-        needs_whole_row = (sampling.temperatures > 0) & is_limited
+        needs_whole_row = (sampling.temperatures > 0) & sampling.is_limited()
         for chosen, sample in ((needs_whole_row, super().sample), (~needs_whole_row, _sample_online)):
             for rows in filter(len, chosen.nonzero()[:, 0].split(_ROWS)):
                 summary[:, rows], expected[rows] = sample(hidden[rows], embedding, softcap, sampling[rows])
@@ -40,7 +40,8 @@ def _sample_online(
     hidden: Tensor, embedding: Tensor, softcap: float, sampling: SamplingMetadata
 ) -> tuple[Tensor, Tensor]:
     # Since tanh(x) = 2 sigmoid(2x) - 1, a logit in bits is `scale` times a sigmoid, plus a constant.
-    hidden, rows = hidden * (2 / softcap), len(hidden)
+    hidden = hidden * (2 / softcap)
+    rows = len(hidden)
     scale = 2 * softcap / math.log(2) / sampling.scheduled_temperatures
     sharpness = 1 / sampling.temperatures.where(sampling.temperatures > 0, 1).clamp(min=LOWEST_TEMPERATURE)
     is_shaped = bool((sharpness != 1).any())
