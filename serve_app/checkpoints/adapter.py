@@ -15,7 +15,9 @@ from serve_app.errors import StartupError
 
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
-ENCODER, DECODER = MODES = ("encoder", "decoder")
+ENCODER = "encoder"
+DECODER = "decoder"
+MODES = (ENCODER, DECODER)
 # TRL trains each mode's own adapter, though the weights under them are shared. NeMo trains one for both.
 _STACKS = {"model.encoder.language_model": (ENCODER,), "model.decoder": (DECODER,), "model": MODES}
 _TENSOR = re.compile(
@@ -59,7 +61,9 @@ class Update:
     @property
     def running_modes(self) -> set[str]:
         """Only a canvas is conditioned."""
-        return set(self.modes) - {ENCODER} if self.module.startswith("self_conditioning") else set(self.modes)
+        if self.module.startswith("self_conditioning"):
+            return set(self.modes) - {ENCODER}
+        return set(self.modes)
 
     def scale(self, rank: int) -> float:
         return self.alpha / rank**self.rank_exponent
@@ -101,9 +105,11 @@ class Adapter:
         config = self._config()
         factors = dict[tuple[str, str, str], dict[str, str]]()
         for name in self._without_untrained_vision(tensor_names(self.repository, self.weights_file())):
-            if not (match := _TENSOR.fullmatch(name)):
+            match = _TENSOR.fullmatch(name)
+            if not match:
                 raise self._unknown_tensor(name)
-            factors.setdefault((match["path"], match["stack"], match["module"]), {})[match["factor"]] = name
+            matrix = match["path"], match["stack"], match["module"]
+            factors.setdefault(matrix, {})[match["factor"]] = name
         if not factors:
             raise self.repository.error("holds no tensors. Save it again")
         updates = []
@@ -119,7 +125,10 @@ class Adapter:
 
     def _without_untrained_vision(self, names: list[str]) -> list[str]:
         """`all-linear` wraps the vision tower too. Training on text leaves one factor of each update there at zero."""
-        paths = {name: match["path"] for name in names if (match := _VISION_FACTOR.fullmatch(name))}
+        paths = {}
+        for name in names:
+            if match := _VISION_FACTOR.fullmatch(name):
+                paths[name] = match["path"]
         if not paths:
             return names
         tensors = deserialize(self.weights_file().read_bytes())  # as bytes, since NumPy has no bfloat16
@@ -138,8 +147,9 @@ class Adapter:
             "trained biases": config.get("bias") not in (None, "none"),
             f"{initialisation}, which changes the base weights": initialisation.lower() not in _PLAIN_INITIALISATIONS,
         }
-        if label := next((label for label, is_used in used.items() if is_used), None):
-            raise self.repository.error(f"uses {label}. {_WAY_OUT}")
+        for label, is_used in used.items():
+            if is_used:
+                raise self.repository.error(f"uses {label}. {_WAY_OUT}")
         return config
 
     def _alpha(self, config: dict[str, Any], path: str) -> float:
@@ -154,8 +164,11 @@ class Adapter:
         return alpha
 
     def _unknown_tensor(self, name: str) -> StartupError:
-        part = next((label for word, label in _REFUSED_TENSORS.items() if word in name), None)
-        problem = f"trains {part}" if part else "was trained on another base, or trains more than LoRA does"
+        problem = "was trained on another base, or trains more than LoRA does"
+        for word, part in _REFUSED_TENSORS.items():
+            if word in name:
+                problem = f"trains {part}"
+                break
         return self.repository.error(f"{problem} ({name}). {_WAY_OUT}")
 
 

@@ -14,6 +14,7 @@ from serve_app.errors import StartupError
 
 PUBLISHED_MODEL = "google/diffusiongemma-26B-A4B-it"
 DEMO_MODEL = "easel-demo"
+_DEMO_FOLDER = Path(__file__).parents[1] / "demo" / DEMO_MODEL
 _CONFIG = "config.json"
 _GENERATION_CONFIG = "generation_config.json"
 _SHIPPED_MAX_NEW_TOKENS = 256
@@ -42,8 +43,9 @@ class Checkpoint:
 
     @property
     def repository(self) -> Repository:
-        demo = Path(__file__).parents[1] / "demo" / DEMO_MODEL
-        return Repository(str(demo) if self.model == DEMO_MODEL else self.model, self.revision)
+        if self.model == DEMO_MODEL:
+            return Repository(str(_DEMO_FOLDER), self.revision)
+        return Repository(self.model, self.revision)
 
     @property
     def name(self) -> str:
@@ -56,8 +58,9 @@ class Checkpoint:
     def pinned(self) -> "Checkpoint":
         """With absolute paths and commits, so that a replica gets the same files wherever and whenever it starts."""
         repository = self.repository.pinned(_CONFIG, shards.INDEX)
+        model = self.model if self.model == DEMO_MODEL else repository.location
         return Checkpoint(
-            self.model if self.model == DEMO_MODEL else repository.location,
+            model,
             self.config_dir and str(Path(self.config_dir).expanduser().absolute()),
             repository.revision,
             tuple(each.pinned() for each in self.adapters),
@@ -84,7 +87,9 @@ class Checkpoint:
         return path
 
     def json(self, name: str, required: bool = True) -> dict[str, Any]:
-        return self.repository.read_json(self.file(name) if required else self.find(name))
+        if required:
+            return self.repository.read_json(self.file(name))
+        return self.repository.read_json(self.find(name))
 
     def tensor_files(self) -> dict[str, Path]:
         """Each tensor's file. Downloads the weights of a hub id, unless they are cached."""
@@ -122,24 +127,30 @@ class Checkpoint:
         try:
             text = config["text_config"]
             stops = generation.get("eos_token_id") or config.get("eos_token_id") or text["eos_token_id"]
+            if not isinstance(stops, list):
+                stops = [stops]
             limit = generation.get("max_new_tokens")
+            if limit == _SHIPPED_MAX_NEW_TOKENS:
+                limit = None
             return ModelInfo(
                 context_length=text["max_position_embeddings"],
                 canvas_length=config["canvas_length"],
                 vocabulary_size=text["vocab_size"],
-                stop_tokens=self._with_the_tool_stop(stops if isinstance(stops, list) else [stops]),
+                stop_tokens=self._with_the_tool_stop(stops),
                 pad_token=generation.get("pad_token_id") or 0,
                 parameters=Footprint.of(config).parameters,
-                max_new_tokens=None if limit == _SHIPPED_MAX_NEW_TOKENS else limit,
+                max_new_tokens=limit,
             )
         except (KeyError, TypeError) as error:
             raise StartupError(f"model: config.json has a missing or wrong entry: {error}") from None
 
     def _with_the_tool_stop(self, stops: list[int]) -> tuple[int, ...]:
         """A re-saved checkpoint may have lost it, and the model would then write its own tool results."""
-        path = self.find("tokenizer.json")
-        added = _added_tokens(self.repository, path, path.stat().st_mtime_ns) if path else {}
-        return tuple(dict.fromkeys([*stops, added[_TOOL_STOP]] if _TOOL_STOP in added else stops))
+        if path := self.find("tokenizer.json"):
+            added = _added_tokens(self.repository, path, path.stat().st_mtime_ns)
+            if _TOOL_STOP in added:
+                stops = [*stops, added[_TOOL_STOP]]
+        return tuple(dict.fromkeys(stops))
 
     def expert_format(self) -> str:
         described = self.config().get("quantization_config")
@@ -165,13 +176,15 @@ class Checkpoint:
     def footprint(self) -> Footprint:
         self.model_info()
         footprint = replace(Footprint.of(self.config()), dtype=self.dtype(), expert_format=self.expert_format())
-        quantized = footprint.expert_format != "plain"
-        return replace(footprint, stored_bytes=shards.stored_bytes(self.repository)) if quantized else footprint
+        if footprint.expert_format == "plain":
+            return footprint
+        return replace(footprint, stored_bytes=shards.stored_bytes(self.repository))
 
     def tokenizer_info(self) -> dict[str, Any]:
         config = self.json("tokenizer_config.json")
-        template = self.find("chat_template.jinja")
-        return config | ({"chat_template": template.read_text(encoding="utf-8-sig")} if template else {})
+        if template := self.find("chat_template.jinja"):
+            config["chat_template"] = template.read_text(encoding="utf-8-sig")
+        return config
 
     def image_settings(self) -> dict[str, Any]:
         nested = self.json("processor_config.json", required=False).get("image_processor")

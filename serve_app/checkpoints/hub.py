@@ -1,6 +1,7 @@
 """Fetch from the Hugging Face hub. A file counts as missing only when the hub has said that it is."""
 
 import re
+from http import HTTPStatus
 from pathlib import Path
 
 from huggingface_hub import (
@@ -24,6 +25,7 @@ from huggingface_hub.errors import (
 
 _COMMIT = re.compile("[0-9a-f]{40}")
 _PROBE_TIMEOUT_S = 5
+_LONGEST_REASON = 200  # characters
 _TOKEN = "set HF_TOKEN to a token that may read it"
 
 
@@ -52,7 +54,9 @@ def cached_commit(repo: str, revision: str | None) -> str | None:
     if path := cached(repo, "config.json", revision):
         return path.parent.name
     snapshots = list((cache_folder() / f"models--{repo.replace('/', '--')}" / "snapshots").glob("*"))
-    return snapshots[0].name if revision is None and len(snapshots) == 1 else None
+    if revision is None and len(snapshots) == 1:
+        return snapshots[0].name
+    return None
 
 
 def cached(repo: str, name: str, revision: str | None) -> Path | None:
@@ -105,14 +109,16 @@ def answers(repo: str, name: str, revision: str | None) -> bool:
 
 def _cause_of(error: Exception) -> BaseException | None:
     """The library reports a refusal or an outage as "not in the cache", and keeps the reason as the cause."""
-    return error.__cause__ if isinstance(error, LocalEntryNotFoundError) else error
+    if isinstance(error, LocalEntryNotFoundError):
+        return error.__cause__
+    return error
 
 
 def _is_plain_404(cause: BaseException | None) -> bool:
     """A mirror may leave out the header in which the hub says what is missing."""
     if not isinstance(cause, HfHubHTTPError):
         return False
-    return cause.response.status_code == 404 and not cause.response.headers.get("X-Error-Code")
+    return cause.response.status_code == HTTPStatus.NOT_FOUND and not cause.response.headers.get("X-Error-Code")
 
 
 def _explained(error: Exception, name: str, revision: str | None) -> HubError:
@@ -132,7 +138,9 @@ def _explained(error: Exception, name: str, revision: str | None) -> HubError:
         )
     if isinstance(cause, HfHubHTTPError):
         status = cause.response.status_code
-        advice = f"Check any proxy, and {_TOKEN}" if status in (401, 403) else "Try again later, or name a folder"
+        advice = "Try again later, or name a folder"
+        if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+            advice = f"Check any proxy, and {_TOKEN}"
         return HubError(f"cannot be fetched: the hub answered {status} for {name}. {advice}")
     if isinstance(error, LocalEntryNotFoundError):
         at = f" at revision {revision}" if revision else ""
@@ -140,7 +148,7 @@ def _explained(error: Exception, name: str, revision: str | None) -> HubError:
         return HubUnreachable(
             f"is not a folder, its {name} is not cached{at}, and {why}. Download it, or name a folder"
         )
-    reason = str(error).partition("\n")[0][:200]
+    reason = str(error).partition("\n")[0][:_LONGEST_REASON]
     return HubError(
         f"cannot be fetched: {name} failed with {type(error).__name__}: {reason}. Try again, or name a folder"
     )

@@ -30,7 +30,9 @@ def working_bytes(max_batch_size: int, prefill_chunk: int, canvas_length: int) -
 def unified_free_bytes(available: int | None = None) -> int:
     """For a DGX Spark. CUDA's own figure leaves out the page cache, which reading the weights has just filled."""
     host = psutil.virtual_memory()
-    return max((host.available if available is None else available) - int(_HOST_SHARE * host.total), 0)
+    if available is None:
+        available = host.available
+    return max(available - int(_HOST_SHARE * host.total), 0)
 
 
 class Holding(NamedTuple):
@@ -86,12 +88,17 @@ class MemoryBudget:
             fitting = self.fitting(footprint, each, PROMISED_TOKENS) or self.fitting(footprint, each, tokens)
             if not fitting:
                 continue
-            changes = {"quantization": fitting[0], "dtype": each if each != dtype else None}
-            changes = {name: value for name, value in changes.items() if value}
+            changes = {}
+            if lightest := fitting[0]:
+                changes["quantization"] = lightest
+            if each != dtype:
+                changes["dtype"] = each
             words = " and ".join(f"{name} to {value}" for name, value in changes.items())
             flags = " ".join(f"--set {name}={value}" for name, value in changes.items())
-            packed = ", or name an NVFP4 or int4 checkpoint" if fitting[0] == "nvfp4" else ""
-            return f"Set {words} (`{flags}`){packed}"
+            advice = f"Set {words} (`{flags}`)"
+            if lightest == "nvfp4":
+                advice += ", or name an NVFP4 or int4 checkpoint"
+            return advice
         least_gib = footprint.weight_bytes("nvfp4", "bfloat16") / GIB
         smallest = f"Even with quantization: nvfp4 the weights take {least_gib:.1f} GiB"
         if not self.cards:

@@ -26,7 +26,9 @@ class Repository:
         if not self._path.is_dir():
             return self.location
         name = self._path.absolute().name
-        return name.removeprefix(_CACHE_PREFIX).replace("--", "/") if self._is_cache_folder else name
+        if self._is_cache_folder:
+            return name.removeprefix(_CACHE_PREFIX).replace("--", "/")
+        return name
 
     @property
     def folder(self) -> Path | None:
@@ -50,18 +52,23 @@ class Repository:
         if folder := self.folder:
             commit = folder.name if self._is_cache_folder else None
             return replace(self, location=str(self._path.absolute()), revision=commit)
-        path = next(filter(None, map(self.find, names)), None)
-        return replace(self, revision=path.parent.name) if path else self
+        for name in names:
+            if path := self.find(name):
+                return replace(self, revision=path.parent.name)
+        return self
 
     def as_cached(self) -> "Repository":
         """At the commit that this machine has, if any, so that asking what is here needs no network."""
-        commit = None if self.folder else hub.cached_commit(self.location, self.revision)
-        return replace(self, revision=commit) if commit else self
+        if self.folder:
+            return self
+        commit = hub.cached_commit(self.location, self.revision)
+        return replace(self, revision=commit or self.revision)
 
     def find(self, name: str, presume_missing: bool = False) -> Path | None:
         """With `presume_missing`, a file that is not cached counts as missing if the hub cannot be reached at all."""
         if folder := self.folder:
-            return folder / name if (folder / name).is_file() else None
+            path = folder / name
+            return path if path.is_file() else None
         try:
             return hub.download(self.location, name, self.revision, patient=not presume_missing)
         except hub.HubError as error:
@@ -71,7 +78,9 @@ class Repository:
 
     def at_hand(self, name: str) -> Path | None:
         """Without asking the hub."""
-        return self.find(name) if self.folder else hub.cached(self.location, name, self.revision)
+        if self.folder:
+            return self.find(name)
+        return hub.cached(self.location, name, self.revision)
 
     def size_of(self, name: str) -> int:
         if self.folder:
@@ -83,10 +92,9 @@ class Repository:
             raise self.error(str(error)) from None
 
     def file_names(self) -> list[str]:
-        folder = self.folder
-        return (
-            sorted(each.name for each in folder.iterdir()) if folder else hub.file_names(self.location, self.revision)
-        )
+        if folder := self.folder:
+            return sorted(each.name for each in folder.iterdir())
+        return hub.file_names(self.location, self.revision)
 
     def read_json(self, path: Path | None) -> dict[str, Any]:
         if path is None:
@@ -113,7 +121,9 @@ class Repository:
     def _snapshot(self) -> Path:
         snapshots = {each.name: each for each in (self._path / "snapshots").iterdir() if each.is_dir()}
         reference = self._path / "refs" / (self.revision or "main")
-        commit = reference.read_text("utf-8-sig").strip() if reference.is_file() else self.revision
+        commit = self.revision
+        if reference.is_file():
+            commit = reference.read_text("utf-8-sig").strip()
         if commit is None and len(snapshots) == 1:  # A download by commit writes no reference.
             (commit,) = snapshots
         if commit not in snapshots:

@@ -90,8 +90,12 @@ def tensor_names(repository: Repository, path: Path) -> list[str]:
 
 
 def stored_bytes(repository: Repository) -> int:
-    total = (_index(repository).get("metadata") or {}).get("total_size") if _weight_map(repository) else None
-    return total if isinstance(total, int) else sum(map(repository.size_of, shard_names(repository)))
+    if _weight_map(repository):
+        metadata = _index(repository).get("metadata") or {}
+        total = metadata.get("total_size")
+        if isinstance(total, int):
+            return total
+    return sum(map(repository.size_of, shard_names(repository)))
 
 
 def cached_bytes(repository: Repository) -> int:
@@ -111,7 +115,9 @@ def foreign_weights(repository: Repository) -> str | None:
     suffixes = {Path(name).suffix.lower() for name in repository.file_names()}
     if ".gguf" in suffixes:
         return f"Its weights are GGUF, which is llama.cpp's format. {USE_THE_ORIGINAL}"
-    return "Convert its .bin files with transformers' save_pretrained" if ".bin" in suffixes else None
+    if ".bin" in suffixes:
+        return "Convert its .bin files with transformers' save_pretrained"
+    return None
 
 
 def _index(repository: Repository) -> dict:
@@ -120,9 +126,12 @@ def _index(repository: Repository) -> dict:
 
 def _weight_map(repository: Repository) -> dict[str, str]:
     index = _index(repository)
-    weight_map = index.get("weight_map") if index else {}
+    if not index:
+        return {}
+    weight_map = index.get("weight_map")
     if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
         raise repository.error(f"has a {INDEX} without a weight_map of file names. Download it again")
     # One file that was saved over a sharded checkpoint leaves the old index behind. transformers takes the file too.
-    outlived = repository.folder and repository.find(SINGLE_FILE) and SINGLE_FILE not in weight_map.values()
-    return {} if outlived else weight_map
+    if repository.folder and repository.find(SINGLE_FILE) and SINGLE_FILE not in weight_map.values():
+        return {}
+    return weight_map

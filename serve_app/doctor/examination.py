@@ -44,12 +44,14 @@ def examine(settings: Settings, host: str, port: int, time_limit_s: float) -> It
     yield from quick
     fault = port_fault(host, port)
     yield Check("port", not fault, fault or f"{port} is free")
-    if failed := [check.name for check in quick if check.name in _BEFORE_THE_TRIAL and not check.ok]:
+    failed = [check.name for check in quick if check.name in _BEFORE_THE_TRIAL and not check.ok]
+    if failed:
         detail = f"not run, since the check of the {failed[0]} failed. Mend that, and run `easel doctor` again"
         yield from (Check(name, False, detail) for name in TRIAL_CHECKS)
-    elif can_do_without or not needs.cards:
-        detail = "not needed for so small a model" if needs.cards else NOT_NEEDED
-        yield from (Check(name, True, detail) for name in TRIAL_CHECKS)
+    elif not needs.cards:
+        yield from (Check(name, True, NOT_NEEDED) for name in TRIAL_CHECKS)
+    elif can_do_without:
+        yield from (Check(name, True, "not needed for so small a model") for name in TRIAL_CHECKS)
     else:
         yield from run_trial(trial_command(_as_served(machine, needs), needs.footprint.expert_format), time_limit_s)
 
@@ -63,8 +65,9 @@ def _read_model(settings: Settings) -> tuple[Checkpoint | None, Repository, Requ
     if model == PUBLISHED_MODEL and not (repository.folder or settings.config_dir):
         for name, location in settings.adapters.items():
             Adapter.of(name, location).pinned().check([model])
-        named = Requirements.of_named(model, PUBLISHED, settings)
-        return None, repository, named if settings.model else Requirements.of_the_default(settings)
+        if settings.model:
+            return None, repository, Requirements.of_named(model, PUBLISHED, settings)
+        return None, repository, Requirements.of_the_default(settings)
     if not (repository.folder or repository.at_hand(_CONFIG) or hub.answers(model, _CONFIG, settings.revision)):
         raise repository.error(
             "is not a folder, is not cached, and the hub cannot be reached. "
@@ -79,9 +82,10 @@ def _described(needs: Requirements, repository: Repository) -> str:
     format = footprint.dtype if footprint.expert_format == "plain" else footprint.expert_format
     if repository.folder or shards.is_downloaded(repository):
         return f"{needs.name}, in {format}"
-    source = (
-        "HF_HUB_OFFLINE is set, so carry" if hub.is_offline() else "Serving fetches them. On a closed network, carry"
-    )
+    if hub.is_offline():
+        source = "HF_HUB_OFFLINE is set, so carry"
+    else:
+        source = "Serving fetches them. On a closed network, carry"
     return f"{needs.name}, in {format}. Its weights are not here. {source} them over and name their folder"
 
 

@@ -13,6 +13,7 @@ from serve_app.machine.checks import Check
 from serve_app.settings.schema import Settings
 
 TRIAL_CHECKS = ("kernels", "graphs", "step")
+_LONGEST_QUOTE = 300  # characters, of the last line that a dying process printed
 
 
 def trial_command(settings: Settings, expert_format: str) -> list[str]:
@@ -34,11 +35,18 @@ def run_trial(command: Sequence[str], time_limit_s: float) -> list[Check]:
         slow = f"If the machine is only slow, run `easel doctor --time-limit {2 * time_limit_s:g}`"
         cause = f"{stage} had not ended after {time_limit_s:g} s. {slow}. Otherwise see `sudo dmesg | grep Xid`"
     else:
-        ending = signal.strsignal(-status) if status < 0 else "".join(printed[-1:])[:300]
+        ending = _how_it_ended(status, printed)
         cause = f"the process died during {stage} ({ending}). See `sudo dmesg | grep Xid`, and report this"
     failed, *rest = TRIAL_CHECKS[len(checks) :]
     not_run = f"not run, since the check of the {failed} failed. Mend that, and run `easel doctor` again"
     return [*checks, Check(failed, False, cause), *(Check(name, False, not_run) for name in rest)]
+
+
+def _how_it_ended(status: int, printed: list[str]) -> str | None:
+    if status < 0:
+        return signal.strsignal(-status)
+    last_line = "".join(printed[-1:])
+    return last_line[:_LONGEST_QUOTE]
 
 
 def _run(command: Sequence[str], time_limit_s: float) -> tuple[int | None, list[str]]:

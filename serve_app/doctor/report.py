@@ -19,7 +19,8 @@ _PATH = re.compile(r"(?<![\w/])(?:~|\.{1,2})?/[^\s'\"`,:;()]+")
 
 
 def as_line(check: Check) -> str:
-    return f"{'ok' if check.ok else 'FAIL':<5} {check.name:<9} {check.detail}."
+    verdict = "ok" if check.ok else "FAIL"
+    return f"{verdict:<5} {check.name:<9} {check.detail}."
 
 
 def as_json(checks: Iterable[Check], settings: Settings | None, host: str) -> str:
@@ -38,4 +39,6 @@ def _public(text: str, settings: Settings | None, host: str) -> str:
             path = Path(place).expanduser().absolute()
             for spelling in (str(path), place, Repository(place).name):
                 text = re.sub(rf"(?<![\w-]){re.escape(spelling)}(?![\w-])", "<private>", text)
-    return _PATH.sub("<private>", _URL.sub("<private>", text.replace(f"{host}:", "<host>:")))
+    text = text.replace(f"{host}:", "<host>:")
+    text = _URL.sub("<private>", text)
+    return _PATH.sub("<private>", text)

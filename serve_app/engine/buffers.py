@@ -36,7 +36,9 @@ class InputBuffers:
         embedding = weights.embedding
         self._words = embedding.new_empty(words, dtype=torch.int32)
         self.state = CanvasState.blank(size.canvas, embedding)
-        self._images = embedding.new_zeros(size.causal, embedding.shape[1]) if takes_images else None
+        self._images: Tensor | None = None
+        if takes_images:
+            self._images = embedding.new_zeros(size.causal, embedding.shape[1])
 
     def fill(self, given: PassInput) -> None:
         words = given.packed.words

@@ -14,6 +14,8 @@ from serve_app.engine.sequence import Sequence
 from serve_app.jobs import Block, Job, SamplingParams
 
 _REPEATS = 4
+_FEW_ROWS = 16
+_ROWS_AT_ONE_COST = 32  # A pass that is not timed is taken to cost one of a few rows for each this many.
 _PATIENCE_S = 0.5  # After a slower pass, nothing is repeated and larger passes are worked out from smaller ones.
 
 
@@ -28,9 +30,11 @@ def measure_costs(core: Core) -> Costs:
         return _least_time(core, lambda: TokenInput(tokens(rows - 1), np.zeros(rows), SamplingParams()))
 
     two = checking(2)
-    few = checking(16)
+    few = checking(_FEW_ROWS)
     if few > _PATIENCE_S or core.capacity() <= MAX_DRAFT + 2:
-        many, canvas = (max(few, two) * max(rows / 32, 1) for rows in (MAX_DRAFT + 1, 2 * width))
+        small_pass = max(few, two)
+        many = small_pass * max((MAX_DRAFT + 1) / _ROWS_AT_ONE_COST, 1)
+        canvas = small_pass * max(2 * width / _ROWS_AT_ONE_COST, 1)
     else:
         many = checking(MAX_DRAFT + 1)
         canvas = _least_time(
@@ -38,7 +42,7 @@ def measure_costs(core: Core) -> Costs:
         )
     one = _time_of_a_plain_token(core) if core.runner.is_asynchronous else checking(1)
     passes = np.maximum.accumulate([one, two, few, many]) / one
-    return Costs((1, 2, 16, MAX_DRAFT + 1), tuple(passes.tolist()), max(canvas / one, 1))
+    return Costs((1, 2, _FEW_ROWS, MAX_DRAFT + 1), tuple(passes.tolist()), max(canvas / one, 1))
 
 
 def _time_of_a_plain_token(core: Core) -> float:

@@ -36,6 +36,7 @@ logger = logging.getLogger(__name__)
 
 # Most deferred work is over within this time, and its request would otherwise miss a whole step.
 _DEFERRED_WAIT_S = 0.002
+_SEED_BITS = 63
 
 
 @dataclass(frozen=True)
@@ -93,10 +94,14 @@ class Core:
         capacity = self.capacity(max((placed.image.token_count for placed in job.images), default=0))
         if len(job.tokens) >= capacity:
             raise ContextOverflow.of(len(job.tokens), max(capacity - 1, 0))
-        seed = secrets.randbits(63) if job.sampling.seed is None else job.sampling.seed
+        seed = job.sampling.seed
+        if seed is None:
+            seed = secrets.randbits(_SEED_BITS)
         max_tokens = min(job.max_tokens, capacity - len(job.tokens))
         job = replace(job, max_tokens=max_tokens).with_sampling(seed=seed)
-        scorer = None if job.sampling.prompt_logprobs is None else PromptScorer(job, Head(self.model.weights))
+        scorer = None
+        if job.sampling.prompt_logprobs is not None:
+            scorer = PromptScorer(job, Head(self.model.weights))
         return Sequence(job, self.decoders.for_job(job, self.costs), deliver, scorer)
 
     def add(self, sequence: Sequence) -> None:
@@ -151,10 +156,13 @@ class Core:
             steps = self._steps_after(current)
         if steps is None:
             return None
-        with awaiting_a_token([request for request, step in steps.items() if isinstance(step, TokenInput)]):
+        drawing = [request for request, step in steps.items() if isinstance(step, TokenInput)]
+        with awaiting_a_token(drawing):
             scheduled = self.scheduler.schedule()
+            if not scheduled.requests:
+                return None
             with self._left_for_later():
-                launched = self._launch(scheduled, steps) if scheduled.requests else None
+                launched = self._launch(scheduled, steps)
             if launched:
                 self.scheduler.advance(scheduled)
         return launched
@@ -211,7 +219,8 @@ class Core:
         """The step has written only past the request's final tokens, where the next pass will write again."""
         if self._ahead is None:
             return
-        self.discarded_steps += request in self._ahead.results.pending
+        if request in self._ahead.results.pending:
+            self.discarded_steps += 1
         self._ahead.results.discard(request)
         if not self._sequences:
             self._ahead = None
@@ -230,7 +239,8 @@ class Core:
             return
         sequence.apply(progress)
         if progress.deferred:
-            self._deferred[self._workers.submit(torch.inference_mode()(progress.deferred))] = sequence
+            future = self._workers.submit(torch.inference_mode()(progress.deferred))
+            self._deferred[future] = sequence
         elif progress.block and progress.block.finish:
             self.remove(sequence)
         else:

@@ -38,8 +38,10 @@ class Decoders:
     def for_job(self, job: Job, costs: Costs) -> Decoder:
         config = self._model.denoising.for_job(job)
         weights = self._model.weights
-        reply_so_far = job.tokens[len(job.tokens) - job.produced :]
-        matcher = self.grammars().matcher(job.constraint, reply_so_far) if job.constraint else None
+        matcher = None
+        if job.constraint:
+            reply_so_far = job.tokens[len(job.tokens) - job.produced :]
+            matcher = self.grammars().matcher(job.constraint, reply_so_far)
         writer = Writer(job, config, Head(weights), matcher)
         if job.sampling.decoding == "causal":
             return CausalDecoder(job, config, writer, len(weights.embedding), costs)

@@ -14,6 +14,7 @@ from queue import SimpleQueue
 import torch
 
 from serve_app.checkpoints.checkpoint import Checkpoint
+from serve_app.checkpoints.footprint import GIB
 from serve_app.checkpoints.memory_budget import Holding
 from serve_app.engine.branches import split
 from serve_app.engine.calibration import measure_costs
@@ -33,6 +34,7 @@ logger = logging.getLogger(__name__)
 
 # Every message through a Ray handle costs CPU time on both sides. Causal tokens that come sooner wait for each other.
 STREAM_INTERVAL_S = 0.02
+_CLOSE_TIMEOUT_S = 10
 
 
 class Engine:
@@ -80,7 +82,7 @@ class Engine:
         engine = cls(build, stall_timeout_s, observe, options.startup_timeout_s)
         backends = "; ".join(f"{name}: {backend}" for name, backend in engine.description["backends"].items())
         cache = (
-            f"{engine.core.load.budget_bytes / 2**30:.1f} GiB, for requests of up to {engine.core.capacity():,} tokens"
+            f"{engine.core.load.budget_bytes / GIB:.1f} GiB, for requests of up to {engine.core.capacity():,} tokens"
         )
         logger.info("The engine is ready on %s. Its KV cache has %s. Backends: %s.", options.device, cache, backends)
         return engine
@@ -133,7 +135,7 @@ class Engine:
 
     def close(self) -> None:
         self._stop("The engine was shut down.")
-        self._thread.join(timeout=10)
+        self._thread.join(timeout=_CLOSE_TIMEOUT_S)
         self.core.close()
         SWITCHES.release(self)
 
@@ -172,7 +174,8 @@ class Engine:
             self._step_started = None
             self._observe(replace(core.load, step_seconds=time.monotonic() - started))
         else:
-            self._commands.get()()
+            command = self._commands.get()
+            command()
             if not core.busy:
                 self._observe(replace(core.load, batch_size=0))
 

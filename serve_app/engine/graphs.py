@@ -56,7 +56,8 @@ def graph_sizes(canvas_length: int, max_batch_size: int) -> list[BatchSize]:
     canvases = [0, *_ladder(max_batch_size, lambda count: count + max(1, count // _EXACT_CANVASES * 2))]
     blocks = [0, *_ladder(max_batch_size, lambda count: 2 * count)]
     rows = {(each * canvas_length, other * canvas_length) for each in canvases for other in blocks}
-    rows = rows - {(0, 0)} | {(0, min(count, canvas_length)) for count in _FEW_TOKENS}
+    rows.remove((0, 0))
+    rows |= {(0, min(count, canvas_length)) for count in _FEW_TOKENS}
     return [BatchSize(canvas, causal, spans=2 * max_batch_size) for canvas, causal in sorted(rows)]
 
 
@@ -101,7 +102,9 @@ class Graphs:
         if given.masks is not None and self._has_draw(size):
             self._masks[: len(given.masks)] = given.masks
         output = self._replays[size]()
-        sampled = output.sampled and replace(output.sampled, state=output.sampled.state.clone())
+        sampled = output.sampled
+        if sampled:
+            sampled = replace(sampled, state=sampled.state.clone())
         return PassOutput(output.hidden.clone(), sampled, output.drawn)
 
     def _has_draw(self, size: BatchSize) -> bool:

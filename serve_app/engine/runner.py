@@ -29,6 +29,7 @@ from serve_app.engine.scheduling.request import Request
 from serve_app.engine.spans import spans_of, trial_passes
 
 _REPLAY_TOLERANCE = 0.02
+_WARM_UP_ROWS = (1, 4, 16, 64, 256, 1024)
 
 
 class ModelRunner:
@@ -63,14 +64,14 @@ class ModelRunner:
             step.token_counts for step in inputs.values() if isinstance(step, TokenInput) and step.token_counts
         ]
         owners, spans = spans_of(scheduled, inputs, self._token_counts.update(token_counts))
-        graph_size = self.graphs.size_for(size_of(spans)) if self.graphs else None
-        given = self._input_of(spans, graph_size or size_of(spans))
-        output = self._execute(given, sum(span.draw_count for span in spans), self.graphs if graph_size else None)
+        size, graphs = self._graph_for(size_of(spans))
+        given = self._input_of(spans, size)
+        output = self._execute(given, sum(span.draw_count for span in spans), graphs)
         return PassResults(output, list(zip(owners, spans, given.packed.rows, strict=True)))
 
     def compile_kernels(self, prefill_chunk: int) -> None:
         """Kernels choose their tiles by the number of rows. Meet every choice now, so that no request waits for one."""
-        sizes = [BatchSize(0, 4**power, 1) for power in range(6)]
+        sizes = [BatchSize(0, rows, 1) for rows in _WARM_UP_ROWS]
         sizes.append(BatchSize(self._max_batch_size * self._canvas_length, prefill_chunk, 1))
         for size in sizes:
             self._execute(self._input_of([], size), draw_count=1, graphs=None)
@@ -88,6 +89,15 @@ class ModelRunner:
             self._check_replay(graphs, spans)
         self.graphs = graphs
         self.is_asynchronous = True
+
+    def _graph_for(self, needed: BatchSize) -> tuple[BatchSize, Graphs | None]:
+        """The size to pad a pass to, and the graphs if one of them can run it."""
+        if self.graphs is None:
+            return needed, None
+        size = self.graphs.size_for(needed)
+        if size is None:
+            return needed, None
+        return size, self.graphs
 
     def _input_of(self, spans: Sequence[Span], size: BatchSize) -> PassInput:
         packed = self._packer.pack(spans, size)
@@ -125,7 +135,8 @@ class ModelRunner:
     def _forward(self, buffers: InputBuffers, layout: Layout) -> PassOutput:
         batch = buffers.batch(layout)
         hidden = network.forward(batch, self._weights, self.cache, self.backends)
-        if not (count := len(batch.canvases)):
+        count = len(batch.canvases)
+        if not count:
             return PassOutput(hidden)
         return PassOutput(hidden, head.sample(hidden[:count], batch.canvases, self._weights, self.backends))
 
@@ -143,12 +154,14 @@ class ModelRunner:
         assert size
         given = self._input_of(spans, size)
         draw_count = sum(span.draw_count for span in spans)
-        replayed, launched = (self._execute(given, draw_count, each) for each in (graphs, None))
+        replayed = self._execute(given, draw_count, graphs)
+        launched = self._execute(given, draw_count, graphs=None)
         for rows in given.packed.rows:
             require_agreement(replayed.hidden[rows], launched.hidden[rows], _REPLAY_TOLERANCE)
         if replayed.sampled and launched.sampled:
             rows = given.packed.rows[0]
-            found, expected = (each.state.conditioning[rows] for each in (replayed.sampled, launched.sampled))
+            found = replayed.sampled.state.conditioning[rows]
+            expected = launched.sampled.state.conditioning[rows]
             require_agreement(found, expected, _REPLAY_TOLERANCE)
         if replayed.drawn is None or launched.drawn is None:
             return

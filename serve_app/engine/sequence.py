@@ -61,8 +61,8 @@ class Sequence:
             self._block_started = time.monotonic()
             block = replace(progress.block, elapsed_ms=1000 * (self._block_started - started))
             if not self._blocks:
-                block = replace(
-                    block, prefill=self._prefill, prompt_scores=self._scorer.scores if self._scorer else None
-                )
+                block = replace(block, prefill=self._prefill)
+                if self._scorer:
+                    block = replace(block, prompt_scores=self._scorer.scores)
             self._blocks += 1
             self.deliver(block)

@@ -30,25 +30,28 @@ def spans_of(
             spans.append(Span(len(request.tokens), step.noise, request.tables, step, adapter=request.adapter))
         if item.encode:
             owners.append(item)
-            spans.append(_causal_span(item, step if isinstance(step, TokenInput) else None, count_slots))
+            spans.append(_causal_span(item, step, count_slots))
     return owners, spans
 
 
-def _causal_span(item: ScheduledRequest, draw: TokenInput | None, count_slots: Mapping[TokenCounts, int]) -> Span:
+def _causal_span(item: ScheduledRequest, step: StepInput, count_slots: Mapping[TokenCounts, int]) -> Span:
     request = item.request
     start = request.encoded
     end = request.encoded + item.encode
     tokens = request.tokens[start:end]
-    tokens.extend(draw.draft[: item.draft] if draw else ())
+    images = [image for image in request.images if start <= image.start < end]
+    if not isinstance(step, TokenInput):
+        return Span(start, np.asarray(tokens), request.tables, images=images, adapter=request.adapter)
+    tokens.extend(step.draft[: item.draft])
     return Span(
         start,
         np.asarray(tokens),
         request.tables,
-        images=[image for image in request.images if start <= image.start < end],
+        images=images,
         adapter=request.adapter,
-        draw=draw,
-        draw_count=item.draft + 1 if draw else 0,
-        count_slot=count_slots[draw.token_counts] if draw and draw.token_counts else None,
+        draw=step,
+        draw_count=item.draft + 1,
+        count_slot=count_slots[step.token_counts] if step.token_counts else None,
     )
 
 
@@ -56,13 +59,16 @@ def trial_passes(weights: Weights, groups: Sequence[CacheGroup], width: int) -> 
     """A canvas after a few tokens, and a draw after the same. The cache is still empty, so any pages will do."""
     random = np.random.default_rng(0)
     vocabulary_size = len(weights.embedding)
-    prompt, noise = (random.integers(vocabulary_size, size=length) for length in (min(3, width), width))
+    prompt = random.integers(vocabulary_size, size=min(3, width))
+    noise = random.integers(vocabulary_size, size=width)
     pages = count()
     tables = [
         PageTable(group, 0, [next(pages) for _ in range(group.end_page(len(prompt) + width))]) for group in groups
     ]
     adapter = next(iter(weights.adapters), None)
-    canvas = CanvasInput(noise, random.random(width), None, 0.8, 0.1, SamplingParams())
+    canvas = CanvasInput(
+        noise, random.random(width), None, temperature=0.8, entropy_bound=0.1, sampling=SamplingParams()
+    )
     # Its mask leaves one token, so that no rounding can change the draw.
     allowed = np.zeros((1, mask_bytes(vocabulary_size)), np.uint8)
     allowed[0, -1] = 1

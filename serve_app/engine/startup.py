@@ -31,6 +31,8 @@ from serve_app.utils.versions import versions_of
 
 logger = logging.getLogger(__name__)
 
+_WARM_UP_TOKENS = 16
+
 
 @torch.inference_mode()
 def build_core(model: LoadedModel, options: EngineOptions, backends: Backends | None = None) -> Core:
@@ -46,9 +48,12 @@ def build_core(model: LoadedModel, options: EngineOptions, backends: Backends | 
     working = working_bytes(options.max_batch_size, options.prefill_chunk, width)
     cache = KVCache(weights, layout, cache_pages(layout, options.kv_cache_gb, working))
     runner = ModelRunner(weights, model.vision, backends, cache, width, options)
-    for_prefixes = cache.pages if options.prefix_cache_gb is None else options.prefix_cache_gb * GIB / layout.page_bytes
-    kv = KVManager(runner.groups, cache.pages, int(for_prefixes))
-    return Core(model, Scheduler(SchedulerLimits(options.max_batch_size, options.prefill_chunk), kv), runner, tuning)
+    prefix_pages = cache.pages
+    if options.prefix_cache_gb is not None:
+        prefix_pages = int(options.prefix_cache_gb * GIB / layout.page_bytes)
+    kv = KVManager(runner.groups, cache.pages, prefix_pages)
+    scheduler = Scheduler(SchedulerLimits(options.max_batch_size, options.prefill_chunk), kv)
+    return Core(model, scheduler, runner, tuning)
 
 
 @torch.inference_mode()
@@ -69,7 +74,8 @@ def warm_up(core: Core, options: EngineOptions, recorder: Callable[[], Recorder]
             record_graphs(core.runner, recorder(), options.kernels)
     begin_stage("the warm-up request")
     updates: list[Update | RequestError] = []
-    core.add(core.prepare(Job([0] * min(width, 16), 1, SamplingParams(seed=0, max_steps=2)), updates.append))
+    job = Job([0] * min(width, _WARM_UP_TOKENS), 1, SamplingParams(seed=0, max_steps=2))
+    core.add(core.prepare(job, updates.append))
     while core.busy:
         core.step()
     if isinstance(updates[-1], RequestError):
@@ -98,6 +104,7 @@ def describe_engine(core: Core) -> dict[str, Any]:
     weights = core.model.weights
     runner = core.runner
     names = [torch.cuda.get_device_name(each) for each in runner.cache.memory if each.type == "cuda"]
+    graph_count = len(runner.graphs.sizes) if runner.graphs else 0
     return {
         "versions": {"python": platform.python_version(), "torch": str(torch.__version__), "cuda": torch.version.cuda}
         | versions_of(["triton", "transformers"]),
@@ -109,6 +116,6 @@ def describe_engine(core: Core) -> dict[str, Any]:
         },
         "activations": str(weights.dtype).removeprefix("torch."),
         "cache": {"bytes": core.load.budget_bytes, "pages": runner.cache.pages, "max_tokens": core.capacity()},
-        "backends": runner.backends.names | {"graphs": len(runner.graphs.sizes) if runner.graphs else 0},
+        "backends": runner.backends.names | {"graphs": graph_count},
         "tuning": core.tuning,
     }

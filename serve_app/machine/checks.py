@@ -1,7 +1,6 @@
 """The quick checks. Each failure gives its cause, and then the command that mends it."""
 
 from dataclasses import dataclass, replace
-from itertools import takewhile
 
 from serve_app.checkpoints.footprint import GIB
 from serve_app.checkpoints.memory_budget import MemoryBudget
@@ -43,9 +42,13 @@ def first_failure(machine: Machine, needs: Requirements) -> str | None:
 
 def usable_budgets(machine: Machine, needs: Requirements) -> list[MemoryBudget]:
     """One for each replica. Ray hands cards out in order, so those after an unusable one do not count."""
-    starts = range(0, len(machine.cards) - needs.cards + 1, needs.cards)
-    groups = (machine.cards[start : start + needs.cards] for start in starts)
-    return [needs.budget_on(cards) for cards in takewhile(lambda cards: _can_serve(cards, machine, needs), groups)]
+    budgets = []
+    for start in range(0, len(machine.cards) - needs.cards + 1, needs.cards):
+        cards = machine.cards[start : start + needs.cards]
+        if not _can_serve(cards, machine, needs):
+            break
+        budgets.append(needs.budget_on(cards))
+    return budgets
 
 
 def _driver(machine: Machine, needs: Requirements) -> Check:
@@ -84,7 +87,9 @@ def _why_no_driver(machine: Machine) -> str:
 
 
 def _install_a_driver(software: Software) -> str:
-    major = software.torch_cuda[0] if software.torch_cuda else max(_OLDEST_DRIVERS)
+    major = max(_OLDEST_DRIVERS)
+    if software.torch_cuda:
+        major = software.torch_cuda[0]
     if major not in _OLDEST_DRIVERS:
         return f"Install a driver for CUDA {major}, on Ubuntu with `sudo ubuntu-drivers install`"
     oldest = _OLDEST_DRIVERS[major]
@@ -120,26 +125,35 @@ def _generation_fault(card: Card, software: Software) -> str | None:
 
 
 def _memory(machine: Machine, needs: Requirements) -> Check:
+    if not needs.cards:
+        return _host_memory(machine, needs)
     cards = machine.cards[: needs.cards]
     if len(cards) < needs.cards:
         return Check("memory", False, "there are too few cards to judge by. Mend those first, and run `easel doctor`")
-    budget = needs.budget_on(cards) if cards else MemoryBudget(machine.host_bytes)
-    footprint = needs.footprint
-    dtype = needs.settings.dtype
-    if not (fitting := needs.fitting(budget)):
-        shortage = budget.shortage(footprint, needs.quantizations[-1], dtype, needs.tokens)
-        if not cards:
-            return Check("memory", False, f"{needs.name} {shortage}")
-        cause = _other_programs(machine, needs) or f"{needs.name} {shortage}"
+    budget = needs.budget_on(cards)
+    fitting = needs.fitting(budget)
+    if not fitting:
+        cause = _other_programs(machine, needs) or _shortage(budget, needs)
         return Check("memory", False, cause + _other_cards(machine, needs))
-    if not cards:
-        return Check("memory", True, f"{needs.name} fits in {machine.host_bytes / GIB:.1f} GiB {_form(fitting[0])}")
-    contexts = {
-        each: budget.context(footprint, each, dtype)
-        for each in dict.fromkeys([fitting[0], *budget.fitting(footprint, dtype)])
-    }
-    chosen, *others = (f"{_form(each)}, for about {round(tokens, -3):,} tokens" for each, tokens in contexts.items())
-    return Check("memory", True, "; or ".join([f"{needs.name} fits {chosen}", *others]))
+    dtype = needs.settings.dtype
+    choices = []
+    for quantization in dict.fromkeys([fitting[0], *budget.fitting(needs.footprint, dtype)]):
+        tokens = budget.context(needs.footprint, quantization, dtype)
+        choices.append(f"{_form(quantization)}, for about {round(tokens, -3):,} tokens")
+    return Check("memory", True, f"{needs.name} fits {'; or '.join(choices)}")
+
+
+def _host_memory(machine: Machine, needs: Requirements) -> Check:
+    budget = MemoryBudget(machine.host_bytes)
+    fitting = needs.fitting(budget)
+    if not fitting:
+        return Check("memory", False, _shortage(budget, needs))
+    return Check("memory", True, f"{needs.name} fits in {machine.host_bytes / GIB:.1f} GiB {_form(fitting[0])}")
+
+
+def _shortage(budget: MemoryBudget, needs: Requirements) -> str:
+    shortage = budget.shortage(needs.footprint, needs.quantizations[-1], needs.settings.dtype, needs.tokens)
+    return f"{needs.name} {shortage}"
 
 
 def _other_cards(machine: Machine, needs: Requirements) -> str:
@@ -159,14 +173,13 @@ def _other_programs(machine: Machine, needs: Requirements) -> str:
         return ""
     taken = sum(card.empty_bytes - card.free_bytes for card in cards)
     budget = needs.budget_on(cards)
-    footprint = needs.footprint
-    dtype = needs.settings.dtype
-    beside = budget.fitting(footprint, dtype, needs.tokens)
-    return (
+    cause = (
         f"{needs.name} does not fit in the {budget.total_bytes / GIB:.1f} GiB that are free. "
         f"Other programs hold {taken / GIB:.1f} GiB. Stop those that `nvidia-smi` lists"
-        + (f", or quantise the model (`--set quantization={beside[0]}`)" if beside else "")
     )
+    if beside := budget.fitting(needs.footprint, needs.settings.dtype, needs.tokens):
+        cause += f", or quantise the model (`--set quantization={beside[0]}`)"
+    return cause
 
 
 def _disk(machine: Machine, needs: Requirements) -> Check:

@@ -12,7 +12,12 @@ import pynvml
 from serve_app.checkpoints.memory_budget import unified_free_bytes
 
 NO_DEVICE = 100  # CUDA_ERROR_NO_DEVICE
-_INTEGRATED, _MAJOR, _MINOR = 18, 75, 76  # CUdevice_attribute
+# Of CUdevice_attribute
+_INTEGRATED = 18
+_MAJOR = 75
+_MINOR = 76
+_NAME_BYTES = 256
+_UUID_BYTES = 16
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
 _NVIDIA_VENDOR = "0x10de"
 _DISPLAY_CLASS = "0x03"
@@ -44,7 +49,9 @@ def find_gpus() -> tuple[Driver | None, tuple[Card, ...]]:
     error = cuda.cuInit(0)
     release = _integer(cuda, "cuDriverGetVersion")
     driver = Driver((release // 1000, release % 1000 // 10), _driver_version(), error)
-    count = 0 if error else _integer(cuda, "cuDeviceGetCount")
+    if error:
+        return driver, ()
+    count = _integer(cuda, "cuDeviceGetCount")
     return driver, tuple(_card(cuda, index) for index in range(count))
 
 
@@ -70,24 +77,24 @@ def _driver_version() -> str | None:
 
 def _card(cuda: ctypes.CDLL, index: int) -> Card:
     device = _integer(cuda, "cuDeviceGet", index)
-    name = ctypes.create_string_buffer(256)
+    name = ctypes.create_string_buffer(_NAME_BYTES)
     cuda.cuDeviceGetName(name, len(name), device)
-    identity = ctypes.create_string_buffer(16)
+    identity = ctypes.create_string_buffer(_UUID_BYTES)
     cuda.cuDeviceGetUuid_v2(identity, device)
     uuid = str(UUID(bytes=identity.raw))
     total = ctypes.c_size_t()
     cuda.cuDeviceTotalMem_v2(ctypes.byref(total), device)
-    major, minor, is_integrated = (
-        _integer(cuda, "cuDeviceGetAttribute", attribute, device) for attribute in (_MAJOR, _MINOR, _INTEGRATED)
-    )
-    if is_integrated:
+    major = _integer(cuda, "cuDeviceGetAttribute", _MAJOR, device)
+    minor = _integer(cuda, "cuDeviceGetAttribute", _MINOR, device)
+    if _integer(cuda, "cuDeviceGetAttribute", _INTEGRATED, device):
         empty_bytes = unified_free_bytes(available=total.value)
         free_bytes = unified_free_bytes()
     else:
         empty_bytes = total.value
         free_bytes = _free_bytes(uuid, total.value)
-    selectors = os.environ.get("CUDA_VISIBLE_DEVICES")
-    selector = selectors.split(",")[index].strip() if selectors else str(index)
+    selector = str(index)
+    if selectors := os.environ.get("CUDA_VISIBLE_DEVICES"):
+        selector = selectors.split(",")[index].strip()
     return Card(name.value.decode(), 10 * major + minor, empty_bytes, free_bytes, uuid, selector)
 
 

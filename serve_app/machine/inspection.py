@@ -51,7 +51,10 @@ class Machine:
 
 def inspect_machine(repository: Repository | None, with_gpus: bool = True) -> Machine:
     """`repository` is None for weights that are known to be absent."""
-    driver, cards = run_in_stages(_ask_the_driver, _TIME_LIMIT_S) if with_gpus else (None, ())
+    driver = None
+    cards: tuple[Card, ...] = ()
+    if with_gpus:
+        driver, cards = run_in_stages(_ask_the_driver, _TIME_LIMIT_S)
     return Machine(
         driver=driver,
         cards=cards,
@@ -72,4 +75,5 @@ def _download_of(repository: Repository | None) -> PendingDownload | None:
         return None
     cache = hub.cache_folder()
     nearest = next(folder for folder in (cache, *cache.parents) if folder.exists())
-    return PendingDownload(shards.cached_bytes(repository) if repository else 0, shutil.disk_usage(nearest).free)
+    cached_bytes = shards.cached_bytes(repository) if repository else 0
+    return PendingDownload(cached_bytes, shutil.disk_usage(nearest).free)

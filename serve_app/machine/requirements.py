@@ -39,7 +39,9 @@ class Requirements:
 
     @property
     def cards(self) -> int:
-        return 0 if self.settings.device == "cpu" else self.settings.gpus_per_replica
+        if self.settings.device == "cpu":
+            return 0
+        return self.settings.gpus_per_replica
 
     def budget_on(self, cards: tuple[Card, ...]) -> MemoryBudget:
         """The layers are spread evenly, so the fullest card decides."""

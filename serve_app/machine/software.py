@@ -25,9 +25,12 @@ def find_software() -> Software:
     spec = find_spec("torch")
     assert spec and spec.origin
     build = runpy.run_path(str(Path(spec.origin).with_name("version.py")))
+    torch_cuda = None
+    if build["cuda"]:
+        torch_cuda = tuple(int(part) for part in build["cuda"].split("."))
     return Software(
         torch=build["__version__"],
-        torch_cuda=tuple(map(int, build["cuda"].split("."))) if build["cuda"] else None,
+        torch_cuda=torch_cuda,
         has_triton=find_spec("triton") is not None,
         has_cuda_bindings=versions_of(["cuda-bindings"])["cuda-bindings"] is not None,
         missing_packages=missing_build_packages(),
@@ -37,10 +40,10 @@ def find_software() -> Software:
 def missing_build_packages() -> tuple[str, ...]:
     """It looks where Triton does."""
     compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
-    present = {
-        "gcc": any(map(shutil.which, compilers)),
-        f"python3.{sys.version_info.minor}-dev": Path(
-            sysconfig.get_path("include", "posix_prefix"), "Python.h"
-        ).exists(),
-    }
-    return tuple(package for package, is_present in present.items() if not is_present)
+    header = Path(sysconfig.get_path("include", "posix_prefix"), "Python.h")
+    missing = []
+    if not any(map(shutil.which, compilers)):
+        missing.append("gcc")
+    if not header.exists():
+        missing.append(f"python3.{sys.version_info.minor}-dev")
+    return tuple(missing)

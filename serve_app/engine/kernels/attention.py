@@ -114,7 +114,8 @@ class Attention:
         attended = torch.zeros_like(queries)
         for rows, offset, starts, stops in metadata.spans:
             seen = range(starts[0], stops[-1])  # Neither bound ever falls from one row to the next.
-            keys, values = (_gather(pages, metadata.page_ids, offset, seen) for pages in (cache.keys, cache.values))
+            keys = _gather(cache.keys, metadata.page_ids, offset, seen)
+            values = _gather(cache.values, metadata.page_ids, offset, seen)
             if cache.shares_values:
                 keys = _whole_keys(keys, values)
             if (starts[0], stops[0]) == (starts[-1], stops[-1]):
@@ -172,6 +173,7 @@ def _attend_to_all(queries: Tensor, keys: Tensor, values: Tensor, out: Tensor) -
 
 def _attend_masked(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, out: Tensor) -> None:
     """One call for each head of a group. With keys expanded to all of them, torch 2.13 misreads the mask on CUDA."""
-    by_group = (_by_key_head(each, len(keys)).unbind(1) for each in (queries, out))
-    for own, attended in zip(*by_group, strict=True):
+    queries_by_head = _by_key_head(queries, len(keys)).unbind(1)
+    out_by_head = _by_key_head(out, len(keys)).unbind(1)
+    for own, attended in zip(queries_by_head, out_by_head, strict=True):
         attended.copy_(scaled_dot_product_attention(own[None], keys[None], values[None], mask, scale=1.0)[0])

@@ -71,9 +71,19 @@ def candidates(workload: Workload, options: EngineOptions, table: TileTable) -> 
     kernels = options.kernels
     triton = _triton_candidates(workload, table, options.sparse_conditioning)
     if kernels == "triton":
-        return {operation: [each for each in found if each.is_triton][:1] for operation, found in triton.items()}
+        return {operation: _first_of_tritons(found) for operation, found in triton.items()}
     plain = _torch_candidates(workload, options.compile)
-    return {operation: (triton[operation] if kernels == "auto" else []) + plain[operation] for operation in plain}
+    if kernels == "auto":
+        return {operation: triton[operation] + plain[operation] for operation in _ORDER}
+    return plain
+
+
+def _first_of_tritons(found: list[Candidate]) -> list[Candidate]:
+    return [each for each in found if each.is_triton][:1]
+
+
+def _no_candidates() -> dict[str, list[Candidate]]:
+    return {operation: [] for operation in _ORDER}
 
 
 def _triton_candidates(workload: Workload, table: TileTable, sparse_conditioning: bool) -> dict[str, list[Candidate]]:
@@ -83,41 +93,42 @@ def _triton_candidates(workload: Workload, table: TileTable, sparse_conditioning
         return Candidate(label, partial(_build, name, *arguments), loss, True, check_options)
 
     def products(name: str, loss: str, formats: set[str]) -> list[Candidate]:
+        decoding = ours(name, loss, target, formats, False, table)
+        if not (target.native_fp8 and "fp8" in formats):
+            return [decoding]
         half_speed = "the products run on 16-bit tensor cores, at half the rate"
-        native = [ours(name, half_speed, target, formats, True, table, label="Triton's FP8 products")]
-        return native * (target.native_fp8 and "fp8" in formats) + [ours(name, loss, target, formats, False, table)]
+        native = ours(name, half_speed, target, formats, True, table, label="Triton's FP8 products")
+        return [native, decoding]
 
-    expert_formats: set[str] = {matrix.format for pair in workload.experts for matrix in pair}
-    experts = products("experts.TritonExperts", f"a layer takes dozens more launches, {_NO_GRAPHS}", expert_formats)
-    dense_formats: set[str] = {matrix.format for matrix in workload.dense if matrix.format != "plain"}
-    linear = products("linear.TritonProducts", "the weights are widened in memory for every product", dense_formats)
+    found = _no_candidates()
+    loss = f"each request is attended to apart, over a copy of its cache, {_NO_GRAPHS}"
+    found["attention"].append(ours("attention.TritonAttention", loss, target, table))
+
+    expert_formats = {matrix.format for pair in workload.experts for matrix in pair}
+    loss = f"a layer takes dozens more launches, {_NO_GRAPHS}"
+    found["experts"] += products("experts.TritonExperts", loss, expert_formats)
+
+    dense_formats = {matrix.format for matrix in workload.dense} - {"plain"}
     if _has_scaled_mm(target) and dense_formats == {"fp8"} and workload.dtype == torch.bfloat16:
         scaled_mm = partial(_build, "linear.ScaledMmProducts", target, dense_formats, table)
-        loss = "the tiles are not tuned for this card"
-        linear.insert(0, Candidate("torch's _scaled_mm", scaled_mm, loss))
-    samplers = [ours("sampler.TritonSampler", f"the logits are read about ten times, {_NO_GRAPHS}")]
+        found["linear"].append(Candidate("torch's _scaled_mm", scaled_mm, "the tiles are not tuned for this card"))
+    if dense_formats:
+        loss = "the weights are widened in memory for every product"
+        found["linear"] += products("linear.TritonProducts", loss, dense_formats)
+
+    if workload.lora:
+        found["lora"].append(ours("lora.TritonLora", "every row is multiplied by every adapter"))
+    found["norms"].append(ours("norms.TritonNorms", "each norm takes several launches"))
+
     if sparse_conditioning:
         loss = "the conditioning is exact, and reads the whole embedding"
         label = "Triton's sparse conditioning"
-        samplers.insert(0, ours("sampler.SparseTritonSampler", loss, label=label, is_sparse=True))
-    return {
-        "attention": [
-            ours(
-                "attention.TritonAttention",
-                f"each request is attended to apart, over a copy of its cache, {_NO_GRAPHS}",
-                target,
-                table,
-            )
-        ],
-        "experts": experts,
-        "linear": linear if dense_formats else [],
-        "lora": [ours("lora.TritonLora", "every row is multiplied by every adapter")] if workload.lora else [],
-        "norms": [ours("norms.TritonNorms", "each norm takes several launches")],
-        "sampler": samplers,
-        "causal_sampler": [
-            ours("causal_sampler.TritonCausalSampler", f"a draw takes dozens of launches, {_NO_GRAPHS}")
-        ],
-    }
+        found["sampler"].append(ours("sampler.SparseTritonSampler", loss, label=label, is_sparse=True))
+    found["sampler"].append(ours("sampler.TritonSampler", f"the logits are read about ten times, {_NO_GRAPHS}"))
+
+    loss = f"a draw takes dozens of launches, {_NO_GRAPHS}"
+    found["causal_sampler"].append(ours("causal_sampler.TritonCausalSampler", loss))
+    return found
 
 
 def _has_scaled_mm(target: Target) -> bool:
@@ -127,26 +138,22 @@ def _has_scaled_mm(target: Target) -> bool:
 
 def _torch_candidates(workload: Workload, compile: bool | None) -> dict[str, list[Candidate]]:
     on_cpu = workload.embedding.device.type == "cpu"
-    # Each card would be a case of its own, and torch compiles only so many.
-    compile = (not on_cpu if compile is None else compile) and len(workload.devices) == 1
+    if compile is None:
+        compile = not on_cpu
+    found = _no_candidates()
     grouped = BatchedExperts if on_cpu else GroupedMmExperts
-    can_tile = on_cpu and TiledSampler.suits(workload.embedding)
-    tiled = (
-        [Candidate("tiling by vocabulary", TiledSampler, "the head takes about half as long again")] if can_tile else []
-    )
-    is_narrow = on_cpu and any(matrix.values.dtype != workload.dtype for matrix in workload.dense)
-    unfused = "each operation is a pass of its own over memory"
-    return {
-        "attention": [],
-        "experts": [Candidate("torch's grouped products", grouped, "the experts take several times as long")],
-        "linear": [Candidate("widening in slices", SlicedProducts, "each matrix is widened whole")]
-        if is_narrow
-        else [],
-        "lora": [],
-        "norms": [Candidate("torch.compile", CompiledNorms, unfused)] if compile else [],
-        "sampler": [Candidate("torch.compile", CompiledSampler, unfused)] if compile else tiled,
-        "causal_sampler": [],
-    }
+    found["experts"].append(Candidate("torch's grouped products", grouped, "the experts take several times as long"))
+    if on_cpu and any(matrix.values.dtype != workload.dtype for matrix in workload.dense):
+        found["linear"].append(Candidate("widening in slices", SlicedProducts, "each matrix is widened whole"))
+    # Each card would be a case of its own, and torch compiles only so many.
+    if compile and len(workload.devices) == 1:
+        loss = "each operation is a pass of its own over memory"
+        found["norms"].append(Candidate("torch.compile", CompiledNorms, loss))
+        found["sampler"].append(Candidate("torch.compile", CompiledSampler, loss))
+    elif on_cpu and TiledSampler.suits(workload.embedding):
+        loss = "the head takes about half as long again"
+        found["sampler"].append(Candidate("tiling by vocabulary", TiledSampler, loss))
+    return found
 
 
 def _build(name: str, *arguments: Any) -> Any:

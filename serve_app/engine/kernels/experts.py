@@ -60,9 +60,13 @@ class GroupedMmExperts(Experts):
 
         def multiply(inputs: Tensor, matrix: Matrix) -> Tensor:
             outputs = grouped_mm(inputs, _widened(matrix, rows.dtype).mT, offs=ends)
-            return outputs if matrix.scales is None else outputs.mul_(matrix.scales[by_expert, :, 0])
+            if matrix.scales is not None:
+                outputs.mul_(matrix.scales[by_expert, :, 0])
+            return outputs
 
-        outputs = multiply(gated_gelu(multiply(rows[order // topk_ids.shape[1]], gate_up)), down)
+        top_k = topk_ids.shape[1]
+        inner = gated_gelu(multiply(rows[order // top_k], gate_up))
+        outputs = multiply(inner, down)
         unsorted = outputs.new_empty(outputs.shape).index_copy_(0, order, outputs)
         return unsorted.view(*topk_ids.shape, -1).mul_(topk_weights[..., None])
 

@@ -27,7 +27,9 @@ def naming_faults() -> Iterator[None]:
 
 
 def after_launch(kernel: str, device: torch.device) -> None:
-    if _waits_for_each_launch.get() and (fault := _fault_on(device)):
+    if not _waits_for_each_launch.get():
+        return
+    if fault := _fault_on(device):
         raise KernelFault(f"{kernel} faulted on the GPU ({fault}). {_WITHOUT_KERNELS}")
 
 

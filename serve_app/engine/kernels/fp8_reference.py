@@ -28,7 +28,8 @@ def fp8_experts(
         weights = down[expert].decoded(torch.float32).T
         shares = topk_weights[row, rank, None]
         if down.format == "fp8":
-            inner, ties = _rounded_in_groups(inner, INPUT_GROUP if gate_up.format == "fp8" else inner.shape[1])
+            group = INPUT_GROUP if gate_up.format == "fp8" else inner.shape[1]
+            inner, ties = _rounded_in_groups(inner, group)
             slack.index_add_(0, row, ties @ weights * shares)
         total.index_add_(0, row, inner @ weights * shares)
     return total, slack

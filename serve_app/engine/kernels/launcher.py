@@ -85,7 +85,9 @@ class Launcher:
 
 
 def _as_c_value(kind: str, argument: Any) -> Any:
-    return ctypes.c_void_p(argument.data_ptr()) if kind.startswith("*") else _SCALARS[kind](argument)
+    if kind.startswith("*"):
+        return ctypes.c_void_p(argument.data_ptr())
+    return _SCALARS[kind](argument)
 
 
 def _checked(answer: tuple[Any, ...]) -> Any:

@@ -10,6 +10,10 @@ from torch import Tensor
 
 from serve_app.engine.kernels.rows import RowFormat, Rows
 
+# GELU's tanh approximation is x * sigmoid(linear * x + cubic * x^3).
+_GELU_LINEAR = 1.5957691216057308
+_GELU_CUBIC = 0.07135481627260025
+
 
 def rms_norm(rows: Tensor, weight: Tensor | None, eps: float) -> Tensor:
     return _normed(rows.float(), weight, eps).to(rows.dtype)
@@ -22,7 +26,7 @@ def gated_gelu(gate_up: Tensor) -> Tensor:
         return torch.nn.functional.gelu(gate, approximate="tanh").mul_(up)
     # The same function. A CPU's sigmoid is three times as fast as its tanh.
     wide = gate.float()
-    inner = (wide * wide).mul_(0.07135481627260025).add_(1.5957691216057308).mul_(wide)
+    inner = (wide * wide).mul_(_GELU_CUBIC).add_(_GELU_LINEAR).mul_(wide)
     return inner.sigmoid_().mul_(wide).mul_(up).to(gate.dtype)
 
 
@@ -47,7 +51,8 @@ class Norms:
     ) -> tuple[Tensor, Sequence[Rows]]:
         """Add attention's output to the stream. Returns the stream, and the stream under each of `next_norms`."""
         stream = _normed(attended.float(), post_norm, eps).add_(hidden)
-        return stream.to(hidden.dtype), (_normed(stream, None, eps) * next_norms[:, None]).to(hidden.dtype).unbind()
+        normed = _normed(stream, None, eps) * next_norms[:, None]
+        return stream.to(hidden.dtype), normed.to(hidden.dtype).unbind()
 
     def after_feedforward(
         self,
@@ -71,4 +76,6 @@ class Norms:
 def _normed(rows: Tensor, weight: Tensor | None, eps: float) -> Tensor:
     mean_square = torch.linalg.vector_norm(rows, dim=-1, keepdim=True).square_().div_(rows.shape[-1])
     normed = rows * mean_square.add_(eps).rsqrt_()
-    return normed if weight is None else normed.mul_(weight)
+    if weight is not None:
+        normed.mul_(weight)
+    return normed

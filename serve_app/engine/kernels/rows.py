@@ -65,4 +65,6 @@ def unrounded(rows: Rows) -> Tensor:
 
 def widened(rows: Rows) -> Tensor:
     """The numbers that a product would take them for."""
-    return rows if isinstance(rows, Tensor) else rows.values.float() * rows.scales
+    if isinstance(rows, Tensor):
+        return rows
+    return rows.values.float() * rows.scales

@@ -21,6 +21,7 @@ from serve_app.engine.kernels.sampler import Sampler
 from serve_app.engine.kernels.sampler_check import random_draws, sparse_expectation, varied_sampling, wrong_draws
 from serve_app.engine.kernels.workload import AttentionWork, SyntheticSpan, Workload, synthetic_metadata
 
+_FLOAT32_TOLERANCE = 1e-3
 _HALF_TOLERANCE = 0.04
 _FP8_TOLERANCE = 0.025  # beyond what near ties can explain
 _ROUNDED_TOLERANCE = 0.07  # Rounding to e4m3 moves a number by up to a sixteenth.
@@ -29,6 +30,9 @@ _EPS = 1e-6
 _CONTEXT = 300  # enough to be split
 _LONG_CONTEXT = 17_000  # enough that a split has several chunks, even on the largest card
 _WINDOW = 21
+_CPU_ROWS = 24
+_CAUSAL_DRAWS = 48
+_LOGIT_SPREAD = 1.5  # so that many tokens matter, but not all
 
 
 class Disagreement(Exception):
@@ -57,13 +61,15 @@ class SelfCheck:
 
     def __init__(self, workload: Workload) -> None:
         self._workload = workload
-        self._tolerance = 1e-3 if workload.dtype == torch.float32 else _HALF_TOLERANCE
+        self._tolerance = _FLOAT32_TOLERANCE if workload.dtype == torch.float32 else _HALF_TOLERANCE
         self._backends = Backends()
         self._generator = torch.Generator().manual_seed(0)
         # Kernels choose their tiles by the number of rows. On a CPU only one row differs, and more would be slow.
         width = workload.canvas_length
-        on_cpu = workload.embedding.device.type == "cpu"
-        self._row_counts = [3, min(width, 24), 1] if on_cpu else [3, width, 2 * width, 4 * width + 1, 1]
+        if workload.embedding.device.type == "cpu":
+            self._row_counts = [3, min(width, _CPU_ROWS), 1]
+        else:
+            self._row_counts = [3, width, 2 * width, 4 * width + 1, 1]
 
     def at_rows(self, count: int) -> "SelfCheck":
         """For the tiles that a pass of this size takes."""
@@ -83,7 +89,8 @@ class SelfCheck:
             formats = [format for head_dim, format in attended if head_dim == work.head_dim]
             for rows, format, span_count in product(self._row_counts, formats, self._span_counts()):
                 is_long = work.device.type != "cpu" and work.window is None and rows == max(self._row_counts)
-                self._attention(backend, work, _spans(rows, _LONG_CONTEXT if is_long else _CONTEXT, span_count), format)
+                context = _LONG_CONTEXT if is_long else _CONTEXT
+                self._attention(backend, work, _spans(rows, context, span_count), format)
 
     def _span_counts(self) -> list[int]:
         counts = [_SPANS_PER_KERNEL]
@@ -100,7 +107,9 @@ class SelfCheck:
         rows = len(metadata.slots)
         pages = self._noise(device, len(metadata.page_ids), work.page_size, work.kv_heads, work.key_dim + head_dim)
         as_served = pages.new_empty_strided(pages.shape, (work.page_stride, *pages.stride()[1:])).copy_(pages)
-        projected_kv_heads = work.kv_heads if work.key_dim < head_dim else 2 * work.kv_heads
+        projected_kv_heads = 2 * work.kv_heads
+        if work.key_dim < head_dim:  # One projection gives both the keys and the values.
+            projected_kv_heads = work.kv_heads
         qkv = self._noise(device, rows, work.heads + projected_kv_heads, head_dim)
         norms = self._weights(device, 2, head_dim) * head_dim**-0.25
         angles = self._noise(device, rows, head_dim // 2).float()
@@ -146,9 +155,8 @@ class SelfCheck:
             device = update.a.device
             slots = (torch.arange(rows, device=device) * len(update.bounds) // rows).int()
             inputs = self._noise(device, rows, update.a.shape[1])
-            found, expected = (
-                each.add(inputs.new_zeros(rows, update.b.shape[1]), inputs, update, slots) for each in (backend, Lora())
-            )
+            found = backend.add(inputs.new_zeros(rows, update.b.shape[1]), inputs, update, slots)
+            expected = Lora().add(torch.zeros_like(found), inputs, update, slots)
             self._compare([found], [expected])
 
     def norms(self, backend: Norms) -> None:
@@ -196,15 +204,17 @@ class SelfCheck:
     def causal_sampler(self, backend: CausalSampler) -> None:
         embedding = self._workload.embedding
         softcap = self._workload.softcap
-        hidden = self._head_inputs(48)
+        hidden = self._head_inputs(_CAUSAL_DRAWS)
         draws, tables = random_draws(hidden @ embedding.T, self._generator)
-        found, expected = (each.draw(hidden, embedding, softcap, draws, tables) for each in (backend, CausalSampler()))
+        found = backend.draw(hidden, embedding, softcap, draws, tables)
+        expected = CausalSampler().draw(hidden, embedding, softcap, draws, tables)
         _require_draws((found != expected).any(dim=0))
 
     def _head_inputs(self, rows: int) -> Tensor:
         embedding = self._workload.embedding
         hidden = self._noise(embedding.device, rows, embedding.shape[1])
-        return hidden * (1.5 / (hidden[:1] @ embedding.T).float().std())  # so that many tokens matter, but not all
+        spread = (hidden[:1] @ embedding.T).float().std()
+        return hidden * (_LOGIT_SPREAD / spread)
 
     def _inputs(self, device: torch.device, rows: int, width: int, format: RowFormat) -> Rows:
         plain = self._noise(device, rows, width)
@@ -218,9 +228,11 @@ class SelfCheck:
 
     def _compare(self, found: Iterable[Rows], expected: Iterable[Rows]) -> None:
         for own, reference in zip(found, expected, strict=True):
-            tolerance = self._tolerance if isinstance(own, Tensor) else _ROUNDED_TOLERANCE
-            require_agreement(widened(own), widened(reference), tolerance)
-            if not isinstance(own, Tensor) and own.plain is not None:
+            if isinstance(own, Tensor):
+                require_agreement(own, widened(reference), self._tolerance)
+                continue
+            require_agreement(widened(own), widened(reference), _ROUNDED_TOLERANCE)
+            if own.plain is not None:
                 require_agreement(own.plain, widened(reference), self._tolerance)
 
 

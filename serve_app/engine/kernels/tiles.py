@@ -54,7 +54,9 @@ def attention_entry(head_dim: int, key_dim: int, rows: int) -> Entry:
     if 2 * head_dim <= WIDE_HEAD:
         return Entry("attention", _size_of(rows))
     suits_two_products = head_dim == WIDE_HEAD and key_dim % _WIDE_KEY_MULTIPLE == 0
-    return Entry("wide_attention", _size_of(rows) if suits_two_products else 1)
+    if not suits_two_products:
+        return Entry("wide_attention", 1)
+    return Entry("wide_attention", _size_of(rows))
 
 
 def product_entry(kind: str, format: str, native_fp8: bool, rows: int) -> Entry:
@@ -75,7 +77,8 @@ class TileTable:
         while entry.operation not in family:
             family = _table()[family["like"]]
         by_size = family[entry.operation]
-        return by_size[str(max(int(size) for size in by_size if int(size) <= entry.rows))]
+        nearest = max(int(size) for size in by_size if int(size) <= entry.rows)
+        return by_size[str(nearest)]
 
     def chosen(self, entry: Entry, dtype: torch.dtype) -> Tiles:
         return Tiles.parse(self.tuned.get(entry) or self.candidates(entry, dtype)[0])

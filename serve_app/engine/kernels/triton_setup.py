@@ -15,7 +15,8 @@ logger = logging.getLogger(__name__)
 
 def prepare_launcher() -> None:
     """Triton's own wherever it can be built. If neither works, each kernel's self-check says so."""
-    if not (obstacle := _why_not_tritons()):
+    obstacle = _why_not_tritons()
+    if not obstacle:
         return
     try:
         from serve_app.engine.kernels.launcher import BindingsDriver

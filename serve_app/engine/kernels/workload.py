@@ -92,9 +92,15 @@ def synthetic_metadata(spans: list[SyntheticSpan], page_size: int, device: torch
     for span, offset in zip(spans, offsets, strict=True):
         positions = torch.arange(span.rows) + span.context
         slots.append(page_ids[offset + positions // page_size] * page_size + positions % page_size)
-        first = torch.full_like(positions, span.context) if span.is_canvas else positions
-        last = torch.full_like(positions, span.context + span.rows - 1) if span.is_canvas else positions
-        key_starts.append((first - span.window + 1).clamp(min=0) if span.window else torch.zeros_like(first))
+        first = positions
+        last = positions
+        if span.is_canvas:  # Its rows all see each other, and have the window of the first.
+            first = torch.full_like(positions, span.context)
+            last = torch.full_like(positions, span.context + span.rows - 1)
+        if span.window:
+            key_starts.append((first - span.window + 1).clamp(min=0))
+        else:
+            key_starts.append(torch.zeros_like(first))
         key_stops.append(last + 1)
     lengths = torch.tensor([span.rows for span in spans])
     by_row = map(torch.cat, (slots, key_starts, key_stops))

@@ -46,9 +46,8 @@ class Adapters:
                 if a.any() and b.any():
                     self._trained_modes[adapter.name].update(update.running_modes)
                 slots = tuple(adapter_slot(index, mode == DECODER) for mode in update.modes)
-                self._by_module.setdefault(_STACK + update.module, []).append(
-                    Factors(slots, a, b, update.scale(len(a)))
-                )
+                factors = Factors(slots, a, b, update.scale(len(a)))
+                self._by_module.setdefault(_STACK + update.module, []).append(factors)
 
     def warnings(self) -> list[str]:
         """Of those that a request might choose and get less of than it expects."""
@@ -75,7 +74,9 @@ class Adapters:
             stop = start + len(factors.a)
             b[start:stop, columns] = factors.b.T.float() * factors.scale
             for slot in factors.slots:
-                bounds[slot] = [bounds[slot][0] if bounds[slot][1] else start, stop]
+                if not bounds[slot][1]:  # These are the slot's first ranks.
+                    bounds[slot][0] = start
+                bounds[slot][1] = stop
             start = stop
         return LowRank(*(each.to(source.device) for each in (a, b, torch.tensor(bounds, dtype=torch.int32))))
 

@@ -72,7 +72,14 @@ def _layer(model: Any, index: int, root: WeightSource, recipe: Recipe) -> Layer:
     layer = root.under(f"model.decoder.layers.{index}")
     attention = layer.under("self_attn")
     experts = layer.under("experts")
-    sliding = config.layer_types[index] == "sliding_attention"
+    if config.layer_types[index] == "sliding_attention":
+        key_dim = module.head_dim
+        window = config.sliding_window
+        projections = ["q_proj", "k_proj", "v_proj"]
+    else:
+        key_dim = _rotated_numbers(model, config.layer_types[index])
+        window = None
+        projections = ["q_proj", "k_proj"]
     router_norm = layer.tensor("router.scale").float() * config.hidden_size**-0.5
     dense_norm = _norm(layer, "pre_feedforward_layernorm")
     expert_norm = _norm(layer, "pre_feedforward_layernorm_2")
@@ -82,11 +89,11 @@ def _layer(model: Any, index: int, root: WeightSource, recipe: Recipe) -> Layer:
             heads=config.num_attention_heads,
             kv_heads=module.k_proj.out_features // module.head_dim,
             head_dim=module.head_dim,
-            key_dim=module.head_dim if sliding else _rotated_numbers(model, config.layer_types[index]),
-            window=config.sliding_window if sliding else None,
+            key_dim=key_dim,
+            window=window,
         ),
         attention_norm=_norm(layer, "input_layernorm"),
-        qkv=_linear(attention, recipe, "q_proj", "k_proj", *(["v_proj"] if sliding else [])),
+        qkv=_linear(attention, recipe, *projections),
         qk_norms=torch.stack([_norm(attention, "q_norm"), _norm(attention, "k_norm")]),
         attention_output=_linear(attention, recipe, "o_proj"),
         post_attention_norm=_norm(layer, "post_attention_layernorm"),

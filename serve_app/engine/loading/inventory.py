@@ -14,6 +14,7 @@ _ENCODER = "model.encoder.language_model."
 _QUANTIZED_NAMES = [name for format in FORMATS.values() for name in format.told_by + format.other_tensors]
 _QUANTIZED_PART = re.compile(rf"\.({'|'.join(_QUANTIZED_NAMES)})$")
 _SINGLE_EXPERT = re.compile(r"experts\.(?P<number>\d+)\.(?P<part>gate|up|down)_proj\.weight$")
+_FUSED_EXPERTS = {"gate": "experts.gate_up_proj", "up": "experts.gate_up_proj", "down": "experts.down_proj"}
 # For quantising activations or the cache, which Easel does not do by stored scales; or known from the config.
 _NOT_NEEDED = re.compile(r"[._]((input|output)_(global_scale|scale|zero_point)|[qkv]_scale|weight_shape|inv_freq)$")
 
@@ -30,14 +31,10 @@ class Inventory(Mapping[str, Tensor]):
         own_modules = {name.rpartition(".")[0] for name in self._names}
         for name in [name for name in self._names if _twin_of(name) != name]:
             self._merge(name, _twin_of(name), own_modules)
-        if unknown := [name for name in self._names if _described_as(name) not in expected]:
+        unknown = [name for name in self._names if _described_as(name) not in expected]
+        if unknown:
             raise StartupError(f"model: the weights have a tensor {min(unknown)}{_explain(min(unknown))}")
-        for name in self._names:
-            if match := _SINGLE_EXPERT.search(_QUANTIZED_PART.sub(".weight", name)):
-                if (fused := _described_as(name)) in self._names:
-                    raise StartupError(f"model: the weights have both {fused} and {name}. Remove the older file")
-                if int(match["number"]) >= expected[fused][0]:
-                    raise StartupError(f"model: the weights have a tensor {name}{_explain(name)}")
+        self._check_single_experts(expected)
 
     def __getitem__(self, name: str) -> Tensor:
         return self._stored[self._names[name]]
@@ -50,6 +47,17 @@ class Inventory(Mapping[str, Tensor]):
 
     def __len__(self) -> int:
         return len(self._names)
+
+    def _check_single_experts(self, expected: Mapping[str, Sequence[int]]) -> None:
+        for name in self._names:
+            match = _SINGLE_EXPERT.search(_QUANTIZED_PART.sub(".weight", name))
+            if not match:
+                continue
+            fused = _described_as(name)
+            if fused in self._names:
+                raise StartupError(f"model: the weights have both {fused} and {name}. Remove the older file")
+            if int(match["number"]) >= expected[fused][0]:
+                raise StartupError(f"model: the weights have a tensor {name}{_explain(name)}")
 
     def _merge(self, name: str, twin: str, own_modules: Collection[str]) -> None:
         if twin.rpartition(".")[0] not in own_modules:
@@ -78,13 +86,15 @@ def _unquantized_copies(names: Collection[str]) -> list[str]:
 def _twin_of(name: str) -> str:
     if name.startswith(_ENCODER) and not name.endswith(".layer_scalar"):
         return _DECODER + name.removeprefix(_ENCODER)
-    return f"{_DECODER}embed_tokens.weight" if name == "lm_head.weight" else name
+    if name == "lm_head.weight":
+        return f"{_DECODER}embed_tokens.weight"
+    return name
 
 
 def _described_as(name: str) -> str:
     """Its name in transformers' unquantised model."""
     plain = _QUANTIZED_PART.sub(".weight", name)
-    return _SINGLE_EXPERT.sub(lambda match: f"experts.{'down' if match['part'] == 'down' else 'gate_up'}_proj", plain)
+    return _SINGLE_EXPERT.sub(lambda match: _FUSED_EXPERTS[match["part"]], plain)
 
 
 def _explain(name: str) -> str:
@@ -96,6 +106,11 @@ def _explain(name: str) -> str:
 
 
 def _are_equal(one: Tensor, other: Tensor) -> bool:
-    if one.dtype == other.dtype:  # As bytes, since torch cannot compare FP8.
-        return one.shape == other.shape and torch.equal(*(each.reshape(-1).view(torch.uint8) for each in (one, other)))
-    return torch.equal(one.float(), other.float())
+    if one.dtype != other.dtype:
+        return torch.equal(one.float(), other.float())
+    return one.shape == other.shape and torch.equal(_as_bytes(one), _as_bytes(other))
+
+
+def _as_bytes(tensor: Tensor) -> Tensor:
+    """torch cannot compare FP8."""
+    return tensor.reshape(-1).view(torch.uint8)

@@ -29,6 +29,8 @@ from serve_app.utils.stages import begin_stage
 
 logger = logging.getLogger(__name__)
 
+_LONGEST_CAUSE = 300  # characters
+
 
 @dataclass(frozen=True)
 class LoadedModel:
@@ -89,21 +91,23 @@ def read_weights(
 ) -> tuple[Weights, Vision]:
     shapes = shapes_of(model)
     source = WeightSource(Inventory(stored, shapes), shapes, model.dtype, devices[0])
-    tower, projection = (
-        _filled(getattr(model.model.encoder, name), source.under(f"model.encoder.{name}"))
-        for name in ("vision_tower", "embed_vision")
-    )
+    encoder = model.model.encoder
+    tower = _filled(encoder.vision_tower, source.under("model.encoder.vision_tower"))
+    projection = _filled(encoder.embed_vision, source.under("model.encoder.embed_vision"))
     return assemble(model, source, devices, recipe), Vision(tower, projection, source.device, image_settings)
 
 
 def load_reference(checkpoint: Checkpoint, options: EngineOptions, offload: bool = False) -> Any:
     """The model as transformers runs it. With `offload`, what does not fit the GPU stays in the host's memory."""
     config = _config(checkpoint)
+    placement: str | dict[str, torch.device] = "auto"
+    if not offload:
+        placement = device_map(config.text_config.num_hidden_layers, devices_for(options))
     model, report = DiffusionGemmaForBlockDiffusion.from_pretrained(
         checkpoint.weights_folder(),
         config=config,
         dtype=weight_dtype(checkpoint, options),
-        device_map="auto" if offload else device_map(config.text_config.num_hidden_layers, devices_for(options)),
+        device_map=placement,
         output_loading_info=True,
     )
     if report["missing_keys"]:  # transformers would fill them with noise
@@ -136,7 +140,8 @@ def denoising_config(checkpoint: Checkpoint) -> DenoisingConfig:
 
 
 def weight_dtype(checkpoint: Checkpoint, options: EngineOptions) -> torch.dtype:
-    return getattr(torch, checkpoint.dtype() if options.dtype == "auto" else options.dtype)
+    name = checkpoint.dtype() if options.dtype == "auto" else options.dtype
+    return getattr(torch, name)
 
 
 def _filled(module: torch.nn.Module, source: WeightSource) -> torch.nn.Module:
@@ -150,5 +155,5 @@ def _config(checkpoint: Checkpoint) -> Any:
     try:
         return DiffusionGemmaConfig.from_dict(described | {"dtype": checkpoint.dtype(), "torch_dtype": None})
     except Exception as error:  # Its validators' errors have no narrower kind in common.
-        cause = " ".join(str(error).split())[:300]
+        cause = " ".join(str(error).split())[:_LONGEST_CAUSE]
         raise checkpoint.repository.error(f"has a config.json that transformers refuses: {cause}") from None

@@ -25,6 +25,7 @@ from serve_app.errors import StartupError, describe
 logger = logging.getLogger(__name__)
 
 _LARGEST_CONTEXT_BYTES = GIB
+_HOST_MEMORY_PER_CACHE = 4  # By default a CPU's cache takes a quarter of the memory that is available.
 _DECODER_LAYERS = "model.decoder.layers"
 _ENCODER_LAYERS = "model.encoder.language_model.layers"
 _UNLAYERED = [
@@ -87,7 +88,9 @@ def activation_dtype(weight_dtype: torch.dtype, device: torch.device, kernels: s
     capabilities: dict = getattr(torch.cpu, "get_capabilities", dict)()  # Older releases lack it.
     has_bf16 = any(capabilities.get(name) for name in ("amx_bf16", "avx512_bf16"))
     may_use_them = torch.backends.cpu.get_cpu_capability() == "AVX512"  # ATEN_CPU_CAPABILITY can forbid it.
-    return weight_dtype if weight_dtype == torch.bfloat16 and has_bf16 and may_use_them else torch.float32
+    if weight_dtype == torch.bfloat16 and has_bf16 and may_use_them:
+        return torch.bfloat16
+    return torch.float32
 
 
 def keep_freed_memory() -> None:
@@ -105,7 +108,9 @@ def cache_pages(layout: PageLayout, kv_cache_gb: float | None, reserved_bytes: i
     spare = {device: _spare_bytes(device, reserved_bytes) for device in layout.device_bytes}
     most = max(min(spare[device] // size for device, size in layout.device_bytes.items()), 0)
     if kv_cache_gb is None:
-        return most // 4 if torch.device("cpu") in spare else int(most * CACHE_SHARE)
+        if torch.device("cpu") in spare:
+            return most // _HOST_MEMORY_PER_CACHE
+        return int(most * CACHE_SHARE)
     asked = int(kv_cache_gb * GIB / layout.page_bytes)
     if asked > most:
         logger.warning(
@@ -125,4 +130,6 @@ def _spare_bytes(device: torch.device, reserved_bytes: int) -> int:
 def _free_bytes(card: torch.device) -> int:
     torch.cuda.empty_cache()
     free, _ = torch.cuda.mem_get_info(card)
-    return unified_free_bytes() if torch.cuda.get_device_properties(card).is_integrated else free
+    if torch.cuda.get_device_properties(card).is_integrated:
+        return unified_free_bytes()
+    return free

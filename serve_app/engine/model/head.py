@@ -46,15 +46,15 @@ class Head:
         """Each row's token, beside its `top_count` likeliest or else the tokens that are `listed`."""
         if not tokens:
             return []
-        token_ids, listed_ids = (
-            torch.tensor(each, dtype=torch.long, device=hidden.device) for each in (tokens, listed)
-        )
+        token_ids = torch.tensor(tokens, dtype=torch.long, device=hidden.device)
+        listed_ids = torch.tensor(listed, dtype=torch.long, device=hidden.device)
         tiles = []
         for rows, ids in zip(hidden.split(_TILE_ROWS), token_ids.split(_TILE_ROWS), strict=True):
             logprobs = self.logits(rows).log_softmax(dim=-1)
             own = logprobs.gather(1, ids[:, None])
             others = listed_ids.expand(len(rows), -1) if listed else logprobs.topk(top_count, dim=-1).indices
-            tiles.append((own[:, 0], (logprobs > own).sum(dim=-1) + 1, others, logprobs.gather(1, others)))
+            ranks = (logprobs > own).sum(dim=-1) + 1
+            tiles.append((own[:, 0], ranks, others, logprobs.gather(1, others)))
         # Read only now, since each read waits for whatever step the device is running.
         columns = (torch.cat(parts).tolist() for parts in zip(*tiles, strict=True))
         return [

@@ -29,8 +29,10 @@ class PageLayout:
             token_bytes[layer.shape][layer.device] += _token_elements(layer.shape) * weights.dtype.itemsize
         page_bytes = _SMALLEST_PAGE * max(by_device.total() for by_device in token_bytes.values())
         sizes = {shape: page_bytes // by_device.total() for shape, by_device in token_bytes.items()}
-        devices = dict.fromkeys(layer.device for layer in weights.layers)
-        return cls(sizes, {each: max(sizes[shape] * token_bytes[shape][each] for shape in sizes) for each in devices})
+        device_bytes = {}
+        for device in dict.fromkeys(layer.device for layer in weights.layers):
+            device_bytes[device] = max(size * token_bytes[shape][device] for shape, size in sizes.items())
+        return cls(sizes, device_bytes)
 
     @property
     def page_bytes(self) -> int:

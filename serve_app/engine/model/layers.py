@@ -30,8 +30,9 @@ def attention(
     qkv = layer.qkv(normed, batch.adapter_slots, backends).unflatten(1, (-1, shape.head_dim))
     queries = backends.attention.rotate_and_cache(qkv, layer.qk_norms, rotation, cache, metadata, shape.heads, eps)
     attended = backends.attention.attend(queries, cache, metadata, layer.attention_output.input_format(backends))
-    rows = attended.flatten(1) if isinstance(attended, Tensor) else attended
-    return layer.attention_output(rows, batch.adapter_slots, backends)
+    if isinstance(attended, Tensor):  # Rounded rows are flat already.
+        attended = attended.flatten(1)
+    return layer.attention_output(attended, batch.adapter_slots, backends)
 
 
 def feedforward_formats(layer: Layer, backends: Backends) -> tuple[RowFormat, ...]:

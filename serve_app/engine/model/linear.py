@@ -28,7 +28,9 @@ class Linear:
 
     def input_format(self, backends: Backends) -> RowFormat:
         format = backends.linear.input_format(self.matrix)
-        return "both" if format == "fp8" and self.lora is not None else format
+        if format == "fp8" and self.lora is not None:
+            return "both"
+        return format
 
 
 @dataclass(frozen=True)

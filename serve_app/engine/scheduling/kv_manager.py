@@ -28,8 +28,12 @@ class KVManager:
 
     def attach(self, request: Request) -> None:
         """Start it from the longest prefix in the cache."""
-        # Without a canvas it predicts from its last token's row, so the pass must include that token.
-        usable = len(request.tokens) - (not request.lookahead) if request.wanted_row is None else request.wanted_row
+        if request.wanted_row is not None:
+            usable = request.wanted_row
+        elif request.lookahead:
+            usable = len(request.tokens)
+        else:  # Without a canvas it predicts from its last token's row, so the pass must include that token.
+            usable = len(request.tokens) - 1
         prefix = self.prefixes.longest(request, usable)
         request.prefill_end = len(request.tokens)
         if prefix is None:
@@ -59,7 +63,8 @@ class KVManager:
 
     def grow(self, request: Request, length: int) -> bool:
         """Give it pages for `length` positions, evicting prefixes if need be. Takes none unless there are enough."""
-        if not (missing := self._missing(request, length)):
+        missing = self._missing(request, length)
+        if not missing:
             return True
         spare = self.pool.available - missing
         if spare < 0:
@@ -89,10 +94,13 @@ class KVManager:
     def detach(self, request: Request, keep_progress: bool = False) -> None:
         """With `keep_progress` its pages stay in the prefix cache, where it may find them when it runs again."""
         if keep_progress and not request.borrowed:
-            for key in (key for key in request.prefix_keys([request.encoded]) if key not in self.prefixes):
+            for key in request.prefix_keys([request.encoded]):
+                if key in self.prefixes:
+                    continue
                 self.forget_progress(request)
                 self.prefixes.add(key, request)
-                request.progress_key = None if key in request.branch_keys else key
+                if key not in request.branch_keys:
+                    request.progress_key = key
         self._release(request, [page for table in request.tables for page in table.pages])
         request.tables = []
         request.encoded = 0

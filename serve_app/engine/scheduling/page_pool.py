@@ -48,7 +48,8 @@ class PagePool:
         """Let a request read pages of a cached prefix."""
         for page in pages:
             assert page in self._in_prefixes
-            self.cached_only -= page not in self._in_requests
+            if page not in self._in_requests:
+                self.cached_only -= 1
             self._in_requests[page] += 1
 
     def release(self, pages: Iterable[int]) -> None:

@@ -14,7 +14,9 @@ class CacheGroup:
 
     def first_page(self, position: int) -> int:
         """The first that a token at `position` can see."""
-        return max(position - self.window + 1, 0) // self.page_size if self.window else 0
+        if not self.window:
+            return 0
+        return max(position - self.window + 1, 0) // self.page_size
 
     def end_page(self, length: int) -> int:
         return -(-length // self.page_size)
@@ -22,7 +24,9 @@ class CacheGroup:
     def pages_at_peak(self, length: int, widest_span: int) -> int:
         """The fewest pages with which a request can get to `length`, however its spans fall on their edges."""
         pages = self.end_page(length)
-        return min(pages, self.end_page(self.window - 1 + widest_span) + 1) if self.window else pages
+        if not self.window:
+            return pages
+        return min(pages, self.end_page(self.window - 1 + widest_span) + 1)
 
 
 @dataclass

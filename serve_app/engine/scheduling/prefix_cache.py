@@ -67,7 +67,8 @@ class PrefixCache:
 
     def supersede(self, request: Request) -> None:
         """Its branch points are cached now, and take the place of those that its conversation had before."""
-        last_length, _ = last_key = request.branch_keys[-1]
+        last_key = request.branch_keys[-1]
+        last_length, _ = last_key
         if last_key not in self or len(request.branch_keys) == 1:  # A raw prompt is no conversation.
             return
         path = self._keys_along(request, last_length)

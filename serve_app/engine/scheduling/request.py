@@ -31,9 +31,7 @@ class Request:
 
         # While its prompt is being scored, the first row that is still wanted. No cached prefix may pass it.
         self.wanted_row: int | None = None
-        # A causal pass predicts from its last token, so that one cannot come from the cache.
-        end = len(job.tokens) if job.sampling.decoding == "causal" else None
-        self.branch_keys = list(self.prefix_keys(point - (point == end) for point in job.branch_points))
+        self.branch_keys = list(self.prefix_keys(_usable_branch_points(job)))
         self.longest_draft = sys.maxsize  # until a pass runs out of memory
         self.progress_key: PrefixKey | None = None  # of what it left in the prefix cache when it was preempted
         self.encoded = 0  # how many of its tokens are in the cache
@@ -66,6 +64,15 @@ class Request:
             # Images all have the same placeholder token, so their content counts too.
             images = b"".join(placed.image.digest for placed in self.images if placed.start < length)
             yield length, hashlib.sha256(digest.digest() + images).digest()
+
+
+def _usable_branch_points(job: Job) -> Iterator[int]:
+    """A causal pass predicts from its last token, so that one cannot come from the cache."""
+    for point in job.branch_points:
+        if job.sampling.decoding == "causal" and point == len(job.tokens):
+            yield point - 1
+        else:
+            yield point
 
 
 @contextmanager

@@ -40,7 +40,10 @@ class Scheduler:
 
     def schedule(self) -> SchedulerOutput:
         self._admit()
-        active = [each for each in ([self._suspects.pop(0)] if self._suspects else self.running) if each.ready]
+        candidates = self.running
+        if self._suspects:
+            candidates = [self._suspects.pop(0)]
+        active = [request for request in candidates if request.ready]
         for request in active:
             self._secure_progress(request)
         active = [request for request in active if request in self.running]
@@ -56,17 +59,20 @@ class Scheduler:
 
     def keep_draft(self, request: Request, count: int) -> None:
         """These need not be encoded again, unless it has been preempted since. The next pass overwrites the rest."""
-        if count := min(count, request.checked):
+        count = min(count, request.checked)
+        if count:
             self.kv.advance(request, count)
         request.checked = 0
 
     def relieve(self, failed: SchedulerOutput) -> bool:
         """Make the next pass need less working memory, if there is still a way."""
-        if drafting := [item for item in failed.requests if item.draft]:
+        drafting = [item for item in failed.requests if item.draft]
+        if drafting:
             for item in drafting:
                 item.request.longest_draft = item.draft // 2
             return True
-        rows = sum(item.encode + item.predict * item.request.lookahead for item in failed.requests)
+        rows = sum(item.encode for item in failed.requests)
+        rows += sum(item.request.lookahead for item in failed.requests if item.predict)
         prefill_rows = sum(item.encode for item in failed.requests if self._is_chunked(item.request))
         shrunk = self.limits.shrink(len(failed.requests), prefill_rows, rows - prefill_rows)
         while len(self.running) > self.limits.batch_size:
@@ -96,15 +102,21 @@ class Scheduler:
 
     def _may_be_overtaken(self, request: Request) -> bool:
         """Only until those that it first found running have gone, or a large request might wait for ever."""
-        return not self._waiting_for.setdefault(request, set(self.running)).isdisjoint(self.running)
+        first_found = self._waiting_for.setdefault(request, set(self.running))
+        return not first_found.isdisjoint(self.running)
 
     def _is_worth_starting(self, request: Request) -> bool:
         """Not while another request is encoding a prefix of this one, and will leave it in the cache."""
         wanted = [key for key in request.branch_keys if key not in self.kv.prefixes]
-        coming = (
-            key for other in self.running if other.prefilling for key in other.branch_keys if key[0] > other.encoded
-        )
-        return not (wanted and self.kv.prefixes.max_pages and any(key in wanted for key in coming))
+        if not wanted or not self.kv.prefixes.max_pages:
+            return True
+        for other in self.running:
+            if not other.prefilling:
+                continue
+            coming = (key for key in other.branch_keys if key[0] > other.encoded)
+            if any(key in wanted for key in coming):
+                return False
+        return True
 
     def _start(self, request: Request) -> bool:
         """Others give way to it only if that lets it start."""
@@ -112,7 +124,8 @@ class Scheduler:
         staying = list(self.running)
         donors = list[Request]()
         while staying and not self._fits(request, staying, donors):
-            if (donor := who_gives_way(request, staying)) is None:
+            donor = who_gives_way(request, staying)
+            if donor is None:
                 self.kv.detach(request)
                 return False
             staying.remove(donor)
@@ -143,11 +156,14 @@ class Scheduler:
     def _share_chunk(self, active: list[Request]) -> dict[Request, int]:
         """Where each would like to stop encoding. Prompts get even shares, and pass on what they do not need."""
         ends = {request: len(request.tokens) for request in active if not self._is_chunked(request)}
-        room = self.limits.prefill_chunk // (2 if ends else 1)  # Prompts give way to streams that are running.
+        rows_left = self.limits.prefill_chunk
+        if ends:  # Prompts give way to streams that are running.
+            rows_left //= 2
         prompts = sorted((request for request in active if request not in ends), key=lambda each: each.unencoded)
         for index, request in enumerate(prompts):
-            ends[request] = self._chunk_end(request, max(room // (len(prompts) - index), 1))
-            room -= ends[request] - request.encoded
+            share = max(rows_left // (len(prompts) - index), 1)
+            ends[request] = self._chunk_end(request, share)
+            rows_left -= ends[request] - request.encoded
         return ends
 
     def _extend(self, request: Request, end: int) -> ScheduledRequest:
@@ -156,7 +172,8 @@ class Scheduler:
         predict = end == length and self.kv.grow(request, length + request.lookahead)
         if not predict:
             end = self.kv.reach(request, end)
-            end = image.start if (image := request.image_around(end)) else end
+            if image := request.image_around(end):
+                end = image.start
             self.kv.grow(request, end)
         elif request.draft_length:
             with_draft = self.kv.reach(request, length + min(request.draft_length, request.longest_draft))
@@ -169,7 +186,9 @@ class Scheduler:
 
     def _chunk_end(self, request: Request, count: int) -> int:
         end = request.encoded + min(count, request.unencoded)
-        return image.end if (image := request.image_around(end)) else end
+        if image := request.image_around(end):
+            return image.end
+        return end
 
     def _preempt(self, request: Request) -> None:
         """Its decoder keeps its canvas, so once its tokens are encoded again it goes on as if nothing happened."""

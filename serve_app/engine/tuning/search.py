@@ -63,7 +63,9 @@ class Search:
             default = self._timer(work)
             default()
         candidates = self._table.candidates(trial.entry, self._workload.dtype)
-        for label in candidates if trial.is_torchs else candidates[1:]:
+        if not trial.is_torchs:  # The first is the default itself.
+            candidates = candidates[1:]
+        for label in candidates:
             if not self.has_time:
                 break
             with self._attempt(trial.entry, label):

@@ -31,7 +31,8 @@ def _by_the_clock(work: Work, device: torch.device) -> Measure:
 
 def _in_a_graph(work: Work, stream: torch.cuda.Stream) -> Measure:
     replay = record_graph(work, stream)
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start = torch.cuda.Event(enable_timing=True)
+    end = torch.cuda.Event(enable_timing=True)
 
     def measure() -> float:
         replay()  # The card is busy with this one while the next is launched.

@@ -24,15 +24,23 @@ def tune(workload: Workload, backends: Backends, table: TileTable, search: Searc
     results: Results = {}
     try:
         with cache.lock:  # Replicas that start together wait here for the first one's results.
-            if (cached := cache.read(candidates)) is None:
+            cached = cache.read(candidates)
+            if cached is None:
                 _search(trials, search, cache, results)
     except OSError as error:  # A lock's timeout is one too.
         cached = None if results else cache.read(candidates)
         if cached is None:
             logger.warning("The kernels are not fully tuned, since %s cannot be used (%s).", folder, describe(error))
     results = cached or results
-    table.tuned |= {trial.entry: label for trial in trials if (label := results.get(str(trial.entry)))}
-    source = "cache" if cached is not None else "timed" if results else "defaults"
+    for trial in trials:
+        if label := results.get(str(trial.entry)):
+            table.tuned[trial.entry] = label
+    if cached is not None:
+        source = "cache"
+    elif results:
+        source = "timed"
+    else:
+        source = "defaults"
     return {"source": source, "tiles": [_describe(trial, table, workload.dtype, results) for trial in trials]}
 
 

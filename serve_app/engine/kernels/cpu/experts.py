@@ -18,6 +18,7 @@ _WIDENED_BYTES = 2**21  # of one group's weights: about what the cores' own cach
 _PLAIN_GROUP = 16  # experts, when their weights need no conversion
 _ROW_MULTIPLE = 4  # BLAS takes longer over 23 rows than over 24.
 _FREE_PADDING = 16  # rows that cost less than another product's overhead
+_MOST_PADDED = 1.25  # a group's rows with their padding, over those without
 
 Group = tuple[range, int]  # experts, and the rows that each is padded to
 
@@ -29,9 +30,7 @@ class BatchedExperts(Experts):
         rows = unrounded(rows)
         choices = topk_ids.flatten().numpy()  # numpy takes a fraction of torch's time over so few integers.
         counts = np.bincount(choices, minlength=len(down.values))
-        weights = gate_up.values
-        size = _PLAIN_GROUP if weights.dtype == rows.dtype else max(1, _WIDENED_BYTES // (4 * prod(gate_up.shape[1:])))
-        groups = list(_groups(counts.tolist(), range(len(counts)), size))
+        groups = list(_groups(counts.tolist(), range(len(counts)), _largest_group(gate_up, rows.dtype)))
         slots, sources = map(torch.from_numpy, _slots(choices, counts, groups, top_k=topk_ids.shape[1]))
         inner = gated_gelu(_product(rows.index_select(0, sources), gate_up, groups))
         outputs = _product(inner, down, groups)
@@ -39,15 +38,26 @@ class BatchedExperts(Experts):
         return embedding_bag(slots.view_as(topk_ids), outputs, mode="sum", per_sample_weights=weights)[:, None]
 
 
+def _largest_group(matrix: Matrix, dtype: torch.dtype) -> int:
+    if matrix.values.dtype == dtype:
+        return _PLAIN_GROUP
+    expert_bytes = torch.float32.itemsize * prod(matrix.shape[1:])
+    return max(1, _WIDENED_BYTES // expert_bytes)
+
+
 def _groups(counts: list[int], members: range, size: int) -> Iterator[Group]:
     """Halves the experts until each group is small, and so even that padding wastes little."""
     own = counts[members.start : members.stop]
     is_mostly_idle = 0 < sum(own) < len(own)  # as for one causal token. An idle expert's weights are read too.
-    if len(members) > size or is_mostly_idle or max(own) * len(own) > 1.25 * sum(own) + _FREE_PADDING:
+    height = max(own)
+    is_uneven = height * len(own) > _MOST_PADDED * sum(own) + _FREE_PADDING
+    if len(members) > size or is_mostly_idle or is_uneven:
         yield from _groups(counts, members[: len(members) // 2], size)
         yield from _groups(counts, members[len(members) // 2 :], size)
-    elif any(own):
-        yield members, max(own) + (-max(own) % _ROW_MULTIPLE if max(own) > _ROW_MULTIPLE else 0)
+    elif height:
+        if height > _ROW_MULTIPLE:
+            height += -height % _ROW_MULTIPLE
+        yield members, height
 
 
 def _slots(choices: np.ndarray, counts: np.ndarray, groups: list[Group], top_k: int) -> tuple[np.ndarray, np.ndarray]:
@@ -87,10 +97,14 @@ def _product(inputs: Tensor, matrix: Matrix, groups: list[Group]) -> Tensor:
         (left, weights[members.start : members.stop], out.view(len(members), height, -1))
         for (members, height), left, out in zip(groups, lefts, outputs.split(sizes), strict=True)
     ]
+    if weights.dtype == inputs.dtype:
+        for left, right, out in operands:
+            torch.bmm(left, right, out=out)
+        return outputs
     # One buffer, reused, stays in the cache between the conversion and the product.
-    counts = {len(members) for members, _ in groups} if weights.dtype != inputs.dtype else set()
+    counts = {len(members) for members, _ in groups}
     buffer = inputs.new_empty(max(counts, default=0), *weights.shape[1:])
     widened = {count: buffer[:count] for count in counts}
     for left, right, out in operands:
-        torch.bmm(left, widened[len(left)].copy_(right) if widened else right, out=out)
+        torch.bmm(left, widened[len(left)].copy_(right), out=out)
     return outputs

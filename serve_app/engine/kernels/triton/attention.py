@@ -54,7 +54,8 @@ class TritonAttention(Attention):
         _, page_size, kv_heads, key_dim = cache.keys.shape
         tiles = self._table.chosen(attention_entry(head_dim, key_dim, rows), queries.dtype)
         programs = self._target.multiprocessors * tiles.resident
-        geometry = Geometry(kv_heads, heads // kv_heads, tiles.rows, programs, _WIDE_WAVES if tiles.depth else 1)
+        waves = _WIDE_WAVES if tiles.depth else 1
+        geometry = Geometry(kv_heads, heads // kv_heads, tiles.rows, programs, waves)
         if geometry not in metadata.plans:
             metadata.plans[geometry] = plan_splits(metadata, geometry)
         plan: SplitPlan = metadata.plans[geometry]
@@ -83,7 +84,9 @@ class TritonAttention(Attention):
         else:
             _launch_flash(plan.most_items, tiles, arguments, constants)
         merged = merge_parts(queries, parts, log_sums, plan, geometry, format)
-        return merged.view_as(queries) if isinstance(merged, Tensor) else merged
+        if isinstance(merged, Tensor):
+            return merged.view_as(queries)
+        return merged
 
 
 def _launch_flash(programs: int, tiles: Tiles, arguments: tuple[Tensor, ...], constants: dict[str, Any]) -> None:

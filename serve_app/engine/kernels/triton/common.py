@@ -13,7 +13,13 @@ _TILE_ELEMENTS = 4096
 
 def _interpreted_range(*bounds: Any, **pipelining: Any) -> range:
     """Triton 3.6's interpreter cannot turn its own scalars into integers under numpy 2.4."""
-    return range(*(each.handle.data.item() if isinstance(each, tl.tensor) else each for each in bounds))
+    return range(*map(_as_integer, bounds))
+
+
+def _as_integer(bound: Any) -> int:
+    if isinstance(bound, tl.tensor):
+        return bound.handle.data.item()
+    return bound
 
 
 # For a loop whose bounds are known only at run time.
@@ -30,8 +36,9 @@ def row_tiling(rows: int, width: int, *, elements: int = _TILE_ELEMENTS) -> tupl
     """For a kernel that takes whole rows: how many programs it needs, and the shape of a program's tile."""
     tile_width = triton.next_power_of_2(width)
     tile_rows = max(elements // tile_width, 1)
-    constants = {"WIDTH": width, "TILE_ROWS": tile_rows, "TILE_WIDTH": tile_width}
-    return triton.cdiv(rows, tile_rows), constants | {"num_warps": 8 if tile_rows * tile_width >= 4096 else 4}
+    warps = 8 if tile_rows * tile_width >= _TILE_ELEMENTS else 4
+    constants = {"WIDTH": width, "TILE_ROWS": tile_rows, "TILE_WIDTH": tile_width, "num_warps": warps}
+    return triton.cdiv(rows, tile_rows), constants
 
 
 @triton.jit

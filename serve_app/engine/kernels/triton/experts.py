@@ -16,7 +16,7 @@ from serve_app.engine.kernels.target import Target
 from serve_app.engine.kernels.tiles import TileTable, product_entry
 from serve_app.engine.kernels.triton import routing as routing_triton
 from serve_app.engine.kernels.triton.common import find_tile, gelu, launch
-from serve_app.engine.kernels.triton.products import backend_name, product_operands, tile_product
+from serve_app.engine.kernels.triton.products import backend_name, product_operands, row_format, tile_product
 from serve_app.engine.kernels.triton.rows import fp8_scale
 
 _INPUT_GROUP = tl.constexpr(INPUT_GROUP)
@@ -31,7 +31,7 @@ class TritonExperts(Experts):
         self._table = table or TileTable(target)
 
     def input_format(self, matrix: Matrix) -> RowFormat:
-        return "fp8" if self.native_fp8 and matrix.format == "fp8" else "plain"
+        return row_format(matrix, self.native_fp8)
 
     def parts(self, top_k: int) -> int:
         return top_k
@@ -71,10 +71,11 @@ class TritonExperts(Experts):
         tiles = self._table.chosen(entry, inputs.dtype)
         operands, constants = product_operands(inputs, matrix, self.native_fp8, tiles)
         plain, values, scales = tensors_of(outputs)
+        written = plain if values is None else values
         launch(
             grouped_kernel,
             (triton.cdiv(columns, tiles.columns), choices // tiles.rows + min(experts, choices)),
-            *(*operands, plain if values is None else values, scales, order, counts, topk_weights),
+            *(*operands, written, scales, order, counts, topk_weights),
             EXPERTS=experts,
             EXPERT_STRIDE=matrix.values.stride(0),
             COLUMNS=columns,

@@ -11,7 +11,7 @@ from serve_app.engine.kernels.rows import RowFormat, Rows, in_fp8
 from serve_app.engine.kernels.target import Target
 from serve_app.engine.kernels.tiles import TileTable, product_entry
 from serve_app.engine.kernels.triton.common import launch
-from serve_app.engine.kernels.triton.products import backend_name, product_operands, tile_product
+from serve_app.engine.kernels.triton.products import backend_name, product_operands, row_format, tile_product
 
 
 class TritonProducts(DenseProducts):
@@ -21,7 +21,7 @@ class TritonProducts(DenseProducts):
         self._table = table or TileTable(target)
 
     def input_format(self, matrix: Matrix) -> RowFormat:
-        return "fp8" if self.native_fp8 and matrix.format == "fp8" else "plain"
+        return row_format(matrix, self.native_fp8)
 
     def multiply_quantized(self, rows: Rows, matrix: Matrix) -> Tensor:
         count = rows.shape[0]

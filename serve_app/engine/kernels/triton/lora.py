@@ -12,6 +12,7 @@ _TILE_ROWS = 32
 _TILE_COLUMN_BYTES = 1024
 _TILE_RANKS = 32
 _TILE_DEPTH_BYTES = 256
+_BEYOND_ANY_RANK = tl.constexpr(2**30)
 
 
 class TritonLora(Lora):
@@ -56,7 +57,7 @@ def lora_kernel(
     starts = tl.load(bounds + 2 * row_slots)
     stops = tl.load(bounds + 2 * row_slots + 1)
     adapted = starts < stops
-    first_rank = tl.min(tl.where(adapted, starts, 2**30))
+    first_rank = tl.min(tl.where(adapted, starts, _BEYOND_ANY_RANK))
     end_rank = tl.max(tl.where(adapted, stops, 0))
     if first_rank >= end_rank:
         return

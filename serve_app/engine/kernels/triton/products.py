@@ -12,11 +12,12 @@ import triton.language as tl
 
 from serve_app.checkpoints.formats import FORMATS
 from serve_app.engine.kernels.matrix import FP8, Matrix
-from serve_app.engine.kernels.rows import INPUT_GROUP, Rows, in_fp8, unrounded
+from serve_app.engine.kernels.rows import INPUT_GROUP, RowFormat, Rows, in_fp8, unrounded
 from serve_app.engine.kernels.tiles import Tiles
 
 _SHALLOWEST_TILE = 64
 _E2M1_BITS = tl.constexpr(0x81C00000 - 2**32)  # as a signed integer
+_BITS_OF_2_TO_THE_23 = tl.constexpr(0x4B000000)  # in float32
 
 
 def backend_name(formats: set[str], native_fp8: bool) -> str:
@@ -27,11 +28,18 @@ def backend_name(formats: set[str], native_fp8: bool) -> str:
     return f"triton ({used})" if used else "triton"
 
 
+def row_format(matrix: Matrix, native_fp8: bool) -> RowFormat:
+    """In which `tile_product` takes the rows that meet this matrix."""
+    if native_fp8 and matrix.format == "fp8":
+        return "fp8"
+    return "plain"
+
+
 def product_operands(
     rows: Rows, matrix: Matrix, native_fp8: bool, tiles: Tiles
 ) -> tuple[tuple[Any, ...], dict[str, int]]:
     """The first five arguments of a kernel that calls `tile_product`, and the constants that go with them."""
-    if native_fp8 and matrix.format == "fp8":
+    if row_format(matrix, native_fp8) == "fp8":
         rounded = in_fp8(rows)
         inputs = rounded.values
         input_scales = rounded.scales
@@ -153,7 +161,8 @@ def _unpack(
         scales = _decode_fp8(scales).to(tl.float32) * 2.0**126
     else:
         # With these bits above it, an integer reads as 2^23 more.
-        values = (tl.join(packed & 15, packed >> 4) | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + 8)
+        codes = tl.join(packed & 15, packed >> 4)
+        values = (codes | _BITS_OF_2_TO_THE_23).to(tl.float32, bitcast=True) - (2.0**23 + 8)
     scaled = tl.reshape(values, (COLUMNS, GROUPS, TILE_DEPTH // GROUPS)) * scales.to(tl.float32)[:, :, None]
     return tl.reshape(scaled, (COLUMNS, TILE_DEPTH))
 

@@ -7,6 +7,8 @@ from torch import Tensor
 from serve_app.engine.kernels.attention import LayerCache
 from serve_app.engine.kernels.triton.common import launch, row_tile, row_tiling
 
+_TILE_ELEMENTS = 2048  # of each half of a head
+
 
 def rotate_and_cache(
     qkv: Tensor, norms: Tensor, rotation: Tensor, cache: LayerCache, slots: Tensor, heads: int, eps: float
@@ -15,7 +17,7 @@ def rotate_and_cache(
     _, page_size, kv_heads, _ = cache.keys.shape
     page_stride, token_stride, head_stride, _ = cache.values.stride()
     queries = qkv.new_empty(rows, heads, head_dim)
-    programs, tiles = row_tiling(rows, head_dim // 2, elements=2048)
+    programs, tiles = row_tiling(rows, head_dim // 2, elements=_TILE_ELEMENTS)
     launch(
         rotate_and_cache_kernel,
         (programs, heads + 2 * kv_heads),

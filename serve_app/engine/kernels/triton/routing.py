@@ -8,12 +8,14 @@ from torch import Tensor
 from serve_app.engine.kernels.triton.common import dynamic_range, launch, row_tile, row_tiling
 
 _SORT_TILE = 2048  # one canvas's choices
+_ROUTE_TILE_ELEMENTS = 512
+_LARGEST_SCORE = tl.constexpr(1e30)
 
 
 def route(scores: Tensor, expert_scales: Tensor, top_k: int, positions: Tensor) -> tuple[Tensor, Tensor]:
     topk_ids = scores.new_empty(len(scores), top_k, dtype=torch.int32)
     topk_weights = torch.empty_like(topk_ids, dtype=torch.float32)
-    programs, tiles = row_tiling(len(scores), scores.shape[1], elements=512)
+    programs, tiles = row_tiling(len(scores), scores.shape[1], elements=_ROUTE_TILE_ELEMENTS)
     arguments = scores, expert_scales, positions, topk_ids, topk_weights, len(scores)
     launch(route_kernel, (programs,), *arguments, TOP_K=top_k, TILE_K=triton.next_power_of_2(top_k), **tiles)
     return topk_ids, topk_weights
@@ -43,7 +45,7 @@ def route_kernel(
 ) -> None:
     rows, experts, mask = row_tile(row_count, WIDTH, TILE_ROWS, TILE_WIDTH)
     left = tl.load(scores + rows * WIDTH + experts, mask, other=0.0).to(tl.float32)
-    left = tl.where(tl.abs(left) < 1e30, left, 0.0)  # A row of NaN must still name experts that exist.
+    left = tl.where(tl.abs(left) < _LARGEST_SCORE, left, 0.0)  # A row of NaN must still name experts that exist.
     left = tl.where(experts < WIDTH, left, float("-inf"))
     ranks = tl.arange(0, TILE_K)[None, :]
     ids = tl.zeros((TILE_ROWS, TILE_K), tl.int32)
