@@ -59,7 +59,9 @@ def test_a_step_cap_stops_early_in_the_same_schedule(tiny):
         )
         return [update.confidence for update in run.updates if isinstance(update, CanvasDraft)]
 
-    assert drafts(step_cap=3) == drafts()[:3] != drafts(max_steps=3)
+    capped = drafts(step_cap=3)
+    assert capped == drafts()[:3]
+    assert capped != drafts(max_steps=3)
 
 
 def denoised(tiny, best, confidence, entropy=1.0, **fields):
@@ -102,7 +104,8 @@ def test_a_new_canvas_opens_where_a_block_was_cut(tiny):
     model = replace(model, weights=replace(model.weights, softcap=3.0))  # so that it is never sure
     cut, whole = (run_alone(core_of(model), Job(prompt_of(9), 160, SamplingParams(0, max_steps=n))) for n in (None, 2))
     assert len(cut.tokens) == len(whole.tokens) == 160
-    assert len(cut.blocks) > len(whole.blocks) == 20
+    assert len(whole.blocks) == 20
+    assert len(cut.blocks) > len(whole.blocks)
 
 
 def test_branches_share_their_prompt_and_one_pass_and_do_not_see_each_other(tiny, reference):

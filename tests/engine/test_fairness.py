@@ -71,7 +71,8 @@ def test_a_choice_that_gave_way_finds_its_pages_again(tiny):
     steps_until_done(core, Run(core, SMALL))
     assert second.sequence.request in core.scheduler.waiting
     core.scheduler.schedule()
-    assert second.sequence.request.encoded == encoded > 20
+    assert encoded > 20
+    assert second.sequence.request.encoded == encoded
 
 
 def test_choices_give_up_their_pages_too(tiny):

@@ -62,7 +62,8 @@ def test_each_layout_stays_packed_and_gives_its_twins_log_probabilities(quantize
     prompt = prompt_of(30)
     canvas = prompt_of(CANVAS, 1)
     assert formats_of(model) == FORMATS[layout]
-    assert model.weights.layers[0].moe.down.values.nbytes == 6 * 64 * 32 // (1 if layout == "fp8" else 2)
+    weights_per_byte = 1 if layout == "fp8" else 2
+    assert model.weights.layers[0].moe.down.values.nbytes == 6 * 64 * 32 // weights_per_byte
     assert describe_engine(core_of(model))["weights"]["experts"] == FORMATS[layout][0]
     expected = reference_logits(load_reference(Checkpoint(str(twin)), EngineOptions()), prompt, canvas)
     for backends in (Backends(), None):

@@ -86,7 +86,9 @@ def test_pixels_are_resized_as_transformers_resizes_them():
 @given(st.integers(1, 9000), st.integers(1, 9000), st.sampled_from([70, 280]))
 def test_images_are_sized_as_transformers_sizes_them(width, height, tokens):
     across, down = token_grid(width, height, 48, tokens)
-    assert (48 * down, 48 * across) == get_aspect_ratio_preserving_size(height, width, 16, 9 * tokens, 3)
+    expected_height, expected_width = get_aspect_ratio_preserving_size(height, width, 16, 9 * tokens, 3)
+    assert 48 * down == expected_height
+    assert 48 * across == expected_width
 
 
 def test_the_cache_tells_images_apart(tiny, vocabulary):

@@ -107,7 +107,8 @@ class Machine(RuleBasedStateMachine):
         for item in output.requests:
             request = item.request
             end = item.request.encoded + item.encode
-            assert request.ready and (item.encode or (item.predict and request.lookahead))
+            assert request.ready
+            assert item.encode or (item.predict and request.lookahead)
             assert not request.image_around(end)
             assert not item.predict or end == len(request.tokens)
             for table in request.tables:
@@ -142,7 +143,8 @@ class Machine(RuleBasedStateMachine):
         assert held == pool._in_requests
         assert cached == pool._in_prefixes
         assert sorted([*pool._freed, *(held + cached)]) == list(range(pool._never_used))
-        assert pool.cached_only == len(cached.keys() - held.keys()) <= self.kv.prefixes.max_pages
+        assert pool.cached_only == len(cached.keys() - held.keys())
+        assert pool.cached_only <= self.kv.prefixes.max_pages
         assert not any(request.tables or request.borrowed for request in self.scheduler.waiting)
         assert Counter([*running, *self.scheduler.waiting]) == Counter(self.limits.keys())
         assert len(running) <= self.scheduler.limits.batch_size

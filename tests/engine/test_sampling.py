@@ -18,16 +18,19 @@ def drafts(tiny, **changes):
 @pytest.mark.parametrize("changes", [{"temperature": 0}, {"top_k": 1}, {"top_p": 0.01}, {"min_p": 1}])
 def test_each_way_to_draw_greedily_gives_the_same_reply_and_not_the_usual_one(tiny, changes):
     found, greedy, usual = ([each.tokens for each in drafts(tiny, **given)] for given in (changes, {"top_k": 1}, {}))
-    assert found == greedy != usual
+    assert found == greedy
+    assert found != usual
 
 
 def test_the_seed_the_temperature_the_width_and_the_stopping_rules(tiny):
     usual = drafts(tiny)
-    assert drafts(tiny) == usual != drafts(tiny, seed=2)
+    assert drafts(tiny) == usual
+    assert drafts(tiny, seed=2) != usual
     assert drafts(tiny, temperature=2) != usual
     assert [len(each.tokens) for each in drafts(tiny, canvas_length=4)] == [4] * 12
     assert [each.step for each in drafts(tiny, max_steps=2)] == [1, 2, 1, 2]
-    assert sum(drafts(tiny, entropy_bound=0)[0].accepted) == 1 < sum(usual[0].accepted)
+    assert sum(drafts(tiny, entropy_bound=0)[0].accepted) == 1
+    assert sum(usual[0].accepted) > 1
 
 
 @pytest.mark.parametrize("size", [1, 3])

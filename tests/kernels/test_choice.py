@@ -122,7 +122,9 @@ def test_the_first_choice_for_each_layout(quantized_folders, layout, capability,
     weights = load(Checkpoint(str(quantized_folders(layout)[0])), EngineOptions()).weights
     workload = replace(workload_of(weights, CANVAS), dtype=torch.bfloat16, embedding=weights.embedding.to("meta"))
     found = candidates(workload, EngineOptions(kernels=kernels, compile=False), TileTable(Target.card(capability, 100)))
-    assert [found[each][0].build().name if found[each] else None for each in ("experts", "linear")] == [experts, linear]
+    fastest = {name: found[name][0].build().name for name in ("experts", "linear") if found[name]}
+    assert fastest.get("experts") == experts
+    assert fastest.get("linear") == linear
 
 
 def test_a_cpu_takes_torch_unless_told_otherwise(workload, monkeypatch):

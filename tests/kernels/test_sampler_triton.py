@@ -47,7 +47,10 @@ def test_entropy_best_draw_and_probabilities(vocabulary):
 def test_each_row_has_its_own_temperature():
     products = torch.randn(1, 150).mul(0.3).expand(4, -1).contiguous()
     drawn = assert_same(products, [0.77] * 4, temperature=[1.0, 0.0, 2.0, 1e-9])
-    assert drawn[1] == drawn[3] == products[0].argmax() != drawn[0]
+    best = products[0].argmax()
+    assert drawn[0] != best
+    assert drawn[1] == best
+    assert drawn[3] == best
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)

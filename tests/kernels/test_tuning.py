@@ -244,7 +244,8 @@ def test_every_entry_has_a_default_and_other_candidates(card):
     operations = tiles._table()["sm_89"]
     for entry in (Entry(operation, rows) for operation in operations for rows in tiles.SIZES):
         candidates = TileTable(CARDS[card]).candidates(entry, torch.bfloat16)
-        assert len(set(map(Tiles.parse, candidates))) == len(candidates) > 1
+        assert len(candidates) > 1
+        assert len(set(map(Tiles.parse, candidates))) == len(candidates)
 
 
 def test_a_timer_that_does_not_work_is_not_taken_for_a_result(workload, tmp_path, caplog):

@@ -62,7 +62,9 @@ def test_a_fault_is_named_with_the_command_that_mends_it(found, settings, failin
     failures = [check for check in quick_checks(found, named(**settings)) if not check.ok]
     assert failures[0].name == failing
     assert re.search(words, failures[0].detail)
-    assert all(re.search("`.+`", check.detail) and "\n" not in check.detail for check in failures)
+    for check in failures:
+        assert re.search("`.+`", check.detail)
+        assert "\n" not in check.detail
 
 
 @pytest.mark.parametrize(
