@@ -32,10 +32,15 @@ def draw_span(sampling):
     ],
 )
 def test_each_setting_fills_its_requests_rows(tiny, name, span_of):
-    padding, setting = (CANVAS_COLUMNS | DRAW_COLUMNS)[name]
-    default = getattr(SamplingParams(), setting)
-    spans = [span_of(SamplingParams()), span_of(SamplingParams(**{setting: 3}))]
-    assert packed_fields(tiny, spans, BatchSize(5, 5, 2))[name].tolist() == [default, default, 3, 3, padding]
+    column = (CANVAS_COLUMNS | DRAW_COLUMNS)[name]
+    default = getattr(SamplingParams(), column.setting)
+    spans = [span_of(SamplingParams()), span_of(SamplingParams(**{column.setting: 3}))]
+    assert packed_fields(tiny, spans, BatchSize(5, 5, 2))[name].tolist() == [default, default, 3, 3, column.padding]
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("uniforms", np.float32), ("draw.rows", np.int32)])
+def test_a_padding_of_zero_gives_its_field_its_own_type(tiny, name, dtype):
+    assert packed_fields(tiny, [], BatchSize(1, 1, 1))[name].dtype == dtype
 
 
 def test_an_integer_is_capped_to_32_bits(tiny):

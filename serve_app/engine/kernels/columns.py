@@ -4,11 +4,14 @@ Each field of such a record is annotated with a `Column`. The layout of a pass, 
 all read those, so none of them lists the fields again.
 """
 
+from dataclasses import dataclass
 from functools import cache
-from typing import NamedTuple, get_args, get_type_hints
+from typing import get_args, get_type_hints
 
 
-class Column(NamedTuple):
+# `Annotated` reuses an earlier annotation that is equal, so Column(0) must not equal Column(0.0).
+@dataclass(frozen=True, eq=False)
+class Column:
     padding: int | float  # The value in a row of padding. Its type decides between int32 and float32.
     setting: str | None = None  # the field of a request's `SamplingParams` that fills it, if one does
 
