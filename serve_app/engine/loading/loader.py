@@ -12,12 +12,13 @@ from torch import Tensor
 from transformers import DiffusionGemmaConfig, DiffusionGemmaForBlockDiffusion
 
 from serve_app.checkpoints.checkpoint import Checkpoint
+from serve_app.checkpoints.formats import FORMATS
 from serve_app.checkpoints.memory_budget import working_bytes
 from serve_app.engine.decoding.config import DenoisingConfig
 from serve_app.engine.loading.adapters import Adapters
 from serve_app.engine.loading.assembly import Recipe, assemble
 from serve_app.engine.loading.inventory import Inventory
-from serve_app.engine.loading.placement import activation_dtype, device_map, devices_for, room_on
+from serve_app.engine.loading.placement import activation_dtype, budget_on, device_map, devices_for
 from serve_app.engine.loading.source import Shape, WeightSource
 from serve_app.engine.loading.tensor_files import TensorFiles
 from serve_app.engine.model.vision import Vision
@@ -27,6 +28,8 @@ from serve_app.errors import StartupError
 from serve_app.utils.stages import begin_stage
 
 logger = logging.getLogger(__name__)
+
+_LONGEST_CAUSE = 300  # characters
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,7 @@ def load(checkpoint: Checkpoint, options: EngineOptions) -> LoadedModel:
     begin_stage(f"starting the {options.device} device")
     devices = devices_for(options)
     working = working_bytes(options.max_batch_size, options.prefill_chunk, footprint.cache.canvas_length)
-    if shortage := room_on(devices, working).shortage(footprint, options.quantization, options.dtype):
+    if shortage := budget_on(devices, working).shortage(footprint, options.quantization, options.dtype):
         raise checkpoint.repository.error(shortage)
     begin_stage("downloading the weights", is_timed=False)  # The hub's client has limits of its own.
     model = empty_model(_config(checkpoint), dtype)
@@ -52,10 +55,10 @@ def load(checkpoint: Checkpoint, options: EngineOptions) -> LoadedModel:
         logger.warning("%s", warning)
     activations = activation_dtype(dtype, devices[0], options.kernels)
     # A CPU that computes in float32 widens its dense weights once, unless 4 bits show that memory is short.
-    is_packed = options.quantization == "nvfp4" or checkpoint.expert_format() in ("nvfp4", "int4")
-    recipe = Recipe(
-        activations, dtype if is_packed else activations, options.quantization, options.dense_quantization, adapters
-    )
+    formats = options.quantization or "plain", checkpoint.expert_format()
+    is_packed = any(FORMATS[format].is_packed for format in formats)
+    dense_dtype = dtype if is_packed else activations
+    recipe = Recipe(activations, dense_dtype, options.quantization, options.dense_quantization, adapters)
     tensors = TensorFiles(checkpoint.tensor_files())
     begin_stage("loading the vision tower and the embedding")
     try:
@@ -88,21 +91,23 @@ def read_weights(
 ) -> tuple[Weights, Vision]:
     shapes = shapes_of(model)
     source = WeightSource(Inventory(stored, shapes), shapes, model.dtype, devices[0])
-    tower, projection = (
-        _filled(getattr(model.model.encoder, name), source.under(f"model.encoder.{name}"))
-        for name in ("vision_tower", "embed_vision")
-    )
+    encoder = model.model.encoder
+    tower = _filled(encoder.vision_tower, source.under("model.encoder.vision_tower"))
+    projection = _filled(encoder.embed_vision, source.under("model.encoder.embed_vision"))
     return assemble(model, source, devices, recipe), Vision(tower, projection, source.device, image_settings)
 
 
 def load_reference(checkpoint: Checkpoint, options: EngineOptions, offload: bool = False) -> Any:
     """The model as transformers runs it. With `offload`, what does not fit the GPU stays in the host's memory."""
     config = _config(checkpoint)
+    placement: str | dict[str, torch.device] = "auto"
+    if not offload:
+        placement = device_map(config.text_config.num_hidden_layers, devices_for(options))
     model, report = DiffusionGemmaForBlockDiffusion.from_pretrained(
         checkpoint.weights_folder(),
         config=config,
         dtype=weight_dtype(checkpoint, options),
-        device_map="auto" if offload else device_map(config.text_config.num_hidden_layers, devices_for(options)),
+        device_map=placement,
         output_loading_info=True,
     )
     if report["missing_keys"]:  # transformers would fill them with noise
@@ -135,7 +140,8 @@ def denoising_config(checkpoint: Checkpoint) -> DenoisingConfig:
 
 
 def weight_dtype(checkpoint: Checkpoint, options: EngineOptions) -> torch.dtype:
-    return getattr(torch, checkpoint.dtype() if options.dtype == "auto" else options.dtype)
+    name = checkpoint.dtype() if options.dtype == "auto" else options.dtype
+    return getattr(torch, name)
 
 
 def _filled(module: torch.nn.Module, source: WeightSource) -> torch.nn.Module:
@@ -149,5 +155,5 @@ def _config(checkpoint: Checkpoint) -> Any:
     try:
         return DiffusionGemmaConfig.from_dict(described | {"dtype": checkpoint.dtype(), "torch_dtype": None})
     except Exception as error:  # Its validators' errors have no narrower kind in common.
-        cause = " ".join(str(error).split())[:300]
+        cause = " ".join(str(error).split())[:_LONGEST_CAUSE]
         raise checkpoint.repository.error(f"has a config.json that transformers refuses: {cause}") from None

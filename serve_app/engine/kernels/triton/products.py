@@ -10,40 +10,51 @@ import torch
 import triton
 import triton.language as tl
 
+from serve_app.checkpoints.formats import FORMATS
 from serve_app.engine.kernels.matrix import FP8, Matrix
-from serve_app.engine.kernels.rows import INPUT_GROUP, Rows, in_fp8, unrounded
+from serve_app.engine.kernels.rows import INPUT_GROUP, RowFormat, Rows, in_fp8, unrounded
 from serve_app.engine.kernels.tiles import Tiles
 
 _SHALLOWEST_TILE = 64
 _E2M1_BITS = tl.constexpr(0x81C00000 - 2**32)  # as a signed integer
+_BITS_OF_2_TO_THE_23 = tl.constexpr(0x4B000000)  # in float32
 
 
 def backend_name(formats: set[str], native_fp8: bool) -> str:
-    fp8 = "FP8 tensor cores" if native_fp8 else "FP8 decoded in the kernel"
-    methods = {"fp8": fp8, "nvfp4": "NVFP4 unpacked in the kernel", "int4": "int4 unpacked in the kernel"}
-    used = ", ".join(method for name, method in methods.items() if name in formats)
+    labels = {name: format.kernel_label for name, format in FORMATS.items() if name in formats}
+    if native_fp8 and "fp8" in labels:
+        labels["fp8"] = "FP8 tensor cores"
+    used = ", ".join(label for label in labels.values() if label)
     return f"triton ({used})" if used else "triton"
+
+
+def row_format(matrix: Matrix, native_fp8: bool) -> RowFormat:
+    """In which `tile_product` takes the rows that meet this matrix."""
+    if native_fp8 and matrix.format == "fp8":
+        return "fp8"
+    return "plain"
 
 
 def product_operands(
     rows: Rows, matrix: Matrix, native_fp8: bool, tiles: Tiles
 ) -> tuple[tuple[Any, ...], dict[str, int]]:
     """The first five arguments of a kernel that calls `tile_product`, and the constants that go with them."""
-    if native_fp8 and matrix.format == "fp8":
+    if row_format(matrix, native_fp8) == "fp8":
         rounded = in_fp8(rows)
         inputs = rounded.values
         input_scales = rounded.scales
+        input_groups = input_scales.shape[1]
     else:
         inputs = unrounded(rows)
         input_scales = None
+        input_groups = 1
         # Cards before sm_89 have no FP8 type, so whatever the kernel decodes itself goes as bytes.
-        matrix = matrix.map(lambda each: each.view(torch.uint8) if each.dtype == FP8 else each)
+        matrix = matrix.map(_fp8_as_bytes)
     if matrix.packed:  # The interpreter gets a CPU's, which are stored by columns.
         matrix = matrix.map(torch.Tensor.contiguous)
     weights = matrix.values
     group_scales = matrix.group_scales
     depth = inputs.shape[1]
-    input_groups = 1 if input_scales is None else input_scales.shape[1]
     tile_depth = tiles.depth if input_groups == 1 else INPUT_GROUP
     while depth % tile_depth and tile_depth > _SHALLOWEST_TILE:  # A depth that the tiles divide needs no mask.
         tile_depth //= 2
@@ -59,6 +70,12 @@ def product_operands(
         "num_warps": tiles.warps,
         "STAGES": tiles.stages,
     }
+
+
+def _fp8_as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.dtype == FP8:
+        return tensor.view(torch.uint8)
+    return tensor
 
 
 @triton.jit
@@ -144,7 +161,8 @@ def _unpack(
         scales = _decode_fp8(scales).to(tl.float32) * 2.0**126
     else:
         # With these bits above it, an integer reads as 2^23 more.
-        values = (tl.join(packed & 15, packed >> 4) | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + 8)
+        codes = tl.join(packed & 15, packed >> 4)
+        values = (codes | _BITS_OF_2_TO_THE_23).to(tl.float32, bitcast=True) - (2.0**23 + 8)
     scaled = tl.reshape(values, (COLUMNS, GROUPS, TILE_DEPTH // GROUPS)) * scales.to(tl.float32)[:, :, None]
     return tl.reshape(scaled, (COLUMNS, TILE_DEPTH))
 
