@@ -19,7 +19,7 @@ from serve_app.api.completions import routes as completions
 from serve_app.api.decisions import routes as decisions
 from serve_app.api.http.middleware import Observer, RequestMiddleware
 from serve_app.api.infill import routes as infill
-from serve_app.api.info import playground, server_info
+from serve_app.api.info import markdown, playground, server_info
 from serve_app.api.info import routes as info
 from serve_app.api.messages import routes as messages
 from serve_app.api.responses import routes as responses
@@ -62,7 +62,7 @@ def create_app(
     # No /docs: that page loads its scripts from the internet.
     app = _App(docs_url=None, redoc_url=None, redirect_slashes=False, lifespan=lifespan)
     app.state.service = service
-    for module in (*_PROTOCOLS, info, server_info, playground):
+    for module in (*_PROTOCOLS, info, server_info, playground, markdown):
         app.include_router(module.router)
     app.add_exception_handler(HTTPException, _as_our_error)
     app.add_exception_handler(RequestValidationError, _as_our_error)
