@@ -1,89 +1,82 @@
 // Talking to the server.
 
-const API = new URL("../v1", import.meta.url).href; // under any route prefix
-const CHAT = `${API}/chat/completions`;
-const NUMBERS = ["num_inference_steps", "canvas_length", "entropy_bound", "confidence_threshold", "temperature", "seed", "max_tokens"];
+import { Problem, problemOf } from "./problems.js";
 
-/** A request for these messages, with the settings form's values. Throws if a JSON box does not parse. */
-export function requestOf(messages, fields, extraTools = []) {
-  const system = fields.system.value.trim();
-  const body = { messages: system ? [{ role: "system", content: system }, ...messages] : messages };
-  for (const name of NUMBERS) {
-    if (fields[name].value !== "") body[name] = Number(fields[name].value);
-  }
-  if (fields.model.value) body.model = fields.model.value;
-  if (fields.decoding.value) body.decoding = fields.decoding.value;
-  if (fields.enable_thinking.checked) body.enable_thinking = true;
-  const tools = [parsed(fields.tools, "The tools are") ?? []].flat();
-  const nameOf = (tool) => (tool?.function ?? tool)?.name;
-  tools.push(...extraTools.filter((extra) => !tools.some((tool) => nameOf(tool) === nameOf(extra))));
-  if (tools.length) body.tools = tools;
-  const schema = parsed(fields.schema, "The schema is");
-  if (schema) body.response_format = { type: "json_schema", json_schema: { name: "answer", schema } };
-  return body;
-}
-
-function parsed(field, subject) {
-  try {
-    return field.value.trim() ? JSON.parse(field.value) : null;
-  } catch (error) {
-    throw new Error(`${subject} not valid JSON: ${error.message}`);
-  }
-}
+const ROOT = new URL("..", import.meta.url).href; // under any route prefix
+const HEALTH_TIMEOUT_MS = 5000;
+const DATA = "data: ";
+export const CHAT_URL = `${ROOT}v1/chat/completions`;
 
 export async function describeServer(key) {
-  const read = async (url) => (await checked(fetch(url, { headers: headersFor(key) }))).json();
-  const [server, models] = await Promise.all([read(API), read(`${API}/models`)]);
-  return { ...server, adapters: models.data.filter((model) => model.parent && !/:(causal|diffusion)$/.test(model.id)).map((model) => model.id) };
+  const [server, models] = await Promise.all([get("v1", key), get("v1/models", key)]);
+  const adapters = models.data.filter((model) => model.parent && !/:(causal|diffusion)$/.test(model.id));
+  return { ...server, adapters: adapters.map((model) => model.id) };
 }
 
 export async function health() {
   try {
-    return (await (await fetch(`${API}/health`, { signal: AbortSignal.timeout(5000) })).json()).status;
+    const response = await fetch(`${ROOT}v1/health`, { signal: AbortSignal.timeout(HEALTH_TIMEOUT_MS) });
+    return (await response.json()).status ?? "unreachable";
   } catch {
     return "unreachable";
   }
 }
 
-export async function* streamChat(body, key, signal) {
-  const streamed = { ...body, stream: true, stream_options: { include_drafts: true } };
-  const response = await checked(fetch(CHAT, { method: "POST", headers: headersFor(key), body: JSON.stringify(streamed), signal }));
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let rest = "";
-  const next = () => reader.read().catch(() => ({ done: true }));
-  for (let read = await next(); !read.done; read = await next()) {
-    const lines = (rest + read.value).split("\n");
-    rest = lines.pop();
-    for (const line of lines) {
-      if (line === "data: [DONE]") return;
-      if (!line.startsWith("data: ")) continue;
-      const chunk = JSON.parse(line.slice(6));
-      if (chunk.error) throw new Error(chunk.error.message);
-      yield chunk;
-    }
-  }
-  throw new Error("The connection closed before the reply's end. Once the server is back, send your message again.");
+export async function renderMarkdown(text, key) {
+  const response = await post(`${ROOT}render_markdown`, { text }, key);
+  return (await response.json()).html;
 }
 
-/** The key itself is left out, since the command may be pasted anywhere. */
-export function asCurl(body, key) {
-  const quoted = `'${JSON.stringify(body).replaceAll("'", "'\\''")}'`;
-  const authorization = key ? ' -H "Authorization: Bearer $OPENAI_API_KEY"' : "";
-  const curl = `curl ${CHAT} -H 'Content-Type: application/json'${authorization}`;
-  // Linux limits a program's argument to 128 KiB, and the shell's own printf has no such limit.
-  return new Blob([quoted]).size < 100_000 ? `${curl} -d ${quoted}` : `printf %s ${quoted} | ${curl} -d @-`;
+export async function* streamChat(body, key, signal) {
+  const streamed = { ...body, stream: true, stream_options: { include_drafts: true } };
+  const response = await post(CHAT_URL, streamed, key, signal);
+  for await (const line of linesOf(response)) {
+    if (line === `${DATA}[DONE]`) return;
+    if (!line.startsWith(DATA)) continue;
+    const chunk = JSON.parse(line.slice(DATA.length));
+    if (chunk.error) throw problemOf(chunk.error);
+    yield chunk;
+  }
+  const advice = "Once the server is back, send your message again.";
+  throw new Problem(`The connection closed before the reply's end. ${advice}`, "server");
+}
+
+/** A broken connection just ends the lines. */
+async function* linesOf(response) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let unfinished = "";
+  while (true) {
+    const { done, value } = await reader.read().catch(() => ({ done: true }));
+    if (done) return;
+    const lines = (unfinished + value).split("\n");
+    unfinished = lines.pop();
+    yield* lines;
+  }
+}
+
+async function get(path, key) {
+  const response = await checked(fetch(ROOT + path, { headers: headersFor(key) }));
+  return response.json();
+}
+
+function post(url, body, key, signal) {
+  return checked(fetch(url, { method: "POST", headers: headersFor(key), body: JSON.stringify(body), signal }));
 }
 
 function headersFor(key) {
-  return { "content-type": "application/json", ...(key && { authorization: `Bearer ${key}` }) };
+  const headers = { "content-type": "application/json" };
+  if (/[^\x20-\xff]/.test(key)) throw new Problem("The API key has a character that cannot be sent.", "key");
+  if (key) headers.authorization = `Bearer ${key}`;
+  return headers;
 }
 
 async function checked(fetching) {
   const response = await fetching.catch(() => {
-    throw new Error("The server did not answer. Once it is back, try again.");
+    throw new Problem("The server did not answer. Once it is back, try again.", "connection");
   });
   if (response.ok) return response;
-  if (response.status === 401) throw new Error("This server needs a valid API key. Enter it under Settings.");
+  if (response.status === 401) throw new Problem("This server needs a valid API key. Enter it under Settings.", "key");
   const envelope = await response.json().catch(() => null);
-  throw new Error(envelope?.error?.message ?? `The server answered ${response.status}.`);
+  if (envelope?.error?.message) throw problemOf(envelope.error);
+  throw new Problem(`The server answered ${response.status}.`, "server");
 }

@@ -1,46 +1,44 @@
-// What outlasts a reload. It all stays in this browser.
+// Small values that outlast a reload. A tab has its own, and a new tab starts with the latest from any tab.
 
-const NAME = `easel ${new URL("..", import.meta.url).pathname}`;
+export const NAME = `easel ${new URL("..", import.meta.url).pathname}`;
+export const thisTab = storageOf("sessionStorage");
+export const allTabs = storageOf("localStorage");
 
-/** Restores each field, and saves it whenever it changes. The API key is kept only until the tab closes. */
-export function rememberFields(fields) {
-  for (const field of fields) {
-    const [key, property] = [`${NAME} ${field.name}`, field.type === "checkbox" ? "checked" : "value"];
-    const storage = () => (field.type === "password" ? sessionStorage : localStorage);
-    unlessBlocked(() => (field[property] = JSON.parse(storage().getItem(key)) ?? field[property]));
-    field.addEventListener("input", () => unlessBlocked(() => storage().setItem(key, JSON.stringify(field[property]))));
-  }
+export function recall(name) {
+  return thisTab.get(name) ?? allTabs.get(name);
+}
+
+export function remember(name, value) {
+  thisTab.set(name, value);
+  allTabs.set(name, value);
+}
+
+/** Restores the field, and saves it whenever it changes. The API key is kept only until the tab closes. */
+export function rememberField(field) {
+  const property = field.type === "checkbox" ? "checked" : "value";
+  field[property] = recall(field.name) ?? field[property];
+  thisTab.set(field.name, field[property]);
+  const save = field.type === "password" ? thisTab.set : remember;
+  field.addEventListener("input", () => save(field.name, field[property]));
 }
 
 export function setField(field, value) {
   field.value = value;
-  field.dispatchEvent(new Event("input"));
+  field.dispatchEvent(new Event("input", { bubbles: true }));
 }
 
+function storageOf(kind) {
+  return {
+    get: (name) => unlessBlocked(() => JSON.parse(window[kind].getItem(`${NAME} ${name}`))),
+    set: (name, value) => unlessBlocked(() => window[kind].setItem(`${NAME} ${name}`, JSON.stringify(value))),
+  };
+}
+
+/** The page works without storage, and says so when it cannot save the conversation. */
 function unlessBlocked(action) {
   try {
-    action();
+    return action();
   } catch {
-    // The page works without storage, and says so when it cannot save the conversation.
+    return null;
   }
-}
-
-// The conversation is in IndexedDB, since one photo would fill localStorage.
-export function loadConversation() {
-  return withStore("readonly", (store) => store.get("latest"));
-}
-
-export function saveConversation(conversation) {
-  return withStore("readwrite", (store) => store.put(conversation, "latest"));
-}
-
-let database;
-
-async function withStore(mode, action) {
-  database ??= settled(Object.assign(indexedDB.open(NAME), { onupgradeneeded: ({ target }) => target.result.createObjectStore("conversations") }));
-  return settled(action((await database).transaction("conversations", mode).objectStore("conversations")));
-}
-
-function settled(request) {
-  return new Promise((resolve, reject) => Object.assign(request, { onsuccess: () => resolve(request.result), onerror: () => reject(request.error) }));
 }

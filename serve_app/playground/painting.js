@@ -1,13 +1,13 @@
 // A reply's drafts: shown as they come, and kept for replay.
 
-import { element } from "./dom.js";
+import { tokenCell, Tokens } from "./tokens.js";
 
 export class Painting {
   #blocks = new Map();
 
   constructor(figure) {
     this.figure = figure;
-    this.canvas = figure.querySelector(".canvas");
+    this.tokens = new Tokens(figure);
     this.picker = figure.querySelector("select");
     this.slider = figure.querySelector("input");
     this.picker.onchange = () => this.#open(this.picker.value);
@@ -36,13 +36,20 @@ export class Painting {
     const draft = this.#blocks.get(this.picker.value)[this.slider.value];
     this.figure.querySelector(".step").textContent = `Step ${draft.step}`;
     this.slider.ariaValueText = `Step ${draft.step}`;
-    this.canvas.replaceChildren(...draft.tokens.map((token, at) => cell(token, draft.confidence[at], draft.accepted[at])));
+    const cells = draft.tokens.map((token, at) => cellOf(token, draft.confidence[at], draft.accepted[at]));
+    const mean = draft.confidence.reduce((sum, each) => sum + each, 0) / draft.confidence.length;
+    this.tokens.replace(cells, `${percent(mean)} sure on average. Pick a token.`);
   }
 }
 
-function cell(token, confidence, accepted) {
-  const percent = `${Math.round(100 * confidence)}%`;
-  const span = element("span", { className: accepted ? "accepted" : "", title: percent }, token.replaceAll("\n", "↵") || "·");
-  span.style.setProperty("--confidence", percent);
-  return span;
+function cellOf(token, confidence, isAccepted) {
+  const verdict = isAccepted ? "accepted" : "not accepted";
+  const cell = tokenCell(token, "", `${percent(confidence)} sure, ${verdict}`);
+  cell.classList.toggle("accepted", isAccepted);
+  cell.style.setProperty("--confidence", percent(confidence));
+  return cell;
+}
+
+function percent(fraction) {
+  return `${Math.round(100 * fraction)}%`;
 }

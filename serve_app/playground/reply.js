@@ -1,30 +1,38 @@
 // One reply on the page, built from a stream's chunks.
 
-import { markdown } from "./markdown.js";
-import { copyButton, element, offerFocus } from "./dom.js";
+import { Answer } from "./answer.js";
+import { byId, copyButton, element, offerFocus } from "./dom.js";
+import { recall, remember } from "./memory.js";
 import { Painting } from "./painting.js";
-import { showPasses } from "./passes.js";
+import { Passes } from "./passes.js";
 
 export class Reply {
   message = { role: "assistant", content: "" };
+  isWhole = false;
 
   constructor() {
-    this.node = document.querySelector("#reply").content.firstElementChild.cloneNode(true);
+    this.node = byId("reply").content.firstElementChild.cloneNode(true);
+    this.answer = new Answer(this.#part(".answer"));
     this.painting = new Painting(this.#part(".painting"));
+    this.passes = new Passes(this.#part(".passes"));
     copyButton("Copy reply", () => this.message.content, this.#part(".copy"));
   }
 
   /** As it was when it ended, without its drafts. */
-  static restored(message, note, results) {
+  static restored(message, note) {
     const reply = new Reply();
     reply.take({ choices: [{ delta: message }] });
-    reply.note(note);
-    reply.node.querySelectorAll(".calls textarea").forEach((box, at) => (box.value = results[at] ?? ""));
+    reply.note = note ?? "";
     return reply;
   }
 
-  get noted() {
+  /** The line below the reply. */
+  get note() {
     return this.#part(".stats").textContent;
+  }
+
+  set note(text) {
+    this.#part(".stats").textContent = text;
   }
 
   get isEmpty() {
@@ -34,57 +42,74 @@ export class Reply {
   take(chunk) {
     const { delta, finish_reason } = chunk.choices[0];
     if (chunk.draft) this.painting.add(chunk.draft);
-    if (chunk.passes) showPasses(this.#part(".passes"), chunk.passes);
-    if (delta.reasoning_content) {
-      this.message.reasoning_content = (this.message.reasoning_content ?? "") + delta.reasoning_content;
-      this.#part(".reasoning").hidden = false;
-      this.#part(".reasoning .text").append(delta.reasoning_content);
-    }
-    if (delta.content) {
-      this.message.content += delta.content;
-      this.#showAnswer();
-      this.#part(".copy").hidden = false;
-    }
+    if (chunk.passes) this.passes.add(chunk.passes);
+    if (delta.reasoning_content) this.#addReasoning(delta.reasoning_content);
+    if (delta.content) this.#addContent(delta.content);
     for (const call of delta.tool_calls ?? []) this.#addCall(call);
-    if (chunk.timings) this.note(statsOf(chunk.timings) + (finish_reason === "length" ? " · cut by the token limit" : ""));
+    if (!delta.role) this.note = "";
+    if (chunk.timings) this.note = statsOf(chunk.timings, finish_reason);
   }
 
-  note(text) {
-    this.#part(".stats").textContent = text;
+  offerToAskAgain(askAgain) {
+    this.#part(".again").hidden = false;
+    this.#part(".again").onclick = askAgain;
   }
 
   /** Calls `submit` with the tool messages when the user sends the results. */
   askForResults(submit) {
     const form = this.#part(".calls");
+    this.showResults(recall("results") ?? []);
     offerFocus(form.querySelector("textarea"));
+    form.oninput = () => remember("results", this.#results());
     form.onsubmit = (event) => {
       event.preventDefault();
-      const boxes = [...form.querySelectorAll("textarea")];
-      submit(boxes.map((box, at) => ({ role: "tool", tool_call_id: this.message.tool_calls[at].id, content: box.value })));
+      submit(this.#results());
     };
+  }
+
+  /** Fills in each of these tool messages that answers one of this reply's calls. */
+  showResults(results) {
+    for (const box of this.#resultBoxes()) {
+      const result = results.find((each) => each.tool_call_id === box.name);
+      if (result) box.value = result.content;
+    }
   }
 
   /** Once the conversation has gone on, the results cannot be changed. */
   lock() {
-    for (const box of this.#part(".calls").querySelectorAll("textarea")) box.readOnly = true;
+    for (const box of this.#resultBoxes()) box.readOnly = true;
     this.#part(".calls button").hidden = true;
   }
 
-  /** Blocks that have not changed stay as they are, and so does a selection in them. */
-  #showAnswer() {
-    const [answer, nodes] = [this.#part(".answer"), markdown(this.message.content)];
-    let same = 0;
-    while (same < nodes.length && nodes[same].isEqualNode(answer.children[same] ?? null)) same++;
-    while (answer.children.length > same) answer.lastChild.remove();
-    answer.append(...nodes.slice(same));
+  #addReasoning(text) {
+    this.message.reasoning_content ??= "";
+    this.message.reasoning_content += text;
+    this.#part(".reasoning").hidden = false;
+    this.#part(".reasoning .text").append(text);
+  }
+
+  #addContent(text) {
+    this.message.content += text;
+    this.answer.append(text);
+    this.#part(".copy").hidden = false;
   }
 
   #addCall(call) {
-    (this.message.tool_calls ??= []).push(call);
+    this.message.tool_calls ??= [];
+    this.message.tool_calls.push(call);
     const { name, arguments: json, input } = call.function ?? call.custom;
-    const box = element("textarea", { rows: 1, placeholder: "The tool's result" });
+    const box = element("textarea", { name: call.id, rows: 1, placeholder: "The tool's result" });
+    const label = element("label", { className: "code text" }, `${name}(${json ?? input})`, box);
     this.#part(".calls").hidden = false;
-    this.#part(".calls button").before(element("label", { className: "code text" }, `${name}(${json ?? input})`, box));
+    this.#part(".calls button").before(label);
+  }
+
+  #results() {
+    return this.#resultBoxes().map((box) => ({ role: "tool", tool_call_id: box.name, content: box.value }));
+  }
+
+  #resultBoxes() {
+    return [...this.node.querySelectorAll(".calls textarea")];
   }
 
   #part(selector) {
@@ -92,14 +117,18 @@ export class Reply {
   }
 }
 
-function statsOf(timings) {
-  const counted = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
-  const blocks = timings.blocks ? `${counted(timings.blocks, "block")}, ` : "";
-  return [
-    `${Math.round(timings.predicted_per_second)} tokens/s`,
-    `${counted(timings.predicted_n, "token")} in ${blocks}${counted(timings.steps, "step")}`,
-    ...(timings.draft_n ? [`${timings.draft_n_accepted} of ${timings.draft_n} drafted tokens kept`] : []),
-    `${timings.cache_n} of ${timings.cache_n + timings.prompt_n} prompt tokens cached`,
-    ...(timings.repairs ? [counted(timings.repairs, "repair")] : []),
-  ].join(" · ");
+function statsOf(timings, finishReason) {
+  let work = counted(timings.steps, "step");
+  if (timings.blocks) work = `${counted(timings.blocks, "block")}, ${work}`;
+  const stats = [`${Math.round(timings.predicted_per_second)} tokens/s`];
+  stats.push(`${counted(timings.predicted_n, "token")} in ${work}`);
+  if (timings.draft_n) stats.push(`${timings.draft_n_accepted} of ${timings.draft_n} drafted tokens kept`);
+  stats.push(`${timings.cache_n} of ${timings.cache_n + timings.prompt_n} prompt tokens cached`);
+  if (timings.repairs) stats.push(counted(timings.repairs, "repair"));
+  if (finishReason === "length") stats.push("cut by the token limit");
+  return stats.join(" · ");
+}
+
+function counted(count, noun) {
+  return count === 1 ? `1 ${noun}` : `${count} ${noun}s`;
 }
