@@ -1,7 +1,7 @@
 import pytest
 
 from serve_app.api.completions.schema import CompletionRequest
-from serve_app.api.http.body import InvalidFields, validate
+from serve_app.api.http.validation import InvalidFields, validate
 from tests.support.serving import frames
 
 

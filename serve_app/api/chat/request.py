@@ -6,7 +6,7 @@ from serve_app.api.chat import schema
 from serve_app.api.shared.by_type import Other
 from serve_app.api.shared.files import file_parts, image_part, unshown
 from serve_app.api.shared.foreign import foreign_part
-from serve_app.api.shared.schema import effort_thinks, has_failed, refuse_fields, with_examples
+from serve_app.api.shared.translation import effort_thinks, has_failed, refuse_fields, with_examples
 from serve_app.conversation import (
     FREE_TEXT,
     Conversation,

@@ -8,16 +8,9 @@ from serve_app.api.chat.tool_results import result_content
 from serve_app.api.shared.answer_forms import AnswerForm
 from serve_app.api.shared.by_type import ByType, Other, strings_as_parts
 from serve_app.api.shared.choices_schema import ChoicesRequest
-from serve_app.api.shared.schema import (
-    CustomFormat,
-    Name,
-    RequestModel,
-    TemplateOptions,
-    TokenLimit,
-    TopLogprobs,
-    effort_thinks,
-    string_as,
-)
+from serve_app.api.shared.request_model import RequestModel, string_as
+from serve_app.api.shared.schema import CustomFormat, Name, TemplateOptions, TokenLimit, TopLogprobs
+from serve_app.api.shared.translation import effort_thinks
 from serve_app.conversation import JsonObject
 
 

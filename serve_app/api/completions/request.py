@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from serve_app.api.completions.schema import CompletionRequest
-from serve_app.api.shared.schema import MAX_CHOICES, refuse_fields
+from serve_app.api.shared.schema import MAX_CHOICES
+from serve_app.api.shared.translation import refuse_fields
 from serve_app.conversation import Caller, Options
 from serve_app.errors import InvalidRequest
 from serve_app.gemma.infill import Gap

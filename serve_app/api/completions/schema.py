@@ -6,7 +6,8 @@ from pydantic import BeforeValidator, Field
 
 from serve_app.api.shared.answer_forms import AnswerForm
 from serve_app.api.shared.choices_schema import ChoicesRequest
-from serve_app.api.shared.schema import RequestModel, Tokens, TopLogprobs
+from serve_app.api.shared.request_model import RequestModel
+from serve_app.api.shared.schema import Tokens, TopLogprobs
 from serve_app.conversation import JsonObject
 
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
-from serve_app.api.shared.schema import RequestModel
+from serve_app.api.shared.request_model import RequestModel
 from serve_app.conversation import JsonObject
 from serve_app.gemma.prompt.decisions import LABELS
 

@@ -5,7 +5,7 @@ from itertools import islice
 
 from starlette.responses import JSONResponse
 
-from serve_app.api.http.body import InvalidFields
+from serve_app.api.http.validation import InvalidFields
 from serve_app.conversation import JsonObject
 from serve_app.errors import KilledReplicas, Overloaded, RequestError, Unauthorized, Unavailable
 

@@ -13,7 +13,7 @@ from serve_app.api.http.failures import openai_envelope
 from serve_app.api.http.sse import data_frame, event_stream
 from serve_app.api.infill.schema import FimRequest, InfillRequest
 from serve_app.api.shared.choices import Choices
-from serve_app.api.shared.schema import refuse_fields
+from serve_app.api.shared.translation import refuse_fields
 from serve_app.conversation import JsonObject
 from serve_app.events import Delta, Event, Finished, GenerationStats, Waiting
 from serve_app.gemma.infill import Gap

@@ -3,7 +3,8 @@
 from pydantic import AliasChoices, Field, field_validator
 
 from serve_app.api.shared.choices_schema import ChoicesRequest
-from serve_app.api.shared.schema import RequestModel, SampledRequest, Stops, TokenLimit
+from serve_app.api.shared.request_model import RequestModel
+from serve_app.api.shared.schema import SampledRequest, Stops, TokenLimit
 from serve_app.gemma.infill import Gap
 
 

@@ -9,7 +9,7 @@ from serve_app.api.shared import opaque
 from serve_app.api.shared.by_type import Other
 from serve_app.api.shared.files import file_parts, image_part, text_file_parts
 from serve_app.api.shared.foreign import describe, foreign_part, readable
-from serve_app.api.shared.schema import has_failed, refuse_fields
+from serve_app.api.shared.translation import has_failed, refuse_fields
 from serve_app.conversation import (
     Conversation,
     Image,

@@ -5,7 +5,8 @@ from typing import Annotated, Literal
 from pydantic import Field, model_validator
 
 from serve_app.api.shared.by_type import ByType, Other, strings_as_parts
-from serve_app.api.shared.schema import Name, RequestModel, SampledRequest, Stops, TemplateOptions, TokenLimit
+from serve_app.api.shared.request_model import RequestModel
+from serve_app.api.shared.schema import Name, SampledRequest, Stops, TemplateOptions, TokenLimit
 from serve_app.conversation import JsonObject
 
 

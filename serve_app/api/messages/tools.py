@@ -1,7 +1,7 @@
 """Sort a Messages request's tools: declared now, declared when referred to, run by the server, or left out."""
 
 from serve_app.api.messages.schema import CountRequest, MessagesTool
-from serve_app.api.shared.schema import with_examples
+from serve_app.api.shared.translation import with_examples
 from serve_app.conversation import Tool, ToolChoice, WebSearch
 from serve_app.errors import InvalidRequest
 from serve_app.generation.search import SEARCH_TOOL

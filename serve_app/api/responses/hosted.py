@@ -3,7 +3,7 @@
 from serve_app.api.responses.schema import OtherItem
 from serve_app.api.shared.files import image_part, unshown
 from serve_app.api.shared.foreign import describe, foreign_part, readable
-from serve_app.api.shared.schema import has_failed
+from serve_app.api.shared.translation import has_failed
 from serve_app.conversation import JsonObject, Message, Text, ToolCall, ToolResult
 
 _OTHER_CALLS = {"program", "mcp_list_tools", "mcp_approval_request"}

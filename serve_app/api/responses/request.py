@@ -8,7 +8,7 @@ from serve_app.api.responses.tools import Toolbox, qualified
 from serve_app.api.shared import opaque
 from serve_app.api.shared.files import file_parts, image_part, unshown
 from serve_app.api.shared.foreign import foreign_part
-from serve_app.api.shared.schema import answer_schema, effort_thinks, has_failed, refuse_fields
+from serve_app.api.shared.translation import answer_schema, effort_thinks, has_failed, refuse_fields
 from serve_app.conversation import (
     FREE_TEXT,
     Conversation,

@@ -12,7 +12,7 @@ from serve_app.api.responses.reply import StreamWriter
 from serve_app.api.responses.request import conversation_of, options_of
 from serve_app.api.responses.schema import InputTokensRequest, ResponsesRequest
 from serve_app.api.responses.tools import Toolbox
-from serve_app.api.shared.schema import refuse_fields
+from serve_app.api.shared.translation import refuse_fields
 from serve_app.conversation import JsonObject, Options
 from serve_app.errors import NotFound, UpgradeRequired
 from serve_app.utils import thread_pool
@@ -25,7 +25,7 @@ SCHEMAS = [ResponsesRequest, InputTokensRequest]
 async def create(context: CurrentContext) -> Response:
     request = await read_body(context.request, ResponsesRequest)
     archive = _archive(context)
-    history = await archive.context_of(request)
+    history = await archive.history_of(request)
     toolbox = Toolbox(context.service.generator.can_search, request.max_tool_calls)
     conversation = await thread_pool.run(conversation_of, request, history, toolbox)
     context.name_omitted_tools(toolbox.omitted)
@@ -53,7 +53,7 @@ async def upgrade() -> Response:
 async def input_tokens(context: CurrentContext) -> Response:
     request = await read_body(context.request, InputTokensRequest)
     generator = context.service.generator
-    history = await _archive(context).context_of(request)
+    history = await _archive(context).history_of(request)
     conversation = await thread_pool.run(conversation_of, request, history, Toolbox(generator.can_search))
     prompt = await generator.planner.prompt(conversation, Options(truncate=request.truncation == "auto"))
     return JSONResponse({"object": "response.input_tokens", "input_tokens": len(prompt.tokens)})

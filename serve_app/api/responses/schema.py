@@ -5,16 +5,15 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, BeforeValidator, Field
 
 from serve_app.api.shared.by_type import ByType, Other, strings_as_parts
+from serve_app.api.shared.request_model import RequestModel, string_as
 from serve_app.api.shared.schema import (
     CustomFormat,
     Name,
-    RequestModel,
     SampledRequest,
     Stops,
     TemplateOptions,
     TokenLimit,
     TopLogprobs,
-    string_as,
 )
 from serve_app.conversation import JsonObject
 
@@ -225,7 +224,7 @@ Items = Annotated[
 ]
 
 
-class Context(RequestModel):
+class History(RequestModel):
     """A request's input, with all that it refers to."""
 
     input: Items

@@ -7,7 +7,8 @@ from typing import Annotated, Any, Literal
 from llguidance.gbnf_to_lark import gbnf_to_lark
 from pydantic import BeforeValidator, Field
 
-from serve_app.api.shared.schema import RequestModel, answer_schema, refuse_fields
+from serve_app.api.shared.request_model import RequestModel
+from serve_app.api.shared.translation import answer_schema, refuse_fields
 from serve_app.conversation import Conversation, JsonObject, TextGrammar
 from serve_app.errors import InvalidRequest
 

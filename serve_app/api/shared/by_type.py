@@ -9,7 +9,8 @@ from typing import Annotated, Any, get_args
 from pydantic import BeforeValidator, Discriminator, GetCoreSchemaHandler, Tag
 from pydantic_core import CoreSchema
 
-from serve_app.api.shared.schema import Name, RequestModel
+from serve_app.api.shared.request_model import RequestModel
+from serve_app.api.shared.schema import Name
 from serve_app.conversation import JsonObject
 
 

@@ -4,19 +4,17 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
+from serve_app.api.shared.request_model import RequestModel, string_as, text_as_part
 from serve_app.api.shared.schema import (
     MAX_CHOICES,
     MAX_STEPS,
-    RequestModel,
     SampledRequest,
     Stops,
     StreamOptions,
     Tokens,
     TopLogprobs,
-    refuse_fields,
-    string_as,
-    text_as_part,
 )
+from serve_app.api.shared.translation import refuse_fields
 from serve_app.conversation import Options
 from serve_app.jobs import SamplingParams, SeedCanvas
 
