@@ -21,7 +21,9 @@ def new_id(prefix: str) -> str:
 @dataclass(frozen=True)
 class Text:
     text: str
-    refusal: str | None = None  # if it stands for something that cannot be shown: what to say while that is new
+    # Set if the text stands in for something that the model cannot be shown. If that thing is new in this turn, the
+    # request is refused with this message.
+    refusal: str | None = None
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,9 @@ class ToolCall:
             parsed = json.loads(arguments.strip() or "{}")
         except (ValueError, RecursionError):
             parsed = arguments
-        return cls(name, parsed if isinstance(parsed, dict) else {"arguments": parsed}, id)
+        if not isinstance(parsed, dict):
+            parsed = {"arguments": parsed}
+        return cls(name, parsed, id)
 
     @property
     def json(self) -> str:
@@ -51,8 +55,14 @@ class ToolCall:
     @property
     def free_text(self) -> str:
         """A free-text tool's input, even if the model gave its one argument another name."""
-        values = [self.arguments[FREE_TEXT]] if FREE_TEXT in self.arguments else list(self.arguments.values())
-        return values[0] if len(values) == 1 and isinstance(values[0], str) else self.json if values else ""
+        if not self.arguments:
+            return ""
+        value = self.arguments.get(FREE_TEXT)
+        if len(self.arguments) == 1:
+            (value,) = self.arguments.values()
+        if isinstance(value, str):
+            return value
+        return self.json
 
 
 @dataclass(frozen=True)
@@ -72,11 +82,14 @@ class ToolResult:
     @classmethod
     def of_parts(cls, parts: Sequence[object], call_id: str | None, **fields: Any) -> "ToolResult":
         text = "\n".join(part.text for part in parts if isinstance(part, Text))
-        return cls(text, call_id, images=[part for part in parts if isinstance(part, Image)], **fields)
+        images = [part for part in parts if isinstance(part, Image)]
+        return cls(text, call_id, images=images, **fields)
 
     @property
     def text(self) -> str:
-        return self.value if isinstance(self.value, str) else json.dumps(self.value, ensure_ascii=False)
+        if isinstance(self.value, str):
+            return self.value
+        return json.dumps(self.value, ensure_ascii=False)
 
 
 @dataclass(frozen=True)
@@ -96,8 +109,10 @@ class Tool:
     @classmethod
     def free_text(cls, name: str, description: str, grammar: TextGrammar | None) -> "Tool":
         """The model knows only functions, so such a tool is a function of one string."""
-        form = {"description": f"Must match this {grammar.syntax} grammar:\n{grammar.definition}"} if grammar else {}
-        parameters = {"properties": {FREE_TEXT: {"type": "string", **form}}, "required": [FREE_TEXT]}
+        argument = {"type": "string"}
+        if grammar:
+            argument["description"] = f"Must match this {grammar.syntax} grammar:\n{grammar.definition}"
+        parameters = {"properties": {FREE_TEXT: argument}, "required": [FREE_TEXT]}
         return cls(name, description, parameters, strict=grammar is not None, input_grammar=grammar)
 
 
@@ -140,7 +155,7 @@ class Conversation:
     tool_choice: ToolChoice = ToolChoice()
     answer_schema: JsonObject | None = None
     answer_grammar: TextGrammar | None = None
-    preserves_thoughts: bool = False  # Those that led to calls stay after the user has spoken again.
+    preserves_thoughts: bool = False  # Thoughts that led to calls stay in the prompt after the user speaks again.
 
     @property
     def has_answer_form(self) -> bool:
@@ -148,7 +163,7 @@ class Conversation:
 
     @property
     def is_demanding(self) -> bool:
-        """Whether free text will not do."""
+        """Whether the reply must have a given form or be a call, so that free text will not do."""
         return self.has_answer_form or self.tool_choice.mode == "required"
 
     @property
@@ -157,7 +172,7 @@ class Conversation:
 
     @property
     def declared_tools(self) -> list[Tool]:
-        """At the start and along the way."""
+        """The request's own tools, and those that its messages declare."""
         return [*self.tools, *(part for part in self.parts if isinstance(part, Tool))]
 
     @property
@@ -168,14 +183,22 @@ class Conversation:
                 tools[part.name] = part
             elif isinstance(part, Withdrawal):
                 tools.pop(part.name, None)
-        choice = self.tool_choice
-        allowed = set() if choice.mode == "none" else set(tools if choice.names is None else choice.names)
+        if self.tool_choice.mode == "none":
+            return []
+        if self.tool_choice.names is None:
+            return list(tools.values())
+        allowed = set(self.tool_choice.names)
         return [tool for name, tool in tools.items() if name in allowed]
 
     @property
     def images(self) -> list[Image]:
-        shown = (each for part in self.parts for each in (part.images if isinstance(part, ToolResult) else [part]))
-        return [each for each in shown if isinstance(each, Image)]
+        images: list[Image] = []
+        for part in self.parts:
+            if isinstance(part, Image):
+                images.append(part)
+            elif isinstance(part, ToolResult):
+                images += part.images
+        return images
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """Failures that a user can act on. Each protocol puts them in its own envelope."""
 
+_MAX_CAUSE_LENGTH = 300
+
 
 class StartupError(Exception):
     """The server cannot start as configured. The message is one line that names the cause."""
@@ -122,4 +124,6 @@ class BodyTooLarge(RequestError):
 def describe(error: Exception) -> str:
     """Somebody else's error in one line. Triton quotes the kernel first, and gives the cause last."""
     lines = str(error).strip().splitlines() or [""]
-    return f"{type(error).__name__}: {lines[-1 if type(error).__name__ == 'CompilationError' else 0][:300]}"
+    kind = type(error).__name__
+    cause = lines[-1] if kind == "CompilationError" else lines[0]
+    return f"{kind}: {cause[:_MAX_CAUSE_LENGTH]}"

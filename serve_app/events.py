@@ -10,7 +10,7 @@ from serve_app.jobs import Block, DraftSource
 
 PartKind = Literal["thought", "text"]
 FinishReason = Literal["end", "calls", "stop_string", "length", "context", "paused"]
-MANY_SCORES = 1024  # Those of one block. More are handled off the event loop.
+MANY_SCORES = 1024  # A block with more log probabilities than this is handled off the event loop.
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ class Drafted:
 
 @dataclass(frozen=True)
 class CausalPass:
-    """The draft that it checked, how much of that was kept, and the model's own token after it."""
+    """One pass of causal decoding: the draft that it checked, how much was kept, and the model's own next token."""
 
     source: DraftSource | None
     pieces: list[str]
@@ -119,10 +119,26 @@ class Waiting:
 
 
 _SUMMED = (
-    *("completion_tokens", "reasoning_tokens", "steps", "unconverged_blocks", "repairs", "retries", "resumes"),
+    "completion_tokens",
+    "reasoning_tokens",
+    "steps",
+    "unconverged_blocks",
+    "repairs",
+    "retries",
+    "resumes",
     "endings",
-    *("drafted_tokens", "accepted_tokens", "prediction_tokens", "accepted_prediction_tokens"),
+    "drafted_tokens",
+    "accepted_tokens",
+    "prediction_tokens",
+    "accepted_prediction_tokens",
 )
+_DURATIONS = ("queue_ms", "prompt_ms", "predicted_ms")
+
+
+def tokens_per_second(tokens: float, milliseconds: float) -> float:
+    if not milliseconds:
+        return 0.0
+    return round(1000 * tokens / milliseconds, 3)
 
 
 @dataclass
@@ -156,10 +172,12 @@ class GenerationStats:
         if block.prefill:
             self.queue_ms += block.prefill.queue_ms
             self.prompt_ms += block.prefill.prompt_ms
-        self.first_block_at = self.first_block_at or time.monotonic()
+        if self.first_block_at is None:
+            self.first_block_at = time.monotonic()
         self.steps += block.steps
         self.predicted_ms += block.elapsed_ms
-        self.unconverged_blocks += not block.converged
+        if not block.converged:
+            self.unconverged_blocks += 1
         self.repairs += block.repairs
         self.endings += block.endings
         self.drafted_tokens += block.draft_counts.drafted
@@ -168,30 +186,33 @@ class GenerationStats:
 
     @classmethod
     def of_choices(cls, choice_stats: Sequence["GenerationStats"], per_prompt: int | None = None) -> "GenerationStats":
-        """Choices run side by side, and each prompt counts once."""
+        """The total of a request's choices. They run side by side, so a duration is the longest, not the sum.
+
+        Each run of `per_prompt` choices has the same prompt, which counts once.
+        """
         total = cls()
         for name in _SUMMED:
             setattr(total, name, sum(getattr(stats, name) for stats in choice_stats))
-        for name in ("queue_ms", "prompt_ms", "predicted_ms"):
+        for name in _DURATIONS:
             setattr(total, name, max(getattr(stats, name) for stats in choice_stats))
         size = per_prompt or len(choice_stats)
         for start in range(0, len(choice_stats), size):
-            total.prompt_tokens += choice_stats[start].prompt_tokens
-            total.cached_tokens += min(stats.cached_tokens for stats in choice_stats[start : start + size])
+            of_one_prompt = choice_stats[start : start + size]
+            total.prompt_tokens += of_one_prompt[0].prompt_tokens
+            total.cached_tokens += min(stats.cached_tokens for stats in of_one_prompt)
         total.block_steps = [steps for stats in choice_stats for steps in stats.block_steps]
         return total
 
     @property
     def timings(self) -> dict[str, float]:
-        """The first eight are llama.cpp's."""
-        speed = 1000 * self.completion_tokens / self.predicted_ms if self.predicted_ms else 0.0
+        """The first eight have the names that llama.cpp gives them."""
         return {
             "prompt_n": self.prompt_tokens - self.cached_tokens,
             "cache_n": self.cached_tokens,
             "prompt_ms": round(self.prompt_ms, 3),
             "predicted_n": self.completion_tokens,
             "predicted_ms": round(self.predicted_ms, 3),
-            "predicted_per_second": round(speed, 3),
+            "predicted_per_second": tokens_per_second(self.completion_tokens, self.predicted_ms),
             "draft_n": self.drafted_tokens,
             "draft_n_accepted": self.accepted_tokens,
             "queue_ms": round(self.queue_ms, 3),
@@ -207,7 +228,7 @@ class GenerationStats:
 
 @dataclass(frozen=True)
 class Finished:
-    """Always the last event. "context" is a limit set by the context window, "paused" by the rounds of search."""
+    """Always the last event. "context" means that the window is full, "paused" that the rounds of search ran out."""
 
     reason: FinishReason
     stats: GenerationStats

@@ -19,6 +19,7 @@ class Member(Protocol):
 
 
 M = TypeVar("M", bound=Member)
+_UNFAIR_LEAD = 2  # With a lead of one place, giving way would only hand the lead to the other side.
 
 
 class FairQueue(Generic[M]):
@@ -44,11 +45,12 @@ class FairQueue(Generic[M]):
             self._members.remove(member)
 
     def next_of_each_owner(self, holders: Collection[M], eligible: Callable[[M], bool] = lambda _: True) -> list[M]:
-        """The one whose turn it is comes first."""
+        """Each key's next job, starting with that of the key whose turn it is."""
         owners, groups = _places(holders)
         best: dict[str, M] = {}
         for member in filter(eligible, self._members):
-            if member.owner not in best or groups[member.group] < groups[best[member.owner].group]:
+            rival = best.get(member.owner)
+            if rival is None or groups[member.group] < groups[rival.group]:
                 best[member.owner] = member
         return sorted(best.values(), key=lambda member: owners[member.owner])
 
@@ -67,19 +69,22 @@ def newest_of_largest_share(holders: Sequence[M]) -> M:
 def who_gives_way(member: M, holders: Sequence[M]) -> M | None:
     """A holder whose key, or whose request under the same key, has at least two places more than `member`'s."""
     owners, groups = _places(holders)
-    if max(owners.values(), default=0) >= owners[member.owner] + 2:
+    if max(owners.values(), default=0) >= owners[member.owner] + _UNFAIR_LEAD:
         return newest_of_largest_share(holders)
-    richer = [each for each in holders if each.owner == member.owner and groups[each.group] >= groups[member.group] + 2]
+    of_same_owner = [each for each in holders if each.owner == member.owner]
+    richer = [each for each in of_same_owner if groups[each.group] >= groups[member.group] + _UNFAIR_LEAD]
     return newest_of_largest_share(richer) if richer else None
 
 
 def is_below_share(member: M, holders: Collection[M], places: int) -> bool:
     """Whether its key, or its request within the key's part, holds less than an even part of `places`."""
     owners, groups = _places(holders)
-    for_owner = places // len({*owners, member.owner})
-    for_group = for_owner // len({member.group, *(each.group for each in holders if each.owner == member.owner)})
+    owners_groups = {each.group for each in holders if each.owner == member.owner}
+    for_owner = places // len({member.owner, *owners})
+    for_group = for_owner // len({member.group, *owners_groups})
     return owners[member.owner] < for_owner or groups[member.group] < for_group
 
 
 def _places(holders: Collection[M]) -> tuple[Counter[str], Counter[Hashable]]:
+    """How many places each key holds, and how many each request does."""
     return Counter(holder.owner for holder in holders), Counter(holder.group for holder in holders)

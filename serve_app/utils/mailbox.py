@@ -9,7 +9,7 @@ _KEPT_DRAFTS = 4
 
 
 class Mailbox:
-    """Blocks all wait their turn, and a job has only so many. Of drafts, only the latest few do.
+    """Every block is kept until it is read, since a job has only so many. Only the latest few drafts are kept.
 
     Causal blocks that wait together are joined.
     """

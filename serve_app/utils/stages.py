@@ -23,7 +23,7 @@ class Stage:
     started: float = field(default_factory=time.monotonic)
 
 
-# Whoever watches this thread's start-up.
+# The callback of whoever watches this thread's start-up. It hears of each stage as it begins.
 on_stage: ContextVar[Callable[[Stage], None]] = ContextVar("on_stage", default=lambda stage: None)
 
 
@@ -53,7 +53,7 @@ class Watchdog:
 
 
 def run_in_stages(work: Callable[[], Result], limit_s: float) -> Result:
-    """On a thread that is left behind if a stage outlasts the limit."""
+    """Runs `work` on a thread of its own, which is left behind if a stage outlasts the limit."""
     watchdog = Watchdog(limit_s)
     outcome = Future[Result]()
 

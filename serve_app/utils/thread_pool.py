@@ -1,5 +1,8 @@
-"""Run a request's slow work off the event loop. A large request's work takes a pool of its own, where it waits only
-for other large requests, and never holds more than a few threads or their memory."""
+"""Run a request's slow work off the event loop.
+
+Large requests have a pool of their own. There they wait only for each other, and never hold more than a few threads
+or their memory.
+"""
 
 import asyncio
 import os
@@ -17,7 +20,9 @@ P = ParamSpec("P")
 T = TypeVar("T")
 LARGE_BYTES = 2**18
 MOST_WAITING_BYTES = 2**28  # of one owner's requests
-_THREADS = min(max((os.cpu_count() or 1) // 2, 1), 4)  # for one owner
+_MOST_THREADS = 4
+_HALF_OF_THE_CORES = (os.cpu_count() or 1) // 2
+_THREADS = min(max(_HALF_OF_THE_CORES, 1), _MOST_THREADS)  # for one owner
 
 
 @dataclass
@@ -30,12 +35,12 @@ class LargeRequestPool:
     """An owner queues only so much work, so that owners take turns, and it always leaves a thread for the others."""
 
     def __init__(self) -> None:
-        self._threads = ThreadPoolExecutor(_THREADS + 1, thread_name_prefix="heavy")
+        self._threads = ThreadPoolExecutor(_THREADS + 1, thread_name_prefix="large-request")
         self._shares: dict[str, _Share] = {}
 
     @contextmanager
     def serving(self, owner: str) -> Iterator[None]:
-        """Around one request."""
+        """Wraps one request, so that `weigh` and `run` know whose work they are given."""
         token = _request.set(_Request(self, owner))
         try:
             yield
@@ -68,7 +73,7 @@ _request: ContextVar[_Request | None] = ContextVar("request", default=None)
 
 
 def weigh(size: int) -> None:
-    """The current request has brought that many more bytes to work on."""
+    """Adds `size` bytes to the current request's size, which decides the pool that its work runs in."""
     if request := _request.get():
         request.size += size
 

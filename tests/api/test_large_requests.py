@@ -135,7 +135,7 @@ def test_a_small_request_passes_large_ones_that_are_stuck(server, monkeypatch):
     assert {each.result().status_code for each in large} == {400}
 
 
-async def test_a_key_leaves_the_others_a_thread_of_the_heavy_lane_and_may_queue_only_so_much(monkeypatch):
+async def test_a_key_leaves_the_others_a_thread_of_the_large_request_pool_and_may_queue_only_so_much(monkeypatch):
     monkeypatch.setattr(thread_pool, "_THREADS", 1)
     pool = thread_pool.LargeRequestPool()
     release = threading.Event()
@@ -147,10 +147,10 @@ async def test_a_key_leaves_the_others_a_thread_of_the_heavy_lane_and_may_queue_
 
     *waited, refused, _ = await asyncio.gather(*map(request, "aaaab"), return_exceptions=True)
     assert waited == [True] * 3
-    assert type(refused) == Overloaded
+    assert isinstance(refused, Overloaded)
 
 
-def test_a_small_file_of_many_pixels_takes_the_heavy_lane(server, monkeypatch):
+def test_a_small_file_of_many_pixels_takes_the_large_request_pool(server, monkeypatch):
     threads = []
     decode = images.decode
     monkeypatch.setattr(
@@ -159,4 +159,4 @@ def test_a_small_file_of_many_pixels_takes_the_heavy_lane(server, monkeypatch):
     for side in (100, 2100):
         url = data_url(encoded(Image.new("L", (side, side))))
         server.chat(messages=[{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}])
-    assert [name.startswith("heavy") for name in threads] == [False, True]
+    assert [name.startswith("large-request") for name in threads] == [False, True]
