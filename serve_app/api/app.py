@@ -32,15 +32,22 @@ _PROTOCOLS = (chat, completions, decisions, infill, messages, responses)
 
 class _App(FastAPI):
     def openapi(self) -> JsonObject:
+        """The routes read their own bodies, so FastAPI knows neither their schemas nor their errors."""
         if self.openapi_schema is None:
-            schemas = [(schema, "validation") for protocol in _PROTOCOLS for schema in protocol.SCHEMAS]
-            _, found = models_json_schema(schemas, ref_template="#/components/schemas/{model}")  # type: ignore[arg-type]
             document = get_openapi(title="Easel", version="1", routes=self.routes)
-            for operation in (operation for path in document["paths"].values() for operation in path.values()):
-                operation["responses"].pop("422", None)
-                operation["responses"]["default"] = {"description": "An error, in the protocol's envelope"}
-            self.openapi_schema = document | {"components": {"schemas": found["$defs"]}}
+            for path in document["paths"].values():
+                for operation in path.values():
+                    operation["responses"].pop("422", None)
+                    operation["responses"]["default"] = {"description": "An error, in the protocol's envelope"}
+            document["components"] = {"schemas": _request_schemas()}
+            self.openapi_schema = document
         return self.openapi_schema
+
+
+def _request_schemas() -> JsonObject:
+    schemas = [(schema, "validation") for protocol in _PROTOCOLS for schema in protocol.SCHEMAS]
+    _, found = models_json_schema(schemas, ref_template="#/components/schemas/{model}")  # type: ignore[arg-type]
+    return found["$defs"]
 
 
 def create_app(
@@ -67,18 +74,21 @@ def create_app(
     app.add_exception_handler(HTTPException, _as_our_error)
     app.add_exception_handler(RequestValidationError, _as_our_error)
     app.add_middleware(RequestMiddleware, current=current or (lambda: service), keys=keys, observe=observe)
-    if origins := [origin.rstrip("/") for origin in service.settings.cors_allow_origins]:
-        everything = {"allow_methods": ["*"], "allow_headers": ["*"], "expose_headers": ["*"]}
-        app.add_middleware(CORSMiddleware, allow_origins=origins, **everything)  # type: ignore[arg-type]
+    origins = [origin.rstrip("/") for origin in service.settings.cors_allow_origins]
+    if origins:
+        app.add_middleware(
+            CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"], expose_headers=["*"]
+        )
     return app
 
 
 async def _as_our_error(request: Request, error: Exception) -> Response:
-    """Raised on to the gate, which knows the envelopes."""
+    """Raises FastAPI's error again as one of ours, which the middleware puts in the protocol's envelope."""
     if isinstance(error, RequestValidationError):
         problem = error.errors()[0]
-        raise InvalidRequest(f"{problem['loc'][-1]}: {problem['msg']}", str(problem["loc"][-1]))
-    if isinstance(error, HTTPException) and error.status_code == 405:
+        param = str(problem["loc"][-1])
+        raise InvalidRequest(f"{param}: {problem['msg']}", param)
+    if isinstance(error, HTTPException) and error.status_code == WrongMethod.status:
         request.scope["context"].headers["allow"] = (error.headers or {}).get("Allow", "")
         raise WrongMethod(f"This route does not take {request.method}.")
     raise NotFound("There is no such route. GET / lists them.")

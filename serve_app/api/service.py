@@ -48,5 +48,9 @@ class Service:
     def name_for(self, model: str, decoding: Decoding | None) -> str:
         """The name in the reply to a request for `model`, which shows whether an adapter and a suffix took effect."""
         name = self.generator.planner.model_names.adapter_for(model) or self.model_name
-        suffix = split_model_name(model)[1]
-        return f"{name}:{suffix}" if suffix and decoding in (suffix, None) and not split_model_name(name)[1] else name
+        _, suffix = split_model_name(model)
+        _, own_suffix = split_model_name(name)
+        took_effect = suffix and decoding in (suffix, None)
+        if took_effect and not own_suffix:
+            return f"{name}:{suffix}"
+        return name

@@ -9,7 +9,8 @@ from pydantic import TypeAdapter
 from serve_app.api.auth.keys_file import read_keys_file
 from serve_app.errors import StartupError
 
-_SHORTEST_UNENDED = 16
+_SHORTEST_UNENDED = 16  # A shorter key at the very end of the file is taken to be half written.
+_OPENING_LENGTH = 4  # in hex digits
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class FileKey:
 
     @classmethod
     def of(cls, name: str, key: str) -> "FileKey":
-        opening = key_digest(key[:_SHORTEST_UNENDED].encode())[:4]
+        opening = key_digest(key[:_SHORTEST_UNENDED].encode())[:_OPENING_LENGTH]
         return cls(name, key_digest(key.encode()), len(key), opening)
 
     def may_be_the_start_of(self, other: "FileKey") -> bool:
@@ -62,5 +63,9 @@ def read_file_keys(path: str, last_good: list[FileKey] | None) -> list[FileKey]:
 
 def _looks_cut_off(keys: list[FileKey], last_good: list[FileKey]) -> bool:
     last = keys[-1]
-    replaced = set() if last in last_good else set(last_good) - set(keys)
-    return last.length < _SHORTEST_UNENDED or any(map(last.may_be_the_start_of, replaced))
+    if last.length < _SHORTEST_UNENDED:
+        return True
+    if last in last_good:
+        return False
+    vanished = set(last_good) - set(keys)
+    return any(last.may_be_the_start_of(key) for key in vanished)

@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import logging
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from starlette.datastructures import Headers
@@ -15,36 +16,40 @@ from serve_app.store.entries import ResponseStore
 logger = logging.getLogger(__name__)
 
 REREAD_S = 2.0
+_OWNER_LENGTH = 32  # in hex digits. Stored responses are filed under their owner, so it must not change.
 
 
 @dataclass(frozen=True)
 class Identity:
-    """The default is everybody's when keys are off."""
+    """Who is calling. When keys are off, everybody has the default identity."""
 
     name: str = ""  # for the log
     owner: str = ""  # of stored responses and cached prefixes. It reveals no key.
-    former_owners: tuple[str, ...] = ()  # what its keys would be called without a name
+    former_owners: tuple[str, ...] = ()  # the owner that each of its keys would be if it had no name
 
 
 class Keys:
     def __init__(self, settings: Settings, memory: KeyMemory | None = None) -> None:
         self._file = settings.api_keys_file or ""
         self._are_on = settings.has_keys
-        digests = [key_digest(key.encode()) for key in settings.api_keys]
-        self._unnamed = {each: Identity(f"#{number}", each[:32]) for number, each in enumerate(digests, 1)}
+        self._unnamed = _numbered_identities(settings.api_keys)
         self._memory = memory or NoMemory()
-        self._remembered = self._memory.recall() if self._file else None
         self._problem: str | None = None
-        self._file_keys = self._first_keys() if self._file else []
-        self._named = _identities(self._file_keys)
+        self._remembered: list[FileKey] | None = None
+        self._file_keys: list[FileKey] = []
+        if self._file:
+            self._remembered = self._memory.recall()
+            self._file_keys = self._first_keys()
+        self._named = _named_identities(self._file_keys)
 
     def identify(self, headers: Headers) -> Identity:
         if not self._are_on:
             return Identity()
-        scheme, _, bearer = headers.get("authorization", "").partition(" ")
-        for key in (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
-            digest = key_digest(key.strip().encode("latin-1"))  # A digest's look-up tells nothing of a key by its time.
-            if identity := self._named.get(digest) or self._unnamed.get(digest):
+        for key in (_bearer_token(headers), headers.get("x-api-key", "")):
+            # Looking up a digest, and not the key itself, takes a time that reveals nothing of any key.
+            digest = key_digest(key.strip().encode("latin-1"))
+            identity = self._named.get(digest) or self._unnamed.get(digest)
+            if identity:
                 return identity
         raise Unauthorized("A valid API key is needed, as `Authorization: Bearer KEY` or `x-api-key: KEY`.")
 
@@ -92,13 +97,15 @@ class Keys:
     def _use(self, keys: list[FileKey]) -> None:
         if keys != self._file_keys:
             self._file_keys = keys
-            self._named = _identities(keys)
+            self._named = _named_identities(keys)
             logger.info("api_keys_file has changed. It has %d keys.", len(self._named))
 
     def _warn_once(self, error: Exception) -> None:
         """An unexpected error's own text may quote a key."""
-        unexpected = f"api_keys_file could not be followed ({type(error).__name__})"
-        problem = str(error) if isinstance(error, StartupError) else unexpected
+        if isinstance(error, StartupError):
+            problem = str(error)
+        else:
+            problem = f"api_keys_file could not be followed ({type(error).__name__})"
         if problem != self._problem:
             logger.warning("%s. The last good keys stay in use.", problem)
         self._problem = problem
@@ -118,13 +125,28 @@ class Keys:
             await asyncio.sleep(REREAD_S)
 
 
-def _identities(keys: list[FileKey]) -> dict[str, Identity]:
-    """By each key's digest."""
+def _bearer_token(headers: Headers) -> str:
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    return token if scheme.lower() == "bearer" else ""
+
+
+def _numbered_identities(keys: Iterable[str]) -> dict[str, Identity]:
+    """The identity behind each key of `api_keys`, by the key's digest."""
+    found = {}
+    for number, key in enumerate(keys, 1):
+        digest = key_digest(key.encode())
+        found[digest] = Identity(f"#{number}", digest[:_OWNER_LENGTH])
+    return found
+
+
+def _named_identities(keys: list[FileKey]) -> dict[str, Identity]:
+    """The identity behind each key of `api_keys_file`, by the key's digest."""
     digests_by_name: dict[str, list[str]] = {}
     for key in keys:
         digests_by_name.setdefault(key.name, []).append(key.digest)
     found: dict[str, Identity] = {}
     for name, digests in digests_by_name.items():
-        owner = hashlib.sha256(f"easel name {name}".encode()).hexdigest()[:32]
-        found |= dict.fromkeys(digests, Identity(name, owner, tuple(each[:32] for each in digests)))
+        owner = hashlib.sha256(f"easel name {name}".encode()).hexdigest()[:_OWNER_LENGTH]
+        former_owners = tuple(digest[:_OWNER_LENGTH] for digest in digests)
+        found |= dict.fromkeys(digests, Identity(name, owner, former_owners))
     return found

@@ -19,6 +19,25 @@ class KeysFile:
 
 
 def read_keys_file(path: str) -> KeysFile:
+    root = _read_mapping(path)
+    keys_by_name: dict[str, list[str]] = {}
+    name_by_key: dict[str, str] = {}
+    ends_in_a_key = False
+    for name_node, value in root.value:
+        name = _text(name_node)
+        if name in keys_by_name:
+            raise _error("has a name twice. List its keys together", name_node.start_mark)
+        key_nodes = _key_nodes(value)
+        keys_by_name[name] = [_text(node) for node in key_nodes]
+        for key in keys_by_name[name]:
+            if name_by_key.get(key, name) != name:
+                raise _error("gives one key to two names", name_node.start_mark)
+            name_by_key[key] = name
+        ends_in_a_key = any(_is_unended(node, root) for node in key_nodes)
+    return KeysFile(keys_by_name, ends_in_a_key)
+
+
+def _read_mapping(path: str) -> yaml.MappingNode:
     """Nodes are read rather than values, so that a key such as 0123 or `no` stays as it was written."""
     try:
         root = yaml.compose(Path(path).expanduser().read_bytes(), yaml.SafeLoader)
@@ -32,18 +51,13 @@ def read_keys_file(path: str) -> KeysFile:
         raise _error("is empty. To let nobody in, write {}")
     if not isinstance(root, yaml.MappingNode):
         raise _error(f"{_FORM}, as in `ann: KEY`")
-    names: dict[str, list[str]] = {}
-    holders: dict[str, str] = {}
-    ends_in_a_key = False
-    for name_node, value in root.value:
-        if (name := _text(name_node)) in names:
-            raise _error("has a name twice. List its keys together", name_node.start_mark)
-        nodes = value.value if isinstance(value, yaml.SequenceNode) else [value]
-        names[name] = [_text(node) for node in nodes if node.tag != _NULL]
-        if any(holders.setdefault(key, name) != name for key in names[name]):
-            raise _error("gives one key to two names", name_node.start_mark)
-        ends_in_a_key = any(node.tag != _NULL and _is_unended(node, root) for node in nodes)
-    return KeysFile(names, ends_in_a_key)
+    return root
+
+
+def _key_nodes(value: Any) -> list[Any]:
+    """A name may have one key, a list of keys, or none."""
+    nodes = value.value if isinstance(value, yaml.SequenceNode) else [value]
+    return [node for node in nodes if node.tag != _NULL]
 
 
 def _is_unended(node: Any, root: Any) -> bool:
@@ -61,4 +75,6 @@ def _text(node: Any) -> str:
 
 
 def _error(predicate: str, mark: Any = None) -> StartupError:
-    return StartupError(f"api_keys_file{f', at line {mark.line + 1},' if mark else ''} {predicate}")
+    if mark:
+        return StartupError(f"api_keys_file, at line {mark.line + 1}, {predicate}")
+    return StartupError(f"api_keys_file {predicate}")

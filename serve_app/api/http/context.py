@@ -4,6 +4,7 @@ import time
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import AsyncExitStack, aclosing
 from dataclasses import dataclass, field
+from http import HTTPStatus
 from typing import Annotated, TypeVar
 
 from fastapi import Depends, Request
@@ -11,11 +12,13 @@ from fastapi import Depends, Request
 from serve_app.api.auth.keys import Identity
 from serve_app.api.service import Service
 from serve_app.conversation import Caller, Conversation, Options, new_id
-from serve_app.errors import InvalidOutput, RequestError
+from serve_app.errors import InvalidOutput, Overloaded, RequestError
 from serve_app.events import Event, GenerationStats, Started
 
 T = TypeVar("T")
 _SESSION_HEADERS = ("x-claude-code-session-id", "x-session-affinity", "x-session-id", "session-id", "session_id")
+_SUFFIX_LENGTH = 12
+_MAX_HEADER_LENGTH = 500
 
 
 @dataclass
@@ -25,7 +28,8 @@ class RequestContext:
     id: str
     protocol: str
     identity: Identity = field(default_factory=Identity)
-    suffix: str = field(default_factory=lambda: new_id("")[:12])  # `id` may be the client's, and so need not be unique.
+    # `id` may come from the client, and so need not be unique. With this after it, it is.
+    suffix: str = field(default_factory=lambda: new_id("")[:_SUFFIX_LENGTH])
     reply_id: str | None = None
     failure: RequestError | None = None
     status: int | None = None
@@ -36,13 +40,18 @@ class RequestContext:
     resources: AsyncExitStack = field(default_factory=AsyncExitStack)
 
     def caller(self, prompt_cache_key: str | None = None) -> Caller:
-        named = (self.request.headers.get(header) for header in _SESSION_HEADERS)
-        return Caller(self.identity.owner, next(filter(None, named), prompt_cache_key), f"{self.id}/{self.suffix}")
+        session = self._session_header() or prompt_cache_key
+        return Caller(self.identity.owner, session, f"{self.id}/{self.suffix}")
+
+    def _session_header(self) -> str | None:
+        for header in _SESSION_HEADERS:
+            if session := self.request.headers.get(header):
+                return session
+        return None
 
     def fail(self, error: RequestError) -> None:
         self.failure = error
-        is_refusal = error.status < 500 and not isinstance(error, InvalidOutput)
-        self.outcome = "overloaded" if error.status == 429 else "refused" if is_refusal else "failed"
+        self.outcome = _outcome_of(error)
 
     def new_stats(self) -> GenerationStats:
         self.choice_stats.append(GenerationStats())
@@ -58,20 +67,29 @@ class RequestContext:
         """Waits for admission, so that a refusal still gets its own status."""
         generator = self.service.generator
         caller = self.caller(prompt_cache_key)
-        events = await self.keep(await generator.reply(conversation, options, caller, self.new_stats()))
+        stream = await generator.reply(conversation, options, caller, self.new_stats())
+        events = await self.keep(stream)
         started = await anext(events)
         assert isinstance(started, Started)
         return started, events
 
     def name_omitted_tools(self, kinds: list[str]) -> None:
         if kinds:
-            names = ", ".join(dict.fromkeys(kinds))[:500]
+            names = ", ".join(dict.fromkeys(kinds))[:_MAX_HEADER_LENGTH]
             self.headers["x-easel-omitted-tools"] = names.encode("unicode_escape").decode()
+
+
+def _outcome_of(error: RequestError) -> str:
+    if isinstance(error, Overloaded):
+        return "overloaded"
+    if error.status >= HTTPStatus.INTERNAL_SERVER_ERROR or isinstance(error, InvalidOutput):
+        return "failed"
+    return "refused"
 
 
 async def _current(request: Request) -> RequestContext:
     context: RequestContext = request.scope["context"]
-    context.request = request  # This one can read the body.
+    context.request = request  # Unlike the middleware's request object, this one can read the body.
     return context
 
 

@@ -8,7 +8,8 @@ from serve_app.errors import Unavailable
 
 class Drain:
     def __init__(self) -> None:
-        self.has_begun = self.is_over = False
+        self.has_begun = False
+        self.is_over = False
         self.open_requests = 0
 
     @contextmanager

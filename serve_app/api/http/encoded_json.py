@@ -22,7 +22,7 @@ _MEDIA_TYPE = "application/json"
 
 @dataclass(frozen=True)
 class Encoded:
-    """It stands in a list for several items, whose JSON it holds."""
+    """The JSON of several consecutive items of a list. It takes their place in that list."""
 
     text: str
 
@@ -34,13 +34,14 @@ def in_runs(items: Iterable[Item]) -> Iterator[list[Item]]:
 
 
 def encoded(items: Iterable[Any]) -> list[Encoded]:
-    return [Encoded(json.dumps(run, separators=_COMPACT)[1:-1]) for run in in_runs(items)]
+    arrays = (json.dumps(run, separators=_COMPACT) for run in in_runs(items))
+    return [Encoded(array[1:-1]) for array in arrays]  # without the brackets
 
 
 def json_pieces(value: JsonObject, ensure_ascii: bool) -> list[str]:
     """The JSON of a value whose lists may hold `Encoded` items. A short one is one piece."""
     runs: list[Encoded] = []
-    mark = secrets.token_hex(16)  # which no client's text can hold
+    mark = secrets.token_hex(16)  # It is random, so that no client's text can hold it.
 
     def leave_a_gap(run: Encoded) -> str:
         runs.append(run)
@@ -65,7 +66,7 @@ def json_response(value: JsonObject) -> Response:
 
 
 async def paced(pieces: list[str]) -> AsyncIterator[str]:
-    """Other requests run between them."""
+    """Pauses between the pieces, so that other requests can run."""
     yield pieces[0]
     for piece in pieces[1:]:
         await asyncio.sleep(_PAUSE_S)

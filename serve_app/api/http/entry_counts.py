@@ -12,20 +12,26 @@ MAX_LISTED_TOOLS = 10_000  # Only those that reach the prompt count towards MAX_
 
 _TOOL_LISTS = {"tools", "add", "remove", "replace"}
 _PART_LISTS = {"system", "content", "output", "summary", "thinking", "reasoning", "text", "results", "sources"}
-_PART_LISTS |= {"tool_calls", "tool_responses", "tool_changes", "input_examples"}
-_WRAPPERS = {"tool_choice", "allowed_tools", "tool", "function", "custom", "definition"}
-_WRAPPERS |= {"source", "action", "prediction"}
-_FOLLOWED = _TOOL_LISTS | _PART_LISTS | _WRAPPERS
+_CALL_LISTS = {"tool_calls", "tool_responses", "tool_changes", "input_examples"}
+_TOOL_WRAPPERS = {"tool_choice", "allowed_tools", "tool", "function", "custom", "definition"}
+_PART_WRAPPERS = {"source", "action", "prediction"}
+# The count looks only inside fields with these names.
+_FOLLOWED = _TOOL_LISTS | _PART_LISTS | _CALL_LISTS | _TOOL_WRAPPERS | _PART_WRAPPERS
 
 
 def check_counts(body: JsonObject) -> None:
-    history = []
-    for name, noun, most in (("messages", "messages", MAX_MESSAGES), ("input", "items", MAX_ITEMS)):
-        if isinstance(body.get(name), list):
-            if len(body[name]) > most:
-                raise InvalidRequest(f"A conversation may have at most {most:,} {noun}.", name)
-            history += body[name]
-    _check_nested([body, *history])
+    messages = _history(body, "messages", MAX_MESSAGES, noun="messages")
+    items = _history(body, "input", MAX_ITEMS, noun="items")
+    _check_nested([body, *messages, *items])
+
+
+def _history(body: JsonObject, name: str, most: int, noun: str) -> list[Any]:
+    entries = body.get(name)
+    if not isinstance(entries, list):
+        return []
+    if len(entries) > most:
+        raise InvalidRequest(f"A conversation may have at most {most:,} {noun}.", name)
+    return entries
 
 
 def _check_nested(pending: list[Any]) -> None:
@@ -34,7 +40,9 @@ def _check_nested(pending: list[Any]) -> None:
     parts = 0
     while pending:
         entry = pending.pop()
-        for name in _FOLLOWED & entry.keys() if isinstance(entry, dict) else ():
+        if not isinstance(entry, dict):
+            continue
+        for name in _FOLLOWED & entry.keys():
             value = entry[name]
             if isinstance(value, list):
                 if name in _TOOL_LISTS:
@@ -43,7 +51,8 @@ def _check_nested(pending: list[Any]) -> None:
                     parts += len(value)
                 pending += value
             elif isinstance(value, dict):
-                tools += value.get("type") == "tool_definition"
+                if value.get("type") == "tool_definition":
+                    tools += 1
                 pending.append(value)
         if tools > MAX_LISTED_TOOLS:
             limits = f"{MAX_TOOLS:,} tools, or {MAX_LISTED_TOOLS:,} with those that are deferred or left out"

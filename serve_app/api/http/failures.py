@@ -1,24 +1,30 @@
 """Errors in each protocol's own envelope."""
 
 import logging
+from collections.abc import Sequence
+from http import HTTPStatus
 from itertools import islice
 
 from starlette.responses import JSONResponse
 
 from serve_app.api.http.validation import InvalidFields
 from serve_app.conversation import JsonObject
-from serve_app.errors import KilledReplicas, Overloaded, RequestError, Unauthorized, Unavailable
+from serve_app.errors import InvalidRequest, KilledReplicas, Overloaded, RequestError, Unauthorized, Unavailable
 
 logger = logging.getLogger(__name__)
 
 _RETRY_AFTER_S = "2"
 _MOST_PROBLEMS = 20
-_OPENAI_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
-_ANTHROPIC_TYPES = {
-    401: "authentication_error",
-    404: "not_found_error",
-    413: "request_too_large",
-    429: "overloaded_error",
+_ANTHROPIC_OVERLOADED = 529
+_OPENAI_TYPES: dict[int, str] = {
+    HTTPStatus.UNAUTHORIZED: "authentication_error",
+    HTTPStatus.TOO_MANY_REQUESTS: "rate_limit_error",
+}
+_ANTHROPIC_TYPES: dict[int, str] = {
+    HTTPStatus.UNAUTHORIZED: "authentication_error",
+    HTTPStatus.NOT_FOUND: "not_found_error",
+    HTTPStatus.REQUEST_ENTITY_TOO_LARGE: "request_too_large",
+    HTTPStatus.TOO_MANY_REQUESTS: "overloaded_error",
 }
 
 
@@ -31,33 +37,55 @@ def as_request_error(error: Exception, request_id: str) -> RequestError:
 
 
 def openai_envelope(error: RequestError) -> JsonObject:
-    kind = _OPENAI_TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "server_error")
+    kind = _error_type(error, _OPENAI_TYPES, server_fault="server_error")
     return {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
 
 
 def anthropic_envelope(error: RequestError, request_id: str) -> JsonObject:
-    kind = _ANTHROPIC_TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "api_error")
+    kind = _error_type(error, _ANTHROPIC_TYPES, server_fault="api_error")
     return {"type": "error", "error": {"type": kind, "message": error.message}, "request_id": request_id}
 
 
 def fastapi_envelope(error: RequestError) -> JsonObject:
-    if error.status != 400:
+    if not isinstance(error, InvalidRequest):
         return {"detail": error.message}
     if isinstance(error, InvalidFields):
-        problems = [(each["loc"], each["msg"], each["type"]) for each in islice(error.problems, _MOST_PROBLEMS)]
-    else:
-        problems = [((error.param,) if error.param else (), error.message, error.code or "value_error")]
-    return {"detail": [{"loc": ["body", *place], "msg": text, "type": kind} for place, text, kind in problems]}
+        problems = islice(error.problems, _MOST_PROBLEMS)
+        return {"detail": [_fastapi_problem(each["loc"], each["msg"], each["type"]) for each in problems]}
+    place = [error.param] if error.param else []
+    return {"detail": [_fastapi_problem(place, error.message, error.code or "value_error")]}
 
 
 def error_response(error: RequestError, protocol: str, request_id: str) -> JSONResponse:
-    headers = {"retry-after": _RETRY_AFTER_S} if isinstance(error, Overloaded | Unavailable) else {}
-    if isinstance(error, KilledReplicas):
-        headers = {"x-should-retry": "false"}  # OpenAI's and Anthropic's SDKs obey it.
-    headers |= {"www-authenticate": "Bearer"} if isinstance(error, Unauthorized) else {}
+    status = error.status
     if protocol == "decisions":
-        return JSONResponse(fastapi_envelope(error), 422 if error.status == 400 else error.status, headers)
-    if protocol != "messages":
-        return JSONResponse(openai_envelope(error), error.status, headers)
-    status = 529 if isinstance(error, Overloaded) else error.status
-    return JSONResponse(anthropic_envelope(error, request_id), status, headers)
+        envelope = fastapi_envelope(error)
+        if isinstance(error, InvalidRequest):
+            status = HTTPStatus.UNPROCESSABLE_ENTITY.value
+    elif protocol == "messages":
+        envelope = anthropic_envelope(error, request_id)
+        if isinstance(error, Overloaded):
+            status = _ANTHROPIC_OVERLOADED
+    else:
+        envelope = openai_envelope(error)
+    return JSONResponse(envelope, status, _headers(error))
+
+
+def _error_type(error: RequestError, by_status: dict[int, str], server_fault: str) -> str:
+    if error.status >= HTTPStatus.INTERNAL_SERVER_ERROR:
+        return server_fault
+    return by_status.get(error.status, "invalid_request_error")
+
+
+def _fastapi_problem(place: Sequence[int | str], message: str, kind: str) -> JsonObject:
+    return {"loc": ["body", *place], "msg": message, "type": kind}
+
+
+def _headers(error: RequestError) -> dict[str, str]:
+    if isinstance(error, KilledReplicas):
+        return {"x-should-retry": "false"}  # OpenAI's and Anthropic's SDKs obey it.
+    if isinstance(error, Overloaded | Unavailable):
+        return {"retry-after": _RETRY_AFTER_S}
+    if isinstance(error, Unauthorized):
+        return {"www-authenticate": "Bearer"}
+    return {}

@@ -20,8 +20,16 @@ from serve_app.utils.thread_pool import LargeRequestPool
 
 Observer = Callable[[RequestContext], None]
 _PROBES = ("/health", "/v1/health")
-_PROTOCOLS = {"chat": "chat", "messages": "messages", "responses": "responses", "systemone": "decisions"}
-_PROTOCOLS |= dict.fromkeys(("completions", "fim", "infill"), "completions")
+# By the first word of a route, after any /v1.
+_PROTOCOLS = {
+    "chat": "chat",
+    "messages": "messages",
+    "responses": "responses",
+    "systemone": "decisions",
+    "completions": "completions",
+    "fim": "completions",
+    "infill": "completions",
+}
 _PLAIN_ID = re.compile(r"[\w.-]{1,128}", re.ASCII)
 
 
@@ -31,53 +39,57 @@ class RequestMiddleware:
         self._current = current
         self._keys = keys
         self._observe = observe
-        self._heavy_lane = LargeRequestPool()
+        self._large_requests = LargeRequestPool()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan" or (scope.get("method") == "GET" and _route(scope) in _PROBES):
+        if scope["type"] == "lifespan" or _is_probe(scope):
             await self._app(scope, receive, send)
         elif scope["type"] == "websocket":
             await _refuse_websocket(scope, receive, send)
         else:
-            if not _route(scope):  # the route prefix alone
-                scope["path"] += "/"
-            context = scope["context"] = self._open(scope)
-            try:
-                async with context.resources:
-                    await self._serve(context, scope, receive, _watching(send, context))
-            finally:
-                if _route(scope) != "/metrics" or context.failure:
-                    self._observe(context)
-                    log_request(context)
+            await self._handle(scope, receive, send)
 
-    def _open(self, scope: Scope) -> RequestContext:
-        # Ray's proxy makes an id for a request that brings none, and sends it back itself.
+    async def _handle(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if not _route(scope):  # The path is the route prefix alone.
+            scope["path"] += "/"
+        context = self._new_context(scope)
+        scope["context"] = context
+        try:
+            async with context.resources:
+                await self._serve(context, scope, receive, _watching(send, context))
+        finally:
+            if _route(scope) != "/metrics" or context.failure:
+                self._observe(context)
+                log_request(context)
+
+    def _new_context(self, scope: Scope) -> RequestContext:
         given = Headers(scope=scope).get("x-request-id", "")
         request_id = given if _PLAIN_ID.fullmatch(given) else new_id("req_")
-        protocol = _PROTOCOLS.get(_route(scope).removeprefix("/v1").strip("/").partition("/")[0], "other")
-        headers = {"request-id": request_id} | ({} if given else {"x-request-id": request_id})
-        return RequestContext(self._current(), Request(scope), request_id, protocol, headers=headers)
+        headers = {"request-id": request_id}
+        if not given:  # Ray's proxy gives every request this header, and sends it back itself.
+            headers["x-request-id"] = request_id
+        return RequestContext(self._current(), Request(scope), request_id, _protocol(scope), headers=headers)
 
     async def _serve(self, context: RequestContext, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             if _route(scope) == "/":
                 context.headers["vary"] = "accept"
-                scope["path"] += "playground" if playground.is_wanted_by(context.request) else ""
-            if _route(scope) not in _PROBES and not f"{_route(scope)}/".startswith("/playground/"):
+                if playground.is_wanted_by(context.request):
+                    scope["path"] += "playground"
+            if _needs_a_key(scope):
                 context.identity = self._keys.identify(context.request.headers)
             admitting = context.service.drain.admitting() if scope["method"] == "POST" else nullcontext()
-            with admitting, self._heavy_lane.serving(context.identity.owner):
+            with admitting, self._large_requests.serving(context.identity.owner):
                 await self._run(context, scope, receive, send)
         except Exception as error:
             failure = as_request_error(error, context.id)
             context.fail(failure)
             if context.status is None:
-                anthropic = context.protocol == "other" and "anthropic-version" in context.request.headers
-                protocol = "messages" if anthropic else context.protocol
-                await error_response(failure, protocol, context.id)(scope, receive, send)
+                response = error_response(failure, _error_protocol(context), context.id)
+                await response(scope, receive, send)
 
     async def _run(self, context: RequestContext, scope: Scope, receive: Receive, send: Send) -> None:
-        """If a roll-out takes its checkpoint away before anything has been sent, it starts again on the new one."""
+        """A request starts again on the new checkpoint if a roll-out replaces its own before anything is sent."""
         while True:
             try:
                 return await self._app(scope, receive, send)
@@ -94,17 +106,39 @@ def _route(scope: Scope) -> str:
     return scope["path"].removeprefix(scope.get("root_path", ""))
 
 
+def _is_probe(scope: Scope) -> bool:
+    return scope.get("method") == "GET" and _route(scope) in _PROBES
+
+
+def _needs_a_key(scope: Scope) -> bool:
+    route = _route(scope)
+    is_playground = route == "/playground" or route.startswith("/playground/")
+    return route not in _PROBES and not is_playground
+
+
+def _protocol(scope: Scope) -> str:
+    route = _route(scope).removeprefix("/v1").strip("/")
+    first_word = route.partition("/")[0]
+    return _PROTOCOLS.get(first_word, "other")
+
+
+def _error_protocol(context: RequestContext) -> str:
+    """On a route of no protocol, such as /v1/models, Anthropic's SDK still expects its own envelope."""
+    if context.protocol == "other" and "anthropic-version" in context.request.headers:
+        return "messages"
+    return context.protocol
+
+
 def _watching(send: Send, context: RequestContext) -> Send:
+    """Wraps `send`, to add the context's headers to the response and to note its status and its end."""
+
     async def watch(message: Message) -> None:
         if message["type"] == "http.response.start":
             context.status = message["status"]
             MutableHeaders(scope=message).update(context.headers)
         await send(message)
-        if (
-            message["type"] == "http.response.body"
-            and not message.get("more_body")
-            and context.outcome == "disconnected"
-        ):
+        is_last = message["type"] == "http.response.body" and not message.get("more_body")
+        if is_last and context.failure is None:
             context.outcome = "ok"
 
     return watch
@@ -113,4 +147,5 @@ def _watching(send: Send, context: RequestContext) -> Send:
 async def _refuse_websocket(scope: Scope, receive: Receive, send: Send) -> None:
     """426 makes Codex fall back to HTTP at once."""
     await receive()
-    await error_response(UpgradeRequired(), "responses", "")(scope, receive, send)
+    response = error_response(UpgradeRequired(), "responses", request_id="")
+    await response(scope, receive, send)

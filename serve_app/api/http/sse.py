@@ -14,7 +14,7 @@ DONE = "data: [DONE]\n\n"
 
 
 def data_frame(payload: JsonObject | None) -> list[str]:
-    """In pieces, if it is long. None is a comment, which only keeps the connection alive."""
+    """One event, in several pieces if it is long. None gives a comment, which only keeps the connection alive."""
     if not payload:
         return [": waiting\n\n"]
     pieces = json_pieces(payload, ensure_ascii=True)  # Some clients also split lines at U+2028 and its kin.
@@ -24,8 +24,10 @@ def data_frame(payload: JsonObject | None) -> list[str]:
 
 
 def named_frame(payload: JsonObject | None) -> list[str]:
-    first, *rest = data_frame(payload)
-    return [f"event: {payload['type']}\n{first}" if payload else first, *rest]
+    pieces = data_frame(payload)
+    if payload:
+        pieces[0] = f"event: {payload['type']}\n{pieces[0]}"
+    return pieces
 
 
 def event_stream(

@@ -8,6 +8,7 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response
 from serve_app.api.http.context import CurrentContext
 from serve_app.api.service import Service
 from serve_app.conversation import JsonObject
+from serve_app.errors import Unavailable
 
 router = APIRouter()
 _DESCRIPTION = "DiffusionGemma, served by Easel"
@@ -27,7 +28,9 @@ async def describe(context: CurrentContext) -> JsonObject:
 async def health(request: Request) -> JSONResponse:
     service: Service = request.app.state.service
     status = "draining" if service.drain.has_begun else await service.health()
-    return JSONResponse({"status": status}, 200 if status in ("ok", "idle") else 503)
+    if status in ("ok", "idle"):
+        return JSONResponse({"status": status})
+    return JSONResponse({"status": status}, Unavailable.status)
 
 
 @router.get("/metrics", response_class=PlainTextResponse)
@@ -40,12 +43,14 @@ async def metrics(context: CurrentContext) -> Response:
 async def list_models(context: CurrentContext) -> JsonObject:
     names = _names(context.service)
     cards = [_card(context.service, name) for name in names]
-    paging = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
-    # TypeSafe's SDK reads another list.
-    models = [
-        {"name": each["id"], "description": _DESCRIPTION, "release_date": each["created_at"][:10]} for each in cards
-    ]
-    return {"object": "list", "data": cards, **paging, "models": models}
+    return {
+        "object": "list",
+        "data": cards,
+        "has_more": False,
+        "first_id": names[0],
+        "last_id": names[-1],
+        "models": [_typesafe_card(card) for card in cards],
+    }
 
 
 @router.get("/models/{name:path}")
@@ -60,7 +65,9 @@ async def get_model(context: CurrentContext, name: str) -> JsonObject:
 def _names(service: Service) -> list[str]:
     settings = service.settings
     plain = service.generator.planner.model_names.listed
-    suffixes = ["causal", "diffusion"] if settings.decoding == "causal" else ["causal"]
+    suffixes = ["causal"]
+    if settings.decoding == "causal":
+        suffixes.append("diffusion")
     suffixed = [f"{name}:{suffix}" for name in (service.model_name, *settings.adapters) for suffix in suffixes]
     return list(dict.fromkeys(plain + suffixed))
 
@@ -85,3 +92,9 @@ def _card(service: Service, name: str) -> JsonObject:
         "max_input_tokens": planner.context_length,
         "canvas_length": planner.model_info.canvas_length,
     }
+
+
+def _typesafe_card(card: JsonObject) -> JsonObject:
+    """TypeSafe's SDK reads a list of its own, with other names."""
+    date = card["created_at"].partition("T")[0]
+    return {"name": card["id"], "description": _DESCRIPTION, "release_date": date}

@@ -34,8 +34,12 @@ async def server_info(context: CurrentContext) -> JsonObject:
 def _public_settings(service: Service) -> JsonObject:
     """Keys, and URLs that may hold a password, show only that they are set. Folders show only their last name."""
     settings = service.settings.model_dump(mode="json")
-    for name in (name for name, field in Settings.model_fields.items() if not field.repr):
-        settings[name] = "(hidden)" if settings[name] else None
-    folders = {"model": service.checkpoint.name, "config_dir": PurePath(settings["config_dir"] or "").name}
+    for name, field in Settings.model_fields.items():
+        if not field.repr:
+            settings[name] = "(hidden)" if settings[name] else None
+    if settings["model"]:
+        settings["model"] = service.checkpoint.name
+    if settings["config_dir"]:
+        settings["config_dir"] = PurePath(settings["config_dir"]).name
     settings["adapters"] = {each.name: each.repository.name for each in service.checkpoint.adapters}
-    return settings | {name: shown for name, shown in folders.items() if settings[name]}
+    return settings
