@@ -60,8 +60,10 @@ class ChunkWriter:
                 yield chunk({}, finish_reason=finish_reason(event))
 
     def _scores(self, logprobs: list[Logprob]) -> JsonObject | None:
+        if not logprobs:
+            return None
         as_ids = self._request.return_tokens_as_token_ids
-        return {"content": encoded(logprob_entry(each, as_ids) for each in logprobs)} if logprobs else None
+        return {"content": encoded(logprob_entry(each, as_ids) for each in logprobs)}
 
     def _call(self, call: ToolCall) -> JsonObject:
         if call.name in self._custom_tools:
@@ -73,26 +75,46 @@ async def collect(chunks: AsyncIterator[JsonObject | None], with_logprobs: bool)
     """The chunks must end with the one for usage."""
     received = [chunk async for chunk in chunks if chunk]
     by_index = defaultdict(list)
-    for choice in (choice for chunk in received for choice in chunk["choices"]):
-        by_index[choice["index"]].append(choice)
+    for chunk in received:
+        for piece in chunk["choices"]:
+            by_index[piece["index"]].append(piece)
     choices = [_whole_choice(by_index[index], with_logprobs) for index in sorted(by_index)]
-    scored = next((chunk for chunk in received if "prompt_logprobs" in chunk), {})
-    return scored | received[-1] | {"object": "chat.completion", "choices": choices}
+    prompt_scores = next((chunk for chunk in received if "prompt_logprobs" in chunk), {})
+    usage = received[-1]
+    return prompt_scores | usage | {"object": "chat.completion", "choices": choices}
 
 
 def _whole_choice(pieces: list[JsonObject], with_logprobs: bool) -> JsonObject:
-    deltas = [piece["delta"] for piece in pieces]
-    content, reasoning = ("".join(delta.get(key, "") for delta in deltas) for key in ("content", "reasoning"))
-    calls = [call for delta in deltas for call in delta.get("tool_calls", [])]
-    message: JsonObject = {"role": "assistant", "content": content or (None if calls else ""), "refusal": None}
-    if reasoning:
-        message |= {"reasoning_content": reasoning, "reasoning": reasoning}
-    if calls:
-        message["tool_calls"] = [{key: value for key, value in call.items() if key != "index"} for call in calls]
-    scores = [entry for piece in pieces if piece["logprobs"] for entry in piece["logprobs"]["content"]]
-    logprobs = {"content": scores, "refusal": None} if with_logprobs else None
+    message = _whole_message([piece["delta"] for piece in pieces])
+    logprobs = _whole_logprobs(pieces) if with_logprobs else None
     last = pieces[-1]
     return {"index": last["index"], "message": message, "logprobs": logprobs, "finish_reason": last["finish_reason"]}
+
+
+def _whole_message(deltas: list[JsonObject]) -> JsonObject:
+    content = "".join(delta.get("content", "") for delta in deltas)
+    reasoning = "".join(delta.get("reasoning", "") for delta in deltas)
+    calls = [call for delta in deltas for call in delta.get("tool_calls", [])]
+    message: JsonObject = {"role": "assistant", "content": content, "refusal": None}
+    if reasoning:
+        message["reasoning_content"] = reasoning
+        message["reasoning"] = reasoning
+    if calls:
+        message["content"] = content or None
+        message["tool_calls"] = [_without_index(call) for call in calls]
+    return message
+
+
+def _without_index(call: JsonObject) -> JsonObject:
+    return {name: value for name, value in call.items() if name != "index"}
+
+
+def _whole_logprobs(pieces: list[JsonObject]) -> JsonObject:
+    entries = []
+    for piece in pieces:
+        if piece["logprobs"]:
+            entries += piece["logprobs"]["content"]
+    return {"content": entries, "refusal": None}
 
 
 def _draft(draft: Drafted) -> JsonObject:

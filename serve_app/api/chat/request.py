@@ -36,9 +36,9 @@ def conversation_of(request: schema.ChatPrompt) -> Conversation:
         tool_choice=_tool_choice(request),
     )
     if conversation.images:
+        repeats_the_defaults = request.mm_processor_kwargs.items() <= PUBLISHED_SETTINGS.items()
         refuse_fields(
-            mm_processor_kwargs=not request.mm_processor_kwargs.items() <= PUBLISHED_SETTINGS.items(),
-            media_io_kwargs=request.media_io_kwargs.get("image"),
+            mm_processor_kwargs=not repeats_the_defaults, media_io_kwargs=request.media_io_kwargs.get("image")
         )
     return conversation
 
@@ -68,20 +68,26 @@ def options_of(request: schema.ChatRequest) -> Options:
 
 
 def _thinks(request: schema.ChatPrompt) -> bool:
-    """A switch comes before an effort."""
-    others = request.thinking, request.reasoning, request.think
-    switches = [
-        request.enable_thinking,
-        request.chat_template_kwargs.enable_thinking,
-        *(each.switch for each in others),
-    ]
-    efforts = filter(None, [request.reasoning_effort, *(each.effort for each in others)])
-    wishes = [*(each for each in switches if each is not None), *map(effort_thinks, efforts)]
-    return next(iter(wishes), _thinking_budget(request) is not None)
+    """The first switch that is set decides, or else the first effort. With neither, a budget turns thinking on."""
+    spellings = [request.thinking, request.reasoning, request.think]
+    switches = [request.enable_thinking, request.chat_template_kwargs.enable_thinking]
+    switches += [each.switch for each in spellings]
+    for switch in switches:
+        if switch is not None:
+            return switch
+    efforts = [request.reasoning_effort]
+    efforts += [each.effort for each in spellings]
+    for effort in efforts:
+        if effort:
+            return effort_thinks(effort)
+    return _thinking_budget(request) is not None
 
 
 def _thinking_budget(request: schema.ChatPrompt) -> int | None:
-    return next((each.budget_tokens for each in (request.thinking, request.reasoning) if each.budget_tokens > 0), None)
+    for options in (request.thinking, request.reasoning):
+        if options.budget_tokens > 0:
+            return options.budget_tokens
+    return None
 
 
 def _parts(part: schema.ContentPart) -> list[Part]:
@@ -108,16 +114,28 @@ def _message(message: schema.ChatMessage) -> Message:
             is_error = message.is_error or has_failed(str(message.status))
             result = ToolResult.of_parts(content, message.tool_call_id, name=message.name, is_error=is_error)
             return Message("tool", [result])
-    in_parts = [each.text for part in message.content if isinstance(part, schema.ThinkingPart) for each in part.thought]
-    reasoning = message.reasoning_content or message.reasoning or "\n".join(in_parts)
+    return _assistant_message(message, content)
+
+
+def _assistant_message(message: schema.ChatMessage, content: list[Part]) -> Message:
+    reasoning = message.reasoning_content or message.reasoning or _reasoning_in_parts(message)
     thought = [Thought(reasoning)] if reasoning else []
     said = [part for part in (*content, Text(message.refusal)) if part != Text("")]
     if message.audio:
         said.append(unshown("", "a reply in audio"))
     calls = [_call(call) for call in (*message.tool_calls, message.function_call) if call]
     results = [ToolResult(result.response, name=result.name) for result in message.tool_responses]
-    # Gemma's own form holds a whole loop in one message, whose text is what follows the results.
-    return Message("assistant", [*thought, *calls, *results, *said] if results else [*thought, *said, *calls])
+    if results:  # Gemma's own form holds calls and their results in one message, whose text follows the results.
+        return Message("assistant", [*thought, *calls, *results, *said])
+    return Message("assistant", [*thought, *said, *calls])
+
+
+def _reasoning_in_parts(message: schema.ChatMessage) -> str:
+    texts = []
+    for part in message.content:
+        if isinstance(part, schema.ThinkingPart):
+            texts += [each.text for each in part.thought]
+    return "\n".join(texts)
 
 
 def _call(call: schema.ReplayedCall) -> ToolCall:
@@ -141,4 +159,6 @@ def _tool_choice(request: schema.ChatPrompt) -> ToolChoice:
         return ToolChoice.named(choice.name)
     if isinstance(choice, schema.AllowedChoice):
         return ToolChoice(choice.allowed_tools.mode, [tool.name for tool in choice.allowed_tools.tools], parallel)
-    return ToolChoice("required" if choice == "any" else choice, parallel=parallel)
+    if choice == "any":
+        return ToolChoice("required", parallel=parallel)
+    return ToolChoice(choice, parallel=parallel)

@@ -1,3 +1,5 @@
+"""The route of Chat Completions."""
+
 from fastapi import APIRouter
 from starlette.responses import Response
 
@@ -21,14 +23,13 @@ async def chat_completions(context: CurrentContext) -> Response:
     request = await read_body(context.request, ChatRequest)
     options = options_of(request)
     caller = context.caller(request.prompt_cache_key)
-    plan = await context.service.generator.planner.plan(
-        await thread_pool.run(conversation_of, request), options, caller
-    )
+    conversation = await thread_pool.run(conversation_of, request)
+    plan = await context.service.generator.planner.plan(conversation, options, caller)
     choices = Choices(context, [plan], request.n, "chatcmpl-")
-    writer = ChunkWriter(
-        request, {tool.name for tool in request.tools if tool.type == "custom"}, request.shows_thoughts
-    )
-    chunks = choices.chunks(await choices.start(), "chat.completion.chunk", writer.write, request)
+    custom_tools = {tool.name for tool in request.tools if tool.type == "custom"}
+    writer = ChunkWriter(request, custom_tools, request.shows_thoughts)
+    events = await choices.start()
+    chunks = choices.chunks(events, "chat.completion.chunk", writer.write, request)
     if request.stream:
         return choices.stream(chunks)
     return json_response(await collect(chunks, with_logprobs=options.sampling.top_logprobs is not None))

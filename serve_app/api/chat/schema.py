@@ -8,7 +8,7 @@ from serve_app.api.chat.tool_results import result_content
 from serve_app.api.shared.answer_forms import AnswerForm
 from serve_app.api.shared.by_type import ByType, Other, strings_as_parts
 from serve_app.api.shared.choices_schema import ChoicesRequest
-from serve_app.api.shared.request_model import RequestModel, string_as
+from serve_app.api.shared.request_model import RequestModel, string_as, without_nulls
 from serve_app.api.shared.schema import CustomFormat, Name, TemplateOptions, TokenLimit, TopLogprobs
 from serve_app.api.shared.translation import effort_thinks
 from serve_app.conversation import JsonObject
@@ -57,12 +57,12 @@ class Flattened(RequestModel):
     @model_validator(mode="before")
     @classmethod
     def _flatten(cls, value: Any) -> Any:
-        nested = (value.get("function") or value.get("custom")) if isinstance(value, dict) else None
-        return (
-            value | {key: item for key, item in nested.items() if item is not None}
-            if isinstance(nested, dict)
-            else value
-        )
+        if not isinstance(value, dict):
+            return value
+        nested = value.get("function") or value.get("custom")
+        if not isinstance(nested, dict):
+            return value
+        return value | without_nulls(nested)
 
 
 class ReplayedCall(Flattened):
@@ -96,8 +96,9 @@ class ChatMessage(RequestModel):
     @model_validator(mode="before")
     @classmethod
     def _result_as_text(cls, value: Any) -> Any:
-        if isinstance(value, dict) and value.get("role") in ("tool", "function") and value.get("content") is not None:
-            return value | {"content": result_content(value["content"])}
+        match value:
+            case {"role": "tool" | "function", "content": content} if content is not None:
+                return value | {"content": result_content(content)}
         return value
 
 
@@ -114,7 +115,8 @@ class ChatTool(Flattened):
     def _flatten_grammar(cls, value: Any) -> Any:
         match value:
             case {"custom": {"format": {"type": "grammar", "grammar": dict(grammar)}} as custom}:
-                return value | {"custom": custom | {"format": {"type": "grammar"} | grammar}}
+                flat_format = {"type": "grammar"} | grammar
+                return value | {"custom": custom | {"format": flat_format}}
         return value
 
 
@@ -135,7 +137,11 @@ class AllowedChoice(RequestModel):
 def _short_for_an_object(value: Any) -> Any:
     if isinstance(value, int):
         return {"enabled": bool(value)}
-    return {"type" if value in ("enabled", "disabled") else "effort": value} if isinstance(value, str) else value
+    if value in ("enabled", "disabled"):
+        return {"type": value}
+    if isinstance(value, str):
+        return {"effort": value}
+    return value
 
 
 class ThinkingOptions(RequestModel):
@@ -149,7 +155,9 @@ class ThinkingOptions(RequestModel):
 
     @property
     def switch(self) -> bool | None:
-        return self.enabled if self.type is None else effort_thinks(self.type)
+        if self.type is None:
+            return self.enabled
+        return effort_thinks(self.type)
 
 
 Thinking = Annotated[ThinkingOptions, BeforeValidator(_short_for_an_object)]

@@ -11,13 +11,24 @@ def result_content(content: Any) -> Any:
     if not isinstance(content, list):
         return _as_json(content)
     if any(map(_is_attachment, content)):
-        return [
-            each if isinstance(each, str) or _is_text_part(each) or _is_attachment(each) else _as_json(each)
-            for each in content
-        ]
-    objects = [each for each in content if not isinstance(each, str)]
-    is_list_of_strings = bool(content) and not objects
-    return content if all(map(_is_text_part, objects)) and not is_list_of_strings else _as_json(content)
+        return [_as_part(entry) for entry in content]
+    if _is_text_content(content):
+        return content
+    return _as_json(content)
+
+
+def _as_part(entry: Any) -> Any:
+    if isinstance(entry, str) or _is_text_part(entry) or _is_attachment(entry):
+        return entry
+    return _as_json(entry)
+
+
+def _is_text_content(entries: list[Any]) -> bool:
+    """Bare strings may stand among text parts, but a list of nothing but strings is a JSON value."""
+    objects = [entry for entry in entries if not isinstance(entry, str)]
+    if entries and not objects:
+        return False
+    return all(map(_is_text_part, objects))
 
 
 def _is_text_part(entry: Any) -> bool:

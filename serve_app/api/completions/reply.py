@@ -15,8 +15,11 @@ from serve_app.events import Delta, Event, Finished, Logprob, PromptScored, Scor
 class ChunkWriter:
     def __init__(self, request: CompletionRequest, prompts: list[str]) -> None:
         self._request = request
-        self._echoes = [prompt if request.echo else "" for prompt in prompts for _ in range(request.n)]
-        self._offsets = [_Offsets(0 if request.scores_echo else len(echo)) for echo in self._echoes]
+        self._echoes: list[str] = []  # by choice
+        for prompt in prompts:
+            echo = prompt if request.echo else ""
+            self._echoes += [echo] * request.n
+        self._offsets = [_Offsets(echo, request.scores_echo) for echo in self._echoes]
 
     def write(self, index: int, event: Event) -> Iterator[JsonObject]:
         def chunk(text: str = "", logprobs: Iterable[Logprob] = (), **fields: object) -> JsonObject:
@@ -29,7 +32,8 @@ class ChunkWriter:
                 yield chunk(self._echoes[index])
             case PromptScored():
                 if request.scores_echo:
-                    yield chunk("", (replace(each, top=each.top[: request.top_logprobs]) for each in event.logprobs()))
+                    trimmed = (replace(each, top=each.top[: request.top_logprobs]) for each in event.logprobs())
+                    yield chunk("", trimmed)
                 if request.prompt_logprobs is not None:
                     yield chunk(prompt_logprobs=prompt_entries(event, request.prompt_logprobs))
             case Scored():
@@ -48,17 +52,15 @@ class ChunkWriter:
             columns["tokens"] += encoded(_name(each, as_ids) for each in run)
             columns["token_logprobs"] += encoded(each.logprob for each in run)
             columns["top_logprobs"] += encoded(_alternatives(each, as_ids) for each in run)
-            columns["text_offset"] += encoded(self._offsets[index].of(each, self._echoes[index]) for each in run)
+            columns["text_offset"] += encoded(self._offsets[index].advance(each) for each in run)
         return columns
 
 
 def _name(logprob: Logprob, as_id: bool) -> str:
-    """A part of a character is named as in OpenAI's replies."""
+    """A token that is only a part of a character is named by its bytes, as in OpenAI's replies."""
     is_text = logprob.text.encode() == logprob.piece
-    return token_name(logprob, as_id) if as_id or is_text else _as_bytes(logprob)
-
-
-def _as_bytes(logprob: Logprob) -> str:
+    if as_id or is_text:
+        return token_name(logprob, as_id)
     return "bytes:" + "".join(f"\\x{byte:02x}" for byte in logprob.piece)
 
 
@@ -70,33 +72,54 @@ def _alternatives(logprob: Logprob, as_ids: bool) -> dict[str, float | None] | N
     alternatives = {}
     for other in logprob.top:
         name = _name(other, as_ids)
-        if owners.setdefault(name, other.token) != other.token:
+        owner = owners.setdefault(name, other.token)
+        if owner != other.token:
             name = token_name(other, as_id=True)
         alternatives[name] = other.logprob
     return alternatives
 
 
 class _Offsets:
-    """In characters, of which one may take several tokens. They follow the tokens, since text may be held back."""
+    """Where each token begins in a choice's text, in characters. One character may take several tokens.
 
-    def __init__(self, start: int) -> None:
-        self._next = start
+    They are counted from the tokens and not from the text that was sent, since some text may be held back.
+    """
+
+    def __init__(self, echo: str, scores_echo: bool) -> None:
+        self._echo = echo
+        self._next = 0 if scores_echo else len(echo)
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
-    def of(self, logprob: Logprob, echo: str) -> int:
-        is_added_bos = logprob.logprob is None and not echo.encode().startswith(logprob.piece)
-        own = self._next
-        self._next += 0 if is_added_bos or not logprob.is_in_text else len(self._decoder.decode(logprob.piece))
-        return own
+    def advance(self, logprob: Logprob) -> int:
+        """Returns this token's offset, and moves past it."""
+        offset = self._next
+        is_added_bos = logprob.logprob is None and not self._echo.encode().startswith(logprob.piece)
+        if logprob.is_in_text and not is_added_bos:
+            self._next += len(self._decoder.decode(logprob.piece))
+        return offset
 
 
 async def collect(chunks: AsyncIterator[JsonObject | None]) -> JsonObject:
     """The chunks must end with the one for usage."""
     received = [chunk async for chunk in chunks if chunk]
     choices: dict[int, JsonObject] = {}
-    for piece in (choice for chunk in received for choice in chunk["choices"]):
-        if (whole := choices.setdefault(piece["index"], piece)) is not piece:
-            whole |= piece | {"text": whole["text"] + piece["text"], "logprobs": whole["logprobs"]}
-            for key, values in (piece["logprobs"] or {}).items():
-                whole["logprobs"][key] += values
+    for chunk in received:
+        for piece in chunk["choices"]:
+            index = piece["index"]
+            if index in choices:
+                _extend(choices[index], piece)
+            else:
+                choices[index] = piece
     return received[-1] | {"choices": [choices[index] for index in sorted(choices)]}
+
+
+def _extend(choice: JsonObject, piece: JsonObject) -> None:
+    """Text and log probabilities add up. For any other field, the latest value counts."""
+    for name, value in piece.items():
+        if name == "text":
+            choice["text"] += value
+        elif name == "logprobs":
+            for column, entries in (value or {}).items():
+                choice["logprobs"][column] += entries
+        else:
+            choice[name] = value

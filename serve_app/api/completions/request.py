@@ -12,13 +12,13 @@ from serve_app.generation.plan import Plan, Planner
 
 
 async def plans_of(request: CompletionRequest, texts: list[str], planner: Planner, caller: Caller) -> list[Plan]:
-    """`texts` are its prompts, spelt out if they came as tokens."""
+    """`texts` are the request's prompts, spelt out if they came as tokens."""
     options = _options(request)
     form = request.form
     if request.suffix and form.has_answer_form:
         raise InvalidRequest("suffix cannot be combined with a schema or a grammar.", "suffix")
-    if request.suffix or (request.suffix == "" and not _needs_a_raw_prompt(request)):
-        gaps = [Gap(text, request.suffix) for text in texts]
+    if _fills_a_gap(request):
+        gaps = [Gap(text, request.suffix or "") for text in texts]
         return [await planner.plan_gap(gap, replace(options, stop=gap.stops(options.stop)), caller) for gap in gaps]
     return [await planner.plan_raw(each, request.add_special_tokens, form, options, caller) for each in request.prompt]
 
@@ -33,13 +33,21 @@ def check(request: CompletionRequest, planner: Planner) -> None:
     if request.suffix and (reads_prompt or request.top_logprobs is not None):
         cause = "the model is asked in other words, and its reply is trimmed"
         raise InvalidRequest(f"suffix cannot be combined with echo or log probabilities: {cause}.", "suffix")
-    for tokens in (each for each in request.prompt if isinstance(each, list)):
-        planner.require_room(len(tokens))
-        planner.check_tokens(tokens)
+    for prompt in request.prompt:
+        if isinstance(prompt, list):
+            planner.require_room(len(prompt))
+            planner.check_tokens(prompt)
+
+
+def _fills_a_gap(request: CompletionRequest) -> bool:
+    """Editors send an empty suffix at the end of a file, but other clients send one as a neutral value."""
+    if request.suffix == "":
+        return not _needs_a_raw_prompt(request)
+    return request.suffix is not None
 
 
 def _needs_a_raw_prompt(request: CompletionRequest) -> bool:
-    """Editors send an empty suffix at the end of a file. Beside what no fill-in offers, it is only a neutral value."""
+    """Whether the request asks for something that filling a gap cannot give."""
     has_tokens = any(isinstance(each, list) for each in request.prompt)
     scores = request.top_logprobs is not None or request.prompt_logprobs is not None
     sets_canvas = request.vllm_xargs.seed_canvas is not None or request.vllm_xargs.diffusion_read_only
@@ -47,9 +55,8 @@ def _needs_a_raw_prompt(request: CompletionRequest) -> bool:
 
 
 def _options(request: CompletionRequest) -> Options:
-    counts = request.prompt_logprobs, request.top_logprobs if request.echo else None
-    sampling = request.sampling_params(
-        top_logprobs=request.top_logprobs,
-        prompt_logprobs=max((count for count in counts if count is not None), default=None),
-    )
+    prompt_logprobs = request.prompt_logprobs
+    if request.scores_echo:  # The prompt is scored once, with enough alternatives for both fields.
+        prompt_logprobs = max(prompt_logprobs or 0, request.top_logprobs or 0)
+    sampling = request.sampling_params(top_logprobs=request.top_logprobs, prompt_logprobs=prompt_logprobs)
     return request.options(sampling, max_tokens=request.max_tokens, scores_every_token=request.scores_echo)

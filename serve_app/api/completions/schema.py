@@ -12,8 +12,11 @@ from serve_app.conversation import JsonObject
 
 
 def _as_batch(prompt: Any) -> Any:
-    single = isinstance(prompt, str) or (isinstance(prompt, list) and prompt and isinstance(prompt[0], int))
-    return [prompt] if single else prompt
+    """One text, or one list of token ids, becomes a batch of one."""
+    match prompt:
+        case str() | [int(), *_]:
+            return [prompt]
+    return prompt
 
 
 class CompletionRequest(ChoicesRequest, AnswerForm):
@@ -27,7 +30,9 @@ class CompletionRequest(ChoicesRequest, AnswerForm):
 
     @property
     def top_logprobs(self) -> int | None:
-        return self.logprobs or 0 if self.logprob_token_ids else self.logprobs
+        if self.logprobs is None and self.logprob_token_ids:
+            return 0
+        return self.logprobs
 
     @property
     def scores_echo(self) -> bool:

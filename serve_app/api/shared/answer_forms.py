@@ -5,25 +5,26 @@ import re
 from typing import Annotated, Any, Literal
 
 from llguidance.gbnf_to_lark import gbnf_to_lark
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
-from serve_app.api.shared.request_model import RequestModel
+from serve_app.api.shared.request_model import RequestModel, string_as
 from serve_app.api.shared.translation import answer_schema, refuse_fields
 from serve_app.conversation import Conversation, JsonObject, TextGrammar
 from serve_app.errors import InvalidRequest
+from serve_app.utils.unicode import BYTE_ORDER_MARK, plain_text
 
 
-def _parsed(value: Any) -> Any:
+def _parsed(text: str) -> Any:
     try:
-        return json.loads(value.removeprefix("\ufeff")) if isinstance(value, str) else value
+        return json.loads(text.removeprefix(BYTE_ORDER_MARK))
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
 
 
-# A rule's name may have Lark's modifiers and a priority. GBNF may have a rule of this name too, but with `::=`.
+# A Lark grammar has a rule `start:`, perhaps with modifiers and a priority. GBNF would write it as `start ::=`.
 _LARK_START = re.compile(r"^[ \t]*(?:%llguidance\b|[?!]{0,2}start(?:\.-?\d+)?[ \t]*:(?!:=))", re.MULTILINE)
 _ANY_OBJECT = {"type": "object"}
-Schema = Annotated[JsonObject, BeforeValidator(_parsed)]
+Schema = Annotated[JsonObject, string_as(_parsed)]
 Choices = Annotated[list[Annotated[str, Field(min_length=1)]], Field(min_length=1)]
 
 
@@ -56,35 +57,49 @@ class AnswerForm(RequestModel):
 
     @property
     def form(self) -> Conversation:
-        """Without messages."""
-        given = self.structured_outputs
-        inner = self.response_format.json_schema or self.response_format
-        refuse_fields(structural_tag=given.structural_tag)
-        openai = answer_schema(self.response_format.type, inner.schema_, inner.description, "response_format")
-        schemas = [each for each in (openai, given.json_, self.guided_json) if each is not None]
-        schemas += [_ANY_OBJECT] * given.json_object
-        schemas = [each for each in schemas if each != _ANY_OBJECT] or schemas  # Gateways send it beside a schema.
-        grammars = [TextGrammar("regex", each) for each in (given.regex, self.guided_regex) if each is not None]
-        grammars += [_one_of(each) for each in (given.choice, self.guided_choice) if each]
-        grammars += [_lark(each) for each in (given.grammar, self.guided_grammar) if each is not None]
+        """A conversation that has the answer's form, and no messages yet."""
+        refuse_fields(structural_tag=self.structured_outputs.structural_tag)
+        schemas = self._schemas()
+        grammars = self._grammars()
         forms = [*schemas, *grammars]
         if any(each != forms[0] for each in forms):
             names = "response_format, structured_outputs and the guided_ fields"
             raise InvalidRequest(f"{names} may give only one form of answer.", "structured_outputs")
-        return Conversation([], answer_schema=next(iter(schemas), None), answer_grammar=next(iter(grammars), None))
+        if schemas:
+            return Conversation([], answer_schema=schemas[0])
+        if grammars:
+            return Conversation([], answer_grammar=grammars[0])
+        return Conversation([])
+
+    def _schemas(self) -> list[JsonObject]:
+        inner = self.response_format.json_schema or self.response_format
+        openai = answer_schema(self.response_format.type, inner.schema_, inner.description, "response_format")
+        schemas = [each for each in (openai, self.structured_outputs.json_, self.guided_json) if each is not None]
+        if self.structured_outputs.json_object:
+            schemas.append(_ANY_OBJECT)
+        # Gateways ask for any object beside a real schema, and then the real one counts.
+        specific = [each for each in schemas if each != _ANY_OBJECT]
+        return specific or schemas
+
+    def _grammars(self) -> list[TextGrammar]:
+        given = self.structured_outputs
+        grammars = [TextGrammar("regex", each) for each in (given.regex, self.guided_regex) if each is not None]
+        grammars += [_one_of(each) for each in (given.choice, self.guided_choice) if each]
+        grammars += [_lark(each) for each in (given.grammar, self.guided_grammar) if each is not None]
+        return grammars
 
 
 def _one_of(choices: list[str]) -> TextGrammar:
-    return TextGrammar(
-        "lark", f"start: CHOICE\nCHOICE: {' | '.join(json.dumps(each, ensure_ascii=False) for each in choices)}"
-    )
+    alternatives = " | ".join(json.dumps(each, ensure_ascii=False) for each in choices)
+    return TextGrammar("lark", f"start: CHOICE\nCHOICE: {alternatives}")
 
 
 def _lark(grammar: str) -> TextGrammar:
-    grammar = grammar.removeprefix("\ufeff").replace("\r\n", "\n")
+    grammar = plain_text(grammar)
+    if _LARK_START.search(grammar):
+        return TextGrammar("lark", grammar)
     try:
-        return TextGrammar("lark", grammar if _LARK_START.search(grammar) else gbnf_to_lark(grammar))
+        return TextGrammar("lark", gbnf_to_lark(grammar))
     except Exception as error:  # The converter raises no narrower kind.
-        raise InvalidRequest(
-            f"The grammar is neither Lark nor GBNF: {str(error)[:200]}", "structured_outputs"
-        ) from None
+        message = f"The grammar is neither Lark nor GBNF: {str(error)[:200]}"
+        raise InvalidRequest(message, "structured_outputs") from None

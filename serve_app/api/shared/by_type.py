@@ -32,35 +32,52 @@ def _own_type(entry: JsonObject) -> Any:
 
 @dataclass(frozen=True)
 class ByType:
-    """Annotates a union of models. Each lists its types as a Literal, but for one, which is an `Other`."""
+    """Annotates a union of models, so that an entry's `type` picks the model that reads it.
+
+    Each model lists its types as a Literal, except one `Other`, which reads the entries of every other type.
+    """
 
     type_of: Callable[[JsonObject], Any] = _own_type
 
     def __get_pydantic_core_schema__(self, union: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
         models = get_args(union)
         (other,) = (model for model in models if issubclass(model, Other))
-        by_type = {kind: model for model in models for kind in get_args(model.model_fields["type"].annotation)}
+        by_type = {}
+        for model in models:
+            for kind in get_args(model.model_fields["type"].annotation):
+                by_type[kind] = model
 
         def model_name(entry: Any) -> str | None:
             if isinstance(entry, models):
                 return type(entry).__name__
-            kind = self.type_of(entry) if isinstance(entry, dict) else None
-            return by_type.get(kind, other).__name__ if isinstance(kind, str) else None
+            if not isinstance(entry, dict):
+                return None
+            kind = self.type_of(entry)
+            if not isinstance(kind, str):
+                return None
+            return by_type.get(kind, other).__name__
 
-        tagged = reduce(or_, [Annotated[model, Tag(model.__name__)] for model in models])
+        tagged_models = [Annotated[model, Tag(model.__name__)] for model in models]
+        tagged_union = reduce(or_, tagged_models)
         choice = Discriminator(
             model_name, custom_error_type="untyped", custom_error_message="Input should be an object with a type"
         )
-        return handler.generate_schema(Annotated[tagged, choice])
+        return handler.generate_schema(Annotated[tagged_union, choice])
 
 
 def strings_as_parts(kind: str) -> BeforeValidator:
     """Content may be a string, and so may each of its parts."""
 
+    def as_part(part: Any) -> Any:
+        if isinstance(part, str):
+            return {"type": kind, "text": part}
+        return part
+
     def as_parts(content: Any) -> Any:
-        parts = [content] if isinstance(content, str) else content
-        if not isinstance(parts, list):
-            return content
-        return [{"type": kind, "text": part} if isinstance(part, str) else part for part in parts]
+        if isinstance(content, str):
+            return [as_part(content)]
+        if isinstance(content, list):
+            return [as_part(part) for part in content]
+        return content
 
     return BeforeValidator(as_parts)

@@ -26,68 +26,97 @@ from serve_app.generation.plan import Plan
 from serve_app.utils import thread_pool
 
 IndexedEvents = AsyncIterator[tuple[int, Event]]
+WriteChunks = Callable[[int, Event], Iterable[JsonObject]]
 
 
 class Choices:
     """`count` replies to each of `prompts`, numbered through all of them."""
 
     def __init__(self, context: RequestContext, prompts: Sequence[Plan], count: int, prefix: str) -> None:
-        self._exchange = context
+        self._context = context
         self._count = count
-        self.plans = [plan.as_choice(index) if count > 1 else plan for plan in prompts for index in range(count)]
+        self.plans = list(prompts)
+        if count > 1:
+            self.plans = [plan.as_choice(index) for plan in prompts for index in range(count)]
+        options = prompts[0].options
         context.reply_id = new_id(prefix)
-        self.heading = {
+        self.heading: JsonObject = {
             "id": context.reply_id,
             "created": int(time.time()),
-            "model": context.service.name_for(prompts[0].options.model, prompts[0].options.sampling.decoding),
+            "model": context.service.name_for(options.model, options.sampling.decoding),
         }
 
     async def start(self) -> IndexedEvents:
         """Waits until every choice is admitted, so that a refusal still gets its own status."""
-        context = self._exchange
-        streams = [await context.keep(context.service.generator.run(plan, context.new_stats())) for plan in self.plans]
-        firsts = await asyncio.gather(*map(anext, streams), return_exceptions=True)
-        for first in firsts:
-            if isinstance(first, BaseException):
-                raise first
-        return await context.keep(_merged(streams, [first for first in firsts if not isinstance(first, BaseException)]))
+        context = self._context
+        streams = []
+        for plan in self.plans:
+            stream = context.service.generator.run(plan, context.new_stats())
+            streams.append(await context.keep(stream))
+        firsts = await _first_events(streams)
+        return await context.keep(_merged(streams, firsts))
 
     async def chunks(
         self,
         events: IndexedEvents,
         kind: str,
-        write: Callable[[int, Event], Iterable[JsonObject]],
+        write: WriteChunks,
         request: ChoicesRequest,
     ) -> AsyncIterator[JsonObject | None]:
         """`write` gives the fields of the chunks for one event."""
         wishes = request.stream_options
         with_usage = wishes.include_usage or wishes.continuous_usage_stats or not request.stream
-        heading = self.heading | {"object": kind} | ({"usage": None} if with_usage else {})
+        heading = self.heading | {"object": kind}
+        if with_usage:
+            heading["usage"] = None
         unfinished = len(self.plans)
-        openings = dict[int, list[JsonObject]]()
+        # Benchmarks take any chunk with choices for the first token, so a choice's opening waits for its next chunk.
+        openings: dict[int, list[JsonObject]] = {}
         async for index, event in events:
-            unfinished -= isinstance(event, Finished)
-            chunks = write(index, event)  # A generator, so its work is done wherever it is listed.
-            written = await thread_pool.run(list, chunks) if _is_slow_to_write(event) else list(chunks)
+            if isinstance(event, Finished):
+                unfinished -= 1
+            written = await _written(write, index, event)
             if isinstance(event, Waiting):
                 yield None
             elif isinstance(event, Started) and not wishes.include_drafts:
-                openings[index] = written  # Benchmarks take any chunk with choices for the first token.
+                openings[index] = written
             elif written:
-                totals = {"usage": _usage(self._stats)} if wishes.continuous_usage_stats else {}
+                if wishes.continuous_usage_stats:
+                    heading["usage"] = _usage(self._stats)
                 for fields in openings.pop(index, []):
-                    yield heading | fields | totals
+                    yield heading | fields
                 for fields in written:
-                    yield heading | fields | totals | ({} if unfinished else {"timings": self._stats.timings})
+                    chunk = heading | fields
+                    if not unfinished:
+                        chunk["timings"] = self._stats.timings
+                    yield chunk
         if with_usage:
             yield heading | {"choices": [], "usage": _usage(self._stats), "timings": self._stats.timings}
 
     def stream(self, chunks: AsyncIterator[JsonObject | None]) -> Response:
-        return event_stream(self._exchange, chunks, data_frame, lambda error: [openai_envelope(error)], DONE)
+        return event_stream(self._context, chunks, data_frame, lambda error: [openai_envelope(error)], DONE)
 
     @property
     def _stats(self) -> GenerationStats:
-        return GenerationStats.of_choices(self._exchange.choice_stats, self._count)
+        return GenerationStats.of_choices(self._context.choice_stats, self._count)
+
+
+async def _first_events(streams: list[AsyncIterator[Event]]) -> list[Event]:
+    """Waits for every stream even if one fails, since a stream cannot be closed while it is being read."""
+    results = await asyncio.gather(*map(anext, streams), return_exceptions=True)
+    events = []
+    for result in results:
+        if isinstance(result, BaseException):
+            raise result
+        events.append(result)
+    return events
+
+
+async def _written(write: WriteChunks, index: int, event: Event) -> list[JsonObject]:
+    chunks = write(index, event)  # This is a generator, so its work is done on the thread that lists it.
+    if _is_slow_to_write(event):
+        return await thread_pool.run(list, chunks)
+    return list(chunks)
 
 
 def _is_slow_to_write(event: Event) -> bool:
@@ -97,15 +126,19 @@ def _is_slow_to_write(event: Event) -> bool:
 
 
 def finish_reason(finished: Finished) -> str:
-    return "length" if finished.cut else "tool_calls" if finished.reason == "calls" else "stop"
+    if finished.cut:
+        return "length"
+    if finished.reason == "calls":
+        return "tool_calls"
+    return "stop"
 
 
 def _usage(stats: GenerationStats) -> JsonObject:
     details = {"reasoning_tokens": stats.reasoning_tokens}
     if stats.prediction_tokens:
         accepted = min(stats.accepted_prediction_tokens, stats.completion_tokens)
-        details |= {"accepted_prediction_tokens": accepted}
-        details |= {"rejected_prediction_tokens": stats.prediction_tokens - accepted}
+        details["accepted_prediction_tokens"] = accepted
+        details["rejected_prediction_tokens"] = stats.prediction_tokens - accepted
     return {
         "prompt_tokens": stats.prompt_tokens,
         "completion_tokens": stats.completion_tokens,
@@ -116,6 +149,7 @@ def _usage(stats: GenerationStats) -> JsonObject:
 
 
 async def _merged(streams: list[AsyncIterator[Event]], firsts: list[Event]) -> AsyncGenerator[tuple[int, Event], None]:
+    """The events of all the streams as they come, each with its stream's index."""
     for index, event in enumerate(firsts):
         yield index, event
     pending = {asyncio.ensure_future(anext(stream)): index for index, stream in enumerate(streams)}

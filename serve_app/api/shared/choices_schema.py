@@ -40,8 +40,10 @@ class VllmExtras(RequestModel):
     @model_validator(mode="before")
     @classmethod
     def _refuse_unknown(cls, value: Any) -> Any:
-        """Other keys are for other models, but one of these would be meant to change the reply."""
-        for key in value if isinstance(value, dict) else ():
+        """An unknown diffusion_ key is meant to change the reply. Other keys are for other models, and are ignored."""
+        if not isinstance(value, dict):
+            return value
+        for key in value:
             if key.lower().startswith("diffusion_") and key not in cls.model_fields:
                 raise ValueError(f"{key[:60]} is not supported. Supported: {', '.join(cls.model_fields)}.")
         return value
@@ -54,8 +56,10 @@ class VllmExtras(RequestModel):
 
     @property
     def seed_canvas(self) -> SeedCanvas | None:
-        tokens = self.diffusion_seed_canvas
-        return None if tokens is None else SeedCanvas(tuple(tokens), tuple(sorted(set(self.diffusion_pinned))))
+        if self.diffusion_seed_canvas is None:
+            return None
+        pinned = sorted(set(self.diffusion_pinned))
+        return SeedCanvas(tuple(self.diffusion_seed_canvas), tuple(pinned))
 
 
 class ChoicesRequest(SampledRequest):
@@ -78,10 +82,13 @@ class ChoicesRequest(SampledRequest):
             "seed_canvas": self.vllm_xargs.seed_canvas,
             "read_only": self.vllm_xargs.diffusion_read_only,
         }
-        return SamplingParams(**self._sampling_fields(ChoicesRequest) | converted | changes)
+        fields = self._sampling_fields(ChoicesRequest) | converted | changes
+        return SamplingParams(**fields)
 
     def options(self, sampling: SamplingParams | None = None, **own: Any) -> Options:
         has_stops = any(self.stop) or self.stop_token_ids
         refuse_fields(include_stop_str_in_output=self.include_stop_str_in_output and has_stops)
         prediction = "".join(part.text for part in self.prediction.content)
-        return super().options(sampling, **{"stop": self.stop, "prediction": prediction} | own)
+        own.setdefault("stop", self.stop)
+        own.setdefault("prediction", prediction)
+        return super().options(sampling, **own)

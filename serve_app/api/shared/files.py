@@ -6,6 +6,7 @@ import mimetypes
 from serve_app.conversation import Image, Part, Text
 from serve_app.errors import InvalidRequest
 from serve_app.utils import data_urls
+from serve_app.utils.unicode import plain_text
 
 _IMAGE_TYPES = {f"image/{kind}" for kind in ("png", "jpeg", "jpg", "webp", "gif", "bmp", "x-ms-bmp", "tiff", "avif")}
 _NO_IMAGES = {"application/pdf": "a PDF", "image/svg+xml": "a drawing", "image/heic": "a photo in HEIC"}
@@ -15,7 +16,7 @@ def file_parts(name: str, data: str) -> list[Part]:
     """`data` is a data: URL or base64, or empty for a file that is only referred to."""
     if not data:
         return [unshown(name, "a file that is not sent inline")]
-    url = data if data.startswith("data:") else f"data:{mimetypes.guess_type(name)[0] or ''};base64,{data}"
+    url = _as_data_url(name, data)
     kind = data_urls.media_type(url)
     if kind in _IMAGE_TYPES:
         return [Image(url)]
@@ -29,11 +30,20 @@ def file_parts(name: str, data: str) -> list[Part]:
         text = content.decode(json.detect_encoding(content))  # UTF-8, 16 or 32, with or without a byte order mark
     except ValueError:
         return [unshown(name, "a file that is not UTF-8 text")]
-    return [unshown(name, "a binary file")] if "\0" in text else text_file_parts(name, text)
+    if "\0" in text:
+        return [unshown(name, "a binary file")]
+    return text_file_parts(name, text)
+
+
+def _as_data_url(name: str, data: str) -> str:
+    if data.startswith("data:"):
+        return data
+    kind = mimetypes.guess_type(name)[0] or ""
+    return f"data:{kind};base64,{data}"
 
 
 def text_file_parts(name: str, text: str) -> list[Part]:
-    return [Text(each) for each in (name, text.removeprefix("\ufeff").replace("\r\n", "\n")) if each]
+    return [Text(each) for each in (name, plain_text(text)) if each]
 
 
 def image_part(url: str) -> Part:
@@ -41,10 +51,13 @@ def image_part(url: str) -> Part:
     if not url:
         return unshown("", "an image that is not sent inline")
     kind = data_urls.media_type(url)
-    return unshown("", f"{_NO_IMAGES[kind]} ({kind})") if kind in _NO_IMAGES else Image(url)
+    if kind in _NO_IMAGES:
+        return unshown("", f"{_NO_IMAGES[kind]} ({kind})")
+    return Image(url)
 
 
 def unshown(name: str, kind: str) -> Text:
+    """The note that the model reads in place of an attachment that it cannot be shown."""
     subject = f"{name[:200]} ({kind})" if name else kind
     refusal = f"An attachment is {kind}, which is not supported: the model reads text and still images."
     return Text(f"[An attachment cannot be shown to you: {subject}.]", refusal)

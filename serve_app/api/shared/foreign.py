@@ -15,19 +15,26 @@ _DATA_URL = re.compile(r"data:[^\s,]{0,100};base64,")
 
 
 def foreign_part(entry: Other) -> Text:
-    """It is refused while it is new, since its type may be a slip, and the answer may depend on it."""
-    is_media = "audio" in entry.type or "video" in entry.type
-    line = unshown("", entry.type).text if is_media else describe(entry.type, entry.fields)
+    """A part of an unknown type, described in text.
+
+    In the newest turn it is refused instead, since its type may be a slip, and the answer may depend on it.
+    """
+    if "audio" in entry.type or "video" in entry.type:
+        line = unshown("", entry.type).text
+    else:
+        line = describe(entry.type, entry.fields)
     return Text(line, f"The type {entry.type[:60]!r} is not supported: the model reads text and still images.")
 
 
 def describe(kind: str, fields: JsonObject) -> str:
     shown = readable(fields)
-    return f"[{kind}: {json.dumps(shown, ensure_ascii=False)}]" if shown else f"[{kind}]"
+    if not shown:
+        return f"[{kind}]"
+    return f"[{kind}: {json.dumps(shown, ensure_ascii=False)}]"
 
 
 def readable(value: Any, key: str = "") -> Any:
-    """Without ciphertext and encoded files, which would fill the context and tell the model nothing."""
+    """The value without ciphertext and encoded files, which would fill the context and tell the model nothing."""
     if isinstance(value, dict):
         return {name: readable(each, name) for name, each in value.items() if name not in _FOR_SERVERS}
     if isinstance(value, list):

@@ -17,7 +17,7 @@ def logprob_entry(logprob: Logprob, as_ids: bool = False) -> JsonObject:
 
 
 def prompt_entries(scored: PromptScored, top_count: int) -> list[Encoded]:
-    """vLLM's `prompt_logprobs`: by token id, each position's own token and its likeliest."""
+    """vLLM's `prompt_logprobs`. Each position has its own token and the likeliest ones, keyed by token id."""
 
     def entry(logprob: Logprob) -> JsonObject | None:
         if logprob.logprob is None:

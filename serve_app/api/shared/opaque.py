@@ -10,8 +10,10 @@ def pack(text: str) -> str:
 
 
 def unpack(packed: str) -> str:
-    """Empty for what another server packed."""
+    """Returns an empty string for what another server packed."""
+    if not packed.startswith(_VERSION_1):
+        return ""
     try:
-        return base64.b64decode(packed[len(_VERSION_1) :]).decode() if packed.startswith(_VERSION_1) else ""
+        return base64.b64decode(packed.removeprefix(_VERSION_1)).decode()
     except ValueError:
         return ""
