@@ -18,36 +18,51 @@ class Wording:
 
     def __init__(self, assets: Mapping[str, schema.Asset], parts: Mapping[str, bytes]) -> None:
         self._images = {name: _image(name, asset, parts) for name, asset in assets.items()}
-        self._images |= {json.dumps(name, ensure_ascii=False)[1:-1]: image for name, image in self._images.items()}
-        self._names = re.compile(f"({'|'.join(map(re.escape, sorted(self._images, key=len, reverse=True)))})")
+        # Inside a value that is written as JSON, a name appears with JSON's escapes.
+        self._images |= {_escaped(name): image for name, image in self._images.items()}
+        longest_first = sorted(self._images, key=len, reverse=True)
+        any_name = "|".join(map(re.escape, longest_first))
+        self._names = re.compile(f"({any_name})")
 
     def state(self, request: schema.SystemOneRequest) -> Content:
-        instructions = [*self._content(request.instructions), "\n\n"] if request.instructions else []
-        return [*instructions, *map(Image, request.images), *self._content(request.state)]
+        state = [*map(Image, request.images), *self._content(request.state)]
+        if request.instructions:
+            return [*self._content(request.instructions), "\n\n", *state]
+        return state
 
     def question(self, asked: schema.Asked) -> Question:
         text = self._content(asked.instructions or _WITHOUT_INSTRUCTIONS[asked.type])
-        if isinstance(asked, schema.ScoreQuestion):
-            return Question(text, list(map(self._content, asked.criteria)))
-        named = (
-            {"yes": asked.criteria.true, "no": asked.criteria.false}
-            if isinstance(asked, schema.Noul)
-            else asked.criteria
-        )
-        return Question(text, [self._option(name, meaning) for name, meaning in named.items()])
+        match asked:
+            case schema.ScoreQuestion():
+                options = [self._content(level) for level in asked.criteria]
+            case schema.Noul():
+                options = [self._option("yes", asked.criteria.true), self._option("no", asked.criteria.false)]
+            case schema.ChoiceQuestion():
+                options = [self._option(name, meaning) for name, meaning in asked.criteria.items()]
+        return Question(text, options)
 
     def _option(self, name: str, meaning: schema.Described | None) -> Content:
-        return [*self._content(name), *([": ", *self._content(meaning)] if meaning else [])]
+        if not meaning:
+            return self._content(name)
+        return [*self._content(name), ": ", *self._content(meaning)]
 
     def _content(self, value: schema.Described) -> Content:
         text = value.strip() if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-        return [self._images.get(piece, piece) for piece in self._names.split(text)] if self._images else [text]
+        if not self._images:
+            return [text]
+        return [self._images.get(piece, piece) for piece in self._names.split(text)]
+
+
+def _escaped(name: str) -> str:
+    return json.dumps(name, ensure_ascii=False)[1:-1]
 
 
 def _image(name: str, asset: schema.Asset, parts: Mapping[str, bytes]) -> Image:
-    if asset.part is not None and asset.part not in parts:
-        raise InvalidRequest(f"The asset {name[:60]!r} names a part that the body does not have.", "assets")
-    encoded = asset.data_base64 if asset.part is None else base64.b64encode(parts[asset.part]).decode()
+    encoded = asset.data_base64
+    if asset.part is not None:
+        if asset.part not in parts:
+            raise InvalidRequest(f"The asset {name[:60]!r} names a part that the body does not have.", "assets")
+        encoded = base64.b64encode(parts[asset.part]).decode()
     if not encoded:
         raise InvalidRequest(f"The asset {name[:60]!r} has no image. Give it data_base64 or a part.", "assets")
     return Image(f"data:;base64,{encoded}")

@@ -5,10 +5,12 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, model_validator
 
 from serve_app.api.shared.request_model import RequestModel
+from serve_app.api.shared.schema import Name
 from serve_app.conversation import JsonObject
 from serve_app.gemma.prompt.decisions import LABELS
 
 MAX_QUESTIONS = 128
+MAX_ASSETS = 100
 Described = str | JsonObject | list[Any]
 
 
@@ -58,7 +60,7 @@ class SystemOneRequest(RequestModel):
     questions: dict[str, Annotated[Asked | Box, Field(discriminator="type")]] = Field(
         min_length=1, max_length=MAX_QUESTIONS
     )
-    assets: dict[Annotated[str, Field(min_length=1, max_length=512)], Asset] = Field({}, max_length=100)
+    assets: dict[Name, Asset] = Field({}, max_length=MAX_ASSETS)
     # vLLM's additions, which come before the state
     instructions: Described = ""
     images: list[str] = []

@@ -4,17 +4,17 @@ from pydantic import AliasChoices, Field, field_validator
 
 from serve_app.api.shared.choices_schema import ChoicesRequest
 from serve_app.api.shared.request_model import RequestModel
-from serve_app.api.shared.schema import SampledRequest, Stops, TokenLimit
+from serve_app.api.shared.schema import MIN_SEED, SEED_LIMIT, SampledRequest, Stops, TokenLimit
 from serve_app.gemma.infill import Gap
 
 
 class FimRequest(ChoicesRequest):
-    """Mistral's."""
+    """Mistral's form of the request."""
 
     prompt: str
     suffix: str = ""
     max_tokens: TokenLimit | None = None
-    seed: int | None = Field(None, ge=-(2**63), lt=2**64, validation_alias=AliasChoices("seed", "random_seed"))
+    seed: int | None = Field(None, ge=MIN_SEED, lt=SEED_LIMIT, validation_alias=AliasChoices("seed", "random_seed"))
 
 
 class OtherFile(RequestModel):
@@ -23,7 +23,7 @@ class OtherFile(RequestModel):
 
 
 class InfillRequest(SampledRequest):
-    """llama.cpp's."""
+    """llama.cpp's form of the request."""
 
     input_prefix: str
     input_suffix: str

@@ -39,9 +39,17 @@ class StreamWriter:
         self._search_id = ""
 
     async def stream(self, started: Started, events: AsyncIterator[Event]) -> AsyncIterator[JsonObject]:
-        message = {"id": self.id, "type": "message", "role": "assistant", "model": self._model, "content": []}
-        unknown = {"stop_reason": None, "stop_sequence": None, "usage": _usage(GenerationStats(started.prompt_tokens))}
-        yield {"type": "message_start", "message": message | unknown}
+        message = {
+            "id": self.id,
+            "type": "message",
+            "role": "assistant",
+            "model": self._model,
+            "content": [],
+            "stop_reason": None,
+            "stop_sequence": None,
+            "usage": _usage(GenerationStats(started.prompt_tokens)),
+        }
+        yield {"type": "message_start", "message": message}
         yield {"type": "ping"}
         async for event in events:
             for payload in self._write(event):
@@ -59,19 +67,17 @@ class StreamWriter:
                 yield self._delta(type="thinking_delta", thinking=event.text)
             case Delta() | Waiting():
                 yield {"type": "ping"}
+            case Closed(kind="thought"):
+                yield self._delta(type="signature_delta", signature=self._signature(event.text))
+                yield self._stop()
             case Closed():
-                if event.kind == "thought":  # Unshown, the thought comes back to us in the signature.
-                    yield self._delta(
-                        type="signature_delta", signature=opaque.pack("" if self._show_thinking else event.text)
-                    )
                 yield self._stop()
             case Called(call=call):
                 yield from self._use("tool_use", new_id("toolu_"), call.name, call.json)
             case Searching():
                 self._search_id = new_id("srvtoolu_")
-                yield from self._use(
-                    "server_tool_use", self._search_id, SEARCH_TOOL.name, json.dumps({"query": event.query})
-                )
+                arguments = json.dumps({"query": event.query})
+                yield from self._use("server_tool_use", self._search_id, SEARCH_TOOL.name, arguments)
             case Searched():
                 yield self._start(type="web_search_tool_result", tool_use_id=self._search_id, content=_found(event))
                 yield self._stop()
@@ -79,6 +85,12 @@ class StreamWriter:
                 delta = {"stop_reason": _STOP_REASONS[event.reason], "stop_sequence": event.stop_string}
                 yield {"type": "message_delta", "delta": delta, "usage": _usage(stats), "timings": stats.timings}
                 yield {"type": "message_stop"}
+
+    def _signature(self, thought: str) -> str:
+        """A thought that the client is not shown travels in the signature, which the client sends back."""
+        if self._show_thinking:
+            return opaque.pack("")
+        return opaque.pack(thought)
 
     def _use(self, kind: str, id: str, name: str, arguments: str) -> Iterator[JsonObject]:
         yield self._start(type=kind, id=id, name=name, input={})
@@ -129,10 +141,12 @@ def _found(searched: Searched) -> object:
 
 
 def _usage(stats: GenerationStats) -> JsonObject:
-    searches = {"server_tool_use": {"web_search_requests": stats.searches, "web_fetch_requests": 0}}
-    return {
+    usage: JsonObject = {
         "input_tokens": stats.prompt_tokens - stats.cached_tokens,
         "cache_read_input_tokens": stats.cached_tokens,
         "cache_creation_input_tokens": 0,
         "output_tokens": stats.completion_tokens,
-    } | (searches if stats.searches else {})
+    }
+    if stats.searches:
+        usage["server_tool_use"] = {"web_search_requests": stats.searches, "web_fetch_requests": 0}
+    return usage

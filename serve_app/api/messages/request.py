@@ -32,21 +32,14 @@ _BILLING_LINE = "x-anthropic-billing-header:"
 
 def conversation_of(request: schema.CountRequest, toolbox: Toolbox) -> Conversation:
     _refuse_held_state(request)
-    texts = [block.text for block in request.system]
-    texts = [text.partition("\n")[2] if text.startswith(_BILLING_LINE) else text for text in texts]
-    messages = [Message("system", [Text(text) for text in texts if text])]
-    last_user = max((index for index, message in enumerate(request.messages) if message.role == "user"), default=0)
-    for index, message in enumerate(request.messages):
-        is_cleared = message.clear_at == "next_user_message" and index < last_user
-        messages += _messages(_without_text(message) if is_cleared else message, toolbox)
+    messages = [_system_message(request), *_history(request, toolbox)]
     messages = [message for message in messages if message.parts or message.role == "user"]
     form = request.output_config.format or request.output_format
-    template = request.chat_template_kwargs
     return Conversation(
         messages,
         toolbox.declared,
-        thinking=request.thinking.type != "disabled" if template.enable_thinking is None else template.enable_thinking,
-        preserves_thoughts=template.preserve_thinking,
+        thinking=_thinks(request),
+        preserves_thoughts=request.chat_template_kwargs.preserve_thinking,
         continue_final_message=_ends_in_an_answer(messages),
         tool_choice=toolbox.choice,
         answer_schema=form.schema_ if form else None,
@@ -72,8 +65,37 @@ def _refuse_held_state(request: schema.CountRequest) -> None:
         raise InvalidRequest("resumption: this server cannot resume a turn from a token.", "resumption")
 
 
+def _thinks(request: schema.CountRequest) -> bool:
+    switch = request.chat_template_kwargs.enable_thinking
+    if switch is not None:
+        return switch
+    return request.thinking.type != "disabled"
+
+
+def _system_message(request: schema.CountRequest) -> Message:
+    parts = []
+    for block in request.system:
+        text = block.text
+        if text.startswith(_BILLING_LINE):
+            _, _, text = text.partition("\n")
+        if text:
+            parts.append(Text(text))
+    return Message("system", parts)
+
+
+def _history(request: schema.CountRequest, toolbox: Toolbox) -> list[Message]:
+    user_indices = [index for index, message in enumerate(request.messages) if message.role == "user"]
+    last_user = max(user_indices, default=0)
+    history = []
+    for index, message in enumerate(request.messages):
+        if message.clear_at == "next_user_message" and index < last_user:
+            message = _without_text(message)
+        history += _messages(message, toolbox)
+    return history
+
+
 def _without_text(message: schema.InputMessage) -> schema.InputMessage:
-    """Its changes to the tools stay in force."""
+    """A message that has been cleared loses its text, but its changes to the tools stay in force."""
     kept = [block for block in message.content if not isinstance(block, schema.TextBlock)]
     return message.model_copy(update={"content": kept})
 
@@ -83,12 +105,18 @@ def _ends_in_an_answer(messages: list[Message]) -> bool:
 
 
 def _messages(message: schema.InputMessage, toolbox: Toolbox) -> list[Message]:
-    """Results first, then any change to the tools, then what is said. Earlier tokens never change."""
+    """One message becomes up to three: its tool results, its changes to the tools, and what it says.
+
+    A change to the tools is told where it happens, so that the prompt's earlier tokens never change.
+    """
     results: list[Part] = []
     changes: list[Part] = []
     said: list[Part] = []
     for block in message.content:
-        (said if message.role == "system" else changes).extend(_changes(block, toolbox))
+        if message.role == "system":
+            said += _changes(block, toolbox)
+        else:
+            changes += _changes(block, toolbox)
         for part in _parts(block):
             if message.role == "assistant":  # A hosted tool's result stays beside its call.
                 said.append(part)
@@ -96,8 +124,14 @@ def _messages(message: schema.InputMessage, toolbox: Toolbox) -> list[Message]:
                 results.append(part)
             else:
                 said.append(_outside_an_answer(part, block.type))
-    leading = [each for each in (Message("tool", results), Message("system", changes)) if each.parts]
-    return [*leading, Message(message.role, said)] if said or not leading else leading
+    messages = []
+    if results:
+        messages.append(Message("tool", results))
+    if changes:
+        messages.append(Message("system", changes))
+    if said or not messages:
+        messages.append(Message(message.role, said))
+    return messages
 
 
 def _outside_an_answer(part: Part, kind: str) -> Part:
@@ -129,7 +163,8 @@ def _change(block: schema.ToolChangeBlock, toolbox: Toolbox) -> list[Part]:
     match block.tool:
         case schema.ChangedByDefinition(definition=definition):
             name = definition.name or definition.type
-            tools = [tool] if (tool := toolbox.define(definition)) else []
+            defined = toolbox.define(definition)
+            tools = [defined] if defined else []
         case schema.ChangedByName(name=name):
             tools = toolbox.find(name)
         case Other() as hosted:
@@ -137,7 +172,9 @@ def _change(block: schema.ToolChangeBlock, toolbox: Toolbox) -> list[Part]:
             tools = []
     if not tools:
         return [Text(f"The tool {name} is not available.")]
-    return [tool if block.type == "tool_addition" else Withdrawal(tool.name) for tool in tools]
+    if block.type == "tool_addition":
+        return list(tools)
+    return [Withdrawal(tool.name) for tool in tools]
 
 
 def _parts(block: schema.Block | schema.ToolReference) -> Iterator[Part]:
@@ -155,7 +192,9 @@ def _parts(block: schema.Block | schema.ToolReference) -> Iterator[Part]:
         case schema.DocumentBlock():
             yield from _document(block)
         case schema.SearchResultBlock():
-            yield Text("\n".join([f"{block.title} ({block.source})", *(each.text for each in block.content)]))
+            heading = f"{block.title} ({block.source})"
+            texts = [each.text for each in block.content]
+            yield Text("\n".join([heading, *texts]))
         case schema.ToolReference():
             yield Text(f"Found the tool {block.tool_name}.")
         case schema.ThinkingBlock():
@@ -181,7 +220,9 @@ def _result(block: schema.ToolResultBlock) -> ToolResult:
 
 
 def _nested_parts(block: schema.Shown | schema.ToolReference) -> Iterable[Part]:
-    return [foreign_part(block)] if isinstance(block, Other) else _parts(block)
+    if isinstance(block, Other):
+        return [foreign_part(block)]
+    return _parts(block)
 
 
 def _hosted_result(content: Any, call_id: str) -> ToolResult:
@@ -194,9 +235,10 @@ def _document(block: schema.DocumentBlock) -> Iterator[Part]:
     heading = "\n".join(filter(None, (block.title, block.context)))
     if source.type in ("text", "content"):
         yield from text_file_parts(heading, source.data)
-    else:
-        inline = f"data:{source.media_type};base64,{source.data}" if source.type == "base64" else ""
-        yield from file_parts(heading, inline)
+    elif source.type == "base64":
+        yield from file_parts(heading, f"data:{source.media_type};base64,{source.data}")
+    else:  # The document is only referred to, by a URL or an id.
+        yield from file_parts(heading, "")
     for each in source.content:
         yield from _nested_parts(each)
 
@@ -204,6 +246,5 @@ def _document(block: schema.DocumentBlock) -> Iterator[Part]:
 def _searched(block: schema.WebSearchResultBlock) -> Searched:
     if isinstance(block.content, schema.WebSearchError):
         return Searched("", [], block.content.error_code)
-    return Searched(
-        "", [WebSource(each.url, each.title, opaque.unpack(each.encrypted_content)) for each in block.content]
-    )
+    sources = [WebSource(each.url, each.title, opaque.unpack(each.encrypted_content)) for each in block.content]
+    return Searched("", sources)

@@ -1,3 +1,5 @@
+"""The routes of Messages."""
+
 from fastapi import APIRouter
 from starlette.responses import JSONResponse, Response
 
@@ -20,11 +22,11 @@ SCHEMAS = [MessagesRequest, CountRequest]
 async def messages(context: CurrentContext) -> Response:
     request = await read_body(context.request, MessagesRequest)
     conversation, toolbox = await thread_pool.run(_translate, request, context)
-    writer = StreamWriter(
-        context.service.name_for(request.model, request.decoding), show_thinking=request.thinking.display != "omitted"
-    )
+    model = context.service.name_for(request.model, request.decoding)
+    writer = StreamWriter(model, show_thinking=request.thinking.display != "omitted")
     context.reply_id = writer.id
-    stream = writer.stream(*await context.reply(conversation, options_of(request, toolbox)))
+    started, events = await context.reply(conversation, options_of(request, toolbox))
+    stream = writer.stream(started, events)
     if request.stream:
         return event_stream(context, stream, named_frame, lambda error: [anthropic_envelope(error, context.id)])
     return JSONResponse(await collect(stream))
@@ -32,7 +34,8 @@ async def messages(context: CurrentContext) -> Response:
 
 @router.post("/v1/messages/count_tokens", openapi_extra=documented(CountRequest))
 async def count_tokens(context: CurrentContext) -> Response:
-    conversation, _ = await thread_pool.run(_translate, await read_body(context.request, CountRequest), context)
+    request = await read_body(context.request, CountRequest)
+    conversation, _ = await thread_pool.run(_translate, request, context)
     prompt = await context.service.generator.planner.prompt(conversation, Options())
     return JSONResponse({"input_tokens": len(prompt.tokens)})
 
