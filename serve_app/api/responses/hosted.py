@@ -1,4 +1,4 @@
-"""The items of tools that OpenAI defines, and its notes, in a conversation that was begun there."""
+"""Read the items that only OpenAI's own server writes, in a conversation that was begun there."""
 
 from serve_app.api.responses.schema import OtherItem
 from serve_app.api.shared.files import image_part, unshown
@@ -26,7 +26,8 @@ def hosted_message(item: OtherItem) -> Message:
         return Message("system", [Text(describe(item.type, fields))])
     if item.type in ("compaction", "compaction_summary"):
         return Message("user", [Text(_COMPACTED)])
-    return Message("user", [foreign_part(OtherItem.model_validate(fields | {"type": item.type}))])
+    without_bookkeeping = OtherItem.model_validate(fields | {"type": item.type})
+    return Message("user", [foreign_part(without_bookkeeping)])
 
 
 def _call(item: OtherItem, fields: JsonObject) -> list[ToolCall | ToolResult]:
@@ -38,7 +39,8 @@ def _call(item: OtherItem, fields: JsonObject) -> list[ToolCall | ToolResult]:
     awaits_output = _text(item, "call_id") and item.type != "tool_search_call"
     if awaits_output or item.type == "mcp_approval_request":
         return [call]
-    return [call, _result(item, {name: value for name, value in fields.items() if name in _OUTCOMES}, call_id)]
+    outcome = {name: value for name, value in fields.items() if name in _OUTCOMES}
+    return [call, _result(item, outcome, call_id)]
 
 
 def _result(item: OtherItem, outcome: JsonObject, call_id: str | None) -> ToolResult:

@@ -1,6 +1,7 @@
 """Events as a response's output items, and the stream events that build each one."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 
 from serve_app.api.http.encoded_json import Encoded, encoded
 from serve_app.api.responses.citations import citations
@@ -11,13 +12,28 @@ from serve_app.conversation import JsonObject, ToolCall, new_id
 from serve_app.events import Called, Closed, Delta, Event, Opened, Searched, Searching, WebSource
 
 
+@dataclass(frozen=True)
+class _ThoughtNames:
+    """What a reasoning item and its events are called, which depends on whether the thought is sent as a summary."""
+
+    field: str
+    part_type: str
+    part_event: str
+    text_event: str
+
+
+_AS_SUMMARY = _ThoughtNames("summary", "summary_text", "reasoning_summary_part", "reasoning_summary_text")
+_AS_CONTENT = _ThoughtNames("content", "reasoning_text", "content_part", "reasoning_text")
+
+
 class ItemWriter:
-    """Payloads are copies: an item is replaced when it changes, never changed."""
+    """An item in `output` is replaced and never changed in place, since earlier payloads still hold it."""
 
     def __init__(self, origins: Mapping[str, Origin], as_summary: bool, encrypted: bool) -> None:
         self.output: list[JsonObject] = []
         self._origins = origins
-        self._as_summary = as_summary
+        # A client that asks for a summary listens only for that, so it gets the whole thought as one.
+        self._thought_names = _AS_SUMMARY if as_summary else _AS_CONTENT
         self._encrypted = encrypted
         self._logprobs: list[Encoded] = []
         self._sources: list[WebSource] = []
@@ -54,52 +70,52 @@ class ItemWriter:
         part = _text_part(closed.text, annotations, logprobs)
         yield self._about("output_text.done", content_index=0, text=closed.text, logprobs=logprobs)
         yield self._about("content_part.done", content_index=0, part=part)
-        yield self._done("incomplete" if closed.cut else "completed", content=[part])
+        yield self._done(_status(closed), content=[part])
 
     def _reasoning(self, event: Opened | Delta | Closed) -> Iterator[JsonObject]:
-        """A client that asks for a summary listens only for that, so it gets the whole thought as one."""
-        field, kind, part_event, text_event = (
-            ("summary", "summary_text", "reasoning_summary_part", "reasoning_summary_text")
-            if self._as_summary
-            else ("content", "reasoning_text", "content_part", "reasoning_text")
-        )
-        place = {f"{field}_index": 0}
+        names = self._thought_names
+        place = {f"{names.field}_index": 0}
         if isinstance(event, Opened):
             yield self._add("rs_", type="reasoning", summary=[], content=[])
-            yield self._about(f"{part_event}.added", **place, part={"type": kind, "text": ""})
+            yield self._about(f"{names.part_event}.added", **place, part={"type": names.part_type, "text": ""})
         elif isinstance(event, Delta):
-            yield self._about(f"{text_event}.delta", **place, delta=event.text)
+            yield self._about(f"{names.text_event}.delta", **place, delta=event.text)
         else:
-            part = {"type": kind, "text": event.text}
-            yield self._about(f"{text_event}.done", **place, text=event.text)
-            yield self._about(f"{part_event}.done", **place, part=part)
-            packed = {"encrypted_content": opaque.pack(event.text)} if self._encrypted else {}
-            yield self._done("incomplete" if event.cut else "completed", **{field: [part]}, **packed)
+            part = {"type": names.part_type, "text": event.text}
+            yield self._about(f"{names.text_event}.done", **place, text=event.text)
+            yield self._about(f"{names.part_event}.done", **place, part=part)
+            fields: JsonObject = {names.field: [part]}
+            if self._encrypted:
+                fields["encrypted_content"] = opaque.pack(event.text)
+            yield self._done(_status(event), **fields)
 
     def _call(self, call: ToolCall) -> Iterator[JsonObject]:
         origin = self._origins[call.name]
-        names = {"call_id": call.id, "name": origin.name} | (
-            {"namespace": origin.namespace} if origin.namespace else {}
-        )
-        prefix, kind, field, value = (
-            ("ctc_", "custom_tool_call", "input", call.free_text)
-            if origin.custom
-            else ("fc_", "function_call", "arguments", call.json)
-        )
-        yield self._add(prefix, type=kind, **names, **{field: ""})
-        yield self._about(f"{kind}_{field}.delta", delta=value)
-        yield self._about(f"{kind}_{field}.done", name=origin.name, **{field: value})
-        yield self._done("completed", **{field: value})
+        names = {"call_id": call.id, "name": origin.name}
+        if origin.namespace:
+            names["namespace"] = origin.namespace
+        if origin.custom:
+            yield self._add("ctc_", type="custom_tool_call", **names, input="")
+            yield self._about("custom_tool_call_input.delta", delta=call.free_text)
+            yield self._about("custom_tool_call_input.done", name=origin.name, input=call.free_text)
+            yield self._done("completed", input=call.free_text)
+        else:
+            arguments = call.json
+            yield self._add("fc_", type="function_call", **names, arguments="")
+            yield self._about("function_call_arguments.delta", delta=arguments)
+            yield self._about("function_call_arguments.done", name=origin.name, arguments=arguments)
+            yield self._done("completed", arguments=arguments)
 
     def _close_search(self, searched: Searched) -> Iterator[JsonObject]:
         self._sources += searched.sources
-        action = self.output[-1]["action"] | {
-            "sources": [{"type": "url", "url": each.url} for each in searched.sources]
-        }
+        sources = [{"type": "url", "url": each.url} for each in searched.sources]
+        action = self.output[-1]["action"] | {"sources": sources}
         results = [{"type": "text_result", **vars(each)} for each in searched.sources]
-        if not searched.error:
+        if searched.error:
+            yield self._done("failed", action=action, results=results)
+        else:
             yield self._about("web_search_call.completed")
-        yield self._done("failed" if searched.error else "completed", action=action, results=results)
+            yield self._done("completed", action=action, results=results)
 
     def _add(self, prefix: str, **fields: object) -> JsonObject:
         self.output.append({"id": new_id(prefix), "status": "in_progress", **fields})
@@ -110,12 +126,17 @@ class ItemWriter:
         return {"type": "response.output_item.done", "output_index": len(self.output) - 1, "item": self.output[-1]}
 
     def _about(self, kind: str, **fields: object) -> JsonObject:
+        """An event about the latest item."""
         return {
             "type": f"response.{kind}",
             "item_id": self.output[-1]["id"],
             "output_index": len(self.output) - 1,
             **fields,
         }
+
+
+def _status(closed: Closed) -> str:
+    return "incomplete" if closed.cut else "completed"
 
 
 def _text_part(text: str, annotations: list[JsonObject], logprobs: list[Encoded]) -> JsonObject:

@@ -1,6 +1,7 @@
 """A Responses request as a conversation."""
 
 from collections.abc import Sequence
+from itertools import groupby
 
 from serve_app.api.responses import schema
 from serve_app.api.responses.hosted import hosted_message
@@ -24,40 +25,32 @@ from serve_app.errors import InvalidRequest
 from serve_app.events import Searched, WebSource
 from serve_app.generation.search import search_call, search_result
 
-# How the tokens begin that OpenAI encrypts. With any other server, Codex puts plain text in their place.
+# Content that OpenAI has encrypted begins like this. With any other server, Codex puts plain text in that field.
 _CIPHERTEXT = "gAAAAA"
 
 
 def conversation_of(
-    request: schema.InputTokensRequest, items: Sequence[schema.InputItem], toolbox: Toolbox
+    request: schema.InputTokensRequest, history: Sequence[schema.InputItem], toolbox: Toolbox
 ) -> Conversation:
     refuse_fields(
         conversation=request.conversation,
         prompt=request.prompt,
         previous_input_messages=request.previous_input_messages,
-        compaction_trigger=items and items[-1].type == "compaction_trigger",
+        compaction_trigger=history and history[-1].type == "compaction_trigger",
     )
-    if not items and not request.instructions:
+    if not history and not request.instructions:
         raise InvalidRequest("input is empty.", "input")
-    _check_outputs(items)
+    _check_outputs(history)
     tools = toolbox.define(request.tools)
-    messages = [Message("system", [Text(request.instructions)])] if request.instructions else []
-    for message in (_message(item, toolbox) for item in items):
-        # The items of one reply are one message, so that parallel calls stay together.
-        if (
-            messages
-            and messages[-1].role == message.role == "assistant"
-            and isinstance(parts := messages[-1].parts, list)
-        ):
-            parts += message.parts
-        elif message.parts or message.role == "user":
-            messages.append(message)
-    updates = [item for item in items if isinstance(item, schema.UpdateItem)]
-    form = next((each.text for each in reversed(updates) if each.text), request.text).format
+    messages = _messages(history, toolbox)
+    if request.instructions:
+        messages.insert(0, Message("system", [Text(request.instructions)]))
+    text, reasoning = _latest_configuration(request, history)
+    form = text.format
     return Conversation(
         messages,
         tools,
-        thinking=_thinks(request, updates),
+        thinking=_thinks(request, reasoning),
         preserves_thoughts=request.chat_template_kwargs.preserve_thinking,
         tool_choice=toolbox.choice(request),
         answer_schema=answer_schema(form.type, form.schema_, form.description, "text.format"),
@@ -82,16 +75,33 @@ def options_of(request: schema.ResponsesRequest, toolbox: Toolbox) -> Options:
     )
 
 
-def _thinks(request: schema.InputTokensRequest, updates: Sequence[schema.UpdateItem]) -> bool:
-    if (switch := request.chat_template_kwargs.enable_thinking) is not None:
+def _latest_configuration(
+    request: schema.InputTokensRequest, history: Sequence[schema.InputItem]
+) -> tuple[schema.TextOptions, schema.Reasoning]:
+    """An update in the history overrides the request's own fields."""
+    text = request.text
+    reasoning = request.reasoning
+    for item in history:
+        if isinstance(item, schema.UpdateItem):
+            if item.text:
+                text = item.text
+            if item.reasoning.effort:
+                reasoning = item.reasoning
+    return text, reasoning
+
+
+def _thinks(request: schema.InputTokensRequest, reasoning: schema.Reasoning) -> bool:
+    switch = request.chat_template_kwargs.enable_thinking
+    if switch is not None:
         return switch
-    reasoning = next((each.reasoning for each in reversed(updates) if each.reasoning.effort), request.reasoning)
-    return effort_thinks(reasoning.effort) if reasoning.effort else reasoning.summary not in (None, "none")
+    if reasoning.effort:
+        return effort_thinks(reasoning.effort)
+    return reasoning.wants_summary
 
 
-def _check_outputs(items: Sequence[schema.InputItem]) -> None:
+def _check_outputs(history: Sequence[schema.InputItem]) -> None:
     calls = set()
-    for item in items:
+    for item in history:
         if isinstance(item, schema.CallItem):
             calls.add(item.call_id)
         elif isinstance(item, schema.OtherItem):
@@ -100,26 +110,36 @@ def _check_outputs(items: Sequence[schema.InputItem]) -> None:
             raise InvalidRequest(f"No tool call found for the output with call_id {item.call_id[:100]!r}.", "input")
 
 
+def _messages(history: Sequence[schema.InputItem], toolbox: Toolbox) -> list[Message]:
+    """The items of one reply become one message, so that parallel calls stay together."""
+    one_per_item = [_message(item, toolbox) for item in history]
+    kept = [message for message in one_per_item if message.parts or message.role == "user"]
+    messages = []
+    for role, run in groupby(kept, key=lambda message: message.role):
+        if role == "assistant":
+            parts = [part for message in run for part in message.parts]
+            messages.append(Message(role, parts))
+        else:
+            messages.extend(run)
+    return messages
+
+
 def _message(item: schema.InputItem, toolbox: Toolbox) -> Message:
     match item:
         case schema.MessageItem():
-            return Message("system" if item.role == "developer" else item.role, _parts(item.content))
+            role = "system" if item.role == "developer" else item.role
+            return Message(role, _parts(item.content))
         case schema.AgentMessageItem():
             heading = f"Message from {item.author or 'an agent'} to {item.recipient or 'you'}:"
             return Message("user", [Text(heading), *_parts(item.content)])
         case schema.ReasoningItem():
-            content, summary = ("\n".join(part.text for part in parts) for parts in (item.content, item.summary))
-            text = content or opaque.unpack(item.encrypted_content) or summary
-            return Message("assistant", [Thought(text)] if text else [])
+            return Message("assistant", _thought(item))
         case schema.CallItem():
             return Message("assistant", [_call(item)])
         case schema.OutputItem():
             return Message("tool", [_result(item)])
         case schema.SearchItem():
-            query = item.action.query or " ".join(item.action.queries)
-            sources = [WebSource(each.url, each.title, each.snippet) for each in item.results or item.action.sources]
-            searched = Searched(query, sources, "unavailable" if item.status == "failed" else None)
-            return Message("assistant", [search_call(query, item.id), search_result(searched, item.id)])
+            return Message("assistant", _search(item))
         case schema.ToolsItem():
             return Message("system", toolbox.define(item.tools))
         case schema.UpdateItem():
@@ -127,6 +147,21 @@ def _message(item: schema.InputItem, toolbox: Toolbox) -> Message:
         case schema.OtherItem():
             return hosted_message(item)
     raise AssertionError("references are resolved before this")
+
+
+def _thought(item: schema.ReasoningItem) -> list[Part]:
+    content = "\n".join(part.text for part in item.content)
+    summary = "\n".join(part.text for part in item.summary)
+    text = content or opaque.unpack(item.encrypted_content) or summary
+    return [Thought(text)] if text else []
+
+
+def _search(item: schema.SearchItem) -> list[Part]:
+    query = item.action.query or " ".join(item.action.queries)
+    found = item.results or item.action.sources
+    sources = [WebSource(each.url, each.title, each.snippet) for each in found]
+    error = "unavailable" if item.status == "failed" else None
+    return [search_call(query, item.id), search_result(Searched(query, sources, error), item.id)]
 
 
 def _call(item: schema.CallItem) -> ToolCall:
@@ -157,9 +192,10 @@ def _parts(content: schema.Content) -> list[Part]:
                 parts.append(image_part(part.image_url or ""))
             case schema.InputFile():
                 parts += file_parts(part.filename, part.file_data)
-            case schema.EncryptedContent(encrypted_content=text):
-                is_encrypted = text.startswith(_CIPHERTEXT)
-                parts.append(unshown("", "a message that another server encrypted") if is_encrypted else Text(text))
+            case schema.EncryptedContent() if part.encrypted_content.startswith(_CIPHERTEXT):
+                parts.append(unshown("", "a message that another server encrypted"))
+            case schema.EncryptedContent():
+                parts.append(Text(part.encrypted_content))
             case _:
                 parts.append(foreign_part(part))
     return parts

@@ -1,3 +1,5 @@
+"""The routes of Responses."""
+
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query
@@ -40,7 +42,8 @@ async def create(context: CurrentContext) -> Response:
     stream = writer.stream(events, save)
     if request.stream:
         return event_stream(context, stream, named_frame, writer.fail)
-    return json_response([payload async for payload in stream][-1]["response"])
+    payloads = [payload async for payload in stream]
+    return json_response(payloads[-1]["response"])
 
 
 @router.get("", include_in_schema=False)
@@ -62,7 +65,8 @@ async def input_tokens(context: CurrentContext) -> Response:
 @router.get("/{response_id}")
 async def retrieve(context: CurrentContext, response_id: str, stream: bool = False) -> Response:
     refuse_fields(stream=stream)
-    return JSONResponse((await _archive(context).load(response_id))["response"])
+    stored = await _archive(context).load(response_id)
+    return JSONResponse(stored["response"])
 
 
 @router.delete("/{response_id}")
@@ -79,15 +83,26 @@ async def input_items(
     limit: Annotated[int, Query(ge=1, le=100)] = 20,
     order: Literal["asc", "desc"] = "desc",
 ) -> Response:
-    items = (await _archive(context).load(response_id))["input"][:: 1 if order == "asc" else -1]
+    stored = await _archive(context).load(response_id)
+    items = stored["input"]
+    if order == "desc":
+        items = items[::-1]
     if after is not None:
-        ids = [item["id"] for item in items]
-        if after not in ids:
-            raise NotFound(f"The response has no input item {after[:100]!r}.", "after")
-        items = items[len(ids) - ids[::-1].index(after) :]
+        items = _items_after(items, after)
     page = items[:limit]
-    ends = {"first_id": page[0]["id"] if page else "", "last_id": page[-1]["id"] if page else ""}
-    return JSONResponse({"object": "list", "data": page, "has_more": len(items) > limit} | ends)
+    listing = {"object": "list", "data": page, "has_more": len(items) > limit, "first_id": "", "last_id": ""}
+    if page:
+        listing["first_id"] = page[0]["id"]
+        listing["last_id"] = page[-1]["id"]
+    return JSONResponse(listing)
+
+
+def _items_after(items: list[JsonObject], id: str) -> list[JsonObject]:
+    """An id may occur twice. Its last place counts, so that a client that pages through the list reaches the end."""
+    places = [index for index, item in enumerate(items) if item["id"] == id]
+    if not places:
+        raise NotFound(f"The response has no input item {id[:100]!r}.", "after")
+    return items[places[-1] + 1 :]
 
 
 def _archive(context: RequestContext) -> Archive:

@@ -79,6 +79,10 @@ class Reasoning(RequestModel):
         None, validation_alias=AliasChoices("summary", "generate_summary")
     )
 
+    @property
+    def wants_summary(self) -> bool:
+        return self.summary not in (None, "none")
+
 
 class TextFormat(RequestModel):
     model_config = RequestModel.model_config | {"serialize_by_alias": True}  # so that a stored item reads back
@@ -194,9 +198,12 @@ class ReferenceItem(RequestModel):
 
 
 def with_type(item: Any) -> Any:
-    if isinstance(item, dict) and item.get("type") is None:
-        return item | {"type": "item_reference" if "id" in item and "role" not in item else "message"}
-    return item
+    """A client may leave out the type of a message or of a reference."""
+    if not isinstance(item, dict) or item.get("type") is not None:
+        return item
+    if "id" in item and "role" not in item:
+        return item | {"type": "item_reference"}
+    return item | {"type": "message"}
 
 
 def _type_of(item: JsonObject) -> Any:
@@ -257,15 +264,17 @@ class InputTokensRequest(RequestModel):
     previous_input_messages: list[Any] = []
 
 
+MetadataKey = Annotated[str, Field(max_length=64)]
+MetadataValue = Annotated[str, Field(max_length=512)]
+
+
 class ResponsesRequest(InputTokensRequest, SampledRequest):
     max_output_tokens: TokenLimit | None = None
     max_tool_calls: int | None = Field(None, ge=0)
     top_logprobs: TopLogprobs = 0
     include: list[str] = []
     store: bool = True
-    metadata: dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]] = Field(
-        {}, max_length=16
-    )
+    metadata: dict[MetadataKey, MetadataValue] = Field({}, max_length=16)
     prompt_cache_key: str | None = None
     prompt_cache_options: CacheOptions = CacheOptions()
     stop: Stops = []

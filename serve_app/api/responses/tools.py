@@ -13,6 +13,8 @@ from serve_app.generation.search import SEARCH_TOOL
 
 @dataclass(frozen=True)
 class Origin:
+    """How the client declared a tool, and so how a call to it must be written."""
+
     name: str
     namespace: str | None
     custom: bool
@@ -40,13 +42,20 @@ class Toolbox:
         return tools
 
     def update(self, update: ToolUpdate) -> list[Tool | Withdrawal]:
-        """Only what changes, since a client may repeat all of its tools to add one."""
-        wanted = {tool.name: tool for entry in (*update.add, *(update.replace or ())) for tool in self._entry(entry)}
+        """Returns only what changes, since a client may repeat all of its tools to add one."""
+        wanted = {}
+        for entry in update.add + (update.replace or []):
+            for tool in self._entry(entry):
+                wanted[tool.name] = tool
         if update.replace is None:
             unwanted = [tool.name for reference in update.remove for tool in self._find(reference)]
         else:
             unwanted = [name for name in self._active if name not in wanted]
-        withdrawals = [Withdrawal(name) for name in unwanted if self._active.pop(name, None)]
+        withdrawals = []
+        for name in unwanted:
+            if name in self._active:
+                del self._active[name]
+                withdrawals.append(Withdrawal(name))
         added = [tool for name, tool in wanted.items() if self._active.get(name) != tool]
         self._active |= wanted
         return [*withdrawals, *added]
@@ -54,7 +63,9 @@ class Toolbox:
     def _entry(self, entry: ToolEntry) -> list[Tool]:
         if entry.definition:
             return self._read([entry.definition])
-        return self._find(entry.reference) if entry.reference else []
+        if entry.reference:
+            return self._find(entry.reference)
+        return []
 
     def _find(self, reference: Chosen) -> list[Tool]:
         if reference.type == "namespace":
@@ -62,7 +73,9 @@ class Toolbox:
         if reference.type in ("function", "custom"):
             tool = self._known.get(qualified(reference.name or "", reference.namespace))
             return [tool] if tool else []
-        return [SEARCH_TOOL] if reference.type.startswith("web_search") and self.web_search else []
+        if reference.type.startswith("web_search") and self.web_search:
+            return [SEARCH_TOOL]
+        return []
 
     def _in_namespace(self, name: str) -> list[Tool]:
         """A short reference stands for many tools, so the body's limits do not bound this work."""
@@ -82,16 +95,14 @@ class Toolbox:
             elif each.type in ("function", "custom"):
                 tools.append(self._own(each, namespace))
             elif each.type.startswith("web_search") and self._can_search:
-                self.web_search = WebSearch(
-                    self._max_searches, each.filters.allowed_domains, each.filters.blocked_domains
-                )
+                filters = each.filters
+                self.web_search = WebSearch(self._max_searches, filters.allowed_domains, filters.blocked_domains)
                 tools.append(SEARCH_TOOL)
             else:
                 self.omitted.append(each.type)
         if self.web_search and SEARCH_TOOL.name in self.origins:
-            raise InvalidRequest(
-                f"tools: a function cannot be named {SEARCH_TOOL.name} beside the hosted one.", "tools"
-            )
+            message = f"tools: a function cannot be named {SEARCH_TOOL.name} beside the hosted one."
+            raise InvalidRequest(message, "tools")
         return tools
 
     def choice(self, request: InputTokensRequest) -> ToolChoice:
@@ -106,13 +117,17 @@ class Toolbox:
         return ToolChoice(choice.mode, names, parallel)
 
     def _own(self, given: ResponsesTool, namespace: ResponsesTool | None) -> Tool:
-        origin = Origin(given.name or "", namespace.name if namespace else None, given.type == "custom")
+        namespace_name = namespace.name if namespace else None
+        origin = Origin(given.name or "", namespace_name, custom=given.type == "custom")
         name = qualified(origin.name, origin.namespace)
         self.origins[name] = origin
-        if len(self.origins) > MAX_TOOLS:  # Now, because each name in tool_choice is looked for among them all.
+        # The limit is checked this early because each name in tool_choice is looked for among all the tools.
+        if len(self.origins) > MAX_TOOLS:
             raise InvalidRequest(f"A request may have at most {MAX_TOOLS:,} tools.", "tools")
         # The namespace's own description is told once, with its first tool.
-        introduction = namespace.description if namespace and given is namespace.tools[0] else ""
+        introduction = ""
+        if namespace and given is namespace.tools[0]:
+            introduction = namespace.description
         description = f"{introduction}\n{given.description}".strip()
         if origin.custom:
             tool = Tool.free_text(name, description, given.format.grammar)
@@ -129,5 +144,10 @@ class Toolbox:
         if chosen.type not in ("function", "custom"):
             raise InvalidRequest(f"tool_choice: this server does not run {chosen.type[:60]!r} tools.", "tool_choice")
         name = qualified(chosen.name or "", chosen.namespace)
+        if name in self.origins:
+            return name
+        # A client may leave out the namespace, if only one namespace has a tool of that name.
         namespaced = [known for known, origin in self.origins.items() if origin.name == name]
-        return namespaced[0] if name not in self.origins and len(namespaced) == 1 else name
+        if len(namespaced) == 1:
+            return namespaced[0]
+        return name
