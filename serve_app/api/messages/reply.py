@@ -39,7 +39,7 @@ class StreamWriter:
         self._search_id = ""
 
     async def stream(self, started: Started, events: AsyncIterator[Event]) -> AsyncIterator[JsonObject]:
-        message = {
+        message: JsonObject = {
             "id": self.id,
             "type": "message",
             "role": "assistant",
