@@ -1,3 +1,5 @@
+"""Servers for the API's tests: on a scripted model, or on the real engine with a tiny one."""
+
 from contextlib import ExitStack
 
 import pytest

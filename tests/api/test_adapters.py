@@ -26,7 +26,9 @@ def test_the_job_gets_the_adapter_and_the_reply_names_it(server, path):
         whole = server.post(path, body).json()
         first = frames(server.post(path, body | {"stream": True}))[0]
         assert {job.adapter for job in server.model.jobs} == {adapter}
-        assert whole["model"] == first.get("message", first.get("response", first))["model"] == (adapter or "gemma")
+        opening = first.get("message") or first.get("response") or first
+        assert whole["model"] == (adapter or "gemma")
+        assert opening["model"] == whole["model"]
 
 
 @pytest.mark.parametrize("path", [*BODIES, "/v1/systemone"])
@@ -82,4 +84,5 @@ def test_server_info_shows_no_adapters_path(start, tmp_path):
 
 def test_a_decision_takes_an_adapter_too(server):
     reply = server.post("/v1/systemone", {"model": "sql", "state": "a", "questions": {"q": {"type": "noul"}}}).json()
-    assert server.model.jobs[0].adapter == reply["model"] == "SQL"
+    assert server.model.jobs[0].adapter == "SQL"
+    assert reply["model"] == "SQL"

@@ -1,3 +1,5 @@
+"""Chat Completions, as OpenAI's SDK sees it."""
+
 import asyncio
 import json
 

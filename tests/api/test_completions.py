@@ -1,3 +1,5 @@
+"""Completions, and the tokenizer's routes."""
+
 import pytest
 
 from serve_app.api.completions.schema import CompletionRequest

@@ -89,7 +89,8 @@ def test_a_custom_tool_is_held_to_its_format(allowed):
     for grammar in ({"syntax": "regex", "definition": "[0-9]+"}, {"syntax": "lark", "definition": 'start: "12"'}):
         nested = {"type": "custom", "custom": {"name": "h", "format": {"type": "grammar", "grammar": grammar}}}
         flat = {"type": "custom", "name": "h", "format": {"type": "grammar", **grammar}}
-        assert allowed(CHAT, {"tools": [nested]}) == allowed(RESPONSES, {"tools": [flat]}) == {"digits", *FREE}
+        assert allowed(CHAT, {"tools": [nested]}) == {"digits", *FREE}
+        assert allowed(RESPONSES, {"tools": [flat]}) == {"digits", *FREE}
 
 
 def test_an_answer_is_held_to_its_schema_or_is_a_call(allowed):

@@ -45,7 +45,8 @@ def test_the_state_changes_an_answer_and_other_questions_do_not(real):
     many = answers(real, questions={str(n): QUESTIONS["tone"] for n in range(20)} | QUESTIONS)
     for name, key in (("billing", "noul"), ("urgency", "score"), ("tone", "confidence")):
         alone = answers(real, questions={name: QUESTIONS[name]})[name][key]
-        assert [together[name][key], many[name][key]] == pytest.approx([alone] * 2, rel=1e-2)
+        assert together[name][key] == pytest.approx(alone, rel=1e-2)
+        assert many[name][key] == pytest.approx(alone, rel=1e-2)
     assert answers(real, state="Other.")["urgency"]["score"] != pytest.approx(together["urgency"]["score"], rel=1e-4)
 
 

@@ -46,7 +46,8 @@ def test_the_field_comes_before_the_name_the_setting_and_a_prediction(start, set
     job = server.model.jobs[0]
     is_predicted = "prediction" in fields and decoding == "causal"
     assert job.sampling.decoding == decoding
-    assert bool(job.prediction) == ("accepted_prediction_tokens" in details) == is_predicted
+    assert bool(job.prediction) == is_predicted
+    assert ("accepted_prediction_tokens" in details) == is_predicted
 
 
 def test_every_protocol_takes_the_suffix_after_an_adapters_name_too(start, tmp_path):
@@ -130,7 +131,9 @@ def test_a_prediction_is_counted_and_its_passes_are_shown(real, vocabulary):
     assert details["rejected_prediction_tokens"] == 3
     assert plain["timings"]["steps"] == 60
     assert plain["timings"]["blocks"] == 0
-    assert last["timings"]["steps"] == len(passes) == 60 - last["timings"]["draft_n_accepted"] < 10
+    assert last["timings"]["steps"] == len(passes)
+    assert len(passes) == 60 - last["timings"]["draft_n_accepted"]
+    assert len(passes) < 10
     assert last["timings"]["draft_n"] == sum(len(each["draft"]) for each in passes)
 
 

@@ -71,16 +71,18 @@ def test_refusals(server, fields, message):
 @DECODINGS
 def test_min_tokens_and_ignore_eos_put_off_the_end(real, vocabulary, decoding):
     eos = vocabulary.encode_raw("<eos>")[0]
-    pinned = {"vllm_xargs": {"diffusion_seed_canvas": [eos] * 8, "diffusion_pinned": [2]}}
-    body = (
-        HI
-        | QUICK
-        | {"decoding": decoding, "max_tokens": 12}
-        | (pinned if decoding == "diffusion" else {"logit_bias": {eos: 100}})
-    )
-    variants = {}, {"min_tokens": 5}, {"ignore_eos": True}
-    plain, longer, endless = (real.post("/chat", body | each).json()["usage"]["completion_tokens"] for each in variants)
-    assert (plain, longer, endless) == ((3, 12, 12) if decoding == "diffusion" else (1, 6, 12))
+    body = HI | QUICK | {"decoding": decoding, "max_tokens": 12}
+    if decoding == "diffusion":
+        body["vllm_xargs"] = {"diffusion_seed_canvas": [eos] * 8, "diffusion_pinned": [2]}
+    else:
+        body["logit_bias"] = {eos: 100}
+
+    def length(**fields):
+        return real.post("/chat", body | fields).json()["usage"]["completion_tokens"]
+
+    assert length() == {"diffusion": 3, "causal": 1}[decoding]
+    assert length(min_tokens=5) == {"diffusion": 12, "causal": 6}[decoding]
+    assert length(ignore_eos=True) == 12
 
 
 def test_a_stop_string_waits_for_min_tokens(server):

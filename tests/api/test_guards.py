@@ -1,3 +1,5 @@
+"""What every request passes through: keys, the reading of its body, limits, CORS and the log."""
+
 import gzip
 import json
 import logging
@@ -26,7 +28,8 @@ def test_keys_guard_every_route_but_health_and_the_page(start):
             for headers in ({}, bearer("three"), {"authorization": "Bearer"}, {"x-api-key": "on"}):
                 status = server.http.request(method, path, headers=headers).status_code
                 assert status == (200 if path.endswith("/health") else 401)
-    assert server.http.get("/playground").status_code == server.http.get("/playground/app.js").status_code == 200
+    assert server.http.get("/playground").status_code == 200
+    assert server.http.get("/playground/app.js").status_code == 200
     for headers in (
         bearer("two"),
         {"x-api-key": "one"},

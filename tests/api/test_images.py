@@ -1,3 +1,5 @@
+"""Images in a request, sent inline or fetched from a URL."""
+
 import io
 import re
 import struct
@@ -129,7 +131,8 @@ def test_a_conversation_holds_as_many_images_as_fit_and_decodes_each_once(server
         images, "decode", lambda data, settings: decoded.append(data) or decode(data, {"max_soft_tokens": 4})
     )
     urls = [data_url(encoded(noise(seed, (2, 2)))) for seed in range(600)]
-    assert [show(server, *urls[:count]).status_code for count in (150, 151)] == [200, 200]
+    assert show(server, *urls[:150]).status_code == 200
+    assert show(server, *urls[:151]).status_code == 200
     assert len(server.model.jobs[-1].images) == 151
     assert len(decoded) == 151
     assert "prompt is too long" in show(server, *urls).text

@@ -80,7 +80,8 @@ def test_a_name_keeps_its_responses_and_its_prefixes_through_a_rotation(start, f
     stored = store_with(server, "one")
     file.write_text("ann: [two]\nbob: other\n")
     eventually(lambda: status(server, "one") == 401)
-    assert [status(server, key, stored) for key in ("two", "other")] == [200, 404]
+    assert status(server, "two", stored) == 200
+    assert status(server, "other", stored) == 404
     store_with(server, "two")
     assert len({job.owner for job in server.model.jobs}) == 1
 
@@ -93,7 +94,9 @@ def test_what_an_unnamed_key_stored_outlives_that_key(start, file):
     eventually(lambda: server.run(server.service.store.link(owner, [])))  # though the key is never used again
     file.write_text("ann: two\nbob: other")
     later = start(api_keys_file=str(file))
-    assert [status(later, key, stored) for key in ("one", "other", "two")] == [401, 404, 200]
+    assert status(later, "one", stored) == 401
+    assert status(later, "other", stored) == 404
+    assert status(later, "two", stored) == 200
     assert later.http.delete(stored, headers={"x-api-key": "two"}).is_success
     assert status(later, "two", stored) == 404
 

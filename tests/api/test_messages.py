@@ -1,3 +1,5 @@
+"""Messages, as Anthropic's SDK sees it."""
+
 import asyncio
 
 import anthropic
@@ -40,7 +42,8 @@ def test_a_whole_message_is_the_collected_stream(server):
         assert message.stop_reason == "tool_use"
         assert message.usage.cache_read_input_tokens == 4
         assert message.usage.input_tokens == len(server.model.jobs[0].tokens) - 4
-    assert whole.timings["predicted_n"] == whole.usage.output_tokens == streamed.usage.output_tokens
+    assert whole.timings["predicted_n"] == whole.usage.output_tokens
+    assert streamed.usage.output_tokens == whole.usage.output_tokens
 
 
 def test_every_event_is_named_and_every_block_is_stopped(server):

@@ -1,4 +1,4 @@
-"""What the gate does for an operator: prefixes, roll-outs, draining, metrics and the log."""
+"""What the middleware does for an operator: prefixes, roll-outs, draining, metrics and the log."""
 
 import asyncio
 import logging
@@ -51,7 +51,8 @@ def test_a_stream_that_has_begun_is_never_finished_by_another_checkpoint(server)
 
 def test_only_a_requests_first_job_can_be_refused_by_the_queue(server):
     server.model.say(["Some ", ReplicaLost("killed")], "more.<turn|>", ReplicaLost("killed"), "<turn|>", "Fine.<turn|>")
-    server.chat(), server.chat()
+    server.chat()
+    server.chat()
     assert [job.is_admitted for job in server.model.jobs] == [False, True, False, True, True]
 
 
@@ -108,4 +109,5 @@ def test_a_refusals_line_has_its_path_and_reason_as_text(server, caplog):
         (line,) = eventually(lambda: [each for each in caplog.messages if " 404 refused " in each])
     assert " GET /v1/models/a%0Aid%3Dforged%20b 404" in line
     assert ' reason="There is no ' in line
-    assert "\n" not in line and "sesame" not in line
+    assert "\n" not in line
+    assert "sesame" not in line

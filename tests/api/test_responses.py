@@ -1,3 +1,5 @@
+"""Responses, as OpenAI's SDK sees it."""
+
 import json
 import sqlite3
 
@@ -148,7 +150,8 @@ def test_a_store_of_format_1_opens(start, tmp_path):
 def test_a_store_that_is_down_fails_only_what_needs_it(start, tmp_path):
     (tmp_path / "responses.db").write_text("not a database, by a long way")
     server = start()
-    assert server.respond(store=False).output_text == server.chat().choices[0].message.content == "Fine."
+    assert server.respond(store=False).output_text == "Fine."
+    assert server.chat().choices[0].message.content == "Fine."
     whole = server.post("/v1/responses", {"input": "Hi"})
     assert whole.status_code == 503
     assert str(tmp_path) not in whole.text

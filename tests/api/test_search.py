@@ -65,7 +65,8 @@ def test_responses_search_cite_and_replay(server, searxng, vocabulary):
         *(f"web_search_call.{s}" for s in ("in_progress", "searching", "completed")),
         "output_item.done",
     ]
-    assert searxng[1] == [response.output[0].action.query] == ["cork"]
+    assert searxng[1] == ["cork"]
+    assert response.output[0].action.query == "cork"
     annotations = response.output[1].content[0].annotations
     assert [(each.title, ANSWER[each.start_index : each.end_index]) for each in annotations] == [
         ("Cork tides", "[tides](https://tides.example/cork)"),
@@ -179,8 +180,8 @@ def test_allowed_tools_still_hold_after_a_search(server):
 )
 def test_a_domain_is_matched_as_a_browser_would_read_the_url(url, is_within):
     domains = ["https://tides.example/cork/", "*.côte.example"]
-    found = _is_wanted(url, WebSearch(allowed_domains=domains)), _is_wanted(url, WebSearch(blocked_domains=domains))
-    assert found == (is_within is True, is_within is False)
+    assert _is_wanted(url, WebSearch(allowed_domains=domains)) == (is_within is True)
+    assert _is_wanted(url, WebSearch(blocked_domains=domains)) == (is_within is False)
 
 
 def test_domains_and_limits_reach_the_search_in_both_protocols(server, searxng):

@@ -1,3 +1,5 @@
+"""GET /server_info."""
+
 from serve_app.api.service import Engines
 
 REPORT = {"versions": {"torch": "2.11.0+cu130"}, "device": "cuda", "cache": {"bytes": 9}, "backends": {"graphs": 45}}
