@@ -68,6 +68,14 @@ def test_refusals(server, fields, message):
     assert message in server.post("/chat", HI | fields).json()["error"]["message"]
 
 
+@pytest.mark.parametrize(("path", "body"), [("/chat", HI), ("/v1/completions", {"prompt": "a"})])
+def test_a_top_level_structural_tag_is_refused_unless_it_is_null(server, path, body):
+    refused = server.post(path, body | {"structural_tag": "{}"})
+    assert refused.status_code == 400
+    assert refused.json()["error"]["param"] == "structural_tag"
+    assert server.post(path, body | {"structural_tag": None}).status_code == 200
+
+
 @DECODINGS
 def test_min_tokens_and_ignore_eos_put_off_the_end(real, vocabulary, decoding):
     eos = vocabulary.encode_raw("<eos>")[0]

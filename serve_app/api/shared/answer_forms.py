@@ -54,11 +54,12 @@ class AnswerForm(RequestModel):
     guided_regex: str | None = None
     guided_choice: Choices | None = None
     guided_grammar: str | None = None
+    structural_tag: Any = None  # refused
 
     @property
     def form(self) -> Conversation:
         """A conversation that has the answer's form, and no messages yet."""
-        refuse_fields(structural_tag=self.structured_outputs.structural_tag)
+        refuse_fields(structural_tag=self.structural_tag or self.structured_outputs.structural_tag)
         schemas = self._schemas()
         grammars = self._grammars()
         forms = [*schemas, *grammars]
