@@ -121,6 +121,12 @@ class BodyTooLarge(RequestError):
     code = "request_too_large"
 
 
+class ClientDisconnected(RequestError):
+    """Nobody is left to read the response. Its status is the one that nginx logs for such a request."""
+
+    status = 499
+
+
 def describe(error: Exception) -> str:
     """Somebody else's error in one line. Triton quotes the kernel first, and gives the cause last."""
     lines = str(error).strip().splitlines() or [""]

@@ -1,6 +1,8 @@
 """Replicas that die or keep a request waiting, and clients that leave."""
 
 import asyncio
+import logging
+from http.client import HTTPConnection
 
 import pytest
 
@@ -56,6 +58,19 @@ def test_a_long_wait_sends_keep_alives_and_leaving_stops_the_work(start, path, s
         assert server.model.open_jobs == 1
     eventually(lambda: server.model.open_jobs == 0 and server.contexts)
     assert server.contexts[0].outcome == "disconnected"
+
+
+@pytest.mark.parametrize(
+    ("path", "content_type"), [("/chat", "application/json"), ("/v1/systemone", "multipart/form-data; boundary=b")]
+)
+def test_a_client_that_leaves_during_its_upload_is_logged_as_disconnected(server, caplog, path, content_type):
+    connection = HTTPConnection(server.url.removeprefix("http://"))
+    with caplog.at_level(logging.INFO, "serve_app"):
+        connection.request("POST", path, b"{", {"content-type": content_type, "content-length": "99"})
+        eventually(lambda: server.service.drain.open_requests == 1)
+        connection.close()
+        (line,) = eventually(lambda: [each for each in caplog.messages if f" POST {path} " in each])
+    assert f" POST {path} 499 disconnected " in line
 
 
 def test_a_conversation_keeps_its_session(server):

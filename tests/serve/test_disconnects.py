@@ -16,8 +16,8 @@ from tests.support.serving import serving
 HI = {"messages": [{"role": "user", "content": "Hi"}], "stream": True}
 
 
-@pytest.mark.parametrize(("has_body", "outcome"), [(True, "disconnected"), (False, "refused")])
-async def test_a_cancelled_receive_is_no_failure(tiny_folder, vocabulary, tmp_path, caplog, has_body, outcome):
+@pytest.mark.parametrize("has_body", [True, False])
+async def test_a_cancelled_receive_is_no_failure(tiny_folder, vocabulary, tmp_path, caplog, has_body):
     unread = [{"type": "http.request", "body": json.dumps(HI).encode()}] if has_body else []
 
     async def receive():
@@ -33,7 +33,7 @@ async def test_a_cancelled_receive_is_no_failure(tiny_folder, vocabulary, tmp_pa
         server.model.say(["Some ", asyncio.Event()])
         scope = {"type": "http", "method": "POST", "path": "/chat", "query_string": b"", "headers": []}
         await DisconnectMiddleware(create_app(server.service, contexts.append))(scope, receive, send)
-    assert [each.outcome for each in contexts] == [outcome]
+    assert [each.outcome for each in contexts] == ["disconnected"]
     assert "failed" not in caplog.text
 
 

@@ -14,7 +14,7 @@ from serve_app.api.http.ignored_fields import log_ignored
 from serve_app.api.http.json_parsing import parse_object
 from serve_app.api.http.validation import Schema, validate
 from serve_app.conversation import JsonObject
-from serve_app.errors import BodyTooLarge, InvalidRequest
+from serve_app.errors import BodyTooLarge, ClientDisconnected, InvalidRequest
 from serve_app.utils import thread_pool
 
 if sys.version_info >= (3, 14):
@@ -115,7 +115,7 @@ async def _receive(request: Request) -> bytes:
             if len(body) > MAX_BODY_BYTES:
                 raise BodyTooLarge(_TOO_LARGE)
     except ClientDisconnect:
-        raise InvalidRequest("The connection closed before the body's end.") from None
+        raise ClientDisconnected("The connection closed before the body's end.") from None
     return bytes(body)
 
 

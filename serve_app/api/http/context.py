@@ -12,7 +12,7 @@ from fastapi import Depends, Request
 from serve_app.api.auth.keys import Identity
 from serve_app.api.service import Service
 from serve_app.conversation import Caller, Conversation, Options, new_id
-from serve_app.errors import InvalidOutput, Overloaded, RequestError
+from serve_app.errors import ClientDisconnected, InvalidOutput, Overloaded, RequestError
 from serve_app.events import Event, GenerationStats, Started
 
 T = TypeVar("T")
@@ -80,6 +80,8 @@ class RequestContext:
 
 
 def _outcome_of(error: RequestError) -> str:
+    if isinstance(error, ClientDisconnected):
+        return "disconnected"
     if isinstance(error, Overloaded):
         return "overloaded"
     if error.status >= HTTPStatus.INTERNAL_SERVER_ERROR or isinstance(error, InvalidOutput):
