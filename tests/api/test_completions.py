@@ -1,7 +1,9 @@
+"""Completions, and the tokenizer's routes."""
+
 import pytest
 
 from serve_app.api.completions.schema import CompletionRequest
-from serve_app.api.http.body import InvalidFields, validate
+from serve_app.api.http.validation import InvalidFields, validate
 from tests.support.serving import frames
 
 

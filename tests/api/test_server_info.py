@@ -1,3 +1,5 @@
+"""GET /server_info."""
+
 from importlib.metadata import version
 
 from serve_app.api.service import Engines
