@@ -19,6 +19,7 @@ from serve_app.jobs import Constraint
 MAX_GRAMMAR_BYTES = 2**21
 # The model's own whitespace is allowed, since forbidding it costs accuracy, but not without end.
 _WHITESPACE = r"[ \n\r\t]{1,64}"
+_LONGEST_PROBLEM = 400  # characters of llguidance's message that a client is shown
 _TOKEN_RULES = {
     "quote": Control.QUOTE,
     "open_call": Control.CALL,
@@ -38,15 +39,23 @@ class OutputSpec:
     exact: bool = True  # whether the grammar alone is expected to satisfy them
 
     def miss_in_call(self, call: ToolCall) -> str | None:
-        miss = self.calls[call.name].miss(call.arguments) if call.name in self.calls else None
-        return miss and f"The model's call of {call.name!r} does not meet {miss}"
+        if call.name not in self.calls:
+            return None
+        miss = self.calls[call.name].miss(call.arguments)
+        if miss is None:
+            return None
+        return f"The model's call of {call.name!r} does not meet {miss}"
 
     def miss_in_answer(self, text: str) -> str | None:
+        if self.answer is None:
+            return None
         try:
-            miss = self.answer.miss(json.loads(text)) if self.answer else None
+            miss = self.answer.miss(json.loads(text))
         except (ValueError, RecursionError):
             return "The model's answer is not JSON that can be read"
-        return miss and f"The model's answer does not meet {miss}"
+        if miss is None:
+            return None
+        return f"The model's answer does not meet {miss}"
 
 
 def constrain(
@@ -56,30 +65,33 @@ def constrain(
     stop_tokens: Sequence[int],
     may_think: bool = True,
 ) -> OutputSpec | None:
-    tools = conversation.callable_tools
-    choice = conversation.tool_choice
-    forced = choice.mode == "required"
-    if not conversation.is_demanding and not (tools and (choice.names or any(tool.strict for tool in tools))):
+    """Returns None if the request leaves the model free to write anything."""
+    if not _needs_a_grammar(conversation):
         return None
 
-    def any_of(*excluded: Control) -> str:
-        tokens = vocabulary.special_tokens - {*stop_tokens, *map(vocabulary.id, excluded)}
-        return f"(TEXT | <[{','.join(map(str, sorted(tokens)))}]>)"
+    def anything_but(control: Control) -> str:
+        tokens = vocabulary.special_tokens - {*stop_tokens, vocabulary.id(control)}
+        listed = ",".join(map(str, sorted(tokens)))
+        return f"(TEXT | <[{listed}]>)"
 
     rules = _Rules()
-    opening = [] if conversation.thinking else _opening(conversation)
-    calls = [rules.call(tool, index) for index, tool in enumerate(tools)]
+    opening = _opening(conversation)
     lines = [f"{name}: <[{vocabulary.id(control)}]>" for name, control in _TOKEN_RULES.items()]
     lines += ["TEXT: /(?s:.+)/", f"WS: /{_WHITESPACE}/"]
-    lines += [f"call: open_call ({' | '.join(calls)}) WS? end_call"] if calls else []
+    calls = [rules.call(tool, index) for index, tool in enumerate(conversation.callable_tools)]
+    if calls:
+        lines.append(f"call: open_call ({' | '.join(calls)}) WS? end_call")
     if conversation.is_demanding:
-        answers = ["WS? call WS? (call WS?)*" if choice.parallel else "WS? call WS?"] if tools else []
-        answers += [] if forced else [rules.answer(conversation)]
-        thought = f"{any_of(Control.END_CHANNEL)}* end_thought"
-        before = "" if opening or not may_think else thought if in_thought else f"(open_thought {thought})?"
-        lines.append(f"start: {before} ({' | '.join(answers)})")
+        rest_of_thought = f"{anything_but(Control.END_CHANNEL)}* end_thought"
+        if opening or not may_think:
+            thought = ""
+        elif in_thought:
+            thought = rest_of_thought
+        else:
+            thought = f"(open_thought {rest_of_thought})?"
+        lines.append(f"start: {thought} ({_after_the_thought(conversation, rules)})")
     else:  # Only calls are held to anything, wherever they stand.
-        lines.append(f"start: ({any_of(Control.CALL)} | call)*")
+        lines.append(f"start: ({anything_but(Control.CALL)} | call)*")
 
     grammars = [{"name": "reply", "lark_grammar": "\n".join(lines + rules.lines)}, *rules.grammars]
     constraint = Constraint(
@@ -93,14 +105,45 @@ def constrain(
     return OutputSpec(constraint, rules.answer_validator, rules.call_validators, rules.exact)
 
 
-def _opening(conversation: Conversation) -> list[Piece]:
-    """Left to itself, the model starts most JSON answers with a code fence."""
+def _needs_a_grammar(conversation: Conversation) -> bool:
+    if conversation.is_demanding:
+        return True
     tools = conversation.callable_tools
-    schema = conversation.answer_schema
+    if tools and conversation.tool_choice.names:
+        return True
+    return any(tool.strict for tool in tools)
+
+
+def _after_the_thought(conversation: Conversation, rules: "_Rules") -> str:
+    """The choice between calls and an answer, as far as the request allows each."""
+    choices = []
+    if conversation.callable_tools:
+        if conversation.tool_choice.parallel:
+            choices.append("WS? call WS? (call WS?)*")
+        else:
+            choices.append("WS? call WS?")
+    if conversation.tool_choice.mode != "required":
+        choices.append(rules.answer(conversation))
+    return " | ".join(choices)
+
+
+def _opening(conversation: Conversation) -> list[Piece]:
+    """The beginning that we write for the model. Left to itself, it starts most JSON answers with a code fence."""
+    if conversation.thinking:
+        return []
+    tools = conversation.callable_tools
     if conversation.tool_choice.mode == "required":
-        return [Control.CALL, f"call:{tools[0].name}{{" if len(tools) == 1 else "call:"]
-    kind = schema.get("type") if schema and not tools and not schema.get("nullable") else None
-    return ["{"] if kind == "object" else ["["] if kind == "array" else []
+        if len(tools) == 1:
+            return [Control.CALL, f"call:{tools[0].name}{{"]
+        return [Control.CALL, "call:"]
+    schema = conversation.answer_schema
+    if tools or not schema or schema.get("nullable"):
+        return []
+    if schema.get("type") == "object":
+        return ["{"]
+    if schema.get("type") == "array":
+        return ["["]
+    return []
 
 
 class _Rules:
@@ -127,9 +170,10 @@ class _Rules:
         if tool.input_grammar:
             text = self._given(tool.input_grammar, f"input{index}", f"The grammar of {tool.name!r}")
             return f'{name} "{{" WS? "{FREE_TEXT}:" WS? quote {text} quote WS? "}}"'
-        # Nothing is promised for a tool that is not strict but a call that can be read.
+        # For a tool that is not strict, we promise only that its call can be read.
         parts = Alternatives(tool.parameters, lenient=not tool.strict)
-        schema, subject = {"allOf": [parts.root, {"type": "object"}]}, f"The schema of the tool {tool.name!r}"
+        schema = {"allOf": [parts.root, {"type": "object"}]}
+        subject = f"The schema of the tool {tool.name!r}"
         try:
             arguments = self._value(parts, schema, CallSyntax(), f"t{index}", subject)
         except InvalidRequest:
@@ -142,34 +186,38 @@ class _Rules:
         return f"{name} {arguments}"
 
     def _value(self, parts: Alternatives, schema: JsonObject, syntax: Syntax, prefix: str, subject: str) -> str:
+        param = "tools" if isinstance(syntax, CallSyntax) else None
         try:
             rules = ValueRules(parts, schema, syntax, prefix)
-        except (Unenforceable, RecursionError) as error:
-            cause = error if isinstance(error, Unenforceable) else "its '$ref's are nested too deeply"
-            param = "tools" if isinstance(syntax, CallSyntax) else None
-            raise InvalidRequest(f"{subject} cannot be enforced: {cause}.", param) from None
+        except Unenforceable as error:
+            raise InvalidRequest(f"{subject} cannot be enforced: {error}.", param) from None
+        except RecursionError:
+            raise InvalidRequest(f"{subject} cannot be enforced: its '$ref's are nested too deeply.", param) from None
         self.lines += rules.lines
         return rules.start
 
     def _given(self, given: TextGrammar, name: str, subject: str) -> str:
-        lark = given.definition if given.syntax == "lark" else f"start: /{regex_to_lark(given.definition, '')}/"
-        self.grammars.append(_checked({"name": name, "lark_grammar": lark}, subject))
+        """Adds a grammar that the client wrote, and returns a reference to it."""
+        lark = given.definition
+        if given.syntax != "lark":
+            lark = f"start: /{regex_to_lark(given.definition, '')}/"
+        grammar = {"name": name, "lark_grammar": lark}
+        _valid(json.dumps({"grammars": [grammar]}), subject)
+        self.grammars.append(grammar)
         return f"@{name}"
 
 
-def _checked(grammar: JsonObject, subject: str) -> JsonObject:
-    _valid(json.dumps({"grammars": [grammar]}), subject)
-    return grammar
-
-
 def _valid(grammar: str, subject: str) -> str:
-    problem = "it is too large" if len(grammar) > MAX_GRAMMAR_BYTES else _problem_with(grammar)
-    if problem:
+    if len(grammar) > MAX_GRAMMAR_BYTES:
+        raise InvalidRequest(f"{subject} cannot be enforced: it is too large")
+    if problem := _problem_with(grammar):
         raise InvalidRequest(f"{subject} cannot be enforced: {problem}")
     return grammar
 
 
 @lru_cache(64)
 def _problem_with(grammar: str) -> str:
-    lines = [line for line in LLMatcher.validate_grammar(grammar).splitlines() if line[:1].strip()]  # not its excerpts
-    return " ".join(lines).replace("regex parse error:", "a 'pattern' or regex is not supported:")[:400]
+    report = LLMatcher.validate_grammar(grammar)
+    # The indented lines are excerpts of our grammar, which the client has never seen.
+    problem = " ".join(line for line in report.splitlines() if line and not line[0].isspace())
+    return problem.replace("regex parse error:", "a 'pattern' or regex is not supported:")[:_LONGEST_PROBLEM]

@@ -16,8 +16,10 @@ _PATTERN_TIMEOUT_S = 0.1  # A pattern can backtrack without end.
 
 
 def _pattern(validator: Any, pattern: str, value: Any, schema: JsonObject) -> Iterator[ValidationError]:
+    if not isinstance(value, str):
+        return
     try:
-        matches = not isinstance(value, str) or regex.search(pattern, value, timeout=_PATTERN_TIMEOUT_S)
+        matches = regex.search(pattern, value, timeout=_PATTERN_TIMEOUT_S)
     except regex.error:  # It is in the grammar's own dialect, or the request would have been refused.
         return
     except TimeoutError:
@@ -27,7 +29,7 @@ def _pattern(validator: Any, pattern: str, value: Any, schema: JsonObject) -> It
 
 
 def _multiple_of(validator: Any, divisor: float, value: Any, schema: JsonObject) -> Iterator[ValidationError]:
-    """In decimals, as the model writes them: in binary 0.3 is no multiple of 0.1."""
+    """Divides in decimals, as the model writes them. In binary, 0.3 is no multiple of 0.1."""
     if validator.is_type(value, "number") and Fraction(str(value)) % Fraction(str(divisor)):
         yield ValidationError(f"is not a multiple of {divisor}")
 
@@ -37,8 +39,10 @@ _Validator = validators.extend(Draft202012Validator, {"pattern": _pattern, "mult
 
 class Validator:
     def __init__(self, schema: JsonObject, within: JsonObject | None = None) -> None:
-        """For a normalised schema. Its references point into the one that it is `within`, and are never fetched."""
-        self._validator = _Validator(schema if within is None else within, registry=Registry()).evolve(schema=schema)
+        """`schema` must be normalised. Its references point into the schema that it is `within`, or into itself."""
+        root = schema if within is None else within
+        # With an empty registry of our own, jsonschema never fetches a remote reference.
+        self._validator = _Validator(root, registry=Registry()).evolve(schema=schema)
 
     def miss(self, value: Any) -> str | None:
         """Which keyword the value does not meet, and where."""
@@ -48,10 +52,14 @@ class Validator:
             return None
         except Exception as problem:  # jsonschema trusts its schema, and fails in any way on a malformed one.
             return f"a keyword that cannot be checked ({type(problem).__name__}: {str(problem)[:100]})"
-        return error and f"the keyword {_keyword_of(error)!r} at {error.json_path[:200]}"
+        if error is None:
+            return None
+        return f"the keyword {_keyword_of(error)!r} at {error.json_path[:200]}"
 
 
 def _keyword_of(error: ValidationError) -> str:
-    """A miss under a condition is reported by the inner keyword, which alone would not explain it."""
-    outer = [step for step in error.absolute_schema_path if step in ("then", "else", "propertyNames")]
-    return "/".join(map(str, [*(["if"] if {"then", "else"} & {*outer} else []), *outer, error.validator]))
+    """jsonschema names only the innermost keyword. Under a condition that explains little, so the path is added."""
+    path = [str(step) for step in error.absolute_schema_path if step in ("then", "else", "propertyNames")]
+    if "then" in path or "else" in path:
+        path.insert(0, "if")
+    return "/".join([*path, str(error.validator)])

@@ -9,7 +9,11 @@ from serve_app.conversation import JsonObject
 
 LONGEST = 2**20  # No reply is this long, so a larger bound is no bound.
 _ANYTHING = "(?s:.*)"
-_PATTERN_PIECE = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|.", re.DOTALL)
+_PATTERN_PIECE = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|.", re.DOTALL)  # an escape, a class, or any one character
+_LOOKAROUND = re.compile(r"\(\?<?[=!]")
+_LONGEST_LOOKAROUND = len("(?<=")
+_WORD_BOUNDARIES = (r"\b", r"\B")
+_DEPTH_CHANGES = {"(": 1, ")": -1}
 _DAYS = "(?:0[1-9]|1[0-9]|2[0-8])"
 _LEAP_YEAR = "(?:[0-9]{2}(?:0[48]|[2468][048]|[13579][26])|(?:0[48]|[2468][048]|[13579][26])00)"
 _DATE = (
@@ -31,51 +35,73 @@ _FORMATS = {
 
 
 def string_terminal(option: JsonObject) -> str:
-    least = option.get("minLength", 0)
+    """One regex each for the length, the format and the pattern. A string must match them all."""
+    least = max(option.get("minLength", 0), 0)
     most = option.get("maxLength", LONGEST)
-    output_spec = [f"/(?s:.{{{max(least, 0)},{most if most < LONGEST else ''}}})/"]
+    regexes = [f"(?s:.{repeats(least, most)})"]
     if option.get("format") in _FORMATS:
-        output_spec.append(f"/{_FORMATS[option['format']]}/")
+        regexes.append(_FORMATS[option["format"]])
     if "pattern" in option:
-        output_spec.append(f"/{regex_to_lark(_as_whole_match(option['pattern']), 'dw')}/")
-    return " & ".join(output_spec)
+        regexes.append(regex_to_lark(_as_whole_match(option["pattern"]), "dw"))  # \d and \w mean only ASCII.
+    return " & ".join(f"/{each}/" for each in regexes)
+
+
+def repeats(least: int, most: int) -> str:
+    """A count such as {2,5}, which regexes and Lark spell alike."""
+    if most >= LONGEST:
+        return f"{{{least},}}"
+    return f"{{{least},{most}}}"
 
 
 def without_assertions(pattern: str) -> str:
-    """A lexer cannot look around. Without that a pattern matches all that it did, and more."""
+    """A lexer cannot look around, so this drops the parts that do. The result matches all that it did, and more."""
     pieces = _PATTERN_PIECE.findall(pattern)
     kept = []
-    skipping_to = None
+    resume_at_depth = None  # while inside a lookaround
     for index, (piece, depth) in enumerate(zip(pieces, _depths(pieces), strict=True)):
-        if skipping_to is not None:
-            skipping_to = None if depth == skipping_to else skipping_to
-        elif re.match(r"\(\?<?[=!]", "".join(pieces[index : index + 4])):
-            skipping_to = depth - 1
-        elif piece not in (r"\b", r"\B"):
+        if resume_at_depth is not None:
+            if depth == resume_at_depth:
+                resume_at_depth = None
+        elif _LOOKAROUND.match("".join(pieces[index : index + _LONGEST_LOOKAROUND])):
+            resume_at_depth = depth - 1
+        elif piece not in _WORD_BOUNDARIES:
             kept.append(piece)
     return "".join(kept)
 
 
 def _as_whole_match(pattern: str) -> str:
     """A schema's pattern may match anywhere, unless it is anchored. A terminal always matches the whole."""
-    return "|".join(_anchored(branch, False, False) for branch in _branches(_PATTERN_PIECE.findall(pattern)))
+    branches = _branches(_PATTERN_PIECE.findall(pattern))
+    return "|".join(_anchored(branch, start=False, end=False) for branch in branches)
 
 
 def _anchored(pieces: list[str], start: bool, end: bool) -> str:
+    """`start` and `end` say which sides are anchored already. Any other side may have anything beside it."""
     if pieces[:1] == ["^"]:
-        return _anchored(pieces[1:], True, end)
+        return _anchored(pieces[1:], start=True, end=end)
     if pieces[-1:] == ["$"]:
-        return _anchored(pieces[:-1], start, True)
-    if (inner := _inside_group(pieces)) is not None:  # as in (^a$|^b$)
-        return f"(?:{'|'.join(_anchored(branch, start, end) for branch in _branches(inner))})"
-    return f"{'' if start else _ANYTHING}(?:{''.join(pieces)}){'' if end else _ANYTHING}"
+        return _anchored(pieces[:-1], start=start, end=True)
+    inner = _inside_group(pieces)
+    if inner is not None:  # The anchors may be inside it, as in (^a$|^b$).
+        choices = "|".join(_anchored(branch, start, end) for branch in _branches(inner))
+        return f"(?:{choices})"
+    pattern = f"(?:{''.join(pieces)})"
+    if not start:
+        pattern = _ANYTHING + pattern
+    if not end:
+        pattern += _ANYTHING
+    return pattern
 
 
 def _inside_group(pieces: list[str]) -> list[str] | None:
     """What a group holds, if the pieces are one plain group."""
     if pieces[:1] != ["("] or pieces[-1] != ")" or 0 in _depths(pieces)[:-1]:
         return None
-    return pieces[3:-1] if pieces[1:3] == ["?", ":"] else None if pieces[1] == "?" else pieces[1:-1]
+    if pieces[1:3] == ["?", ":"]:
+        return pieces[3:-1]
+    if pieces[1] == "?":  # It has flags or a name.
+        return None
+    return pieces[1:-1]
 
 
 def _branches(pieces: list[str]) -> list[list[str]]:
@@ -89,4 +115,5 @@ def _branches(pieces: list[str]) -> list[list[str]]:
 
 
 def _depths(pieces: list[str]) -> list[int]:
-    return list(accumulate((piece == "(") - (piece == ")") for piece in pieces))
+    """How many groups are open after each piece."""
+    return list(accumulate(_DEPTH_CHANGES.get(piece, 0) for piece in pieces))

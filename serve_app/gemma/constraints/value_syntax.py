@@ -7,8 +7,10 @@ from serve_app.conversation import JsonObject
 from serve_app.gemma.constraints.string_patterns import LONGEST, string_terminal
 from serve_app.gemma.prompt.values import BARE_KEY
 
-_BARE_KEY = r"""/[^\s\x1c-\x1f:=,{}\[\]()"']{1,128}/"""
+_BARE_KEY = r"""/[^\s\x1c-\x1f:=,{}\[\]()"']{1,128}/"""  # BARE_KEY, in llguidance's dialect
+_QUOTED_KEY = "/(?s:.{1,128})/"
 _JSON_CHARACTER = r"""(?:[^"\\\x00-\x1f]|\\["\\\/bfnrt]|\\u[0-9a-fA-F]{4})"""
+_JSON_STRING = f'/"{_JSON_CHARACTER}*"/'
 _JSON_FORMATS = {"date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"}
 
 
@@ -30,7 +32,7 @@ class Syntax(Protocol):
         """What stands between the quotes for this string, as a terminal."""
 
     def key(self, name: str) -> str:
-        """With its colon."""
+        """This key in any of its spellings, with its colon."""
 
     def other_keys(self, declared: list[str]) -> list[tuple[str, str]]:
         """Each form of an undeclared key with its colon, as a template, and the terminal that goes in it."""
@@ -47,22 +49,30 @@ class CallSyntax:
 
     def key(self, name: str) -> str:
         quoted = f'quote {self.constant(name)} quote ":"'
-        return f"({literal(name + ':')} | {quoted})" if BARE_KEY.fullmatch(name) else quoted
+        if not BARE_KEY.fullmatch(name):
+            return quoted
+        bare = literal(f"{name}:")
+        return f"({bare} | {quoted})"
 
     def other_keys(self, declared: list[str]) -> list[tuple[str, str]]:
         undeclared = _none_of(list(map(literal, declared)))
-        return [("{}", f'({_BARE_KEY}{undeclared}) ":"'), ('quote {} quote ":"', f"/(?s:.{{1,128}})/{undeclared}")]
+        bare = "{}", f'({_BARE_KEY}{undeclared}) ":"'
+        quoted = 'quote {} quote ":"', f"{_QUOTED_KEY}{undeclared}"
+        return [bare, quoted]
 
 
 class JsonSyntax:
     quote = ""  # A string's own terminal has them.
 
     def string(self, option: JsonObject) -> str:
-        output_spec: JsonObject = {key: option[key] for key in ("pattern", "minLength", "maxLength") if key in option}
-        output_spec |= {"format": option["format"]} if option.get("format") in _JSON_FORMATS else {}
-        if output_spec.get("maxLength", 0) >= LONGEST:
-            del output_spec["maxLength"]
-        return json_rule({"type": "string"} | output_spec) if output_spec else f'/"{_JSON_CHARACTER}*"/'
+        demands = {key: option[key] for key in ("pattern", "minLength", "maxLength") if key in option}
+        if option.get("format") in _JSON_FORMATS:
+            demands["format"] = option["format"]
+        if demands.get("maxLength", 0) >= LONGEST:
+            del demands["maxLength"]
+        if not demands:
+            return _JSON_STRING
+        return json_rule({"type": "string"} | demands)
 
     def constant(self, text: str) -> str:
         spellings = dict.fromkeys(literal(json.dumps(text, ensure_ascii=escaped)) for escaped in (False, True))
@@ -72,8 +82,12 @@ class JsonSyntax:
         return f'{self.constant(name)} WS? ":"'
 
     def other_keys(self, declared: list[str]) -> list[tuple[str, str]]:
-        return [('{} WS? ":"', f'/"{_JSON_CHARACTER}*"/{_none_of(list(map(self.constant, declared)))}')]
+        undeclared = _none_of(list(map(self.constant, declared)))
+        return [('{} WS? ":"', f"{_JSON_STRING}{undeclared}")]
 
 
 def _none_of(terminals: list[str]) -> str:
-    return f" & ~({' | '.join(terminals)})" if terminals else ""
+    """What to append to a terminal so that it excludes these."""
+    if not terminals:
+        return ""
+    return f" & ~({' | '.join(terminals)})"

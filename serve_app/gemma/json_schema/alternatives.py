@@ -9,25 +9,22 @@ from typing import Any
 
 from serve_app.conversation import JsonObject
 from serve_app.gemma.json_schema.dialects import is_no_bound, normalise, resolve_reference
+from serve_app.gemma.json_schema.keywords import (
+    ENFORCED,
+    UNENFORCED,
+    as_list,
+    constants_of,
+    fault_in,
+    item_of,
+    member_of,
+    types_of,
+)
 
-TYPES = ("string", "integer", "number", "boolean", "null", "array", "object")
 _MAX_ALTERNATIVES = 256
 _MAX_VISITS = 300_000
 _MAX_COMPARISONS = 50_000
-_NUMBER = (int, float)
-_SCHEMA = (dict, bool)
-_ENFORCED: dict[str, type | tuple[type, ...]] = {
-    "type": (str, list), "enum": list, "const": object, "$ref": str, "allOf": list, "anyOf": list, "oneOf": list,
-    "properties": dict, "required": list, "additionalProperties": _SCHEMA,
-    "items": _SCHEMA, "prefixItems": list, "minItems": int, "maxItems": int,
-    "pattern": str, "format": str, "minLength": int, "maxLength": int,
-    "minimum": _NUMBER, "maximum": _NUMBER, "exclusiveMinimum": _NUMBER, "exclusiveMaximum": _NUMBER,
-    "multipleOf": _NUMBER,
-}  # fmt: skip
-_UNENFORCED = {
-    "not", "if", "contains", "uniqueItems", "patternProperties", "propertyNames", "minProperties", "maxProperties",
-    "dependentRequired", "dependentSchemas", "unevaluatedItems", "unevaluatedProperties", "$dynamicRef",
-}  # fmt: skip
+_LOWER_BOUNDS = {"minimum", "exclusiveMinimum", "minLength", "minItems"}
+_UPPER_BOUNDS = {"maximum", "exclusiveMaximum", "maxLength", "maxItems"}
 
 
 class Unenforceable(Exception):
@@ -38,7 +35,7 @@ class Unenforceable(Exception):
 
 
 class Alternatives:
-    """If `lenient`, even a malformed keyword is only left out."""
+    """If `lenient`, even a malformed keyword is only left out. Otherwise it raises `Unenforceable`."""
 
     def __init__(self, schema: JsonObject, lenient: bool) -> None:
         self.root = normalise(schema)
@@ -47,33 +44,40 @@ class Alternatives:
         self._visits = 0
 
     def of(self, schema: Any, references: tuple[str, ...] = ()) -> list[JsonObject]:
-        """For a part of `root`. Empty if nothing meets it."""
-        if isinstance(schema, bool):
-            return [{}] if schema else []
+        """The alternatives of a part of `root`. There are none if no value meets it."""
+        if schema is True:
+            return [{}]
+        if schema is False:
+            return []
         self._visits += 1
         if self._visits > _MAX_VISITS:
             raise Unenforceable("$ref", "or allOf expands too far")
         own = self._keywords(schema)
-        combined = {key: own.pop(key) for key in ("$ref", "allOf", "anyOf", "oneOf") if key in own}
-        factors = [self.of(part, references) for part in combined.get("allOf", [])]
-        if "$ref" in combined:
-            factors.append(self._follow(combined["$ref"], references))
-        for keyword in (each for each in ("anyOf", "oneOf") if each in combined):
-            branches = [self.of(option, references) for option in combined[keyword]]
-            self.exact &= keyword == "anyOf" or _exclusive(branches)
-            factors.append(_with_enums_joined([option for branch in branches for option in branch]))
-        options = [own]
-        for factor in factors:
-            if len(options) > 1 and len(options) * len(factor) > _MAX_ALTERNATIVES:
-                self.exact = False
-            else:
-                options = [self._both(first, second) for first in options for second in factor]
-        return [option for option in options if option.get("enum") != []]
+        # A value must meet the schema's own keywords, and one alternative from each of these lists.
+        demands = [self.of(part, references) for part in own.pop("allOf", [])]
+        if "$ref" in own:
+            demands.append(self._follow(own.pop("$ref"), references))
+        for keyword in ("anyOf", "oneOf"):
+            if keyword in own:
+                branches = [self.of(option, references) for option in own.pop(keyword)]
+                if keyword == "oneOf" and not _exclusive(branches):
+                    self.exact = False  # A grammar cannot refuse a value for meeting two branches.
+                demands.append(_with_enums_joined(list(chain.from_iterable(branches))))
+        return self._combinations(own, demands)
 
     def refuse(self, keyword: str, reason: str) -> None:
         self.exact = False
         if not self._lenient:
             raise Unenforceable(keyword, reason)
+
+    def _combinations(self, own: JsonObject, demands: list[list[JsonObject]]) -> list[JsonObject]:
+        options = [own]
+        for choices in demands:
+            if len(options) > 1 and len(options) * len(choices) > _MAX_ALTERNATIVES:
+                self.exact = False
+            else:
+                options = [self._both(first, second) for first, second in product(options, choices)]
+        return [option for option in options if option.get("enum") != []]
 
     def _follow(self, reference: str, references: tuple[str, ...]) -> list[JsonObject]:
         target = resolve_reference(self.root, reference)
@@ -83,96 +87,112 @@ class Alternatives:
         return self.of(target, (*references, reference))
 
     def _keywords(self, schema: Any) -> JsonObject:
+        """The keywords that a grammar can enforce, with `type` as a list and `const` as an `enum`."""
         if not isinstance(schema, dict):
             self.refuse("properties", f"or another keyword holds {json.dumps(schema)[:40]}, not a schema")
             return {}
-        self.exact &= _UNENFORCED.isdisjoint(schema)
+        if not UNENFORCED.isdisjoint(schema):
+            self.exact = False
         own = {}
         for key, value in schema.items():
-            if key in _ENFORCED and (fault := _fault(key, value)):
+            if key not in ENFORCED:
+                continue
+            if fault := fault_in(key, value):
                 self.refuse(key, fault)
-            elif key in _ENFORCED and not is_no_bound(key, value):
-                own[key] = [value] if key == "type" and isinstance(value, str) else value
-        if isinstance(by_pattern := schema.get("patternProperties"), dict):
-            own["additionalProperties"] = {"anyOf": [*by_pattern.values(), own.get("additionalProperties", True)]}
-        if names := [name for name in _constants(schema.get("propertyNames")) if isinstance(name, str)]:
-            own |= {"properties": {name: member_of(own, name) for name in names}, "additionalProperties": False}
-        return self._both({"enum": [own.pop("const")]}, own) if "const" in own else own
+            elif key == "type":
+                own[key] = as_list(value)
+            elif not is_no_bound(key, value):
+                own[key] = value
+        _approximate_rules_for_keys(own, schema)
+        if "const" in own:
+            constant = own.pop("const")
+            return self._both({"enum": [constant]}, own)
+        return own
 
     def _both(self, first: JsonObject, second: JsonObject) -> JsonObject:
+        """One alternative that demands all that these two do."""
         merged = first | second
-        for key in first.keys() & second.keys() - {"properties"}:
-            a = first[key]
-            b = second[key]
+        if not first or not second:
+            return merged
+        for key in first.keys() & second.keys():
             if key == "type":
                 merged[key] = [name for name in types_of(first) if name in types_of(second)]
-            elif key == "enum":
-                allowed = set(map(json.dumps, b))
-                merged[key] = [value for value in a if json.dumps(value) in allowed]
-            elif key == "required":
-                merged[key] = list(dict.fromkeys(a + b))
-            elif key.lower().startswith(("min", "exclusivemin", "max", "exclusivemax")):
-                merged[key] = max(a, b) if "min" in key.lower() else min(a, b)
-            elif key in ("items", "additionalProperties"):
-                merged[key] = a and b if isinstance(a, bool) and isinstance(b, bool) else _all_of(a, b)
-            elif key != "prefixItems":
-                self.exact &= a == b  # A grammar holds a value to only one pattern, format or divisor.
-        if first and second and "properties" in merged:
+            elif key not in ("properties", "prefixItems"):
+                merged[key] = self._stricter(key, first[key], second[key])
+        if "properties" in merged:
             names = first.get("properties", {}) | second.get("properties", {})
             merged["properties"] = {name: _all_of(member_of(first, name), member_of(second, name)) for name in names}
-        if first and second and "prefixItems" in merged:
-            places = range(max(len(each.get("prefixItems", ())) for each in (first, second)))
-            merged["prefixItems"] = [_all_of(item_of(first, index), item_of(second, index)) for index in places]
+        if "prefixItems" in merged:
+            count = max(len(first.get("prefixItems", ())), len(second.get("prefixItems", ())))
+            merged["prefixItems"] = [_all_of(item_of(first, index), item_of(second, index)) for index in range(count)]
         return merged
 
+    def _stricter(self, keyword: str, first: Any, second: Any) -> Any:
+        """Combines two values of the same keyword."""
+        if keyword == "enum":
+            allowed = set(map(json.dumps, second))
+            return [value for value in first if json.dumps(value) in allowed]
+        if keyword == "required":
+            return list(dict.fromkeys(first + second))
+        if keyword in _LOWER_BOUNDS:
+            return max(first, second)
+        if keyword in _UPPER_BOUNDS:
+            return min(first, second)
+        if keyword in ("items", "additionalProperties"):
+            if isinstance(first, bool) and isinstance(second, bool):
+                return first and second
+            return _all_of(first, second)
+        if first != second:  # A grammar holds a value to only one pattern, format or divisor.
+            self.exact = False
+        return second
 
-def types_of(option: JsonObject) -> list[str]:
-    listed = option.get("type", TYPES)
-    return [name for name in TYPES if name in listed or (name == "integer" and "number" in listed)]
 
-
-def member_of(option: JsonObject, name: str) -> Any:
-    return option.get("properties", {}).get(name, option.get("additionalProperties", True))
-
-
-def item_of(option: JsonObject, index: int) -> Any:
-    firsts = option.get("prefixItems", ())
-    return firsts[index] if index < len(firsts) else option.get("items", True)
-
-
-def _fault(key: str, value: Any) -> str | None:
-    if not issubclass(type(value), _ENFORCED[key]):
-        return "has a value of the wrong type"
-    if key == "type" and not all(name in TYPES for name in ([value] if isinstance(value, str) else value)):
-        return "names no JSON type"
-    if key == "multipleOf" and value <= 0:
-        return "must be above zero"
-    return "must list names" if key == "required" and not all(isinstance(name, str) for name in value) else None
+def _approximate_rules_for_keys(own: JsonObject, schema: JsonObject) -> None:
+    """Adds to `own` as much of `patternProperties` and `propertyNames` as enforced keywords can say."""
+    by_pattern = schema.get("patternProperties")
+    if isinstance(by_pattern, dict):
+        own["additionalProperties"] = {"anyOf": [*by_pattern.values(), own.get("additionalProperties", True)]}
+    names = [name for name in constants_of(schema.get("propertyNames")) if isinstance(name, str)]
+    if names:
+        own["properties"] = {name: member_of(own, name) for name in names}
+        own["additionalProperties"] = False
 
 
 def _all_of(*schemas: Any) -> Any:
-    """Flat and without repeats, or a schema that refers to itself would make a new one at each depth."""
-    nested = (
-        each["allOf"] if isinstance(each, dict) and isinstance(each.get("allOf"), list) and len(each) == 1 else [each]
-        for each in schemas
-    )
-    distinct = {json.dumps(each): each for group in nested for each in group if each is not True}
-    strict = [distinct[key] for key in sorted(distinct)]
-    return strict[0] if len(strict) == 1 else {"allOf": strict}
+    """The result is flat and has no repeats. Otherwise a schema that refers to itself would grow at each depth."""
+    parts = []
+    for schema in schemas:
+        if isinstance(schema, dict) and len(schema) == 1 and isinstance(schema.get("allOf"), list):
+            parts += schema["allOf"]
+        else:
+            parts.append(schema)
+    by_text = {json.dumps(part): part for part in parts if part is not True}
+    distinct = [by_text[text] for text in sorted(by_text)]
+    if len(distinct) == 1:
+        return distinct[0]
+    return {"allOf": distinct}
 
 
 def _exclusive(branches: list[list[JsonObject]]) -> bool:
-    """False also where it would take too long to tell, which leaves the matter to the validator."""
-    options = [(index, option) for index, branch in enumerate(branches) for option in branch]
-    listed = [(index, option) for index, option in options if _lists_scalars(option)]
-    owners: dict[Any, int] = {}
-    if any(owners.setdefault(value, index) != index for index, option in listed for value in option["enum"]):
+    """Whether no value can meet two branches. If it would take too long to tell, the validator is left to check."""
+    listed = []  # Options that list their values need no comparing in pairs, since a dict finds any overlap.
+    others = []
+    branch_of: dict[Any, int] = {}
+    for branch, options in enumerate(branches):
+        for option in options:
+            if not _lists_scalars(option):
+                others.append((branch, option))
+                continue
+            listed.append((branch, option))
+            for value in option["enum"]:
+                if branch_of.setdefault(value, branch) != branch:
+                    return False
+    if len(others) * (len(others) + len(listed)) > _MAX_COMPARISONS:
         return False
-    others = [(index, option) for index, option in options if not _lists_scalars(option)]
-    if len(others) * len(options) > _MAX_COMPARISONS:
-        return False
-    pairs = chain(combinations(others, 2), product(others, listed))
-    return all(index == other or _disjoint(first, second) for (index, first), (other, second) in pairs)
+    for (branch, option), (other_branch, other) in chain(combinations(others, 2), product(others, listed)):
+        if branch != other_branch and not _disjoint(option, other):
+            return False
+    return True
 
 
 def _lists_scalars(option: JsonObject) -> bool:
@@ -181,24 +201,33 @@ def _lists_scalars(option: JsonObject) -> bool:
 
 def _with_enums_joined(options: list[JsonObject]) -> list[JsonObject]:
     """Generators write a choice of titled constants as one option each. As one list they make one terminal."""
-    joined: dict[str, JsonObject] = {}
+    joined: dict[str, JsonObject] = {}  # by their other keywords
+    others = []
     for option in options:
         if "enum" in option:
-            rest: JsonObject = option | {"enum": []}
-            joined.setdefault(json.dumps(rest), rest)["enum"].extend(option["enum"])
-    return [*joined.values(), *(option for option in options if "enum" not in option)]
+            emptied: JsonObject = option | {"enum": []}
+            group = joined.setdefault(json.dumps(emptied), emptied)
+            group["enum"] += option["enum"]
+        else:
+            others.append(option)
+    return [*joined.values(), *others]
 
 
 def _disjoint(first: JsonObject, second: JsonObject) -> bool:
-    shared = set(types_of(first)) & set(types_of(second))
-    if not shared or ("enum" in first and "enum" in second and not any(v in second["enum"] for v in first["enum"])):
+    """Whether it is certain that no value meets both."""
+    shared_types = set(types_of(first)) & set(types_of(second))
+    if not shared_types or _list_different_values(first, second):
         return True
-    tags = {*first.get("required", []), *second.get("required", [])} if shared == {"object"} else set()
-    pairs = [(_constants(member_of(first, tag)), _constants(member_of(second, tag))) for tag in tags]
-    return any(a and b and not any(value in b for value in a) for a, b in pairs)
+    if shared_types != {"object"}:
+        return False
+    # Objects may be told apart by a tag: a required key whose values differ.
+    tags = {*first.get("required", []), *second.get("required", [])}
+    return any(_list_different_values(member_of(first, tag), member_of(second, tag)) for tag in tags)
 
 
-def _constants(schema: Any) -> list[Any]:
-    if not isinstance(schema, dict):
-        return []
-    return [schema["const"]] if "const" in schema else schema["enum"] if isinstance(schema.get("enum"), list) else []
+def _list_different_values(first: Any, second: Any) -> bool:
+    first_values = constants_of(first)
+    second_values = constants_of(second)
+    if not first_values or not second_values:
+        return False
+    return not any(value in second_values for value in first_values)

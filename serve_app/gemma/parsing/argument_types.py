@@ -6,15 +6,19 @@ from functools import cached_property
 from typing import Any
 
 from serve_app.conversation import JsonObject
-from serve_app.gemma.json_schema.alternatives import TYPES, Alternatives, item_of, member_of, types_of
+from serve_app.gemma.json_schema.alternatives import Alternatives
+from serve_app.gemma.json_schema.keywords import TYPES, item_of, member_of, types_of
 
 _TYPE_NAMES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
-NO_MATCH = "(?!)"
-UNDECLARED_KEY = 2  # its cost in a mended reading
+NO_MATCH = "(?!)"  # a pattern that matches nothing
+_UNDECLARED_KEY_COST = 2
 
 
 class Expected:
-    """A choice of plain alternatives. The parts of a schema are made once, since it may refer to itself."""
+    """What a value may be: any of `options`, which are the plain alternatives of one part of a schema.
+
+    Each part is made only once, since a schema may refer to itself.
+    """
 
     def __init__(self, options: list[JsonObject], alternatives: Alternatives, known: dict[str, "Expected"]) -> None:
         self.options = options
@@ -29,7 +33,7 @@ class Expected:
         return cls([], alternatives, {}).part(alternatives.root)
 
     def part(self, *schemas: Any) -> "Expected":
-        """Any of these parts of the same schema."""
+        """Expects a value that meets any of `schemas`, which are parts of the same tool's schema."""
         key = json.dumps(schemas)
         if key not in self._known:
             options = [option for schema in schemas for option in self._alternatives.of(schema)]
@@ -47,15 +51,21 @@ class Expected:
     @cached_property
     def key_pattern(self) -> str:
         """Matches any declared key."""
-        return f"(?:{'|'.join(map(re.escape, self.keys))})" if self.keys else NO_MATCH
+        if not self.keys:
+            return NO_MATCH
+        choices = "|".join(map(re.escape, self.keys))
+        return f"(?:{choices})"
 
     def key_cost(self, key: str) -> int:
-        return UNDECLARED_KEY if self.keys and key not in self.keys else 0
+        """What this key adds to the cost of a mended reading."""
+        if self.keys and key not in self.keys:
+            return _UNDECLARED_KEY_COST
+        return 0
 
     def member(self, key: str) -> "Expected":
-        """It has no options if the key is forbidden."""
+        """What the value under `key` may be. The result has no options if the key is forbidden."""
         if key not in self._members:
-            objects = [option for option in self.options if "object" in likely_types(option)] or [{}]
+            objects = self._options_of_type("object")
             declaring = [option for option in objects if key in option.get("properties", ())]
             self._members[key] = self.part(*(member_of(option, key) for option in declaring or objects))
         return self._members[key]
@@ -63,23 +73,31 @@ class Expected:
     def item(self, index: int) -> "Expected":
         index = min(index, self._distinct_items)
         if index not in self._items:
-            arrays = [option for option in self.options if "array" in likely_types(option)] or [{}]
+            arrays = self._options_of_type("array")
             self._items[index] = self.part(*(item_of(option, index) for option in arrays))
         return self._items[index]
 
+    def _options_of_type(self, name: str) -> list[JsonObject]:
+        """If the schema expects no such container, then anything may be in it."""
+        return [option for option in self.options if name in likely_types(option)] or [{}]
+
     @cached_property
     def _distinct_items(self) -> int:
-        """All the items after so many have the same schema."""
+        """From this index on, all the items of a list have the same schema."""
         return max((len(option.get("prefixItems", ())) for option in self.options), default=0)
 
 
 def likely_types(option: JsonObject) -> list[str]:
-    """Where `type` is missing, those that the prompt shows the model."""
+    """The declared types or, where `type` is missing, the ones that the prompt shows the model."""
     if "type" in option:
         return types_of(option)
     if "enum" in option:
         return types_of({"type": list(map(type_name, option["enum"]))})
-    return ["object"] if "properties" in option else ["array"] if option.keys() & {"items", "prefixItems"} else [*TYPES]
+    if "properties" in option:
+        return ["object"]
+    if "items" in option or "prefixItems" in option:
+        return ["array"]
+    return list(TYPES)
 
 
 def type_name(value: Any) -> str:

@@ -2,16 +2,20 @@
 
 import json
 from collections.abc import Iterator
+from decimal import Decimal
 from enum import IntEnum
 from typing import Any, NamedTuple
 
 from serve_app.conversation import JsonObject
-from serve_app.gemma.json_schema.alternatives import item_of, member_of
+from serve_app.gemma.json_schema.keywords import item_of, member_of
 from serve_app.gemma.parsing.argument_types import Expected, likely_types, type_name
 from serve_app.gemma.parsing.arguments import ArgumentReader
+from serve_app.gemma.parsing.bare import Bare
 from serve_app.gemma.parsing.containers import built
+from serve_app.gemma.parsing.place import Place
 from serve_app.gemma.parsing.readings import Unreadable, only_way
-from serve_app.gemma.parsing.scalars import Bare, Place
+
+_SIGNS_OF_SEVERAL_ITEMS = set(",\n[{")
 
 
 class _Fit(IntEnum):
@@ -32,26 +36,29 @@ def conformed(value: Any, expected: Expected) -> Any:
 
 class _Conformer:
     def __init__(self) -> None:
-        # Without this, a recursive union would take time exponential in the value's depth.
+        # Without this, a recursive union would take time exponential in the value's depth. Each value is kept beside
+        # its result, so that no other value can get its id.
         self._known: dict[tuple[int, Expected], tuple[Any, _Result]] = {}
 
     def conform(self, value: Any, expected: Expected) -> _Result:
-        if (id(value), expected) not in self._known:
-            self._known[id(value), expected] = value, self._choose(value, expected)
-        return self._known[id(value), expected][1]
+        key = id(value), expected
+        if key not in self._known:
+            self._known[key] = value, self._choose(value, expected)
+        _, result = self._known[key]
+        return result
 
     def _choose(self, value: Any, expected: Expected) -> _Result:
-        results = [each for option in expected.options for each in self._under(value, option, expected)]
+        """The best fit among the schema's options. Conversions count only if they all give the same value."""
+        results = []
+        for option in expected.options:
+            for result in self._by_type(value, option, expected):
+                if "enum" not in option or result.value in option["enum"]:
+                    results.append(result)
         fit = max((each.fit for each in results), default=_Fit.NONE)
         best = [each for each in results if each.fit == fit]
-        if best and (fit == _Fit.AS_WRITTEN or len({json.dumps(each.value) for each in best}) == 1):
+        if fit == _Fit.AS_WRITTEN or len({json.dumps(each.value) for each in best}) == 1:
             return best[0]
         return _Result(_plain(value), _Fit.NONE)
-
-    def _under(self, value: Any, option: JsonObject, expected: Expected) -> Iterator[_Result]:
-        for result in self._by_type(value, option, expected):
-            if "enum" not in option or result.value in option["enum"]:
-                yield result
 
     def _by_type(self, value: Any, option: JsonObject, expected: Expected) -> Iterator[_Result]:
         types = likely_types(option)
@@ -63,36 +70,54 @@ class _Conformer:
         elif isinstance(value, Bare) and "string" in types:
             yield _Result(value.text, _Fit.CONVERTED)
         elif isinstance(value, Bare) and value.number is not None and "integer" in types:
-            is_whole = value.number == value.number.to_integral_value()
-            if is_whole or "number" in types:
-                yield _Result(int(value.number) if is_whole else float(value.number), _Fit.CONVERTED)
+            yield from _as_number(value.number, types)
         elif isinstance(value, dict | list) and "string" in types:
             yield _Result(json.dumps(_plain(value), ensure_ascii=False), _Fit.CONVERTED)
-        elif isinstance(value, str) and _has_type(inner := _unwrapped(value, expected.part(option)), types):
-            for each in self._by_type(inner, option, expected):
-                yield _Result(each.value, min(each.fit, _Fit.CONVERTED))
-        elif "array" in types and _is_one_item(written):
+        else:
+            yield from self._unwrapped_or_wrapped(value, option, expected)
+
+    def _unwrapped_or_wrapped(self, value: Any, option: JsonObject, expected: Expected) -> Iterator[_Result]:
+        """A string may spell a value of the wanted type. Failing that, a value may stand for a list of one."""
+        types = likely_types(option)
+        if isinstance(value, str):
+            inner = _unwrapped(value, expected.part(option))
+            if _has_type(inner, types):
+                for each in self._by_type(inner, option, expected):
+                    yield _Result(each.value, min(each.fit, _Fit.CONVERTED))
+                return
+        if "array" in types and _is_one_item(value):
             item = self.conform(value, expected.part(item_of(option, 0)))
             if item.fit == _Fit.AS_WRITTEN:
                 yield _Result([item.value], _Fit.CONVERTED)
 
     def _within(self, value: Any, option: JsonObject, expected: Expected) -> _Result:
+        """For a value that has the right type. A list or an object fits only as well as its worst member."""
         if isinstance(value, list):
             items = [self.conform(each, expected.part(item_of(option, index))) for index, each in enumerate(value)]
-            return _Result([each.value for each in items], min((each.fit for each in items), default=_Fit.AS_WRITTEN))
-        if not isinstance(value, dict):
-            return _Result(value, _Fit.AS_WRITTEN)
-        members = {key: self.conform(each, expected.part(member_of(option, key))) for key, each in value.items()}
-        is_whole = value.keys() >= set(option.get("required", ()))
-        fit = min((each.fit for each in members.values()), default=_Fit.AS_WRITTEN) if is_whole else _Fit.NONE
-        return _Result({key: each.value for key, each in members.items()}, fit)
+            fit = min((each.fit for each in items), default=_Fit.AS_WRITTEN)
+            return _Result([each.value for each in items], fit)
+        if isinstance(value, dict):
+            members = {key: self.conform(each, expected.part(member_of(option, key))) for key, each in value.items()}
+            fit = min((each.fit for each in members.values()), default=_Fit.AS_WRITTEN)
+            if any(key not in value for key in option.get("required", ())):
+                fit = _Fit.NONE
+            return _Result({key: each.value for key, each in members.items()}, fit)
+        return _Result(value, _Fit.AS_WRITTEN)
+
+
+def _as_number(number: Decimal, types: list[str]) -> Iterator[_Result]:
+    if number == number.to_integral_value():
+        yield _Result(int(number), _Fit.CONVERTED)
+    elif "number" in types:
+        yield _Result(float(number), _Fit.CONVERTED)
 
 
 def _unwrapped(text: str, expected: Expected) -> Any:
     """The value that a string holds in JSON or Python, if any."""
     text = text.strip()
     try:
-        readings = ArgumentReader(text, closed=False, max_cost=0).values(0, Place(expected, None, ""), 1)
+        reader = ArgumentReader(text, closed=False, max_cost=0)
+        readings = reader.values(0, Place(expected, owner=None, closer=""), depth=1)
         return only_way(built(each, mending=False) for each in readings if each.end == len(text))
     except Unreadable:
         return None
@@ -106,10 +131,18 @@ def _has_type(value: Any, types: list[str]) -> bool:
 
 def _is_one_item(value: Any) -> bool:
     """Text with a comma or a bracket may have been meant as several."""
-    return not (isinstance(value, list) or (isinstance(value, str) and (not value or set(value) & set(",\n[{"))))
+    if isinstance(value, Bare):
+        value = value.plain
+    if isinstance(value, str):
+        return value != "" and _SIGNS_OF_SEVERAL_ITEMS.isdisjoint(value)
+    return not isinstance(value, list)
 
 
 def _plain(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _plain(each) for key, each in value.items()}
-    return list(map(_plain, value)) if isinstance(value, list) else value.plain if isinstance(value, Bare) else value
+    if isinstance(value, list):
+        return [_plain(each) for each in value]
+    if isinstance(value, Bare):
+        return value.plain
+    return value

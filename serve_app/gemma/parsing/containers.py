@@ -3,13 +3,13 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from serve_app.gemma.parsing.quoted import Quoted
 from serve_app.gemma.parsing.readings import Reading
-from serve_app.gemma.parsing.scalars import Quoted
 
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Members:
-    """A container's members so far. Readings that begin alike share them."""
+    """A container's members so far, as a chain from the last to the first. Readings that begin alike share links."""
 
     before: "Members | None"
     count: int
@@ -44,9 +44,10 @@ class Container:
 
 
 def built(reading: Reading, mending: bool) -> Reading:
-    """With real lists, objects and strings.
+    """The same reading, with real lists, dicts and strings as its value.
 
-    If the model gave a key two values, the last counts, as in JSON. If a mend may have, the reading is doubtful.
+    If a key has two values, the last counts, as in JSON. But a mend may have caused that, so a mended reading is then
+    doubtful.
     """
     has_twins = False
 
@@ -60,7 +61,8 @@ def built(reading: Reading, mending: bool) -> Reading:
         if not value.is_object:
             return [each for _, each in pairs]
         members = dict(pairs)
-        has_twins |= len(members) < len(pairs) and any(members[key] != each for key, each in pairs)
+        if len(members) < len(pairs) and any(members[key] != each for key, each in pairs):
+            has_twins = True
         return members
 
     value = build(reading.value)

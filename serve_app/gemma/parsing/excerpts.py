@@ -19,19 +19,23 @@ class IndexedText:
 
     def count(self, pattern: str, start: int = 0, end: int | None = None) -> int:
         starts, ends = self._starts_and_ends(pattern)
-        before_end = len(ends) if end is None else bisect_right(ends, end)
-        return max(before_end - bisect_left(starts, start), 0)
+        stop = len(ends) if end is None else bisect_right(ends, end)
+        return max(stop - bisect_left(starts, start), 0)
 
     def find(self, pattern: str, start: int) -> int:
         """Gives the text's length if there is no further match."""
         starts, _ = self._starts_and_ends(pattern)
         index = bisect_left(starts, start)
-        return starts[index] if index < len(starts) else len(self.text)
+        if index == len(starts):
+            return len(self.text)
+        return starts[index]
 
     def _starts_and_ends(self, pattern: str) -> tuple[list[int], list[int]]:
         if pattern not in self._matches:
             spans = [found.span() for found in re.finditer(pattern, self.text)]
-            self._matches[pattern] = [start for start, _ in spans], [end for _, end in spans]
+            starts = [start for start, _ in spans]
+            ends = [end for _, end in spans]
+            self._matches[pattern] = starts, ends
         return self._matches[pattern]
 
 

@@ -1,22 +1,22 @@
 """Find where a call ends. Either of its tokens may be missing, and tokens or a thought may stand inside it."""
 
 import re
-from collections import Counter
 from collections.abc import Sequence
 
 from serve_app.conversation import ToolCall
 from serve_app.gemma.parsing.calls import CallReader
 from serve_app.gemma.parsing.readings import QUOTE, STRAY
+from serve_app.gemma.parsing.unopened import Mention
 from serve_app.gemma.vocabulary import Control
 
-_SYNTAX = re.compile(rf"[}}\]{QUOTE}]")
+_CALL_SYNTAX = re.compile(rf"[}}\]{QUOTE}]")  # Text that has any of these is more of the call, and not prose.
 _OPENING = re.compile(rf"[\s{STRAY}]*call:")
-_MAX_BREAKS = 8  # Each has the call read again from its start.
+_MAX_BREAKS = 8  # Each break makes us read the call again from its start.
 
 
 class OpenCall:
     def __init__(self, reader: CallReader, is_opened: bool = True, earlier: Sequence[str] = ()) -> None:
-        """Unless it `is_opened` by its token, it may turn out to be prose.
+        """`is_opened` is whether the call began with its token. If it did not, it may turn out to be prose.
 
         `earlier` has the pieces of a call that broke off, and of which this may be the rest.
         """
@@ -24,8 +24,8 @@ class OpenCall:
         self._reader = reader
         self._earlier = earlier
         self._pieces: list[str] = []  # Adding to one string would copy a long call at every token.
-        self._mention = _Mention()
-        self._closed_at: int | None = None  # its last closing token
+        self._mention = Mention()
+        self._closed_at: int | None = None  # where in the text its last closing token stands
         self._calls: list[ToolCall] = []
         self._quotes_a_call = False
 
@@ -44,7 +44,7 @@ class OpenCall:
             self._mention.add(text)
 
     def ends_at(self, control: Control, in_thought: bool) -> bool:
-        """If not, the token has become a part of it."""
+        """Whether this control token ends the call. If it does not, it is added to the call's text."""
         if control is Control.END_CALL:
             # A call that needs mending waits for what follows, which may show that this was not its end.
             self._closed_at = len(self._text)
@@ -52,7 +52,8 @@ class OpenCall:
             if self._calls:
                 return True
         elif control in (Control.CALL, Control.CHANNEL):
-            if not self._in_string or (self._is_just_closed and not self._quotes_a_call) or not self._had_a_token:
+            is_inside_a_string = self._had_a_token and self._in_string
+            if not is_inside_a_string or (self._is_just_closed and not self._quotes_a_call):
                 return True
             self._quotes_a_call = True
         elif control is Control.END_CHANNEL and (in_thought or self._is_just_closed):
@@ -62,22 +63,30 @@ class OpenCall:
 
     def read(self, awaits_result: bool = False) -> tuple[list[ToolCall], str]:
         """Its calls, and any text that followed them."""
-        self._calls = self._calls or self._read_as_rest(closed=False)
-        if self._calls or not (self.is_opened or self.is_closed or awaits_result):
+        if not self._calls:
+            self._calls = self._read_as_rest(closed=False)
+        if self._calls:
             return self._calls, ""
-        after = self._text[self._closed_at :] if self.is_closed else ""
-        if self._is_just_closed or (after and not self._in_string and not _SYNTAX.search(after)):
-            return self._read_alone(self._text[: self._closed_at], closed=True), _spelt(after)
+        if not (self.is_opened or self.is_closed or awaits_result):  # No token says that this is a call.
+            return [], ""
+        if self.is_closed:
+            after = self._text[self._closed_at :]
+            prose_follows = after and not self._in_string and not _CALL_SYNTAX.search(after)
+            if self._is_just_closed or prose_follows:
+                return self._read_alone(self._text[: self._closed_at], closed=True), _spelt(after)
         return self._read_alone(self._text, closed=False), ""
 
     def read_at_limit(self) -> tuple[list[ToolCall], str]:
-        return self.read() if self.is_closed and not self._in_string else ([], "")
+        """Like `read`, for a reply that the limit has cut. Only a call that was closed counts."""
+        if self.is_closed and not self._in_string:
+            return self.read()
+        return [], ""
 
     def rest_after(self, control: Control) -> "OpenCall | None":
-        """For what follows, if this token has ended the call before it could be read and it may yet go on."""
+        """If `control` has broken this call off and it may yet go on, returns the call that collects its rest."""
         if not self._had_a_token or self.is_closed or len(self._earlier) == _MAX_BREAKS:
             return None
-        return OpenCall(self._reader, control is Control.CALL, [*self._earlier, self._text])
+        return OpenCall(self._reader, is_opened=control is Control.CALL, earlier=[*self._earlier, self._text])
 
     @property
     def spelt(self) -> str:
@@ -90,10 +99,15 @@ class OpenCall:
 
     def _read_alone(self, text: str, closed: bool, mending: bool = True) -> list[ToolCall]:
         """Without its token, a tool's name may be only a word in the rest of another call."""
-        return self._reader.read(text, closed, mending) if self.is_opened or _OPENING.match(text) else []
+        if not self.is_opened and not _OPENING.match(text):
+            return []
+        return self._reader.read(text, closed, mending)
 
     def _read_as_rest(self, closed: bool) -> list[ToolCall]:
-        """The model may as well have given up the earlier call, so the pieces must fit without a mend."""
+        """Reads the earlier pieces and this one as one call.
+
+        The model may as well have given up the earlier call, so the pieces must fit without a mend.
+        """
         if not self._earlier:
             return []
         calls = self._reader.read(STRAY.join([*self._earlier, self._text]), closed, mending=False)
@@ -118,55 +132,6 @@ class OpenCall:
     @property
     def _is_just_closed(self) -> bool:
         return self.is_closed and not _spelt(self._text[self._closed_at :]).strip()
-
-
-class _Mention:
-    """Follows text that may only mention a call, to see when its braces have closed and prose has gone on."""
-
-    def __init__(self) -> None:
-        self._seen: Counter[str] = Counter()
-        self._after: str | None = None  # the text since the closing brace
-
-    @property
-    def is_over(self) -> bool:
-        return self._after is not None and not self._seen[QUOTE] and "\n" in self._after.strip()
-
-    def add(self, text: str) -> None:
-        body, brace, after = text.rpartition("}")
-        seen = self._seen
-        seen.update(body + brace)
-        if brace:
-            is_closed = 0 < seen["{"] <= seen["}"] and not seen['"'] % 2
-            self._after = "" if is_closed else None
-        seen.update(after)
-        if self._after is not None:
-            self._after += after
-
-
-class OpeningFinder:
-    """Holds back text that may be the beginning of a call without its opening token."""
-
-    def __init__(self, names: list[str]) -> None:
-        self._openings = tuple(f"call:{name}{{" for name in names)
-        self._held = ""
-
-    def feed(self, text: str) -> tuple[str, str]:
-        """What is surely text, and a call's beginning if one has come."""
-        text = self._held + text
-        self._held = ""
-        for start in (found.start() for found in re.finditer("c(?=all:|al?l?$|$)", text)) if self._openings else ():
-            rest = text[start:]
-            if rest.startswith(self._openings):
-                return text[:start], rest
-            if any(opening.startswith(rest) for opening in self._openings):
-                self._held = rest
-                return text[:start], ""
-        return text, ""
-
-    def flush(self) -> str:
-        held = self._held
-        self._held = ""
-        return held
 
 
 def _spelt(text: str) -> str:

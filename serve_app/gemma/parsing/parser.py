@@ -8,16 +8,19 @@ from typing import Protocol
 
 from serve_app.conversation import Text, Thought, Tool, ToolCall
 from serve_app.gemma.parsing.calls import CallReader
-from serve_app.gemma.parsing.open_call import OpenCall, OpeningFinder
+from serve_app.gemma.parsing.open_call import OpenCall
+from serve_app.gemma.parsing.unopened import OpeningFinder
 from serve_app.gemma.vocabulary import Control, Vocabulary
 
 Fragment = Text | Thought | ToolCall
+# A label is the word that follows the token which opens a thought or a turn. Clients never see it.
 _THOUGHT_LABEL = "thought\n"
+_TURN_LABEL = "model\n"
 # After the token that opens a thought, the label need not be exact.
 _ANY_LABEL = re.compile(
     r"\s*(?:(?i:thoughts?|thinking|analysis|reasoning)[ \t]*(?::\s?|\r?\n|\Z)|thought(?: |(?=[A-Z])))"
 )
-_LONGEST_LABEL = 14
+_LONGEST_LABEL = 14  # characters
 
 
 class TokenParser(Protocol):
@@ -40,8 +43,11 @@ class TokenParser(Protocol):
 class RawParser:
     """For raw completions: all is text, control tokens too."""
 
-    in_thought = thinking = False
-    in_answer = can_be_interrupted = is_raw = True
+    in_thought = False
+    thinking = False
+    in_answer = True
+    can_be_interrupted = True
+    is_raw = True
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
@@ -61,8 +67,8 @@ class RawParser:
 class _CallsInThought:
     """The model may be calling, or only musing. The end of its turn tells which."""
 
-    latest: list[tuple[ToolCall, str]] = field(default_factory=list)  # nothing has followed these yet
-    shown: list[ToolCall] = field(default_factory=list)
+    latest: list[tuple[ToolCall, str]] = field(default_factory=list)  # Nothing has followed these. Each has its text.
+    shown: list[ToolCall] = field(default_factory=list)  # More followed these, so their text went out as thought.
 
 
 class Parser:
@@ -82,17 +88,18 @@ class Parser:
         self._was_asked_to_think = thinking  # It stays so when a spent budget turns `thinking` off.
         self._vocabulary = vocabulary
         self._calls = CallReader(tools)
-        self._thoughts_may_call = self._may_be_unopened = calls_are_free
+        self._thoughts_may_call = calls_are_free
+        self._may_be_unopened = calls_are_free
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._call: OpenCall | None = None
         self._after_thought: OpenCall | None = None  # the rest of a call that the open thought has broken into
         self._openings = OpeningFinder([tool.name for tool in tools])
-        self._held: list[str] = []
+        self._held: list[str] = []  # text that may still prove to be either a thought or the answer
         self._pondered = _CallsInThought()
         # A label that is expected next, and how much of it has come. A reply may open with a thought's label alone.
         self._label = "" if in_thought else _THOUGHT_LABEL
         self._label_read = ""
-        self._unmarked_thought = False
+        self._unmarked_thought = False  # whether a thought's label has come without its token
 
     @property
     def in_answer(self) -> bool:
@@ -100,8 +107,9 @@ class Parser:
 
     @property
     def can_be_interrupted(self) -> bool:
-        """Not within a character or a call."""
-        return not self._decoder.getstate()[0] and (self._call is None or self._call.is_closed)
+        """False in the middle of a character or of a call."""
+        unfinished_bytes, _ = self._decoder.getstate()
+        return not unfinished_bytes and (self._call is None or self._call.is_closed)
 
     def feed(self, token: int) -> Iterator[Fragment]:
         control = self._vocabulary.control(token)
@@ -113,7 +121,8 @@ class Parser:
         yield from self._prose(self._openings.flush())
         if self._call and self._call.ends_at(control, self.in_thought):
             calls, after = self._call.read()
-            if not calls and not self.in_thought and (rest := self._call.rest_after(control)):
+            rest = self._call.rest_after(control)
+            if rest and not calls and not self.in_thought:
                 self._break_call(control, rest)
                 return
             yield from self._end_call(calls, after)
@@ -133,14 +142,17 @@ class Parser:
             yield from self._end_call(*self._call.read_at_limit())
         if self._after_thought and not cut:
             yield Text(self._after_thought.abandoned)
-        calls = [call for call, _ in self._pondered.latest] or self._pondered.shown
-        if calls and awaits_result:
-            yield from calls
+        pondered = [call for call, _ in self._pondered.latest] or self._pondered.shown
+        if pondered and awaits_result:  # The model waits for a result, so it meant the calls in its thought.
+            yield from pondered
             return
         yield from self._show_pondered()
-        if self._held:
-            is_reasoning = cut and self.in_thought and self._was_asked_to_think
-            yield (Thought if is_reasoning else Text)("".join(self._held))
+        if not self._held:
+            return
+        if cut and self.in_thought and self._was_asked_to_think:
+            yield Thought("".join(self._held))
+        else:  # The model never left its thought, so that was its answer.
+            yield Text("".join(self._held))
 
     def _break_call(self, control: Control, rest: OpenCall) -> None:
         """A thought, or a second opening token, has come in the middle of a call."""
@@ -170,51 +182,60 @@ class Parser:
             case Control.CALL:
                 self._call = OpenCall(self._calls)
             case Control.TURN:
-                self._label = "model\n"
+                self._label = _TURN_LABEL
             case Control.QUOTE:
                 yield from self._text('"')
 
     def _read_label(self, text: str) -> Iterator[Fragment]:
-        if self._label == _THOUGHT_LABEL and self.in_thought:
-            self._label_read += text
-            if "\n" not in self._label_read.lstrip() and len(self._label_read) < _LONGEST_LABEL:
-                return
-            text = self._after_label(self._label_read)
-            self._label = ""
-            self._label_read = ""
-        elif self._label:
-            text = self._label_read + text
-            if len(text) < len(self._label) and self._label.startswith(text):
-                self._label_read = text
-                return
-            if text.startswith(self._label) and self._label == _THOUGHT_LABEL:
-                self._unmarked_thought = True
-            else:
-                text = text.removeprefix(self._label)
-            self._label = self._label_read = ""
+        """Passes text on, without any label that is expected. Text is held back while it may still become one."""
+        if not self._label:
+            yield from self._text(text)
+            return
+        self._label_read += text
+        if self._label_may_grow():
+            return
+        label, text = self._take_label()
+        if label != _THOUGHT_LABEL:
+            text = text.removeprefix(label)
+        elif self.in_thought:
+            text = self._after_label(text)
+        elif text.startswith(label):
+            self._unmarked_thought = True
         yield from self._text(text)
 
-    def _end_label(self, closes_thought: bool) -> Iterator[Fragment]:
-        """Held text that no end of a thought follows was part of the answer after all."""
-        awaited_label = bool(self._label)
-        text = self._label_read
+    def _label_may_grow(self) -> bool:
+        read = self._label_read
+        if self._label == _THOUGHT_LABEL and self.in_thought:
+            return "\n" not in read.lstrip() and len(read) < _LONGEST_LABEL
+        return len(read) < len(self._label) and self._label.startswith(read)
+
+    def _take_label(self) -> tuple[str, str]:
+        """Stops waiting for a label. Returns the one that was expected, and the text that was held back for it."""
+        taken = self._label, self._label_read
         self._label = ""
         self._label_read = ""
-        if self._unmarked_thought:
+        return taken
+
+    def _end_label(self, closes_thought: bool) -> Iterator[Fragment]:
+        """Releases text that was held back for a label, now that a control token or the reply's end has come."""
+        label, text = self._take_label()
+        if self._unmarked_thought:  # It was a thought only if it is closed like one. Else it is part of the answer.
             text = "".join(self._held)
             self._unmarked_thought = False
             self._held = []
             if closes_thought:
-                yield from [Thought(text.removeprefix(_THOUGHT_LABEL))] if self.thinking else []
+                if self.thinking:
+                    yield Thought(text.removeprefix(_THOUGHT_LABEL))
                 return
-        if self.in_thought and awaited_label:
-            is_cut_label = bool(text) and _THOUGHT_LABEL.startswith(text)
-            yield from self._text("" if is_cut_label else self._after_label(text))
+        if self.in_thought and label:
+            is_cut_label = text and _THOUGHT_LABEL.startswith(text)
+            if not is_cut_label:
+                yield from self._text(self._after_label(text))
         elif not (closes_thought and text == _THOUGHT_LABEL.strip()):
             yield from self._text(text)
 
     def _after_label(self, text: str) -> str:
-        """In the middle of a call, a token that no label follows is a stray one, and opens no thought."""
+        """The text without its label. A thought that breaks into a call and has no label was only a stray token."""
         if label := _ANY_LABEL.match(text):
             return text[label.end() :]
         if self._after_thought:
@@ -222,6 +243,7 @@ class Parser:
         return text
 
     def _text(self, text: str) -> Iterator[Fragment]:
+        """Gives text to the open call if there is one, and else looks in it for the beginning of a call."""
         if self._call:
             self._call.add(text)
             if "\n" in text and self._call.was_only_quoted:
@@ -236,18 +258,24 @@ class Parser:
             yield from self._prose(text)
 
     def _prose(self, text: str) -> Iterator[Fragment]:
+        """Handles text that belongs to no call. If it follows calls in a thought, their text is shown before it."""
         if self.in_thought and self._pondered.latest and text.isspace():
             call, spelt = self._pondered.latest[-1]
             self._pondered.latest[-1] = call, spelt + text
         elif text:
-            yield from () if text.isspace() else self._show_pondered()
+            if self._pondered.latest and not text.isspace():
+                yield from self._show_pondered()
             yield from self._say(text, self.in_thought)
 
     def _say(self, text: str, as_thought: bool) -> Iterator[Fragment]:
-        if self._unmarked_thought or (as_thought and not self.thinking):
-            self._held += [text] if self.in_thought or self._unmarked_thought else []
-        else:
-            yield (Thought if as_thought else Text)(text)
+        if self._unmarked_thought:
+            self._held.append(text)
+        elif not as_thought:
+            yield Text(text)
+        elif self.thinking:
+            yield Thought(text)
+        elif self.in_thought:  # Nobody asked for this thought. It is dropped once it closes.
+            self._held.append(text)
 
     def _end_call(self, calls: list[ToolCall], after: str) -> Iterator[Fragment]:
         assert self._call
@@ -258,8 +286,9 @@ class Parser:
             yield from self._prose(spelt)
             return
         if self.in_thought:
-            spelt = spelt.removesuffix(after)
-            self._pondered.latest += [(call, spelt if call is calls[0] else "") for call in calls]
+            first, *others = calls  # They share one text, which must be shown only once.
+            self._pondered.latest.append((first, spelt.removesuffix(after)))
+            self._pondered.latest += [(call, "") for call in others]
         else:
             yield from self._show_pondered()
             self._pondered = _CallsInThought()

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 # Stand-ins for tokens. Decoded text never holds a lone surrogate.
-QUOTE, STRAY = "\ud800", "\ud801"  # the quote token, and any control token that has no place in a call
+QUOTE = "\ud800"  # the quote token
+STRAY = "\ud801"  # any control token that has no place in a call
 MEND = 1  # the cost of one slip
 
 
@@ -22,15 +23,19 @@ class Reading:
     doubtful: bool = False
 
     def then(self, later: "Reading", value: Any, cost: int = 0) -> "Reading":
+        """Joins this reading and the one that follows it into a reading of `value`."""
         return Reading(value, later.end, self.cost + later.cost + cost, self.doubtful or later.doubtful)
 
 
 def better(known: Reading | None, new: Reading) -> Reading:
+    """The cheaper of two readings to the same end. If they cost the same and differ, the result is doubtful."""
     if known is None or new.cost < known.cost:
         return new
     if known.doubtful or new.cost > known.cost:
         return known
-    return replace(known, doubtful=True) if new.doubtful or new.value != known.value else known
+    if new.doubtful or new.value != known.value:
+        return replace(known, doubtful=True)
+    return known
 
 
 def best_to_each_end(readings: Iterable[Reading]) -> list[Reading]:
@@ -41,7 +46,7 @@ def best_to_each_end(readings: Iterable[Reading]) -> list[Reading]:
 
 
 def only_way(readings: Iterable[Reading]) -> Any:
-    """Of readings of the same whole text."""
+    """The value of the clear winner among readings of the same whole text. Raises `Unreadable` if there is none."""
     best = best_to_each_end(replace(reading, end=0) for reading in readings)
     if not best or best[0].doubtful:
         raise Unreadable
