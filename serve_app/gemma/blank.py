@@ -24,7 +24,9 @@ _NAMED_TOKENS = {
     "eoi_token": "<image|>",
 }
 SPECIAL_TOKENS = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", *_NAMED_TOKENS.values()]
-_PIECES = [*SPECIAL_TOKENS, "▁", "\n", *map(chr, range(33, 127)), *(f"<0x{byte:02X}>" for byte in range(256))]
+_PRINTABLE_ASCII = [chr(code) for code in range(ord("!"), ord("~") + 1)]
+_BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
+_PIECES = [*SPECIAL_TOKENS, "▁", "\n", *_PRINTABLE_ASCII, *_BYTES]
 BASE_VOCABULARY_SIZE = len(_PIECES)
 _SMALL_VISION_TOWER = {
     "model_type": "gemma4_vision",

@@ -15,8 +15,10 @@ INSTRUCTION = (
 )
 GAP = "<GAP>"
 _INTRODUCTION = r"\s*(?:(?:Here|Sure)\b[^\n]*:\s*\n)?"
-_OPENING_FENCE = re.compile(rf"{_INTRODUCTION}(?:(`{{3,}})(?:[\w+#.-]*[ \t]*\n|(?=[^\n`]+\1))|<FILE>\n)")
-_BEFORE_A_FENCE = re.compile(rf"{_INTRODUCTION}(`{{0,2}}|`{{3,}}[^\n]*)")
+# After its backticks, a fence has either a language and a line end, or the text and more backticks on the same line.
+_CODE_FENCE = r"(?P<backticks>`{3,})(?:[\w+#.-]*[ \t]*\n|(?=[^\n`]+(?P=backticks)))"
+_OPENING_FENCE = re.compile(rf"{_INTRODUCTION}(?:{_CODE_FENCE}|<FILE>\n)")
+_BEFORE_A_FENCE = re.compile(rf"{_INTRODUCTION}(`{{0,2}}|`{{3,}}[^\n]*)")  # a reply that may still become one
 _SURE_OVERLAP = 12  # characters. A shorter one counts as a repeat only if it is a whole line.
 
 
@@ -34,8 +36,9 @@ class Gap:
         return Conversation([Message("system", [Text(INSTRUCTION), *context]), Message("user", [file])])
 
     def middle(self, reply: str, whole: bool) -> str:
-        """Without a fence or a repeat of either side. Until the reply is `whole`, only as much as is certain."""
-        return self._with_own_line_ends(self._with_line_feeds._trimmed(_line_feeds(reply), whole))
+        """The reply without a fence or a repeat of either side. Until it is `whole`, only as much as is certain."""
+        trimmed = self._with_line_feeds._trimmed(_line_feeds(reply), whole)
+        return self._with_own_line_ends(trimmed)
 
     def stops(self, given: Sequence[str]) -> list[str]:
         """Stop strings are looked for in the middle, so they need its line ends."""
@@ -56,9 +59,8 @@ class Gap:
 
     def _trimmed(self, reply: str, whole: bool) -> str:
         if fence := _OPENING_FENCE.match(reply):
-            closing = rf"(?:\n|\A){fence[1]}|{fence[1]}(?=\s*\Z|\n)" if fence[1] else "</FILE>"
-            reply, *after = re.split(closing, reply[fence.end() :], maxsplit=1)
-            whole = whole or bool(after)
+            reply, is_closed = _inside(fence)
+            whole = whole or is_closed
         elif not whole and _BEFORE_A_FENCE.fullmatch(reply):
             return ""
         if not whole:
@@ -69,25 +71,31 @@ class Gap:
         return reply[: self._start_of_suffix(reply, whole)]
 
     def _repeated_prefix(self, reply: str) -> int:
+        """How many of the reply's first characters only repeat the end of the prefix."""
         for length in range(min(len(reply), len(self.prefix)), 0, -1):
-            if self.prefix[-length] == reply[0] and self.prefix.endswith(overlap := reply[:length]):
-                line_before = self.prefix[:-length].rpartition("\n")[2]
-                is_indentation = not line_before and not overlap.strip(" \t")
-                is_line = not line_before.strip() and len(overlap.strip()) > 1
-                is_line &= "\n" not in overlap or reply[length : length + 1] not in (" ", "\t")  # or a nested twin
-                if is_indentation or is_line or len(overlap.strip()) >= _SURE_OVERLAP:
-                    return length
+            if self.prefix[-length] != reply[0]:  # This spares most lengths the copy below.
+                continue
+            overlap = reply[:length]
+            if self.prefix.endswith(overlap) and _repeats_prefix(self.prefix[:-length], overlap, reply[length:]):
+                return length
         return 0
 
     def _start_of_suffix(self, reply: str, whole: bool) -> int:
+        """Where the reply begins to repeat the suffix. Until it is `whole`, where it may be beginning to."""
         suffix = self.suffix.strip()
+        if not suffix:
+            return len(reply)
         lead = self.suffix[: self.suffix.index(suffix)]
-        for match in re.finditer(re.escape(suffix[0]), reply) if suffix else ():
+        for match in re.finditer(re.escape(suffix[0]), reply):
             before = reply[: match.start()]
             rest = reply[match.start() :].rstrip()
             runs_on = len(suffix) >= _SURE_OVERLAP and rest.startswith(suffix)
-            if runs_on or (suffix.startswith(rest) and (not whole or _is_repeat(before, rest, lead, suffix))):
-                return len(before.removesuffix(lead) if whole else before.rstrip())
+            if not runs_on and not suffix.startswith(rest):
+                continue
+            if not whole:
+                return len(before.rstrip())
+            if runs_on or _repeats_suffix(before, rest, lead, suffix):
+                return len(before.removesuffix(lead))
         return len(reply)
 
 
@@ -95,16 +103,46 @@ def _line_feeds(text: str) -> str:
     return text.replace("\r\n", "\n")
 
 
-def _is_repeat(before: str, overlap: str, lead: str, suffix: str) -> bool:
-    """`lead` is the whitespace before the suffix."""
-    if "\n" in lead and len(overlap) < _SURE_OVERLAP and not before.endswith(lead[lead.rindex("\n") :]):
-        return False  # At another indentation it closes something else.
-    if len(overlap) < _SURE_OVERLAP and suffix[len(overlap) :].partition("\n")[0].strip():
-        return False
-    if before[-1:].isalnum() and overlap[0].isalnum() and len(overlap) < _SURE_OVERLAP:
-        return False  # the end of a longer word
+def _inside(fence: re.Match[str]) -> tuple[str, bool]:
+    """The text that an opening fence holds, and whether the closing fence has come."""
+    text = fence.string[fence.end() :]
+    if backticks := fence["backticks"]:  # They close it at the start or the end of a line.
+        closing = re.search(rf"(?:\n|\A){backticks}|{backticks}(?=\s*\Z|\n)", text)
+    else:
+        closing = re.search("</FILE>", text)
+    if not closing:
+        return text, False
+    return text[: closing.start()], True
+
+
+def _repeats_prefix(before: str, overlap: str, after: str) -> bool:
+    """Whether an overlap is more than chance. `before` precedes it in the prefix; `after` follows it in the reply."""
+    if len(overlap.strip()) >= _SURE_OVERLAP:
+        return True
+    _, _, line_before = before.rpartition("\n")
+    if not line_before and not overlap.strip(" \t"):
+        return True  # It is the indentation of the gap's line.
+    if "\n" in overlap and after.startswith((" ", "\t")):
+        return False  # The reply indents further, so it opens a nested block like the one before.
+    return not line_before.strip() and len(overlap.strip()) > 1
+
+
+def _repeats_suffix(before: str, overlap: str, lead: str, suffix: str) -> bool:
+    """Whether an overlap is more than chance. `before` precedes it in the reply; `lead` is the suffix's whitespace."""
+    if len(overlap) < _SURE_OVERLAP:
+        if "\n" in lead and not before.endswith(lead[lead.rindex("\n") :]):
+            return False  # At another indentation it closes something else.
+        rest_of_line, _, _ = suffix[len(overlap) :].partition("\n")
+        if rest_of_line.strip():
+            return False  # It is only a part of the suffix's line.
+        if before[-1:].isalnum() and overlap[0].isalnum():
+            return False  # It is the end of a longer word.
+    if re.search(r"\w", overlap):
+        return True
     # Brackets that the middle itself has opened are its own to close.
-    return bool(re.search(r"\w", overlap)) or sum(map(before.count, "([{")) <= sum(map(before.count, ")]}"))
+    opened = sum(map(before.count, "([{"))
+    closed = sum(map(before.count, ")]}"))
+    return opened <= closed
 
 
 class MiddleParser(Parser):
@@ -124,6 +162,9 @@ class MiddleParser(Parser):
         added = "".join(fragment.text for fragment in fragments if isinstance(fragment, Text))
         self._reply += added
         # Looking again costs time in proportion to the reply, so it is done once a line.
-        if (whole or "\n" in added) and (new := self._gap.middle(self._reply, whole)[self._sent :]):
+        if not whole and "\n" not in added:
+            return
+        new = self._gap.middle(self._reply, whole)[self._sent :]
+        if new:
             self._sent += len(new)
             yield Text(new)

@@ -59,7 +59,8 @@ class Vocabulary:
         added = self._tokenizer.get_added_tokens_decoder()
         self.special_tokens = frozenset(token for token, entry in added.items() if entry.special) | set(self._controls)
         self._spellings = {self.piece(token): token for token in self.special_tokens}
-        self._spelt = re.compile(f"({'|'.join(map(re.escape, sorted(self._spellings, key=len, reverse=True)))})")
+        longest_first = sorted(self._spellings, key=len, reverse=True)
+        self._spelt = re.compile(f"({'|'.join(map(re.escape, longest_first))})")
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "Vocabulary":
@@ -73,7 +74,9 @@ class Vocabulary:
 
     def _find(self, control: Control, spellings: dict) -> int:
         spelling = spellings.get(control.value)
-        token = self._tokenizer.token_to_id(spelling) if isinstance(spelling, str) else None
+        token = None
+        if isinstance(spelling, str):
+            token = self._tokenizer.token_to_id(spelling)
         if token is None:
             raise StartupError(f"the tokenizer has no {control.value}, so it is not DiffusionGemma's")
         return token
@@ -87,17 +90,21 @@ class Vocabulary:
     def encode(self, pieces: Iterable[Piece | int]) -> list[int]:
         """Neighbouring strings are encoded as one, as they were when the model was trained."""
         runs: list[list[str]] = [[]]
-        controls: list[list[int]] = []
+        between: list[int] = []  # the token that stands after each run but the last
         for piece in pieces:
             if isinstance(piece, str):
                 runs[-1].append(piece)
-            else:
-                controls.append([self._ids[piece] if isinstance(piece, Control) else piece])
-                runs.append([])
+                continue
+            between.append(self._ids[piece] if isinstance(piece, Control) else piece)
+            runs.append([])
         # The batch call releases the GIL, so a huge prompt does not stall other streams.
         texts = [well_formed("".join(run)) for run in runs]
-        encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
-        return [token for text, after in zip(encodings, [*controls, []], strict=True) for token in text.ids + after]
+        first, *later = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        tokens = list(first.ids)
+        for token, encoding in zip(between, later, strict=True):
+            tokens.append(token)
+            tokens += encoding.ids
+        return tokens
 
     def refuse_beyond(self, most: int, pieces: Iterable[object]) -> None:
         """Stops tokenising a long text once it has surely passed `most` tokens. The error's count is an estimate."""
@@ -109,8 +116,11 @@ class Vocabulary:
             return
         for run in runs:
             for start in range(0, len(run), _SLICE):
-                seen += len(text := run[start : start + _SLICE])
-                count += len(self.encode([text])) - (_SEAM_TOKENS if start else 0)
+                text = run[start : start + _SLICE]
+                seen += len(text)
+                count += len(self.encode([text]))
+                if start:
+                    count -= _SEAM_TOKENS
                 if count > most:
                     raise ContextOverflow.of(count * length // seen, most)
 
@@ -120,8 +130,10 @@ class Vocabulary:
         if most is not None:
             self.refuse_beyond(most, pieces)
         tokens = self.encode(pieces)
-        bos = [self._ids[Control.BOS]]
-        return bos + tokens if with_bos and tokens[:1] != bos else tokens
+        bos = self._ids[Control.BOS]
+        if with_bos and tokens[:1] != [bos]:
+            return [bos, *tokens]
+        return tokens
 
     def piece(self, token: int) -> str:
         return self._tokenizer.id_to_token(token) or ""

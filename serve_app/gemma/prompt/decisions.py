@@ -30,7 +30,8 @@ def state_section(state: Content) -> list[Piece | Image]:
 
 def question_section(question: Question) -> list[Piece | Image]:
     """It ends with an empty thought, since the model would otherwise often begin with one."""
-    options = zip(question.labels, question.options, strict=True)
-    listed = [piece for label, option in options for piece in (f"\n{label}. ", *option)]
+    listed: list[Piece | Image] = []
+    for label, option in zip(question.labels, question.options, strict=True):
+        listed += [f"\n{label}. ", *option]
     reply: list[Piece] = [Control.TURN, "model\n", *OPEN_THOUGHT, Control.END_CHANNEL]
     return [*question.text, *listed, INSTRUCTION, Control.END_TURN, "\n", *reply]

@@ -18,9 +18,18 @@ Image.MAX_IMAGE_PIXELS = None  # Pillow's own limit is lower, and knows nothing 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 _PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _PNG_NOTES = (b"iCCP", b"iTXt", b"zTXt", b"tEXt")
-# By EXIF orientation
-_TURNS = {2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM", 5: "TRANSPOSE", 6: "ROTATE_270"}
-_TURNS |= {7: "TRANSVERSE", 8: "ROTATE_90"}
+_PNG_CHUNK_OVERHEAD = 12  # bytes: four each for the length, the type and the checksum
+_JPEG_REDUCTION = 4  # of each side, for one that is too large to decode whole
+_16_TO_8_BITS = 257  # 65,535 / 255
+_TURNS_BY_ORIENTATION = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 PUBLISHED_SETTINGS = {"patch_size": 16, "pooling_kernel_size": 3, "max_soft_tokens": 280, "resample": 3}
 _DECODERS = threading.Semaphore(2)  # A decoded image can take 250 MB.
 
@@ -37,7 +46,7 @@ def decode(data: bytes, settings: dict[str, Any]) -> DecodedImage:
 
 
 def pixel_count(data: bytes) -> int:
-    """From the header alone. If that is damaged it is 0, and `decode` says so."""
+    """Reads only the header. If that is damaged the count is 0, and `decode` will report the damage."""
     try:
         return math.prod(Image.open(io.BytesIO(_without_notes(data)), formats=_FORMATS).size)
     except Exception:
@@ -54,14 +63,18 @@ def token_grid(width: int, height: int, side: int, most_tokens: int) -> tuple[in
     down = int(scale * height / side)
     if across and down:
         return across, down
-    return (min(width // height, most_tokens), 1) if across else (1, min(height // width, most_tokens))
+    # The image is so thin that it gets a single row or column.
+    if across:
+        return min(width // height, most_tokens), 1
+    return 1, min(height // width, most_tokens)
 
 
 def _upright_rgb(data: bytes) -> Image.Image:
     try:
         opened = Image.open(io.BytesIO(_without_notes(data)), formats=_FORMATS)  # reads only the header
         if MAX_IMAGE_PIXELS < opened.width * opened.height <= MAX_JPEG_PIXELS:
-            opened.draft(None, (opened.width // 4, opened.height // 4))  # Other formats ignore this.
+            reduced = opened.width // _JPEG_REDUCTION, opened.height // _JPEG_REDUCTION
+            opened.draft(None, reduced)  # Other formats ignore this.
         if opened.width * opened.height > MAX_IMAGE_PIXELS:
             raise InvalidRequest(
                 f"An image may have at most {MAX_IMAGE_PIXELS:,} pixels, or {MAX_JPEG_PIXELS:,} as JPEG."
@@ -69,7 +82,7 @@ def _upright_rgb(data: bytes) -> Image.Image:
         opened.load()
         image = _upright(opened)
         if image.mode.startswith("I"):  # 16-bit grey, which a plain conversion would clip to white
-            image = image.convert("I").point(lambda value: value / 257)
+            image = image.convert("I").point(lambda value: value / _16_TO_8_BITS)
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         return image.convert("RGB")
@@ -84,10 +97,12 @@ def _upright_rgb(data: bytes) -> Image.Image:
 def _upright(image: Image.Image) -> Image.Image:
     """Pillow's own function also writes the EXIF data anew, and fails on any entry that is damaged."""
     try:
-        turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+        turn = _TURNS_BY_ORIENTATION.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception:  # A viewer shows the pixels all the same.
-        turn = None
-    return image.transpose(Image.Transpose[turn]) if turn else image
+        return image
+    if turn is None:
+        return image
+    return image.transpose(turn)
 
 
 def _without_notes(data: bytes) -> bytes:
@@ -97,7 +112,10 @@ def _without_notes(data: bytes) -> bytes:
     kept = bytearray(_PNG_SIGNATURE)
     at = len(_PNG_SIGNATURE)
     while at < len(data):
-        end = at + 12 + int.from_bytes(data[at : at + 4])
-        kept += b"" if data[at + 4 : at + 8] in _PNG_NOTES else data[at:end]
+        length = int.from_bytes(data[at : at + 4])
+        chunk_type = data[at + 4 : at + 8]
+        end = at + _PNG_CHUNK_OVERHEAD + length
+        if chunk_type not in _PNG_NOTES:
+            kept += data[at:end]
         at = end
     return bytes(kept)

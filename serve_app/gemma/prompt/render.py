@@ -47,22 +47,39 @@ def render(
 ) -> Prompt:
     """A prompt far beyond `most` tokens is refused before all of it has been tokenised."""
     turns = arrange(conversation)
-    system = turns.pop(0).parts if turns and turns[0].role == "system" else []
-    last = turns[-1] if turns and turns[-1].role == "model" and turns[-1].parts else None
-    after_result = last is not None and isinstance(last.parts[-1], ToolResult)
-    continued = last is not None and (after_result or conversation.continue_final_message)
+    system: list[Part] = []
+    if turns and turns[0].role == "system":
+        system = turns.pop(0).parts
+    continued = _turn_to_continue(turns, conversation)
+    after_result = continued is not None and isinstance(continued.parts[-1], ToolResult)
     opens_thought = after_result and conversation.thinking
 
     sections: list[Sequence[Piece | Image]] = [[Control.BOS, *_system_turn(system, conversation)]]
-    sections += [list(_turn(turn, leave_open=continued and turn is last)) for turn in turns]
-    sections.append(OPEN_THOUGHT if opens_thought else [] if continued else [Control.TURN, "model\n"])
+    sections += [list(_turn(turn, leave_open=turn is continued)) for turn in turns]
+    if opens_thought:
+        sections.append(OPEN_THOUGHT)
+    elif continued:
+        sections.append([])
+    else:
+        sections.append([Control.TURN, "model\n"])
 
     if most is not None:
         vocabulary.refuse_beyond(most, chain.from_iterable(sections))
     prompt, ends = encode_sections(sections, vocabulary, images, image_margins)
-    # The system turn's end, the latest turns' ends, and the start of the generation prompt.
-    points = {ends[0], *ends[-1 - _RECENT_BOUNDARIES : -1]} - {1}
+    # Later requests are likely to branch off after the system turn, or after one of the latest turns.
+    points = {ends[0], *ends[:-1][-_RECENT_BOUNDARIES:]}
+    points.discard(1)  # That prefix is only the BOS token.
     return replace(prompt, branch_points=tuple(sorted(points)), opens_thought=opens_thought, opening_length=ends[1])
+
+
+def _turn_to_continue(turns: list[Turn], conversation: Conversation) -> Turn | None:
+    """The model's own last turn, if the reply goes on with it: after a tool's result, or because the client asks."""
+    if not turns or turns[-1].role != "model" or not turns[-1].parts:
+        return None
+    last = turns[-1]
+    if isinstance(last.parts[-1], ToolResult) or conversation.continue_final_message:
+        return last
+    return None
 
 
 def encode_sections(
@@ -79,7 +96,7 @@ def encode_sections(
     for section in sections:
         tokens += vocabulary.encode(_with_placeholders(section, images, margin))
         ends.append(len(tokens))
-    shown = [images[piece] for section in sections for piece in section if isinstance(piece, Image)]
+    shown = [images[piece] for piece in chain.from_iterable(sections) if isinstance(piece, Image)]
     opener = vocabulary.id(Control.IMAGE)
     starts = [index + 1 for index, token in enumerate(tokens) if token == opener]
     return Prompt(tokens, images=tuple(map(PlacedImage, starts, shown))), ends
@@ -91,7 +108,9 @@ def _with_placeholders(
     for piece in section:
         if isinstance(piece, Image):
             yield from margin
-            yield from (Control.IMAGE, *[Control.IMAGE_PLACE] * images[piece].token_count, Control.END_IMAGE)
+            yield Control.IMAGE
+            yield from [Control.IMAGE_PLACE] * images[piece].token_count
+            yield Control.END_IMAGE
             yield from margin
         else:
             yield piece
@@ -126,13 +145,17 @@ def write_parts(parts: Sequence[Part], keep_ending: bool = False) -> list[Piece 
     runs = [list(run) for _, run in groupby(parts, key=type)]
     pieces: list[Piece | Image] = []
     for run in runs:
-        if isinstance(run[0], Text | Thought):
-            text = "\n".join(part.text for part in run if isinstance(part, Text | Thought) and part.text)
-            text = text.lstrip() if keep_ending and run is runs[-1] else text.strip()
-            is_thought = isinstance(run[0], Thought) and text
-            pieces += [*OPEN_THOUGHT, text, "\n", Control.END_CHANNEL] if is_thought else [text]
+        if not isinstance(run[0], Text | Thought):
+            for part in run:
+                pieces += _structured(part)
+            continue
+        text = "\n".join(part.text for part in run if isinstance(part, Text | Thought) and part.text).lstrip()
+        if not (keep_ending and run is runs[-1]):
+            text = text.rstrip()
+        if text and isinstance(run[0], Thought):
+            pieces += [*OPEN_THOUGHT, text, "\n", Control.END_CHANNEL]
         else:
-            pieces += [piece for part in run for piece in _structured(part)]
+            pieces.append(text)
     return pieces
 
 
@@ -152,11 +175,15 @@ def _structured(part: Part) -> Iterator[Piece | Image]:
 
 
 def _declaration(tool: Tool) -> JsonObject:
-    parameters = {"parameters": {"type": "OBJECT"} | simplify(tool.parameters)} if tool.parameters else {}
-    return {"description": tool.description, **parameters}
+    declaration: JsonObject = {"description": tool.description}
+    if tool.parameters:
+        declaration["parameters"] = {"type": "OBJECT"} | simplify(tool.parameters)
+    return declaration
 
 
 def _outcome(result: ToolResult) -> JsonObject:
     if result.is_error:
         return {"error": result.value}
-    return result.value if isinstance(result.value, dict) else {"value": result.value}
+    if isinstance(result.value, dict):
+        return result.value
+    return {"value": result.value}

@@ -11,8 +11,10 @@ _PROBE = [("system", "Be brief."), ("user", "Hello"), ("assistant", "Hi."), ("us
 
 
 def template_warning(checkpoint: Checkpoint, vocabulary: Vocabulary) -> str | None:
-    file = checkpoint.find("chat_template.jinja")
-    source = file.read_text("utf-8-sig") if file else checkpoint.json("tokenizer_config.json").get("chat_template")
+    if file := checkpoint.find("chat_template.jinja"):
+        source: object = file.read_text("utf-8-sig")
+    else:
+        source = checkpoint.json("tokenizer_config.json").get("chat_template")
     if not isinstance(source, str):
         return None
     messages = [Message(role, [Text(text)]) for role, text in _PROBE]  # type: ignore[arg-type]

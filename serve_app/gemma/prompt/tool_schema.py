@@ -6,6 +6,7 @@ from typing import Any
 from serve_app.conversation import JsonObject
 from serve_app.errors import InvalidRequest
 from serve_app.gemma.json_schema.dialects import is_no_bound, normalise, resolve_reference
+from serve_app.gemma.json_schema.keywords import as_list
 
 MAX_SCHEMA_CHARACTERS = 2**21
 MAX_SCHEMA_DEPTH = 48
@@ -19,7 +20,7 @@ _TYPE_NAMES = {str: "STRING", bool: "BOOLEAN", int: "INTEGER", float: "NUMBER", 
 
 
 def simplify(schema: JsonObject) -> JsonObject:
-    """References resolved, `allOf` merged, null as `nullable`, and types in capitals."""
+    """Resolves references, merges `allOf`, and writes null as `nullable` and types in capitals."""
     return _Simplifier().simplify(schema)
 
 
@@ -48,7 +49,8 @@ class _Simplifier:
 
         result: JsonObject = {}
         for key, value in schema.items():
-            key = "anyOf" if key == "oneOf" else key
+            if key == "oneOf":
+                key = "anyOf"
             if key in _SCHEMA_MAPS and isinstance(value, dict):
                 self._count(sum(map(len, value)), depth)
                 result[key] = {name: child(node) for name, node in value.items() if node is not False}
@@ -62,8 +64,9 @@ class _Simplifier:
         result = _with_plain_type(result)
         if isinstance(schema.get("$ref"), str):
             result = _merge(self._follow(schema["$ref"], open_references, depth), result)
-        for part in schema["allOf"] if isinstance(schema.get("allOf"), list) else []:
-            result = _merge(child(part), result)
+        if isinstance(schema.get("allOf"), list):
+            for part in schema["allOf"]:
+                result = _merge(child(part), result)
         return _without_empties(_with_plain_alternatives(result))
 
     def _follow(self, reference: str, open_references: tuple[str, ...], depth: int) -> JsonObject:
@@ -72,8 +75,10 @@ class _Simplifier:
         if target is None:
             return {"$ref": reference}
         if reference in open_references:
-            kind = target.get("type") if isinstance(target, dict) else None
-            return _with_plain_type({"description": "Recursive: shaped like the value that holds it.", "type": kind})
+            stand_in: JsonObject = {"description": "Recursive: shaped like the value that holds it."}
+            if isinstance(target, dict):
+                stand_in["type"] = target.get("type")
+            return _with_plain_type(stand_in)
         return self.visit(target, (*open_references, reference), depth + 1)
 
     def _count(self, characters: int, depth: int) -> None:
@@ -91,23 +96,36 @@ def _is_noise(key: str, value: Any) -> bool:
 
 
 def _with_plain_type(schema: JsonObject) -> JsonObject:
+    """Gives the schema a single `type` where it can. Null becomes `nullable`, and several types become `anyOf`."""
     if "const" in schema:
         schema["enum"] = [schema.pop("const")]
-    declared = schema.pop("type", None)
-    names = [name.upper() for name in (declared if isinstance(declared, list) else [declared]) if isinstance(name, str)]
-    if isinstance(schema.get("enum"), list):
-        names = names or [_TYPE_NAMES.get(type(value), "NULL") for value in schema["enum"]]
-        schema["enum"] = [value for value in schema["enum"] if value is not None]
+    declared = as_list(schema.pop("type", None))
+    names = [name.upper() for name in declared if isinstance(name, str)]
     if not names:
-        names = ["OBJECT"] if "properties" in schema else ["ARRAY"] if schema.keys() & {"items", "prefixItems"} else []
-    types = [name for name in dict.fromkeys(names) if name != "NULL"]
+        names = _implied_types(schema)
+    if isinstance(schema.get("enum"), list):
+        schema["enum"] = [value for value in schema["enum"] if value is not None]
     if "NULL" in names:
         schema["nullable"] = True
+    types = [name for name in dict.fromkeys(names) if name != "NULL"]
     if len(types) > 1:
         schema.setdefault("anyOf", [{"type": name} for name in types])
+    elif types:
+        schema["type"] = types[0]
     elif names:
-        schema["type"] = types[0] if types else "NULL"
+        schema["type"] = "NULL"
     return schema
+
+
+def _implied_types(schema: JsonObject) -> list[str]:
+    values = schema.get("enum")
+    if isinstance(values, list) and values:
+        return [_TYPE_NAMES.get(type(value), "NULL") for value in values]
+    if "properties" in schema:
+        return ["OBJECT"]
+    if "items" in schema or "prefixItems" in schema:
+        return ["ARRAY"]
+    return []
 
 
 def _with_plain_alternatives(schema: JsonObject) -> JsonObject:
@@ -120,10 +138,16 @@ def _with_plain_alternatives(schema: JsonObject) -> JsonObject:
     if len(options) == 1:
         return _merge(options[0], schema)
     types = {option.get("type") for option in options}
-    shared = {"type": types.pop()} if len(types) == 1 and None not in types else {}
-    if shared and all(option.keys() == {"enum", "type"} and isinstance(option["enum"], list) for option in options):
-        return shared | schema | {"enum": [value for option in options for value in option["enum"]]}
-    return shared | schema | {"anyOf": options}
+    if len(types) != 1 or None in types:
+        return schema | {"anyOf": options}
+    schema = {"type": types.pop()} | schema
+    if all(map(_is_only_an_enum, options)):
+        return schema | {"enum": [value for option in options for value in option["enum"]]}
+    return schema | {"anyOf": options}
+
+
+def _is_only_an_enum(option: JsonObject) -> bool:
+    return option.keys() == {"enum", "type"} and isinstance(option["enum"], list)
 
 
 def _merge(base: JsonObject, over: JsonObject) -> JsonObject:

@@ -4,16 +4,19 @@ import re
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain, takewhile
 from typing import Literal
 
 from serve_app.conversation import Conversation, Message, Part, Text, Thought, ToolCall, ToolResult
 
+Role = Literal["system", "user", "model"]
+_ROLES: dict[str, Role] = {"system": "system", "assistant": "model", "tool": "model"}  # Any other is the user.
 _TAGGED_THOUGHT = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
 
 
 @dataclass
 class Turn:
-    role: Literal["system", "user", "model"]
+    role: Role
     parts: list[Part]
 
 
@@ -22,14 +25,19 @@ def arrange(conversation: Conversation) -> list[Turn]:
     turns: list[Turn] = []
     messages = _with_results_after_calls(list(map(_with_tagged_thought, conversation.messages)))
     for message in _without_old_thoughts(messages, conversation):
-        role: Literal["system", "user", "model"]
-        role = "model" if message.role in ("assistant", "tool") else "system" if message.role == "system" else "user"
-        continues = turns and turns[-1].role == role and (role == "model" or (role == "system" and len(turns) == 1))
-        if continues:
+        role = _ROLES.get(message.role, "user")
+        if _joins_last_turn(role, turns):
             turns[-1].parts += message.parts
         else:
             turns.append(Turn(role, list(message.parts)))
     return turns
+
+
+def _joins_last_turn(role: Role, turns: list[Turn]) -> bool:
+    """The model's messages share a turn, and so do the system messages at the very start."""
+    if not turns or turns[-1].role != role:
+        return False
+    return role == "model" or (role == "system" and len(turns) == 1)
 
 
 def _without_old_thoughts(messages: Sequence[Message], conversation: Conversation) -> Iterator[Message]:
@@ -46,14 +54,24 @@ def _without_old_thoughts(messages: Sequence[Message], conversation: Conversatio
 
 def _with_tagged_thought(message: Message) -> Message:
     """Some clients replay a thought as a `<think>` block before the answer. The model would learn to write the tags."""
+    if message.role != "assistant":
+        return message
     parts = list(message.parts)
-    at = next((index for index, part in enumerate(parts) if not isinstance(part, Thought)), 0)
-    first = parts[at] if parts and message.role == "assistant" else None
-    if isinstance(first, Text) and (tagged := _TAGGED_THOUGHT.match(first.text)):
-        thoughts = parts[:at] or [Thought(tagged[1])]
-        answer = first.text[tagged.end() :]
-        return Message("assistant", [*thoughts, *([Text(answer)] if answer else []), *parts[at + 1 :]])
-    return message
+    thoughts = list(takewhile(lambda part: isinstance(part, Thought), parts))
+    if len(thoughts) == len(parts):
+        return message
+    first, *rest = parts[len(thoughts) :]
+    if not isinstance(first, Text):
+        return message
+    tagged = _TAGGED_THOUGHT.match(first.text)
+    if not tagged:
+        return message
+    if not thoughts:
+        thoughts.append(Thought(tagged[1]))
+    answer = first.text[tagged.end() :]
+    if answer:
+        rest.insert(0, Text(answer))
+    return Message("assistant", [*thoughts, *rest])
 
 
 @dataclass
@@ -63,7 +81,7 @@ class _Exchange:
 
 
 class _OpenCalls:
-    """Finds a result's call: by id; else among the latest calls by name, or in order if it has neither."""
+    """Finds a result's call by its id, or else by its name. A result with neither answers the latest calls in order."""
 
     def __init__(self) -> None:
         self._waiting: dict[tuple[str, str | None], deque[_Exchange]] = {}
@@ -93,20 +111,24 @@ class _OpenCalls:
 def _with_results_after_calls(messages: Sequence[Message]) -> list[Message]:
     open_calls = _OpenCalls()
     ordered: list[Message | list[_Exchange]] = []
-    for message in (piece for whole in messages for piece in _split_after_results(whole)):
+    for message in chain.from_iterable(map(_split_after_results, messages)):
         said = [part for part in message.parts if not isinstance(part, ToolResult)]
         if message.role != "tool":
             ordered.append(Message(message.role, said))
-        if exchanges := [_Exchange(part) for part in said if isinstance(part, ToolCall)]:
+        exchanges = [_Exchange(part) for part in said if isinstance(part, ToolCall)]
+        if exchanges:  # They keep a place for the results, which may come in any later message.
             open_calls.add(exchanges)
             ordered.append(exchanges)
         for part in message.parts:
             if isinstance(part, ToolResult) and not open_calls.answer(part):
                 ordered.append(_as_user_message(part))
-    return [
-        item if isinstance(item, Message) else Message("tool", [each.result for each in item if each.result])
-        for item in ordered
-    ]
+    return [_as_message(item) for item in ordered]
+
+
+def _as_message(item: Message | list[_Exchange]) -> Message:
+    if isinstance(item, Message):
+        return item
+    return Message("tool", [each.result for each in item if each.result])
 
 
 def _split_after_results(message: Message) -> list[Message]:
@@ -121,5 +143,6 @@ def _split_after_results(message: Message) -> list[Message]:
 
 def _as_user_message(result: ToolResult) -> Message:
     heading = f"Result of {result.name}" if result.name else "Tool result"
-    outcome = " (an error)" if result.is_error else ""
-    return Message("user", [Text(f"{heading}{outcome}:\n{result.text}"), *result.images])
+    if result.is_error:
+        heading += " (an error)"
+    return Message("user", [Text(f"{heading}:\n{result.text}"), *result.images])

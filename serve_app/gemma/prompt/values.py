@@ -16,7 +16,8 @@ def write_value(value: Any) -> Iterator[Piece]:
     elif isinstance(value, dict):
         yield "{"
         for index, key in enumerate(sorted(value, key=str.lower)):
-            yield "," if index else ""
+            if index:
+                yield ","
             yield from write_key(key)
             yield ":"
             yield from write_value(value[key])
@@ -24,7 +25,8 @@ def write_value(value: Any) -> Iterator[Piece]:
     elif isinstance(value, list):
         yield "["
         for index, item in enumerate(value):
-            yield "," if index else ""
+            if index:
+                yield ","
             yield from write_value(item)
         yield "]"
     else:
@@ -32,4 +34,6 @@ def write_value(value: Any) -> Iterator[Piece]:
 
 
 def write_key(key: str) -> list[Piece]:
-    return [key] if BARE_KEY.fullmatch(key) else [Control.QUOTE, key, Control.QUOTE]
+    if BARE_KEY.fullmatch(key):
+        return [key]
+    return [Control.QUOTE, key, Control.QUOTE]
