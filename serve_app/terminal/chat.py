@@ -1,27 +1,53 @@
 """A terminal client that shows the canvas as it is denoised, or the drafts that causal decoding keeps."""
 
 import json
-import re
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 import httpx
-from rich.console import Console, Group
+from rich.console import Console, Group, RenderableType
 from rich.live import Live
-from rich.panel import Panel
-from rich.text import Text
 
 from serve_app.conversation import JsonObject
 from serve_app.jobs import Decoding
+from serve_app.terminal.drawing import draw_canvas, draw_passes, plain
 
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # The model must not drive the terminal.
 _LIVE_TAIL = 600  # characters of finished text that stay above the canvas
 _LIVE_PASSES = 60
-_SHOWN_DROPPED = 6
+_DECODING_COMMANDS: dict[str, Decoding] = {"/causal": "causal", "/diffusion": "diffusion"}
 
 
 class ServerError(Exception):
     pass
+
+
+@dataclass
+class _Reply:
+    """What has come of a reply so far."""
+
+    thought: str = ""
+    answer: str = ""
+    canvas: JsonObject | None = None
+    passes: deque[JsonObject] = field(default_factory=lambda: deque(maxlen=_LIVE_PASSES))
+    timings: JsonObject | None = None
+
+    def add(self, chunk: JsonObject) -> None:
+        delta = chunk["choices"][0]["delta"]
+        self.thought += delta.get("reasoning", "")
+        self.answer += delta.get("content", "")
+        self.canvas = chunk.get("draft")
+        self.passes += chunk.get("passes", [])
+        self.timings = chunk.get("timings")
+
+    def live_view(self) -> Group:
+        text = self.answer or self.thought
+        parts: list[RenderableType] = [plain(text[-_LIVE_TAIL:])]
+        if self.canvas:
+            parts.append(draw_canvas(self.canvas))
+        if self.passes:
+            parts.append(draw_passes(self.passes))
+        return Group(*parts)
 
 
 class Chat:
@@ -34,17 +60,21 @@ class Chat:
         console: Console,
         decoding: Decoding | None = None,
     ) -> None:
-        headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
+        headers = {}
+        if api_key:
+            headers["authorization"] = f"Bearer {api_key}"
         timeout = httpx.Timeout(120, connect=5)
         self._client = httpx.Client(base_url=url.rstrip("/").removesuffix("/v1"), headers=headers, timeout=timeout)
         self._think = think
         self._console = console
         self._decoding = decoding
-        self._opening = [{"role": "system", "content": system}] if system else []
+        self._opening = []
+        if system:
+            self._opening.append({"role": "system", "content": system})
         self._messages = list(self._opening)
 
     def run(self) -> int:
-        """The exit status: whether the last request worked."""
+        """Chats until the user leaves. Returns the exit status, which is 1 if the last request failed."""
         console = self._console
         status = 0
         if console.is_terminal:
@@ -61,54 +91,53 @@ class Chat:
             elif line == "/think":
                 self._think = not self._think
                 console.print(f"Thinking is {'on' if self._think else 'off'}.", style="dim")
-            elif line in ("/causal", "/diffusion"):
-                self._decoding = "causal" if line == "/causal" else "diffusion"
+            elif line in _DECODING_COMMANDS:
+                self._decoding = _DECODING_COMMANDS[line]
                 console.print(f"Decoding is {self._decoding}.", style="dim")
             elif line:
                 status = self._ask(line)
 
     def _ask(self, question: str) -> int:
         messages = [*self._messages, {"role": "user", "content": question}]
-        thought = ""
-        answer = ""
-        timings = None
+        reply = _Reply()
         problem = None
-        passes: deque[JsonObject] = deque(maxlen=_LIVE_PASSES)
         try:
             with Live(console=self._console, transient=True, auto_refresh=False) as live:
                 for chunk in self._chunks(messages):
-                    delta = chunk["choices"][0]["delta"]
-                    thought += delta.get("reasoning", "")
-                    answer += delta.get("content", "")
-                    timings = chunk.get("timings")
-                    passes += chunk.get("passes", [])
-                    canvas = [draw_canvas(chunk["draft"])] if "draft" in chunk else []
-                    canvas += [draw_passes(passes)] if passes else []
-                    live.update(Group(_plain((answer or thought)[-_LIVE_TAIL:]), *canvas), refresh=True)
+                    reply.add(chunk)
+                    live.update(reply.live_view(), refresh=True)
         except KeyboardInterrupt:
             pass  # It stops this reply, not the chat.
         except httpx.HTTPError as error:
             problem = f"No answer from {self._client.base_url}: {error}. Is `easel serve` running?"
         except ServerError as error:
             problem = str(error)
-        if any(each["draft"] for each in passes):
-            self._console.print(draw_passes(passes))
-        for text, style in ((thought.strip(), "dim italic"), (answer, ""), (problem, "red"), (_speed(timings), "dim")):
-            if text:
-                self._console.print(_plain(text, style), soft_wrap=True)
-        if answer:
-            self._messages = [*messages, {"role": "assistant", "content": answer}]
+        self._print(reply, problem)
+        if reply.answer:
+            self._messages = [*messages, {"role": "assistant", "content": reply.answer}]
         return int(problem is not None)
+
+    def _print(self, reply: _Reply, problem: str | None) -> None:
+        if any(each["draft"] for each in reply.passes):
+            self._console.print(draw_passes(reply.passes))
+        paragraphs = [
+            (reply.thought.strip(), "dim italic"),
+            (reply.answer, ""),
+            (problem, "red"),
+            (_speed(reply.timings), "dim"),
+        ]
+        for text, style in paragraphs:
+            if text:
+                self._console.print(plain(text, style), soft_wrap=True)
 
     def _chunks(self, messages: list[dict[str, str]]) -> Iterator[JsonObject]:
         options = {"include_drafts": self._console.is_terminal}
         body = {"messages": messages, "enable_thinking": self._think, "stream": True, "stream_options": options}
-        body |= {"decoding": self._decoding} if self._decoding else {}
+        if self._decoding:
+            body["decoding"] = self._decoding
         with self._client.stream("POST", "/v1/chat/completions", json=body) as response:
             if response.is_error:
-                response.read()
-                is_ours = response.headers.get("content-type") == "application/json" and "error" in response.json()
-                raise ServerError(response.json()["error"]["message"] if is_ours else f"Status {response.status_code}")
+                raise ServerError(_error_message(response))
             for line in response.iter_lines():
                 if line.startswith("data: {"):
                     chunk = json.loads(line.removeprefix("data: "))
@@ -117,31 +146,12 @@ class Chat:
                     yield chunk
 
 
-def draw_canvas(draft: JsonObject) -> Panel:
-    text = Text()
-    for piece, confidence, accepted in zip(draft["tokens"], draft["confidence"], draft["accepted"], strict=True):
-        style = "green" if accepted else "yellow" if confidence >= 0.5 else "dim red"
-        text.append(_cell(piece, style))
-    return Panel(text, title=f"block {draft['block'] + 1}, step {draft['step']}", title_align="left")
-
-
-def draw_passes(passes: Iterable[JsonObject]) -> Panel:
-    text = Text()
-    for each in passes:
-        kept, dropped = each["draft"][: each["kept"]], each["draft"][each["kept"] :][:_SHOWN_DROPPED]
-        for pieces, style in ((kept, "green"), (dropped, "red strike"), ([each["written"]], "underline")):
-            for piece in pieces:
-                text.append(_cell(piece, style))
-    legend = "[green]drafted and kept[/], [red strike]dropped[/], [underline]written by a pass[/]"
-    return Panel(text, title=legend, title_align="left")
-
-
-def _cell(piece: str, style: str) -> Text:
-    return _plain(piece.replace("\n", "↵") or "·", style)
-
-
-def _plain(text: str, style: str = "") -> Text:
-    return Text(_CONTROL_CHARACTERS.sub("\ufffd", text), style)
+def _error_message(response: httpx.Response) -> str:
+    """A proxy in front of the server may answer in any form."""
+    response.read()
+    if response.headers.get("content-type") == "application/json" and "error" in response.json():
+        return response.json()["error"]["message"]
+    return f"Status {response.status_code}"
 
 
 def _speed(timings: JsonObject | None) -> str:
