@@ -10,6 +10,7 @@ _SMALL = _MIB  # Tensors of up to this size have a pool of their own.
 _SHARED_BELOW = 10 * _MIB  # A larger tensor gets a segment of about its own size.
 _SMALL_SEGMENT = 2 * _MIB
 _SHARED_SEGMENT = 20 * _MIB
+_SEGMENT_SPACING = 2**40  # between the made-up addresses of segments, so that no two overlap
 
 
 @dataclass(order=True)
@@ -26,13 +27,14 @@ class CachingAllocator:
     def __init__(self) -> None:
         self._pools: dict[bool, list[SegmentBlock]] = {True: [], False: []}  # the free blocks, smallest first
         self._segment_bytes = 0
-        self._addresses = count(step=2**40)
+        self._addresses = count(step=_SEGMENT_SPACING)
 
     @property
     def reserved(self) -> int:
-        """After `empty_cache`."""
-        free = (block for pool in self._pools.values() for block in pool)
-        return self._segment_bytes - sum(block.size for block in free if not block.before and not block.after)
+        """The bytes that torch would hold after `empty_cache`, which returns each segment that is wholly free."""
+        free = self._pools[True] + self._pools[False]
+        whole_segments = [block for block in free if not block.before and not block.after]
+        return self._segment_bytes - sum(block.size for block in whole_segments)
 
     def allocate(self, size: int) -> SegmentBlock:
         size = rounded(max(size, 1))
@@ -41,7 +43,8 @@ class CachingAllocator:
         best_fit = bisect_left(pool, SegmentBlock(size, 0, is_small))
         block = pool.pop(best_fit) if best_fit < len(pool) else self._new_segment(size)
         block.is_free = False
-        if block.size - size > (0 if is_small else _SMALL):
+        spare = block.size - size
+        if spare > _SMALL or (is_small and spare):  # A small remainder is of no use to the pool of large tensors.
             self._split(block, size)
         return block
 
@@ -68,7 +71,9 @@ class CachingAllocator:
         return SegmentBlock(segment, next(self._addresses), size <= _SMALL)
 
     def _split(self, block: SegmentBlock, size: int) -> None:
-        rest = SegmentBlock(block.size - size, block.address + size, block.is_small, True, block, block.after)
+        rest = SegmentBlock(
+            block.size - size, block.address + size, block.is_small, is_free=True, before=block, after=block.after
+        )
         if block.after:
             block.after.before = rest
         block.size = size
@@ -77,7 +82,8 @@ class CachingAllocator:
 
 
 def rounded(size: int, multiple: int = _ROUNDING) -> int:
-    return -(-size // multiple) * multiple
+    """Up to the next multiple."""
+    return (size + multiple - 1) // multiple * multiple
 
 
 def _absorb_next(block: SegmentBlock) -> None:

@@ -18,19 +18,23 @@ _CLIENTS = 16  # two batches, as `easel batch` keeps in its engine
 
 
 def race(model: str, rows: int, max_tokens: int) -> Row:
-    prompts = (f"Repeat: row {number} of the file" for number in range(rows))
-    bodies = [
-        {"messages": [{"role": "user", "content": each}], "max_tokens": max_tokens, "seed": 0} for each in prompts
-    ]
+    bodies = [_body(number, max_tokens) for number in range(rows)]
     batch_s, driver_mib = _as_a_file(model, bodies)
     http_s, http_start_s = _over_http(model, bodies)
     times = {"batch_s": batch_s, "http_s": http_s, "of_which_http_start_s": http_start_s}
     return {"scenario": "batch", "rows": rows, **times, "speed_up": http_s / batch_s, "command_peak_mib": driver_mib}
 
 
+def _body(number: int, max_tokens: int) -> dict:
+    message = {"role": "user", "content": f"Repeat: row {number} of the file"}
+    return {"messages": [message], "max_tokens": max_tokens, "seed": 0}
+
+
 def _as_a_file(model: str, bodies: list[dict]) -> tuple[float, int]:
+    """The seconds until the last reply was written, and the command's peak memory in MiB."""
     with isolated_environment() as environment:
-        source, target = (Path(environment["HOME"], name) for name in ("in.jsonl", "out.jsonl"))
+        source = Path(environment["HOME"], "in.jsonl")
+        target = Path(environment["HOME"], "out.jsonl")
         lines = (json.dumps({"custom_id": str(at), "url": _PATH, "body": body}) for at, body in enumerate(bodies))
         source.write_text("\n".join(lines), "utf-8")
         command = [sys.executable, "-m", "deployments.cli", "batch", str(source), str(target), "--model", model]
@@ -39,7 +43,8 @@ def _as_a_file(model: str, bodies: list[dict]) -> tuple[float, int]:
             peak = _peak_memory_until_it_ends(child)
             if f"{len(bodies):,} succeeded" not in child.log:
                 raise OSError(f"easel batch did not answer every row:\n{child.log[-2000:]}")
-            return target.stat().st_mtime - time.time() + time.perf_counter() - started, peak // 2**20
+            shutting_down = time.time() - target.stat().st_mtime
+            return time.perf_counter() - started - shutting_down, peak // 2**20
 
 
 def _peak_memory_until_it_ends(child: Child) -> int:
@@ -55,6 +60,7 @@ def _peak_memory_until_it_ends(child: Child) -> int:
 
 
 def _over_http(model: str, bodies: list[dict]) -> tuple[float, float]:
+    """The seconds until the last reply, and how many of them the server took to start."""
     started = time.perf_counter()
     with local_server(model) as (url, _), ThreadPoolExecutor(_CLIENTS) as pool:
         ready = time.perf_counter()

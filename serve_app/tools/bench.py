@@ -20,14 +20,14 @@ _NEED_RAY = {"http", "neighbours"}
 _NEED_NO_WEIGHTS = {"host", "neighbours"}
 _LAYOUTS = ("bf16", "fp8", "nvfp4", "int4")
 _CONTEXTS = {"cpu": [1000, 4000], "cuda": [1000, 4000, 32_000, 128_000]}
+_LONGEST_CONTEXT = 260_000
 
 
 def main(arguments: list[str] | None = None) -> int:
     args = _parser().parse_args(arguments)
     report = Report()
     try:
-        run = _load_test if args.url else _batch_race if args.batch else _dry_run if args.dry_run else _benchmark
-        for row in run(args):
+        for row in _rows(args):
             report.add(row)
             if args.json:  # after every row, so that a run that is cut short leaves what it has
                 args.json.write_text(json.dumps(report.rows, indent=2) + "\n")
@@ -37,9 +37,27 @@ def main(arguments: list[str] | None = None) -> int:
     return int(any(row.get("failed") for row in report.rows))
 
 
+def _rows(args: argparse.Namespace) -> Iterator[Row]:
+    if args.url:
+        return _load_test(args)
+    if args.batch:
+        return _batch_race(args)
+    if args.dry_run:
+        return _dry_run(args)
+    return _benchmark(args)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="easel bench", description=__doc__)
     parser.add_argument("--json", type=Path, help="also write the rows to this file")
+    _add_engine_flags(parser)
+    batch = parser.add_argument_group("easel batch, beside the same rows over HTTP")
+    batch.add_argument("--batch", type=_at_least(1), metavar="ROWS", help="on --model, which defaults to easel-demo")
+    _add_load_test_flags(parser)
+    return parser
+
+
+def _add_engine_flags(parser: argparse.ArgumentParser) -> None:
     engine = parser.add_argument_group("the engine, on random weights")
     engine.add_argument("--dry-run", action="store_true", help="count a step's launches and memory; needs no GPU")
     engine.add_argument(
@@ -66,9 +84,6 @@ def _parser() -> argparse.ArgumentParser:
     engine.add_argument(
         "--layout", choices=_LAYOUTS, help="a published checkpoint's; default: bf16, or fp8 in a dry run"
     )
-    engine.add_argument(
-        "--fp8-dense", action="store_const", dest="layout", const="fp8", help="the same as --layout fp8"
-    )
     engine.add_argument("--dense-quantization", choices=["fp8"], help="as the setting does")
     engine.add_argument("--sparse-conditioning", action="store_true", help="as the setting does")
     engine.add_argument("--tune", action=argparse.BooleanOptionalAction, default=True)
@@ -77,8 +92,9 @@ def _parser() -> argparse.ArgumentParser:
     engine.add_argument("--cuda-graphs", action=argparse.BooleanOptionalAction, default=True)
     engine.add_argument("--steps", type=_at_least(2), default=6, help="in each timed round")
     engine.add_argument("--repeats", type=_at_least(1), default=3, help="rounds")
-    batch = parser.add_argument_group("easel batch, beside the same rows over HTTP")
-    batch.add_argument("--batch", type=_at_least(1), metavar="ROWS", help="on --model, which defaults to easel-demo")
+
+
+def _add_load_test_flags(parser: argparse.ArgumentParser) -> None:
     server = parser.add_argument_group("any OpenAI-compatible server")
     server.add_argument("--url")
     server.add_argument("--api-key")
@@ -88,7 +104,6 @@ def _parser() -> argparse.ArgumentParser:
     server.add_argument("--prompt-words", type=_at_least(0), default=200)
     server.add_argument("--max-tokens", type=_at_least(1), default=512)
     server.add_argument("--extra", type=json.loads, default={}, help="JSON to merge into each request")
-    return parser
 
 
 def _at_least(least: int) -> Any:
@@ -101,8 +116,8 @@ def _at_least(least: int) -> Any:
 
 
 def _context(text: str) -> int:
-    if not 2 <= int(text) <= 260_000:
-        raise argparse.ArgumentTypeError("must be from 2 to 260000")
+    if not 2 <= int(text) <= _LONGEST_CONTEXT:
+        raise argparse.ArgumentTypeError(f"must be from 2 to {_LONGEST_CONTEXT}")
     return int(text)
 
 
@@ -120,7 +135,7 @@ def _batch_race(args: argparse.Namespace) -> Iterator[Row]:
 
 
 def _dry_run(args: argparse.Namespace) -> Iterator[Row]:
-    """With an H100's kernels, or for 4 bits an RTX 4090's."""
+    """Follows the kernels that an H100 would run, or for 4-bit weights those of an RTX 4090."""
     from serve_app.engine.options import EngineOptions
     from serve_app.tools.dry_run import H100, RTX_4090
     from serve_app.tools.memory import MemoryCount
@@ -133,12 +148,24 @@ def _dry_run(args: argparse.Namespace) -> Iterator[Row]:
         raise StartupError("--dry-run times nothing, so it has no --profile")
     if args.shape == "eighth":
         raise StartupError("--dry-run needs the published widths, which a GPU's products divide: leave out --shape")
-    layout = args.layout or ("bf16" if args.quantization else "fp8")
+    default_layout = "bf16" if args.quantization else "fp8"
+    layout = args.layout or default_layout
     options = EngineOptions(quantization=args.quantization, **_engine_settings(args))
-    target = RTX_4090 if {layout, args.quantization} & {"nvfp4", "int4"} else H100
+    has_4_bits = layout in ("nvfp4", "int4") or args.quantization == "nvfp4"
+    target = RTX_4090 if has_4_bits else H100
     count = MemoryCount(args.shape or "full", layout, options, target)
     yield from count.run.rows()
     yield count.row()
+
+
+def _scenarios(asked: list[str]) -> list[str]:
+    """Those that were asked for, and can run here."""
+    if "all" in asked:
+        asked = list(_SCENARIOS)
+    if _NEED_RAY & set(asked) and not find_spec("ray"):
+        print("Leaving out the scenarios that need Ray.", file=sys.stderr)
+        return [name for name in asked if name not in _NEED_RAY]
+    return asked
 
 
 def _benchmark(args: argparse.Namespace) -> Iterator[Row]:
@@ -152,22 +179,19 @@ def _benchmark(args: argparse.Namespace) -> Iterator[Row]:
     from serve_app.tools.scenarios import Benchmark
     from serve_app.tools.workbench import Setup
 
-    device = args.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    default_device = "cuda" if torch.cuda.is_available() else "cpu"
+    device = args.device or default_device
     shape = args.shape or "eighth"
     if device == "cuda" and not torch.cuda.is_available():
         raise StartupError(f"--device cuda: torch {torch.__version__} sees no GPU")
-    scenarios = list(_SCENARIOS) if "all" in args.scenarios else args.scenarios
-    if _NEED_RAY & set(scenarios) and not find_spec("ray"):
-        print("Leaving out the scenarios that need Ray.", file=sys.stderr)
-        scenarios = [name for name in scenarios if name not in _NEED_RAY]
+    scenarios = _scenarios(args.scenarios)
     layout = args.layout or "bf16"
     if args.quantization and layout not in ("bf16", args.quantization):
         raise StartupError(f"--layout {layout} is quantised already, so leave out --quantization")
     if "http" in scenarios and layout == "int4":
         raise StartupError("the http scenario quantises while loading, which cannot make int4")
-    options = EngineOptions(
-        device, args.dtype, args.quantization if layout == "bf16" else layout, **_engine_settings(args)
-    )
+    quantization = args.quantization if layout == "bf16" else layout
+    options = EngineOptions(device, args.dtype, quantization, **_engine_settings(args))
     versions = {"torch": torch.__version__, "transformers": transformers.__version__}
     yield {"scenario": "setup", "shape": shape, "dtype": args.dtype, "on": describe(torch.device(device))} | versions
     yield {"scenario": "settings", "layout": layout, "quantization": args.quantization, **_engine_settings(args)}

@@ -19,22 +19,31 @@ from serve_app.tools.report import Row
 from serve_app.tools.workbench import BATCH
 
 REPLY_TOKENS = 256
+_SHORT_REPLY_DIVISOR = 16  # Without drafts all passes are alike, so a part of a reply shows the speed.
 _WEATHER = Tool("get_weather", "", {"type": "object", "properties": {"city": {"type": "string"}}})
 _STRUCTURED = {"json": ("Describe yourself in JSON", []), "call": ("What is the weather in Lisbon?", [_WEATHER])}
 
 
 def causal_rows(easel: Easel, context: int, repeats: int) -> Iterator[Row]:
-    """A reply of random weights at a high temperature has no pattern, so only a true prediction can draft it."""
-    costs = easel.core.costs = measure_costs(easel.core)
+    costs = measure_costs(easel.core)
+    easel.core.costs = costs
     yield {"scenario": "costs", "longest_draft": costs.causal_passes[-1], "canvas_step": costs.canvas_step}
+    yield from _rows_without_drafts(easel, context, repeats)
+    yield from _rows_with_predictions(easel, context, repeats)
+
+
+def _rows_without_drafts(easel: Easel, context: int, repeats: int) -> Iterator[Row]:
+    tokens = REPLY_TOKENS // _SHORT_REPLY_DIVISOR
     for batch in (1, BATCH):
         jobs = [
-            replace(_job(context, seed), max_tokens=REPLY_TOKENS // 16).with_sampling(draft_sources=())
-            for seed in range(batch)
+            replace(_job(context, seed), max_tokens=tokens).with_sampling(draft_sources=()) for seed in range(batch)
         ]
         taken = statistics.median(_write(easel, jobs)[0] for _ in range(repeats))
-        speed = batch * jobs[0].max_tokens / taken
-        yield {"scenario": "causal", "context": context, "batch": batch, "tokens_per_s": speed}
+        yield {"scenario": "causal", "context": context, "batch": batch, "tokens_per_s": batch * tokens / taken}
+
+
+def _rows_with_predictions(easel: Easel, context: int, repeats: int) -> Iterator[Row]:
+    """A reply of random weights at a high temperature has no pattern, so only a true prediction can draft it."""
     job = _job(context, 0)
     wrong = random_job(REPLY_TOKENS, 1).tokens
     speedups: dict[str, list[float]] = {"useless": [], "right": []}

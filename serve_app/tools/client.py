@@ -15,18 +15,26 @@ def post(url: str, body: dict[str, Any], api_key: str | None = None) -> HTTPResp
 
 
 def post_encoded(url: str, body: bytes, api_key: str | None = None) -> HTTPResponse:
-    headers = {"content-type": "application/json"} | ({"authorization": f"Bearer {api_key}"} if api_key else {})
+    headers = {"content-type": "application/json"} | _authorization(api_key)
     return _DIRECT.open(urllib.request.Request(url, body, headers), timeout=_TIMEOUT_S)
 
 
 def get(url: str, api_key: str | None = None, timeout: float = 10) -> Any:
-    headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
-    with _DIRECT.open(urllib.request.Request(url, headers=headers), timeout=timeout) as response:
+    with _DIRECT.open(urllib.request.Request(url, headers=_authorization(api_key)), timeout=timeout) as response:
         return json.load(response)
 
 
 def events(response: HTTPResponse) -> Iterator[dict[str, Any]]:
     with response:
         for line in response:
-            if line.startswith(b"data:") and (data := line[5:].strip()) != b"[DONE]":
+            if not line.startswith(b"data:"):
+                continue
+            data = line.removeprefix(b"data:").strip()
+            if data != b"[DONE]":
                 yield json.loads(data)
+
+
+def _authorization(api_key: str | None) -> dict[str, str]:
+    if not api_key:
+        return {}
+    return {"authorization": f"Bearer {api_key}"}

@@ -37,12 +37,15 @@ class Easel:
         self.core.add(self.core.prepare(job, self.updates.append))
 
     def add_cached(self, job: Job) -> None:
-        """As if its prompt had been prefilled: it gets pages, with whatever they hold."""
-        cached = job.tokens[:-1] if job.sampling.decoding == "causal" else job.tokens
+        """Adds a job as if its prompt had been prefilled. It gets pages, with whatever they happen to hold."""
+        cached = job.tokens
+        if job.sampling.decoding == "causal":  # Its first pass needs one token to encode.
+            cached = cached[:-1]
         kv = self.core.scheduler.kv
         stand_in = Request(replace(job, tokens=cached, branch_points=(len(cached),)))
         kv.attach(stand_in)
-        while count := min(stand_in.unencoded, self.core.model.denoising.canvas_length):
+        while stand_in.unencoded:
+            count = min(stand_in.unencoded, self.core.model.denoising.canvas_length)
             if not kv.grow(stand_in, stand_in.encoded + count):
                 raise MemoryError("the KV cache cannot hold this context")
             kv.advance(stand_in, count)
@@ -114,9 +117,10 @@ class Transformers:
         cache = DynamicCache(config=self.model.config.text_config)
         for index, layer in enumerate(self.model.model.decoder.layers):
             attention = layer.self_attn
-            like = self.model.model.decoder.embed_tokens.weight
-            shape = 1, attention.k_proj.out_features // attention.head_dim, min(length, _FILL_CHUNK), attention.head_dim
-            keys, values = like.new_empty(2, *shape).normal_()
+            embedding = self.model.model.decoder.embed_tokens.weight  # for its device and type
+            heads = attention.k_proj.out_features // attention.head_dim
+            shape = 1, heads, min(length, _FILL_CHUNK), attention.head_dim
+            keys, values = embedding.new_empty(2, *shape).normal_()
             for start in range(0, length, _FILL_CHUNK):
                 cache.update(keys[:, :, : length - start], values[:, :, : length - start], index)
         return cache
@@ -127,16 +131,17 @@ class OverHttp:
         self._url = url
 
     def step_ms(self, context: int, steps: int) -> float:
-        """A run of `steps` less a run of one, after the same cached prompt, so that all else cancels out."""
+        """Subtracts a run of one step from a run of `steps`, after the same cached prompt, so all else cancels out."""
         prompt = random_job(context, steps).tokens
 
         def run(count: int) -> None:
-            post(
-                f"{self._url}/v1/completions", {"prompt": prompt, "max_tokens": 1, "num_inference_steps": count}
-            ).read()
+            body = {"prompt": prompt, "max_tokens": 1, "num_inference_steps": count}
+            post(f"{self._url}/v1/completions", body).read()
 
-        run(1)
-        return 1000 * (seconds(lambda: run(steps)) - seconds(lambda: run(1))) / (steps - 1)
+        run(1)  # This caches the prompt.
+        all_steps = seconds(lambda: run(steps))
+        one_step = seconds(lambda: run(1))
+        return 1000 * (all_steps - one_step) / (steps - 1)
 
 
 def seconds(work: Callable[[], object]) -> float:

@@ -21,13 +21,14 @@ from serve_app.tools.tracing import Trace, Tracer
 H100 = Target.card(90, multiprocessors=132)
 RTX_4090 = Target.card(89, multiprocessors=128)
 _CONTEXT = 4000
+_CACHE_GB = 40
 _SETTINGS: list[dict[str, Any]] = [{}, {"temperature": 0}, {"top_p": 0.9}, {"top_k": 40, "temperature": 0.7}]
 
 
 class DryRun:
     def __init__(self, model: LoadedModel, options: EngineOptions, target: Target = H100) -> None:
         self.tracer = Tracer()
-        options = replace(options, kv_cache_gb=options.kv_cache_gb or 40)
+        options = replace(options, kv_cache_gb=options.kv_cache_gb or _CACHE_GB)
         # Without values there is nothing for a self-check to compare, so each operation gets its first candidate.
         found = candidates(
             workload_of(model.weights, shapes.CANVAS), replace(options, compile=False), TileTable(target)
@@ -56,9 +57,8 @@ class DryRun:
             self.step()
         for batch in batches:
             for _ in range(batch):
-                easel.add_cached(
-                    random_job(_CONTEXT, 1, max_tokens=2).with_sampling(decoding="causal", draft_sources=())
-                )
+                job = random_job(_CONTEXT, steps=1, max_tokens=2)
+                easel.add_cached(job.with_sampling(decoding="causal", draft_sources=()))
             self.step()
             yield self._row("causal", batch)
         easel.add(random_job(self.core.scheduler.limits.prefill_chunk, steps=1))

@@ -17,6 +17,10 @@ import torch
 
 from serve_app.engine.model.weights import Weights, tensors_in
 
+_SQUARE_SIDES = {"cuda": 8192, "cpu": 1536}  # of a product that is large enough to show the full rate
+_TIMINGS = 8
+_WATCH_INTERVAL_S = 0.005
+
 
 @dataclass(frozen=True)
 class HardwareLimits:
@@ -27,17 +31,26 @@ class HardwareLimits:
 def describe(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
+    return f"{_processor_name()}, {torch.get_num_threads()} of {os.cpu_count()} threads"
+
+
+def _processor_name() -> str:
     info = Path("/proc/cpuinfo")
-    names = [line for line in info.read_text().splitlines() if line.startswith("model name")] if info.exists() else []
-    name = names[0].partition(":")[2].strip() if names else platform.processor()
-    return f"{name}, {torch.get_num_threads()} of {os.cpu_count()} threads"
+    if info.exists():
+        for line in info.read_text().splitlines():
+            if line.startswith("model name"):
+                _, _, name = line.partition(":")
+                return name.strip()
+    return platform.processor()
 
 
 def measure_limits(device: torch.device, dtype: torch.dtype) -> HardwareLimits:
     buffer = torch.ones(2**28, device=device)  # 1 GiB, well beyond any cache
-    side = 8192 if device.type == "cuda" else 1536
+    side = _SQUARE_SIDES[device.type]
     square = torch.randn(side, side, device=device, dtype=dtype)
-    return HardwareLimits(buffer.nbytes / _fastest(buffer.sum), 2 * side**3 / _fastest(lambda: (square @ square)[0, 0]))
+    read_s = _fastest(buffer.sum)
+    product_s = _fastest(lambda: (square @ square)[0, 0])
+    return HardwareLimits(bytes_per_second=buffer.nbytes / read_s, flops=2 * side**3 / product_s)
 
 
 def floor_ms(
@@ -54,10 +67,11 @@ def floor_ms(
         size += experts_reached * sum(each.nbytes for each in tensors_in(experts))
         size += batch * keys * shape.kv_heads * (shape.key_dim + shape.head_dim) * weights.dtype.itemsize
         products += sum(prod(linear.matrix.shape) for linear in layer.linears)
-        products += (
-            layer.moe.top_k * sum(prod(each.shape) for each in experts) + 2 * shape.heads * shape.head_dim * keys
-        )
-    return 1000 * max(size / limits.bytes_per_second, 2 * batch * width * products / limits.flops)
+        products += layer.moe.top_k * sum(prod(each.shape) for each in experts)
+        products += 2 * shape.heads * shape.head_dim * keys
+    reading_s = size / limits.bytes_per_second
+    arithmetic_s = 2 * batch * width * products / limits.flops
+    return 1000 * max(reading_s, arithmetic_s)
 
 
 def free_memory() -> None:
@@ -80,7 +94,7 @@ def peak_extra_bytes(work: Callable[[], object], device: torch.device) -> int:
     sizes = [process.memory_info().rss]
 
     def watch() -> None:
-        while not done.wait(0.005):
+        while not done.wait(_WATCH_INTERVAL_S):
             sizes.append(process.memory_info().rss)
 
     watcher = threading.Thread(target=watch)
@@ -95,7 +109,7 @@ def peak_extra_bytes(work: Callable[[], object], device: torch.device) -> int:
 
 def _fastest(compute: Callable[[], torch.Tensor]) -> float:
     times = []
-    for _ in range(8):
+    for _ in range(_TIMINGS):
         started = time.perf_counter()
         compute().item()
         times.append(time.perf_counter() - started)

@@ -47,7 +47,7 @@ class _WithoutNetwork(ModelRunner):
     """It packs, uploads and hands out results as usual. In place of the network, it reads a text aloud."""
 
     text: Tensor
-    replay_seconds = 0.0  # of what the device would do
+    replay_seconds = 0.0  # A device would do this work, so it is not counted as the host's.
 
     def record(self, step: Step) -> Step:
         def replay() -> PassOutput:
@@ -155,7 +155,9 @@ def look_ahead_rows() -> Iterator[Row]:
     core.runner.is_asynchronous = True
     prompts = [render(Conversation([Message("user", [Text(each)])], []), vocabulary).tokens for each in _QUESTIONS]
     for decoding in ("diffusion", "causal"):
-        passes = ahead = core.discarded_steps = 0
+        passes = 0
+        ahead = 0
+        core.discarded_steps = 0
         jobs = [
             Job(prompt, shapes.CANVAS, SamplingParams(seed=seed, decoding=decoding))
             for prompt in prompts
@@ -166,6 +168,7 @@ def look_ahead_rows() -> Iterator[Row]:
             while core.busy:
                 core.step()
                 passes += 1
-                ahead += core.has_pass_ahead
+                if core.has_pass_ahead:
+                    ahead += 1
         counts = {"replies": len(jobs), "passes": passes, "queued_ahead": ahead, "discarded": core.discarded_steps}
         yield {"scenario": "look-ahead", "decoding": decoding, **counts}

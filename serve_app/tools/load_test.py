@@ -10,6 +10,7 @@ from typing import Any
 
 from serve_app.tools.client import events, get, post
 
+_TEXT_FIELDS = ("content", "reasoning", "reasoning_content")
 _WORDS = "tide harbour ferry lamp rope gull chart anchor fog signal pier crew engine cargo north wind".split()  # noqa: SIM905
 
 
@@ -47,7 +48,9 @@ def load_test(traffic: Traffic) -> dict[str, Any]:
         row["tokens_per_s"] = sum(reply.tokens for reply in replies) / elapsed
         row["tokens_per_s_a_client"] = statistics.median(reply.tokens / reply.whole_s for reply in replies)
         row |= {"first_text_ms": statistics.median(firsts), "first_text_p95_ms": firsts[int(0.95 * len(firsts))]}
-    return row | ({"first_failure": failures[0]} if failures else {})
+    if failures:
+        row["first_failure"] = failures[0]
+    return row
 
 
 def _ask(base: str, model: str, traffic: Traffic) -> _Reply | str:
@@ -62,13 +65,20 @@ def _ask(base: str, model: str, traffic: Traffic) -> _Reply | str:
         for chunk in events(post(f"{base}/chat/completions", body, traffic.api_key)):
             if "error" in chunk:
                 return str(chunk["error"])
-            deltas = [choice.get("delta", {}) for choice in chunk.get("choices", [])]
-            if first is None and any(
-                each.get(key) for each in deltas for key in ("content", "reasoning", "reasoning_content")
-            ):
+            if first is None and _has_text(chunk):
                 first = time.perf_counter() - started
             usage = chunk.get("usage") or usage
     except (OSError, HTTPException, ValueError) as error:
         return str(error)
     whole = time.perf_counter() - started
-    return _Reply(first or whole, whole, usage["completion_tokens"]) if usage else "the stream had no usage"
+    if not usage:
+        return "the stream had no usage"
+    return _Reply(first or whole, whole, usage["completion_tokens"])
+
+
+def _has_text(chunk: dict[str, Any]) -> bool:
+    for choice in chunk.get("choices", []):
+        delta = choice.get("delta", {})
+        if any(delta.get(field) for field in _TEXT_FIELDS):
+            return True
+    return False

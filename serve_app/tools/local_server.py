@@ -18,6 +18,7 @@ from serve_app.tools.client import get
 
 _START_TIMEOUT_S = 900
 _STOP_TIMEOUT_S = 40
+_POLL_INTERVAL_S = 0.3
 _INHERITED = ("PATH", "LANG", "LD_LIBRARY_PATH", "CUDA_VISIBLE_DEVICES", "PYTHONPATH")
 
 
@@ -31,7 +32,8 @@ def isolated_environment() -> Iterator[dict[str, str]]:
     with tempfile.TemporaryDirectory(prefix="easel", ignore_cleanup_errors=True) as home:
         # Without this file Ray's dashboard asks cloud metadata addresses where it runs.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-        yield {name: os.environ[name] for name in _INHERITED if name in os.environ} | {
+        inherited = {name: os.environ[name] for name in _INHERITED if name in os.environ}
+        yield inherited | {
             "HOME": home,
             "RAY_TMPDIR": home,  # so that it does not join a cluster that is already running
             "RAY_USAGE_STATS_ENABLED": "0",
@@ -56,7 +58,8 @@ class Child:
         with suppress(psutil.Error):
             for process in psutil.Process(self.process.pid).children(recursive=True):
                 with suppress(psutil.Error):
-                    found += [process] if title in " ".join(process.cmdline()) else []
+                    if title in " ".join(process.cmdline()):
+                        found.append(process)
         return found
 
     def wait_until_healthy(self, url: str) -> None:
@@ -65,7 +68,7 @@ class Child:
             with suppress(OSError, ValueError):
                 get(f"{url}/health")
                 return
-            time.sleep(0.3)
+            time.sleep(_POLL_INTERVAL_S)
         raise RuntimeError(f"the server did not start:\n{self.log[-4000:]}")
 
 

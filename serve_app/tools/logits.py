@@ -92,7 +92,8 @@ class _SameCanvasTwice:
         assert output.canvas
         self.hidden.append(output.hidden)
         state = output.canvas.state
-        self.next_input = replace(
-            self.next_input, state=replace(state, kept_tokens=torch.full_like(state.kept_tokens, -1))
-        )
-        return Progress(block=Block([], 2, converged=True, finish="length") if len(self.hidden) == 2 else None)
+        none_kept = torch.full_like(state.kept_tokens, -1)
+        self.next_input = replace(self.next_input, state=replace(state, kept_tokens=none_kept))
+        if len(self.hidden) == 2:
+            return Progress(block=Block([], 2, converged=True, finish="length"))
+        return Progress()

@@ -60,12 +60,15 @@ class MemoryCount:
             easel.add(random_job(1, steps=1))
         job = random_job(limits.prefill_chunk - limits.batch_size + 1, steps=1)
         easel.add(replace(job, images=(PlacedImage(0, _LARGEST_IMAGE),)))
-        graphs, easel.core.runner.graphs = easel.core.runner.graphs, None  # A little more would not fit any of them.
-        before = ledger.peak = ledger.live
+        graphs = easel.core.runner.graphs
+        easel.core.runner.graphs = None  # A pass that is only a little larger would fit no graph.
+        before = ledger.live
+        ledger.peak = before
         # The vision tower drops its padding by a mask. An image of the largest size has none.
         with meta_config.patch(meta_nonzero_assume_all_nonzero=True):  # type: ignore[attr-defined]
             self.run.step()
         easel.core.runner.graphs = graphs
-        assert not easel.core.busy and easel.core.load.batch_size == limits.batch_size
+        assert not easel.core.busy
+        assert easel.core.load.batch_size == limits.batch_size
         easel.run()  # raises if a job failed
         return ledger.peak - before

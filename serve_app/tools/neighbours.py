@@ -24,7 +24,8 @@ def neighbour_rows(repeats: int) -> Iterator[Row]:
     with local_server(DEMO_MODEL) as (url, _):
         for name, (path, body) in _costly_requests().items():
             encoded = json.dumps(body).encode()
-            statuses, seconds, waits = zip(*(_probed(url, path, encoded) for _ in range(repeats)), strict=True)
+            rounds = [_probed(url, path, encoded) for _ in range(repeats)]
+            statuses, seconds, waits = zip(*rounds, strict=True)
             yield {
                 "scenario": "neighbours",
                 "request": name.ljust(28),

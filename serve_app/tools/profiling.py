@@ -40,7 +40,7 @@ class Cost:
 
     label: str
     bytes: float
-    flops: float = 0  # FP8 tensor cores' count half, since they are twice as fast
+    flops: float = 0  # Those on FP8 tensor cores count half, since these are twice as fast.
 
     def floor_ms(self, limits: HardwareLimits) -> float:
         return 1000 * max(self.bytes / limits.bytes_per_second, self.flops / limits.flops)
@@ -54,7 +54,7 @@ class Call:
 
 @torch.inference_mode()
 def profile(easel: Easel, job: Job, limits: HardwareLimits, repeats: int) -> Iterator[Row]:
-    """Of the job's second pass, slowest first, and then their sum."""
+    """A row for each kernel of the job's second pass, slowest first, and then one for their sum."""
     by_label = defaultdict(list)
     for call in _calls_of_second_pass(easel, job):
         by_label[call.cost.label].append(call)

@@ -15,18 +15,30 @@ class Report:
 
     def add(self, row: Row) -> None:
         cells = {name: _cell(value) for name, value in row.items() if name != "scenario"}
-        if not self.rows or (self.rows[-1]["scenario"], list(self.rows[-1])) != (row["scenario"], list(row)):
+        if not self._continues_table(row):
             self._widths = [max(len(name), len(cell), _NARROWEST) for name, cell in cells.items()]
-            print(f"\n{row['scenario']}" if self.rows else row["scenario"])
+            if self.rows:
+                print()
+            print(row["scenario"])
             self._print(list(cells))
         self._print(list(cells.values()))
         self.rows.append(row)
+
+    def _continues_table(self, row: Row) -> bool:
+        if not self.rows:
+            return False
+        last = self.rows[-1]
+        return last["scenario"] == row["scenario"] and list(last) == list(row)
 
     def _print(self, cells: list[str]) -> None:
         print("  " + "  ".join(map(str.rjust, cells, self._widths)), flush=True)
 
 
 def _cell(value: Any) -> str:
-    if isinstance(value, float):
-        return f"{value:,.0f}" if abs(value) >= 100 else f"{round(value, 4):.3g}"
-    return "" if value is None else str(value)
+    if value is None:
+        return ""
+    if not isinstance(value, float):
+        return str(value)
+    if abs(value) >= 100:
+        return f"{value:,.0f}"
+    return f"{round(value, 4):.3g}"

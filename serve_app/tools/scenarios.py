@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -39,13 +40,24 @@ class Benchmark:
             yield {"scenario": self._setup.options.quantization, "error_of_a_layers_experts": self._bench.error}
         described = describe_engine(self._bench.easel.core)
         yield {"scenario": "engine", "activations": described["activations"], **described["backends"]}
-        for tiles in (described["tuning"] or {}).get("tiles", ()):
+        tuning = described["tuning"] or {}
+        for tiles in tuning.get("tiles", ()):
             yield {"scenario": "tiles", **tiles}
-        measures = {"step": self._steps, "prefill": self._prefill, "clients": self._clients, "prefix": self._prefix}
-        measures |= {"long": self._long, "memory": self._memory, "causal": self._causal}
-        measures |= {"profile": self._profile, "formats": self._formats, "http": self._http}
-        for name in (name for name in measures if name in self._setup.scenarios):
-            yield from measures[name]()
+        measures = {
+            "step": self._steps,
+            "prefill": self._prefill,
+            "clients": self._clients,
+            "prefix": self._prefix,
+            "long": self._long,
+            "memory": self._memory,
+            "causal": self._causal,
+            "profile": self._profile,
+            "formats": self._formats,
+            "http": self._http,
+        }
+        for name, measure in measures.items():
+            if name in self._setup.scenarios:
+                yield from measure()
 
     def _steps(self) -> Iterator[Row]:
         weights = self._bench.weights
@@ -53,9 +65,9 @@ class Benchmark:
         steps = self._setup.steps
         limits = hardware.measure_limits(weights.device, weights.dtype)
         yield {"scenario": "limits", "gb_per_s": limits.bytes_per_second / 1e9, "gflops": limits.flops / 1e9}
-        for context, batch in ((context, batch) for context in self._setup.contexts for batch in (1, BATCH)):
+        for context, batch in product(self._setup.contexts, (1, BATCH)):
             reached = self._bench.experts_reached(context, batch)  # which also warms this size up
-            timed = self._alternate(partial(easel.step_ms, context, steps, batch), context if batch == 1 else None)
+            timed = self._alternate(partial(easel.step_ms, context, steps, batch), context, compare=batch == 1)
             floor = hardware.floor_ms(weights, limits, batch, shapes.CANVAS, context, reached)
             yield {
                 "scenario": "step",
@@ -67,20 +79,28 @@ class Benchmark:
                 "tokens_per_s": 1000 * batch * shapes.CANVAS / (_USUAL_STEPS * timed["ms"]),
             }
 
-    def _alternate(self, ours: Callable[[], float], their_context: int | None) -> Row:
+    def _alternate(self, ours: Callable[[], float], context: int, compare: bool) -> Row:
         """Medians over the rounds. Each round's ratio is of two times that were taken one after the other."""
-        own = []
-        theirs = []
+        our_times = []
+        their_times = []
+        ratios = []
         for _ in range(self._setup.repeats):
-            own.append(ours())
-            theirs.append(self._bench.their_step_ms(their_context) if their_context else None)
-        ratios = [other / each for each, other in zip(own, theirs, strict=True) if other]
-        return {
-            "ms": statistics.median(own),
-            "transformers_ms": statistics.median(filter(None, theirs)) if ratios else None,
-            "transformers_in": str(self._bench.transformers.model.dtype).removeprefix("torch.") if ratios else None,
-            "speedup": statistics.median(ratios) if ratios else None,
-            "least_speedup": min(ratios, default=None),
+            our_ms = ours()
+            our_times.append(our_ms)
+            if not compare:
+                continue
+            their_ms = self._bench.their_step_ms(context)
+            if their_ms:
+                their_times.append(their_ms)
+                ratios.append(their_ms / our_ms)
+        row: Row = {"ms": statistics.median(our_times)}
+        if not ratios:  # The empty columns keep this row in the same table.
+            return row | dict.fromkeys(("transformers_ms", "transformers_in", "speedup", "least_speedup"))
+        return row | {
+            "transformers_ms": statistics.median(their_times),
+            "transformers_in": str(self._bench.transformers.model.dtype).removeprefix("torch."),
+            "speedup": statistics.median(ratios),
+            "least_speedup": min(ratios),
         }
 
     def _prefill(self) -> Iterator[Row]:
@@ -126,10 +146,11 @@ class Benchmark:
             }
 
     def _memory(self) -> Iterator[Row]:
-        """Of a conditioned step, beyond the weights and the KV cache. Graphs would hide it, so they are off."""
+        """What a conditioned step takes beyond the weights and the KV cache. Graphs would hide it, so they are off."""
         weights = self._bench.weights
         copies = shapes.PUBLISHED_VOCABULARY // len(weights.embedding)
-        weights = weights if copies == 1 else replace(weights, embedding=weights.embedding.repeat(copies, 1))
+        if copies != 1:
+            weights = replace(weights, embedding=weights.embedding.repeat(copies, 1))
         easel = self._bench.new_engine(weights, _QUESTION, cuda_graphs=False)
         for _ in range(BATCH):
             easel.add_cached(random_job(_QUESTION, 2))
@@ -172,7 +193,7 @@ class Benchmark:
                 hardware.free_memory()
             with local_server(folder, **vars(setup.options)) as (url, _):
                 ours = partial(OverHttp(url).step_ms, context, setup.steps)
-                yield {"scenario": "http", "context": context, **self._alternate(ours, None if alone else context)}
+                yield {"scenario": "http", "context": context, **self._alternate(ours, context, compare=not alone)}
 
     def _last_prefill(self) -> Prefill:
         block = self._bench.easel.updates[-1]

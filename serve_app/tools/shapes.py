@@ -75,14 +75,17 @@ def random_model(shape: str, device: str, dtype: torch.dtype, **changes: Any) ->
             twin = re.sub(r"layers\.\d+\.experts", "layers.0.experts", twin)
         if twin not in made:
             values = torch.ones(empty.shape, dtype=dtype, device=device)
-            made[twin] = torch.nn.Parameter(values.normal_(std=0.02) if empty.dim() > 1 else values)
+            if empty.dim() > 1:  # Norms and scales stay at one.
+                values.normal_(std=0.02)
+            made[twin] = torch.nn.Parameter(values)
         made[name] = made[twin]
     model.load_state_dict(made, strict=False, assign=True)
     model.to(device)
     model.generation_config = blank.generation_config()
     model.eval().requires_grad_(False)
     model.model.decoder.embed_tokens.weight[: len(blank.SPECIAL_TOKENS)] = 0
-    for layer in model.model.decoder.layers:  # These score 0, and eight of the others always score more.
+    # The experts beyond this number score 0, and eight of the others always score more.
+    for layer in model.model.decoder.layers:
         layer.router.proj.weight[_EXPERTS_REACHED:] = 0
     return model
 

@@ -18,6 +18,7 @@ from serve_app.engine.model.transfer import Download
 from serve_app.tools.allocator import CachingAllocator, SegmentBlock, rounded
 
 aten = torch.ops.aten
+_ALIGNMENT = 16  # Triton compiles a kernel apart for pointers that are multiples of this.
 _ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten._unsafe_view}
 
 
@@ -44,8 +45,17 @@ class Trace:
 
 
 def _for_the_compiler(argument: Any) -> Any:
-    """Of a tensor it needs only the type and the alignment. To keep the tensor itself would keep its memory."""
-    return _pointer(argument.dtype, argument.storage_offset() % 16) if isinstance(argument, Tensor) else argument
+    """The compiler needs only a tensor's type and alignment. To keep the tensor itself would keep its memory."""
+    if not isinstance(argument, Tensor):
+        return argument
+    return _pointer(argument.dtype, argument.storage_offset() % _ALIGNMENT)
+
+
+def _waits_for_device(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[Tensor]) -> bool:
+    """Unless told otherwise, torch waits for a copy between the host and the device."""
+    if kwargs.get("non_blocking") or (op is aten.copy_.default and args[2:] == (True,)):
+        return False
+    return op is aten._local_scalar_dense.default or any(each.is_cpu and each.dim() for each in tensors)
 
 
 @cache
@@ -58,7 +68,8 @@ class Ledger:
     """The bytes that tensors on the device hold."""
 
     def __init__(self) -> None:
-        self.live = self.peak = 0
+        self.live = 0
+        self.peak = 0
         self.allocator = CachingAllocator()
         self._blocks: dict[int, SegmentBlock] = {}
 
@@ -140,10 +151,8 @@ class Tracer(TorchDispatchMode):
         on_device = any(each.is_meta and each.numel() for each in tensors)
         if on_device and not op.is_view and op.overloadpacket not in _ALLOCATIONS:
             self._trace.torch_launches.append(str(op))
-            # Unless told otherwise, torch waits for a copy between the host and the device.
-            crosses = op is aten._local_scalar_dense.default or any(each.is_cpu and each.dim() for each in tensors)
-            non_blocking = kwargs.get("non_blocking") or (op is aten.copy_.default and args[2:] == (True,))
-            self._trace.host_syncs += crosses and not non_blocking
+            if _waits_for_device(op, args, kwargs, tensors):
+                self._trace.host_syncs += 1
         return result
 
     def _read_by_host(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -63,7 +63,8 @@ def findings(model: LoadedModel, options: EngineOptions, context: int = _CONTEXT
     wants_graphs = options.cuda_graphs and options.kernels != "torch"
     with _warnings() as warnings:
         warm_up(core, replace(options, cuda_graphs=wants_graphs))
-    yield _finding("graphs", warnings, "a replay equals its launches" if wants_graphs else "not used by these settings")
+    detail = "a replay equals its launches" if wants_graphs else "not used by these settings"
+    yield _finding("graphs", warnings, detail)
     begin_stage("timing a step")
     yield _finding("step", [], _speed(core, context))
 
@@ -85,7 +86,7 @@ def _finding(name: str, warnings: list[logging.LogRecord], if_none: str) -> Find
 
 @contextmanager
 def _warnings() -> Iterator[list[logging.LogRecord]]:
-    """From choosing backends and recording graphs. Others, as of a read-only cache, cost no speed."""
+    """Collects warnings from choosing backends and recording graphs. Others, as of a read-only cache, cost no speed."""
     handler = BufferingHandler(sys.maxsize)
     handler.setLevel(logging.WARNING)
     loggers = [logging.getLogger(f"serve_app.engine.{module}") for module in ("kernels.choice", "startup")]

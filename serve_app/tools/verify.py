@@ -55,7 +55,7 @@ class _Probe:
     noise: Tensor
 
 
-def main(arguments: list[str] | None = None) -> int:
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="easel verify", description=__doc__)
     parser.add_argument("model", help="a folder, a hub id or easel-demo")
     parser.add_argument("--revision", help="a branch, tag or commit of the hub's MODEL")
@@ -67,38 +67,43 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("--gpus-per-replica", type=int, default=1)
     parser.add_argument("--reference", help="the checkpoint for transformers, if MODEL is quantised")
     parser.add_argument("--kernels", choices=["auto", "triton", "torch"], default="auto")
-    args = parser.parse_args(arguments)
+    return parser
+
+
+def main(arguments: list[str] | None = None) -> int:
+    args = _parser().parse_args(arguments)
     report = Report()
-    names = (
-        "device",
-        "dtype",
-        "quantization",
-        "dense_quantization",
-        "sparse_conditioning",
-        "gpus_per_replica",
-        "kernels",
+    options = EngineOptions(
+        device=args.device,
+        dtype=args.dtype,
+        quantization=args.quantization,
+        dense_quantization=args.dense_quantization,
+        sparse_conditioning=args.sparse_conditioning,
+        gpus_per_replica=args.gpus_per_replica,
+        kernels=args.kernels,
     )
-    options = EngineOptions(**{name: getattr(args, name) for name in names})
     try:
         checkpoint = Checkpoint(args.model, revision=args.revision).pinned()
-        for row in compare(checkpoint, Checkpoint(args.reference).pinned() if args.reference else checkpoint, options):
+        reference = checkpoint
+        if args.reference:
+            reference = Checkpoint(args.reference).pinned()
+        for row in compare(checkpoint, reference, options):
             report.add(row)
     except (StartupError, RequestError) as error:
         print(f"Cannot verify: {error}", file=sys.stderr)
         return 2
-    agrees = all(row.get("agrees", True) for row in report.rows)
-    print("\nEasel agrees with transformers." if agrees else "\nMISMATCH: do not rely on this.")
-    return 0 if agrees else 1
+    if not all(row.get("agrees", True) for row in report.rows):
+        print("\nMISMATCH: do not rely on this.")
+        return 1
+    print("\nEasel agrees with transformers.")
+    return 0
 
 
 def compare(checkpoint: Checkpoint, reference: Checkpoint, options: EngineOptions) -> Iterator[Row]:
     """One model is in memory at a time."""
     checkpoint.check()
-    if (
-        options.sparse_conditioning
-        and options.kernels != "triton"
-        and (options.device == "cpu" or options.kernels == "torch")
-    ):
+    uses_triton = options.kernels == "triton" or (options.kernels != "torch" and options.device != "cpu")
+    if options.sparse_conditioning and not uses_triton:
         raise StartupError("--sparse-conditioning needs Triton's kernels, so here there would be nothing to compare")
     if reference.expert_format() != "plain":
         raise StartupError("the checkpoint is quantised: name its unquantised original with --reference")
@@ -106,7 +111,7 @@ def compare(checkpoint: Checkpoint, reference: Checkpoint, options: EngineOption
     formats = checkpoint.expert_format(), options.quantization, options.dense_quantization
     bits = min(BITS[format or "plain"] for format in formats)
     model = load_reference(reference, options, offload=bits < 16 and options.device == "cuda")
-    precision = {4: "4 bits", 8: "fp8"}.get(bits, "float32" if model.dtype == torch.float32 else "half")
+    precision = _precision(bits, model.dtype)
     vocabulary = Vocabulary.of(checkpoint)
     theirs = Transformers(model).step_ms(_TIMED_CONTEXT, _TIMED_STEPS)
     probes = {
@@ -128,6 +133,17 @@ def compare(checkpoint: Checkpoint, reference: Checkpoint, options: EngineOption
     yield {"scenario": "step", "ms": ours, "transformers_ms": theirs, "speedup": theirs / ours}
 
 
+def _precision(bits: int, dtype: torch.dtype) -> str:
+    """The name under which the limits are listed. `bits` is the width of the narrowest weights."""
+    if bits == 4:
+        return "4 bits"
+    if bits == 8:
+        return "fp8"
+    if dtype == torch.float32:
+        return "float32"
+    return "half"
+
+
 def _probe(model: Any, prompt: Prompt, image_settings: dict[str, Any]) -> _Probe:
     canvas = random.Random(0).choices(range(model.config.text_config.vocab_size), k=model.config.canvas_length)
     logits = []
@@ -144,7 +160,8 @@ def _probe(model: Any, prompt: Prompt, image_settings: dict[str, Any]) -> _Probe
 def _judge(found: Tensor, probe: _Probe, precision: str) -> Row:
     """The median shows an error in every position, and the count of wrong ones an error in a few."""
     errors = _errors(found, probe.expected)
-    error, noise = (each.median(dim=-1).values.max().item() for each in (errors, probe.noise))
+    error = _worst_median(errors)
+    noise = _worst_median(probe.noise)
     limit = min(max(_NOISE_MULTIPLE * noise, _LEAST_LIMIT[precision]), _GREATEST_LIMIT)
     wrong_above = min(max(_NOISE_MULTIPLE * probe.noise.max().item(), _LEAST_WRONG[precision]), _SURELY_WRONG)
     wrong = int((errors > wrong_above).any(dim=0).sum())
@@ -160,6 +177,11 @@ def _judge(found: Tensor, probe: _Probe, precision: str) -> Row:
         "allowed": allowed,
         "agrees": error <= limit and wrong <= allowed,
     }
+
+
+def _worst_median(errors: Tensor) -> float:
+    """The median position's error, in the step where that is largest."""
+    return errors.median(dim=-1).values.max().item()
 
 
 def _errors(found: Tensor, expected: Tensor) -> Tensor:

@@ -44,7 +44,9 @@ class Workbench:
         options = setup.options
         self.model = shapes.random_model(setup.shape, options.device, getattr(torch, options.dtype))
         self.weights = share_weights(self.model, options.kernels)
-        self.error = self._quantize(options.quantization) if options.quantization else None
+        self.error: float | None = None
+        if options.quantization:
+            self.error = self._quantize(options.quantization)
         if format := options.dense_quantization:
             for index, layer in enumerate(self.weights.layers):
                 self.weights.layers[index] = shapes.quantized(layer, format, ("self_attn", "mlp"))
@@ -72,7 +74,8 @@ class Workbench:
         if self.model.device.type != "cpu" or self._setup.shape != "eighth":  # A second copy would not fit.
             same.step_ms(2, steps=2)
             return same
-        other = copy.deepcopy(self.model).to(torch.bfloat16 if self.model.dtype == torch.float32 else torch.float32)
+        other_dtype = torch.bfloat16 if self.model.dtype == torch.float32 else torch.float32
+        other = copy.deepcopy(self.model).to(other_dtype)
         return min(same, Transformers(other), key=lambda each: each.step_ms(2, steps=2))
 
     def their_step_ms(self, context: int) -> float | None:
@@ -85,7 +88,7 @@ class Workbench:
             hardware.free_memory()
 
     def experts_reached(self, context: int, batch: int) -> float:
-        """By a conditioned step, in the mean over the layers."""
+        """How many experts a conditioned step uses, as a mean over the layers."""
         runner = self.easel.core.runner
         counts = []
         backends = runner.backends
@@ -109,7 +112,7 @@ class Workbench:
         return statistics.mean(counts[-len(self.weights.layers) :])
 
     def _quantize(self, format: str) -> float:
-        """Layer by layer. Returns how far that moves the output of a layer's experts."""
+        """Quantises one layer at a time. Returns how far that moves the output of a layer's experts."""
         errors = []
         theirs = [layer.experts for layer in self.model.model.decoder.layers]
         for index, experts in enumerate(theirs):

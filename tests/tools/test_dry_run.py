@@ -50,12 +50,14 @@ def test_a_step_keeps_its_budget(counted):
     ]
     assert [row["pass"] for row in (one_token, eight_tokens, prefill)] == ["causal", "causal", "prefill"]
     for row in (*steps, one_token, eight_tokens, prefill):
-        assert 30 * 9 < row["triton_launches"] < row["launches"] <= LAUNCHES
+        assert 30 * 9 < row["triton_launches"] < row["launches"]
+        assert row["launches"] <= LAUNCHES
         assert row["graph_replays"] == 1
         assert row["host_syncs"] == 1
         assert row["launches_outside_graph"] <= 8
         assert row["graphs_recorded"] <= 48
-    assert one_token["launches_outside_graph"] == eight_tokens["launches_outside_graph"] == 3  # in, out and a copy
+    for row in (one_token, eight_tokens):
+        assert row["launches_outside_graph"] == 3  # in, out and a copy
 
 
 def test_4_bits_fit_a_24_gb_card_and_start_up_allows_for_all_that_is_counted(counted):
@@ -83,7 +85,8 @@ def test_the_estimate_made_before_a_download_is_what_loading_takes(quantization,
     assert model.vision
     assert loading.memory.live == pytest.approx(PUBLISHED.with_dense(dense).weight_bytes(quantization), rel=0.003)
     reserved = PUBLISHED.with_dense(dense).reserved_bytes(quantization, "auto")
-    assert loading.memory.live < loading.memory.allocator.reserved < reserved
+    assert loading.memory.live < loading.memory.allocator.reserved
+    assert loading.memory.allocator.reserved < reserved
     assert loading.memory.peak < loading.memory.live + GIB / 2
 
 
@@ -125,10 +128,20 @@ def second_step(layout, changes, context=1000, adapters=None, **options):
 
 
 def test_the_same_kernels_run_at_any_context_and_without_graphs():
-    traces = two_layer_step(), two_layer_step(context=200_000), two_layer_step(cuda_graphs=False)
-    assert [trace.graph_replays for trace in traces] == [1, 1, 0]
-    assert len({tuple(launch.kernel.__name__ for launch in trace.triton_launches) for trace in traces}) == 1
-    assert len(traces[0].ops) == len(traces[1].ops) < 30 < len(traces[2].ops)
+    def kernels(trace):
+        return [launch.kernel.__name__ for launch in trace.triton_launches]
+
+    short = two_layer_step()
+    long = two_layer_step(context=200_000)
+    without_graphs = two_layer_step(cuda_graphs=False)
+    assert short.graph_replays == 1
+    assert long.graph_replays == 1
+    assert without_graphs.graph_replays == 0
+    assert kernels(long) == kernels(short)
+    assert kernels(without_graphs) == kernels(short)
+    assert len(long.ops) == len(short.ops)
+    assert len(short.ops) < 30
+    assert len(without_graphs.ops) > 30
 
 
 def test_the_count_follows_the_code(monkeypatch):
@@ -151,5 +164,8 @@ def test_what_counts_as_a_launch_and_as_a_sync():
     assert trace.launches == 2
     assert trace.host_syncs == 0
     with Tracer().tracing() as trace:
-        rows.cpu(), torch.ones(4).to("meta"), bool(rows[0, 0]), rows.copy_(torch.ones(4, 4))
+        rows.cpu()
+        torch.ones(4).to("meta")
+        bool(rows[0, 0])
+        rows.copy_(torch.ones(4, 4))
     assert trace.host_syncs == 4

@@ -53,6 +53,9 @@ def test_verify_fails_a_wrong_one(tiny_folder, short_prompts, monkeypatch, capsy
     monkeypatch.setattr(attention, "_rotate", lambda heads, weight, rotation: heads * weight)
     assert verify.main([str(tiny_folder), "--device=cpu"]) == 1
     assert "MISMATCH" in capsys.readouterr().out
+
+
+def test_verify_refuses_what_it_cannot_compare():
     assert verify.main(["./absent"]) == 2
     assert verify.main(["easel-demo", "--device=cpu", "--sparse-conditioning"]) == 2
 
@@ -104,7 +107,7 @@ def small_benchmark(monkeypatch, tmp_path):
 
 def test_the_benchmark_reports_every_figure_and_does_without_ray(small_benchmark, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "ray", None)
-    rows = small_benchmark("--fp8-dense", "--repeats=1", "--contexts", "20", "70", "--scenarios", "all")
+    rows = small_benchmark("--layout", "fp8", "--repeats=1", "--contexts", "20", "70", "--scenarios", "all")
     steps = [row for row in rows if row["scenario"] == "step"]
     last = {row["scenario"]: row for row in rows}
     assert list(last) == [
@@ -127,7 +130,8 @@ def test_the_benchmark_reports_every_figure_and_does_without_ray(small_benchmark
         *(f"profile of a {kind} after {count} tokens" for count in (20, 70) for kind in ("step", "causal token")),
     ]
     useless, right = (row for row in rows if row["scenario"] == "drafts")
-    assert useless["accepted"] < right["accepted"] == right["tokens"] - right["passes"]
+    assert useless["accepted"] < right["accepted"]
+    assert right["accepted"] == right["tokens"] - right["passes"]
     assert [(row["context"], row["batch"]) for row in steps] == [(20, 1), (20, 8), (70, 1), (70, 8)]
     assert 70 < steps[-1]["experts_reached"] <= 84
     assert last["prefix"]["reused"] == 1
@@ -141,8 +145,10 @@ def test_the_profile_has_each_kernel_of_a_step_beside_its_floor(small_benchmark)
     flags = "--profile", "--contexts=20", "--repeats=1", "--quantization=nvfp4", "--dense-quantization=fp8"
     *rows, total = (row for row in small_benchmark(*flags) if row["scenario"] == "profile of a step after 20 tokens")
     by_kernel = {row["kernel"].strip(): row for row in rows}
-    assert by_kernel["nvfp4 experts"]["calls"] == by_kernel["fp8 product, 32 to 64"]["calls"] == 2
-    assert by_kernel["attention, heads of 16"]["calls"] == by_kernel["attention, heads of 32"]["calls"] == 1
+    assert by_kernel["nvfp4 experts"]["calls"] == 2
+    assert by_kernel["fp8 product, 32 to 64"]["calls"] == 2
+    assert by_kernel["attention, heads of 16"]["calls"] == 1
+    assert by_kernel["attention, heads of 32"]["calls"] == 1
     head_flops = 2 * 2 * 32 * 32 * 1024
     assert by_kernel["head, sampler and conditioning"]["floor_ms"] == pytest.approx(1000 * head_flops / 1e11)
     assert [row["ms"] for row in rows] == sorted((row["ms"] for row in rows), reverse=True)
@@ -173,8 +179,11 @@ def test_the_hosts_benchmark_does_the_work_that_it_names(small_benchmark):
         row for row in small_benchmark("--scenarios=host", "--contexts=600", "--repeats=1") if row["scenario"] == "host"
     ]
     passes = {row["work"].strip(): row["passes"] for row in rows if row["batch"] == 8}
-    assert passes["diffusion"] == 13 <= min(passes["causal"], passes["with penalties"])
-    assert max(passes["copied drafts"], passes["predicted drafts"]) < 600 / 15
+    assert passes["diffusion"] == 13
+    assert passes["causal"] >= 13
+    assert passes["with penalties"] >= 13
+    assert passes["copied drafts"] < 600 / 15
+    assert passes["predicted drafts"] < 600 / 15
 
 
 @pytest.mark.parametrize(("flag", "format"), [("--quantization=nvfp4", "nvfp4"), ("--layout=int4", "int4")])

@@ -13,7 +13,9 @@ from serve_app.tools.contestants import Easel
 def test_it_reports_the_kernels_and_a_step_and_what_that_means_in_tokens(tiny, monkeypatch):
     monkeypatch.setattr(Easel, "step_ms", lambda easel, context, steps: 10.0)
     kernels, graphs, step = trial.findings(tiny, EngineOptions(kv_cache_gb=0.01, cuda_graphs=False), context=20)
-    assert [each["ok"] for each in (kernels, graphs, step)] == [True] * 3
+    assert kernels["ok"]
+    assert graphs["ok"]
+    assert step["ok"]
     assert f"experts: {BatchedExperts.name}" in kernels["detail"]
     assert re.fullmatch(r"10.0 ms after 20 tokens.* 57 tokens a second", step["detail"])
 
