@@ -147,7 +147,8 @@ def test_what_is_written_is_read_back(arguments):
 )
 def test_any_text_gives_json_or_nothing(pieces, closed):
     call = read("call:search{" + "".join(pieces), closed)
-    assert call is None or json.loads(call.json.encode()) == call.arguments
+    if call is not None:
+        assert json.loads(call.json.encode()) == call.arguments
 
 
 def requiring(key, **properties):
@@ -211,14 +212,20 @@ NUMBER = {"type": "number"}
 def test_a_number_is_read_in_any_spelling_that_has_one_meaning(schema, text, value):
     reader = CallReader([Tool("f", parameters={"properties": {"a": schema}})])
     calls = reader.read(f"call:f{{a:{text}}}".replace("§", QUOTE), closed=True)
-    assert [call.json for call in calls] == ([] if value is None else [json.dumps({"a": value})])
+    if value is None:
+        assert calls == []
+    else:
+        assert [call.json for call in calls] == [json.dumps({"a": value})]
 
 
 def test_a_search_for_mends_is_given_up_when_it_has_cost_too_much(monkeypatch):
     monkeypatch.setattr("serve_app.gemma.parsing.arguments._BASE_WORK", 50)
     monkeypatch.setattr("serve_app.gemma.parsing.arguments._WORK_PER_CHARACTER", 0)
-    few, many = (f"call:search{{tags:[{'§a§,' * count}]" for count in (2, 99))
-    assert [read(text) is not None for text in (few, many, many + "}")] == [True, False, True]
+    few = "call:search{tags:[" + "§a§," * 2 + "]"
+    many = "call:search{tags:[" + "§a§," * 99 + "]"
+    assert read(few) is not None
+    assert read(many) is None
+    assert read(many + "}") is not None  # It needs no mend.
 
 
 ROWS = {"type": "array", "items": {"properties": {"id": INTEGER, "tags": {"type": "array", "items": STRING}}}}

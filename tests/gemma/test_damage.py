@@ -19,7 +19,10 @@ STRAYS = ["<tool_call|>", "<|tool_call>", "<channel|>", "<|channel>", "<|think|>
 
 def draw(rng, depth):
     """A value and its schema."""
-    kind = rng.choice(["string", "string", "integer", "number", "boolean", *["array", "object"] * bool(depth)])
+    kinds = ["string", "string", "integer", "number", "boolean"]
+    if depth:
+        kinds += ["array", "object"]
+    kind = rng.choice(kinds)
     if kind == "object":
         return draw_object(rng, depth - 1)
     if kind == "array":
@@ -39,14 +42,24 @@ def draw_object(rng, depth):
 
 
 def pieces_of(value):
-    """Each with its role."""
-    if isinstance(value, dict | list):
-        pieces = [("{" if isinstance(value, dict) else "[", "opener")]
-        for index, key in enumerate(value):
-            pieces += [(",", "comma")] * bool(index)
-            pieces += [(f"{key}:", "key"), *pieces_of(value[key])] if isinstance(value, dict) else pieces_of(key)
-        return [*pieces, ("}" if isinstance(value, dict) else "]", "closer")]
-    return [(Q, "quote"), (value, "text"), (Q, "quote")] if isinstance(value, str) else [(json.dumps(value), "literal")]
+    """The value as the model writes it, in pieces that each have a role."""
+    if isinstance(value, dict):
+        members = [[(f"{key}:", "key"), *pieces_of(each)] for key, each in value.items()]
+        return bracketed("{", members, "}")
+    if isinstance(value, list):
+        return bracketed("[", map(pieces_of, value), "]")
+    if isinstance(value, str):
+        return [(Q, "quote"), (value, "text"), (Q, "quote")]
+    return [(json.dumps(value), "literal")]
+
+
+def bracketed(opener, members, closer):
+    pieces = [(opener, "opener")]
+    for index, member in enumerate(members):
+        if index:
+            pieces.append((",", "comma"))
+        pieces += member
+    return [*pieces, (closer, "closer")]
 
 
 def respelt(number, rng):
@@ -78,8 +91,11 @@ def test_a_damaged_call_is_mended_or_not_sent(vocabulary, damage):
         arguments, schema = draw_object(rng, 2)
         pieces = pieces_of(arguments)
         at = rng.choice([at for at, (_, each) in enumerate(pieces) if each == role] or [None])
-        texts = [change(text, rng) if index == at else text for index, (text, _) in enumerate(pieces)]
-        if at is None or texts[at] == pieces[at][0]:
+        if at is None:
+            continue
+        texts = [text for text, _ in pieces]
+        texts[at] = change(texts[at], rng)
+        if texts[at] == pieces[at][0]:
             continue
         if not texts[at] and pieces[at - 1][1] == pieces[(at + 1) % len(pieces)][1] == "literal":
             continue  # Two numbers have become another, which nothing could tell.
@@ -88,7 +104,8 @@ def test_a_damaged_call_is_mended_or_not_sent(vocabulary, damage):
         assert found.calls in ([], [{"name": "f", "arguments": arguments}]), (raw.replace(Q, "§"), found.calls)
         assert found.calls or found.content or found.reasoning
         outcomes[bool(found.calls)] += 1
-    assert outcomes[True] > outcomes[False] or damage == "stray within", outcomes
+    if damage != "stray within":
+        assert outcomes[True] > outcomes[False], outcomes
 
 
 @pytest.mark.parametrize(
@@ -116,11 +133,17 @@ def test_tokens_and_thoughts_between_the_pieces_of_a_call_are_skipped(vocabulary
         pieces = pieces_of(arguments)
         gaps = [at for at, (_, role) in enumerate(pieces) if "text" not in (role, pieces[at - 1][1])]
         chosen = rng.sample(gaps[1:], 1 if stray == "<tool_call|>" else 2)
-        written = "".join(stray * (at in chosen) + text for at, (text, _) in enumerate(pieces))
-        raw = f"<|tool_call>call:f{written}<tool_call|><|tool_response>"
+        texts = [text for text, _ in pieces]
+        for at in chosen:
+            texts[at] = stray + texts[at]
+        raw = f"<|tool_call>call:f{''.join(texts)}<tool_call|><|tool_response>"
         found = read(vocabulary, raw, [Tool("f", parameters=schema)], thinking)
-        assert (found.calls, found.content) == ([{"name": "f", "arguments": arguments}], ""), raw
-        assert found.reasoning == "Which, {a} or b?" * 2 * (thinking and stray == ASIDE)
+        assert found.calls == [{"name": "f", "arguments": arguments}], raw
+        assert found.content == "", raw
+        if thinking and stray == ASIDE:
+            assert found.reasoning == "Which, {a} or b?" * 2
+        else:
+            assert found.reasoning == ""
 
 
 @pytest.mark.parametrize("stray", ["<|tool_call>", *THOUGHTS])

@@ -34,12 +34,15 @@ def test_known_outputs(vocabulary, case):
         assert found.content == expected["content"]
         assert json.dumps(found.calls, sort_keys=True) == json.dumps(expected["tool_calls"], sort_keys=True)
         return
-    assert not (found.calls and "no_tool_calls" in expected["invariants"])
-    assert found.calls or found.content or "not_silently_empty" not in expected["invariants"]
+    if "no_tool_calls" in expected["invariants"]:
+        assert not found.calls
+    if "not_silently_empty" in expected["invariants"]:
+        assert found.calls or found.content
     assert all(text in found.content for text in expected.get("content_contains", []))
     assert all(text in found.reasoning for text in expected.get("reasoning_contains", []))
     assert not any(text in found.content for text in expected.get("content_excludes", []))
-    assert found.calls in expected.get("tool_calls_one_of", [found.calls])
+    if "tool_calls_one_of" in expected:
+        assert found.calls in expected["tool_calls_one_of"]
 
 
 PIECES = [
@@ -65,9 +68,11 @@ CUTS = st.lists(st.integers(0, 120), max_size=12)
 def test_blocks_may_split_anywhere_and_no_control_token_leaks(vocabulary, raw, cuts, thinking):
     options = {"tools": NOW, "thinking": thinking, "stop": ["stop", "é\n"]}
     whole = read(vocabulary, raw, **options)
-    assert whole == read(vocabulary, raw, cuts=cuts, **options) == read(vocabulary, raw, cuts=range(999), **options)
+    assert read(vocabulary, raw, cuts=cuts, **options) == whole
+    assert read(vocabulary, raw, cuts=range(999), **options) == whole
     assert not any(token in repr(whole) for token in SPECIAL_TOKENS)
-    (whole.content + whole.reasoning + json.dumps(whole.calls, ensure_ascii=False)).encode()
+    everything = whole.content + whole.reasoning + json.dumps(whole.calls, ensure_ascii=False)
+    everything.encode()  # This raises if a surrogate that stands in for a token has leaked.
 
 
 @settings(max_examples=300)

@@ -70,11 +70,16 @@ def alternatives(schema):
     ],
 )
 def test_all_of_keeps_the_demands_of_both(first, second, both):
-    assert alternatives({"allOf": [first, second]}) == ([both], True)
+    options, is_exact = alternatives({"allOf": [first, second]})
+    assert options == [both]
+    assert is_exact
 
 
 def tagged(tag, required=("kind",)):
-    return {"type": "object", "properties": {"kind": tag}} | ({"required": list(required)} if required else {})
+    schema = {"type": "object", "properties": {"kind": tag}}
+    if required:
+        schema["required"] = list(required)
+    return schema
 
 
 @pytest.mark.parametrize(
@@ -98,9 +103,11 @@ def test_a_grammar_is_trusted_alone_only_if_nothing_was_left_out(schema, is_exac
 
 
 def test_the_range_of_a_machines_numbers_is_no_bound():
-    for edge, kept in ((2**53 - 1, False), (2**53 - 2, True)):
-        bounds = {"minimum": -edge, "exclusiveMinimum": -edge, "maximum": edge, "exclusiveMaximum": edge}
-        assert alternatives(bounds)[0] == [bounds if kept else {}]
+    def within(edge):
+        return {"minimum": -edge, "exclusiveMinimum": -edge, "maximum": edge, "exclusiveMaximum": edge}
+
+    assert alternatives(within(2**53 - 1))[0] == [{}]
+    assert alternatives(within(2**53 - 2))[0] == [within(2**53 - 2)]
 
 
 def test_an_option_that_no_value_meets_is_dropped():
