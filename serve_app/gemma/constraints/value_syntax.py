@@ -65,7 +65,7 @@ class JsonSyntax:
     quote = ""  # A string's own terminal has them.
 
     def string(self, option: JsonObject) -> str:
-        demands = {key: option[key] for key in ("pattern", "minLength", "maxLength") if key in option}
+        demands: JsonObject = {key: option[key] for key in ("pattern", "minLength", "maxLength") if key in option}
         if option.get("format") in _JSON_FORMATS:
             demands["format"] = option["format"]
         if demands.get("maxLength", 0) >= LONGEST:
