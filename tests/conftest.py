@@ -8,6 +8,7 @@ import tests.support.interpreter  # noqa: F401 (before anything imports Triton)
 
 # isort: split
 from serve_app.checkpoints.checkpoint import DEMO_MODEL, Checkpoint
+from serve_app.engine.decoding.costs import Costs
 from serve_app.engine.engine import Engine
 from serve_app.engine.loading.loader import load, load_reference
 from serve_app.engine.options import EngineOptions
@@ -66,5 +67,6 @@ def published_vocabulary(published_folder):
 @pytest.fixture(scope="session")
 def demo_engine():
     engine = Engine.of(Checkpoint(DEMO_MODEL), EngineOptions(kv_cache_gb=1), 300, lambda load: None)
+    engine.core.costs = Costs()  # Measured ones would make its drafts depend on the machine's load.
     yield engine
     engine.close()

@@ -21,6 +21,11 @@ def test_chat_answers_with_it(server, limit):
     assert "".join(delta.content or "" for delta in deltas) == "Oaks live long"
 
 
+def test_it_is_no_answer_where_a_grammar_says_what_one_is(server, limit):
+    (choice,) = server.chat(max_tokens=limit, extra_body={"guided_choice": ["yes", "no"]}).choices
+    assert not choice.message.content
+
+
 def test_messages_answers_with_it(server, limit):
     with server.anthropic.messages.stream(model="any", max_tokens=limit, messages=QUESTION) as stream:
         streamed = stream.get_final_message()

@@ -20,6 +20,7 @@ from serve_app.utils.thread_pool import LargeRequestPool
 
 Observer = Callable[[RequestContext], None]
 _PROBES = ("/health", "/v1/health")
+_UNLOGGED = ("/metrics", "/render_markdown")  # unless they fail. Clients ask for these over and over.
 # By the first word of a route, after any /v1.
 _PROTOCOLS = {
     "chat": "chat",
@@ -58,7 +59,7 @@ class RequestMiddleware:
             async with context.resources:
                 await self._serve(context, scope, receive, _watching(send, context))
         finally:
-            if _route(scope) != "/metrics" or context.failure:
+            if _route(scope) not in _UNLOGGED or context.failure:
                 self._observe(context)
                 log_request(context)
 

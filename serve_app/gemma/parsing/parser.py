@@ -85,7 +85,8 @@ class Parser:
         """Unless `calls_are_free`, a grammar puts each call in its place, and nothing elsewhere is one."""
         self.in_thought = in_thought
         self.thinking = thinking  # If not, a thought is held back: it may turn out to be the answer.
-        self._was_asked_to_think = thinking  # It stays so when a spent budget turns `thinking` off.
+        # A spent budget turns `thinking` off, but not this. Under a grammar, a thought's free text can be no answer.
+        self._cut_thought_is_reasoning = thinking or not calls_are_free
         self._vocabulary = vocabulary
         self._calls = CallReader(tools)
         self._thoughts_may_call = calls_are_free
@@ -149,7 +150,7 @@ class Parser:
         yield from self._show_pondered()
         if not self._held:
             return
-        if cut and self.in_thought and self._was_asked_to_think:
+        if cut and self.in_thought and self._cut_thought_is_reasoning:
             yield Thought("".join(self._held))
         else:  # The model never left its thought, so that was its answer.
             yield Text("".join(self._held))
