@@ -106,7 +106,7 @@ def _kinds_of_work(context: int) -> dict[str, tuple[Job, np.ndarray]]:
         prompt.tolist(), _PASSES // _USUAL_STEPS * shapes.CANVAS, SamplingParams(seed=0, max_steps=_USUAL_STEPS)
     )
     causal = Job(prompt.tolist(), _PASSES, SamplingParams(seed=0, decoding="causal"))
-    penalised = replace(causal, sampling=SamplingParams(seed=0, **_PENALTIES))
+    penalised = causal.with_sampling(**_PENALTIES)
     copying = replace(penalised, max_tokens=min(len(reply), context))
     predicting = replace(penalised, max_tokens=len(reply), prediction=tuple(reply.tolist()))
     return {

@@ -160,7 +160,7 @@ def test_the_4_bit_formats_are_timed_in_turns_with_bf16(small_benchmark, monkeyp
 
     def ms(self, jobs, passes):
         layer = self.core.model.weights.layers[0]
-        timed.append((jobs[0].sampling.decoding, layer.moe.down.format, layer.qkv.matrix.format))
+        timed.append((jobs[0].sampling.decoding or "diffusion", layer.moe.down.format, layer.qkv.matrix.format))
         return {"plain": 10.0, "nvfp4": 12.0, "int4": 9.0}[layer.moe.down.format]
 
     monkeypatch.setattr(Easel, "_pass_ms", ms)
