@@ -19,6 +19,7 @@ from serve_app.store.entries import Retention, StoredRecord, store_is_down, too_
 logger = logging.getLogger(__name__)
 
 _TIMEOUT_S = 5
+_MOST_CONNECTIONS = 2**16  # A request that found the pool full would fail, and not wait.
 _LOWEST_VERSION = 5  # for ZPOPMIN, and for a script to write after it has read the time
 _FULL = "Redis has reached its maxmemory. Raise that, or lower store_max_mb"
 _CLUSTER = "Easel cannot use Redis Cluster. Set store to a single Redis server"
@@ -34,14 +35,16 @@ class RedisStore:
         # One retry, for a pooled connection that went stale when Redis restarted.
         retry = Retry(NoBackoff(), 1)
         # Redis 5 lacks the newer protocol, which is the default of newer clients.
-        self._redis = Redis.from_url(url, retry=retry, protocol=2, max_connections=2**16, **timeouts)
+        self._redis = Redis.from_url(url, retry=retry, protocol=2, max_connections=_MOST_CONNECTIONS, **timeouts)
         self._script = self._redis.register_script(files("serve_app.store").joinpath("store.lua").read_text("utf-8"))
         self._retention = retention
+        self._is_migrated = False
 
     async def put(self, owner: str, record: StoredRecord, aliases: Sequence[str] = ()) -> None:
         sizes = {"size": record.own_size(aliases), "whole_size": record.whole_size(aliases)}
         description = json.dumps(sizes | {"aliases": list(aliases), "digests": list(record.blobs)})
-        limits = max(round(1000 * self._retention.seconds), 1), self._retention.max_bytes
+        lifetime_ms = max(round(1000 * self._retention.seconds), 1)
+        limits = lifetime_ms, self._retention.max_bytes
         put = partial(self._run, "put", owner, record.id, record.value, description, *limits, *record.blobs.values())
         await self._migrate()
         try:
@@ -66,9 +69,10 @@ class RedisStore:
         return sorted(each.decode() for each in await self._run("link", owner, *former))
 
     async def _migrate(self) -> None:
-        """Before every write, since a server of the older release may still be using the same Redis."""
-        while await self._run("migrate"):
-            pass
+        """Once, before the first write. Reading needs no migration, and Redis may be down at start-up."""
+        while not self._is_migrated:
+            if not await self._run("migrate"):
+                self._is_migrated = True
 
     async def _run(self, *arguments: str | bytes | int) -> Any:
         try:
@@ -77,7 +81,9 @@ class RedisStore:
             cause = await self._cause_of(error)
             logger.warning("The store cannot be used: %s.", cause or type(error).__name__)
             failure = store_is_down(cause or error)
-            raise _RedisIsFull(failure.message) if cause == _FULL else failure from None
+            if cause == _FULL:
+                raise _RedisIsFull(failure.message) from None
+            raise failure from None
 
     async def _cause_of(self, error: Exception) -> str | None:
         """The server is asked only after a failure, since an ACL may forbid INFO."""
@@ -101,4 +107,5 @@ def _record(found: list[Any]) -> StoredRecord | None:
     if None in found:
         return None
     id, value, *blobs = found
-    return StoredRecord(id.decode(), value, dict(zip(map(bytes.decode, blobs[::2]), blobs[1::2], strict=True)))
+    digests = [each.decode() for each in blobs[::2]]
+    return StoredRecord(id.decode(), value, dict(zip(digests, blobs[1::2], strict=True)))

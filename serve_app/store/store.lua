@@ -9,6 +9,7 @@
 local OWNERS = 'easel:ledger:owners'
 local OLD_QUEUE, OLD_SIZES, OLD_TOTAL = 'easel:ledger:queue', 'easel:ledger:sizes', 'easel:ledger:total'
 local NEVER_SET = 'easel:ledger:never-set'
+local ROWS_TO_MIGRATE_AT_ONCE = 500
 
 local function stop_if_full() redis.call('SET', NEVER_SET, '', 'XX') end
 local function go_on_if_full() redis.call('DEL', NEVER_SET) end
@@ -186,7 +187,7 @@ end
 -- Format 1 had the same keys for data, and one ledger for all owners. Returns how many of its rows were moved.
 function operations.migrate()
   go_on_if_full()
-  local rows = redis.call('ZPOPMIN', OLD_QUEUE, 500)
+  local rows = redis.call('ZPOPMIN', OLD_QUEUE, ROWS_TO_MIGRATE_AT_ONCE)
   for at = 1, #rows, 2 do
     local owner, kind, name = string.match(rows[at], '^([^:]*):([^:]*):(.*)$')
     local id = kind == 'item' and redis.call('GET', key(owner, kind, name)) or name

@@ -27,12 +27,14 @@ async def test_records_are_shared_found_by_alias_and_deleted(open_store):
     other = open_store()
     record = StoredRecord("é", b"\x00\xff", {"x": b"\x00", "y": b"2"})
     await one.put("ann", record, ["first", "second"])
-    assert [await other.get("ann", "é"), await other.find("ann", "second")] == [record, record]
-    assert [await other.get("bob", "é"), await other.find("bob", "first"), await other.get("ann", "first")] == [
-        None
-    ] * 3
+    assert await other.get("ann", "é") == record
+    assert await other.find("ann", "second") == record
+    assert await other.get("bob", "é") is None
+    assert await other.find("bob", "first") is None
+    assert await other.get("ann", "first") is None
     assert [await other.delete(owner, "é") for owner in ("bob", "ann", "ann")] == [False, True, False]
-    assert [await one.get("ann", "é"), await one.find("ann", "first")] == [None, None]
+    assert await one.get("ann", "é") is None
+    assert await one.find("ann", "first") is None
 
 
 async def test_a_record_expires_and_leaves_a_shared_blob_to_one_that_lasts(open_store):
@@ -140,8 +142,26 @@ async def test_what_format_1_held_counts_towards_the_cap(format_1):
     await store.put("", StoredRecord("small", bytes(100)))
     assert (await store.find("", alias)).id == id
     await store.put("", StoredRecord("large", bytes(1000)))
-    assert [await store.get("", id), await store.find("", alias)] == [None, None]
+    assert await store.get("", id) is None
+    assert await store.find("", alias) is None
     assert await store.get("", "small")
+
+
+async def test_redis_is_migrated_once_and_not_before_every_write(redis):
+    store = RedisStore(redis[0], Retention(60, 1000))
+    for id in "abc":
+        await store.put("ann", StoredRecord(id, b"1"))
+        await store.delete("ann", id)
+    with Redis.from_url(redis[0], protocol=2) as client:
+        assert client.info("commandstats")["cmdstat_zpopmin"]["calls"] == 1  # Only the migration uses this command.
+
+
+async def test_a_restarted_server_reads_what_redis_holds_in_format_2(redis):
+    record = StoredRecord("a", b"1", {"digest": b"blob"})
+    await RedisStore(redis[0], Retention(60, 1000)).put("ann", record, ["alias"])
+    restarted = RedisStore(redis[0], Retention(60, 1000))
+    await restarted.put("ann", StoredRecord("b", b"2"))
+    assert await restarted.find("ann", "alias") == record
 
 
 def test_the_sample_of_format_2_opens(tiny_folder, vocabulary, tmp_path):
