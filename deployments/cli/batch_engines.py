@@ -49,9 +49,6 @@ def answer_chunks(
         batch_size=1,
         num_cpus=0,
         num_gpus=gpus,
-        # By default a row that kills its process would load the weights again without end.
-        max_restarts=0,
-        max_task_retries=0,
     )
     for batch in results.iter_batches(batch_size=None, prefetch_batches=0):
         yield list(map(json.loads, batch["row"]))
@@ -69,6 +66,10 @@ class ChunkReader:
 
 class BatchEngine:
     def __init__(self, reader: Any, checkpoint: Checkpoint, settings: Settings, gpus: int) -> None:
+        # Ray Data restarts an actor without end, so a row that kills its process would load the weights for ever.
+        self._has_died = ray.get_runtime_context().was_current_actor_reconstructed
+        if self._has_died:
+            return
         from serve_app.offline.local_app import LocalApp  # It loads torch, which the command itself does without.
 
         try:
@@ -78,6 +79,8 @@ class BatchEngine:
             raise StartupError(f"{FAILURE_MARK}{error}") from None
 
     def __call__(self, batch: dict[str, Any]) -> dict[str, list[str]]:
+        if self._has_died:
+            raise RuntimeError(f"{FAILURE_MARK}an engine's process died, perhaps for lack of memory")
         if self._app.failure:  # The chunks that it was running have gone back, with an error for each unfinished row.
             raise RuntimeError(self._app.failure)
         chunks = ray.get([self._reader.read.remote(int(number)) for number in batch["id"]])
