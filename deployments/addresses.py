@@ -52,11 +52,7 @@ def _address_of_serve(controller: ray_internals.Controller) -> Address:
 
 
 def addresses(url: str) -> dict[str, str]:
-    found = {"API": f"{url}/v1", "Playground": f"{url}/playground"}
-    if dashboard := ray_internals.dashboard_url():
-        token = " (`ray get-auth-token` prints its token)" if ray_internals.needs_a_token() else ""
-        found["Ray's dashboard"] = dashboard + token
-    return found
+    return {"API": f"{url}/v1", "Playground": f"{url}/playground"}
 
 
 def reachable(url: str) -> str:

@@ -19,7 +19,8 @@ from deployments.key_memory import note_deployed_keys
 from deployments.logs import FAILURE_MARK, RAY_LOGGING, use_serve_log
 from deployments.model import Model, check_replicas_can_start
 from deployments.model_selection import ModelSelection, choose, gpus_for_replica
-from deployments.rollout import MODEL, Predecessor, scaling_options
+from deployments.nodes import folder_on_this_node
+from deployments.rollout import MODEL, Predecessor, scaling_options, user_config
 from deployments.router import MOST_BATCHES
 from deployments.scaling import ReplicaLimits
 from deployments.store import Store
@@ -35,6 +36,7 @@ logger = logging.getLogger(__name__)
 _INGRESS_TARGET = 64
 # So many that refusals come from the ingress, in the protocol's envelope, and not from Ray's proxy.
 _INGRESS_ONGOING = 10_000
+_SLIVER = 0.001  # of a node's own resource: enough to place a replica there, and to leave room for others
 
 
 def build(args: Mapping[str, Any]) -> Any:
@@ -81,13 +83,13 @@ def graph(application: str, choice: ModelSelection, predecessor: Predecessor) ->
     if keys_file:
         note_deployed_keys(application, keys_file, is_running=bool(predecessor.config))
     version = predecessor.next_version(checkpoint, settings)
-    keep_adapters(version, ray_internals.folder_on_this_node())
+    keep_adapters(version, folder_on_this_node())
     model = _deployment(
         Model,
         settings,
         autoscaling_config=_load_tracking(settings, 0.75 * settings.max_batch_size) | scaling,
         max_surge_percent=surge,
-        user_config={"version": version.to_json()},
+        user_config=user_config(version),
         **_model_options(settings, gpus),
     ).bind(version, settings.model_copy(update={"api_keys": []}), gpus)
     return _ingress(settings).bind(version, settings, model, None if settings.stores_in_redis else _store(settings))
@@ -125,7 +127,7 @@ def _model_options(settings: Settings, gpus: int) -> dict[str, Any]:
 
 
 def _store(settings: Settings) -> Any:
-    on_head = {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}}  # so that it finds its file again
+    on_head = {"num_cpus": 0, "resources": {ray_internals.HEAD_NODE_RESOURCE: _SLIVER}}  # where its file is
     path = settings.store and str(Path(settings.store).expanduser().absolute())
     store = _deployment(
         Store,

@@ -9,11 +9,11 @@ import ray
 from ray import serve
 from ray.serve.exceptions import RayServeException
 
-from deployments import ray_internals
 from deployments.deployed_files import deployed_checkpoint, require_unchanged
 from deployments.logs import FAILURE_MARK, use_serve_log
 from deployments.metrics import EngineMetrics
 from deployments.model_version import ModelVersion
+from deployments.nodes import folder_on_this_node
 from serve_app.checkpoints.checkpoint import Checkpoint
 from serve_app.engine.options import EngineOptions
 from serve_app.errors import ReplicaClosed, RequestError, StartupError
@@ -36,7 +36,7 @@ class Model:
         self._version = version
         self._metrics = EngineMetrics(served_name(settings, version.checkpoint))
         try:
-            checkpoint = deployed_checkpoint(version, ray_internals.folder_on_this_node())
+            checkpoint = deployed_checkpoint(version, folder_on_this_node())
             # Imported here so that torch is loaded only by replicas, and only once their files are in order.
             from serve_app.engine.engine import Engine
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import ray
 from ray.exceptions import RayTaskError
@@ -24,6 +25,12 @@ class Node:
     gpus: int  # by Ray's count
     machine: Machine  # with only the cards that Ray was given, and as they will be when it hands them out
     can_get_weights: bool = True
+
+
+def folder_on_this_node() -> Path:
+    """For files that are of use as long as the cluster runs."""
+    context = ray.get_runtime_context()
+    return Path(context.get_temp_dir(), context.get_session_name(), "easel")
 
 
 def inspect_nodes(repository: Repository, with_gpus: bool, holdings: Mapping[str, Holding]) -> list[Node]:

@@ -5,15 +5,16 @@ controller gets it by value with the scaling policy.
 """
 
 import inspect
+import logging
+import os
+import tempfile
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 import ray
-from ray import serve
-from ray._common.utils import get_default_ray_temp_dir
-from ray._private.authentication.authentication_utils import is_token_auth_enabled
+from ray._common.constants import HEAD_NODE_RESOURCE_NAME
 from ray._private.authentication.http_token_authentication import get_auth_headers_if_auth_enabled
 from ray.experimental import internal_kv
 from ray.serve._private.common import DeploymentID, DeploymentStatusInfo
@@ -22,8 +23,38 @@ from ray.serve.context import _set_request_context
 from ray.serve.experimental.consistent_hash_router import ConsistentHashRouter
 from ray.serve.generated.serve_pb2 import DeploymentStatusInfo as StatusMessage
 
+logger = logging.getLogger(__name__)
+
+HEAD_NODE_RESOURCE = HEAD_NODE_RESOURCE_NAME
 _NAMESPACE = "easel"
 _TIMEOUT_S = 30
+
+
+class UnsupportedRay(RuntimeError):
+    """For a name whose loss Python would not notice by itself."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(f"Easel needs {name}, which Ray {ray.__version__} lacks. Install a Ray that Easel supports")
+
+
+class DeploymentConfig(NamedTuple):
+    code_version: str | None = None  # Serve's digest of the application's config
+    user_config: dict[str, Any] | None = None
+    autoscaling_config: Any = None  # Ray's public AutoscalingConfig
+    num_replicas: int = 1
+
+
+class DeploymentStatus(NamedTuple):
+    """In the words that `serve status` prints."""
+
+    status: str
+    status_trigger: str
+
+
+class RunningReplica(NamedTuple):
+    id: str
+    node_id: str
+    report: dict[str, Any]  # what its `record_replica_metadata` returned
 
 
 def remember(key: str, value: bytes) -> None:
@@ -36,40 +67,32 @@ def recall(key: str) -> bytes | None:
 
 
 def free_gpus_by_node() -> dict[str, float]:
-    return {node: free.get("GPU", 0) for node, free in ray._private.state.available_resources_per_node().items()}
+    by_node = ray._private.state.available_resources_per_node()
+    return {node: free.get("GPU", 0) for node, free in by_node.items()}
 
 
 def clusters_here() -> list[str]:
-    """The addresses of those with a node on this machine. If some are in this shell's Ray folder, only theirs."""
+    """The addresses of those with a node on this machine. If some are in this shell's Ray folder, only theirs.
+
+    Ray has no public list of them, so this reads the flags of each node's process.
+    """
+    own_folder = str(Path(os.environ.get("RAY_TMPDIR") or tempfile.gettempdir(), "ray"))
     found = set()
+    own = set()
     for process in psutil.process_iter(["name", "cmdline"]):
-        if process.info["name"] == "raylet":
-            flags = dict(each.split("=", 1) for each in process.info["cmdline"] or () if "=" in each)
-            if address := flags.get("--gcs-address"):
-                found.add((address, flags.get("--temp_dir")))
-    own = {address for address, folder in found if folder == get_default_ray_temp_dir()}
-    return sorted(own or {address for address, _ in found})
-
-
-def owns_the_cluster() -> bool:
-    return bool(ray._private.worker.global_worker.node.is_head())
-
-
-def folder_on_this_node() -> Path:
-    """For files that are of use as long as the cluster runs."""
-    return Path(ray._private.worker.global_worker.node.get_session_dir_path(), _NAMESPACE)
-
-
-def dashboard_url() -> str | None:
-    address = ray._private.worker.get_dashboard_url()
-    return f"http://{address}" if address else None
-
-
-def needs_a_token() -> bool:
-    return bool(is_token_auth_enabled())
+        if process.info["name"] != "raylet" or not process.info["cmdline"]:  # One that has ended has no flags.
+            continue
+        flags = dict(each.split("=", 1) for each in process.info["cmdline"] if "=" in each)
+        if "--gcs-address" not in flags:
+            raise UnsupportedRay("the raylet's flag --gcs-address")
+        found.add(flags["--gcs-address"])
+        if flags.get("--temp_dir") == own_folder:
+            own.add(flags["--gcs-address"])
+    return sorted(own or found)
 
 
 def token_headers() -> dict[str, str]:
+    """Empty if the cluster asks for no token."""
     return get_auth_headers_if_auth_enabled({})
 
 
@@ -83,15 +106,14 @@ def name_next_call(name: str) -> None:
     _set_request_context(_internal_request_id=name)
 
 
-def start_deleting(application: str) -> None:
-    serve.delete(application, _blocking=False)
-
-
 def application_being_built() -> tuple[str, str | None]:
     """Its name and its code version. Serve gives a builder only its `args`."""
     for caller in inspect.stack(0):
         if caller.function == "build_serve_application":
             return caller.frame.f_locals["name"], caller.frame.f_locals["code_version"]
+    if ray.is_initialized() and ray.get_runtime_context().get_task_id():  # Serve builds from a config in a task.
+        raise UnsupportedRay("Serve's task build_serve_application")
+    logger.warning("Without a config file Easel cannot learn its application's name, and takes it to be `default`.")
     return "default", None
 
 
@@ -109,11 +131,14 @@ class Controller:
         except ValueError:  # Serve has not started.
             return None
 
-    def config(self) -> Any:
-        """The deployment's, or None. During a roll-out it is that of the new replicas."""
-        return self._ask("get_deployment_config", self._id)
+    def config(self) -> DeploymentConfig | None:
+        """None if there is no such deployment. During a roll-out it is that of the new replicas."""
+        config = self._ask("get_deployment_config", self._id)
+        if config is None:
+            return None
+        return DeploymentConfig(config.version, config.user_config, config.autoscaling_config, config.num_replicas)
 
-    def status(self) -> Any:
+    def status(self) -> DeploymentStatus | None:
         return status_in(self._ask("get_deployment_status", self._id.name, self._id.app_name))
 
     def ask_for_status(self) -> Future[bytes | None]:
@@ -130,24 +155,37 @@ class Controller:
             return None
         return config.host, config.port
 
-    def running_replicas(self) -> list[Any]:
-        return self._ask("_all_running_replicas").get(self._id, [])
+    def running_replicas(self) -> list[RunningReplica]:
+        replicas = self._ask("_all_running_replicas").get(self._id, [])
+        return [RunningReplica(each.replica_id.unique_id, each.node_id, each.replica_metadata) for each in replicas]
 
     def url(self) -> str:
         """With the application's route prefix."""
+        url = self._ask("get_root_url") or ""
         config = self._ask("get_app_configs").get(self._id.app_name)
-        return f"{self._ask('get_root_url')}{config.route_prefix or '' if config else ''}".rstrip("/")
+        if config and config.route_prefix:
+            url += config.route_prefix
+        return url.rstrip("/")
 
     def _ask(self, method: str, *arguments: Any) -> Any:
         return ray.get(getattr(self._actor, method).remote(*arguments), timeout=_TIMEOUT_S)
 
 
-def status_in(message: bytes | None) -> Any:
-    return message and DeploymentStatusInfo.from_proto(StatusMessage.FromString(message))
+def status_in(message: bytes | None) -> DeploymentStatus | None:
+    if not message:
+        return None
+    info = DeploymentStatusInfo.from_proto(StatusMessage.FromString(message))
+    return DeploymentStatus(info.status, info.status_trigger)
 
 
 class OrderingRouter(ConsistentHashRouter):
     """Ray has no public hook for the order in which calls are served."""
+
+    def __init_subclass__(cls) -> None:
+        """If Ray stopped calling the method that this class overrides, jobs would pass the queue unnoticed."""
+        super().__init_subclass__()
+        if not hasattr(ConsistentHashRouter, "_choose_replica_for_request"):
+            raise UnsupportedRay("RequestRouter._choose_replica_for_request")
 
     async def wait_for_replica(self, call: Any, is_retry: bool) -> Any:
         """While a call waits in here, the autoscaler still counts it."""

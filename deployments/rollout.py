@@ -4,6 +4,7 @@ import logging
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from importlib import metadata
 from typing import Any
 
 import psutil
@@ -13,9 +14,11 @@ from ray.serve.config import AutoscalingPolicy
 from deployments import ray_internals
 from deployments.model_selection import ModelSelection
 from deployments.model_version import ModelVersion
+from deployments.ray_internals import DeploymentConfig, RunningReplica
 from deployments.scaling import MOST_REPLICAS, POLICY, ReplicaLimits, limits_under, policy_arguments
 from serve_app.checkpoints.checkpoint import Checkpoint
 from serve_app.checkpoints.memory_budget import Holding
+from serve_app.errors import StartupError
 from serve_app.settings.schema import Settings
 
 logger = logging.getLogger(__name__)
@@ -28,36 +31,65 @@ _HOST_MEMORY_FACTOR = 2  # of the weights' size, for a second replica on a CPU
 class Predecessor:
     """The Model deployment as it is before this deploy. On a first deploy it is empty."""
 
-    config: Any = None
-    replicas: Sequence[Any] = ()
+    config: DeploymentConfig | None = None
+    replicas: Sequence[RunningReplica] = ()
     is_replaced: bool = True  # False when a config that failed to build is rolled back
     next_code_version: str | None = None  # Serve's digest of the config that is being deployed
 
     @classmethod
     def of(cls, application: str, code_version: str | None) -> "Predecessor":
         controller = ray_internals.Controller.of(application, MODEL)
-        if not controller or not (config := controller.config()):
+        if controller is None:
             return cls()
-        return cls(config, controller.running_replicas(), config.version != code_version, code_version)
+        config = controller.config()
+        if config is None:
+            return cls()
+        _require_this_release(application, config)
+        return cls(config, controller.running_replicas(), config.code_version != code_version, code_version)
 
     def next_version(self, checkpoint: Checkpoint, settings: Settings) -> ModelVersion:
         """What a roll-back keeps also keeps its version, whatever has become of its files."""
-        reports = (replica.replica_metadata for replica in self.replicas)
-        kept = [each for each in reports if each.get("code_version", "") == self.next_code_version]
-        if not self.is_replaced:  # It may be asleep, with no replica to ask.
-            kept.append(self.config.user_config or {})
-        # An older release made its digests in another way, so no new replica could match them.
-        comparable = [each["version"] for each in kept if "adapter_digests" in each.get("version", {})]
-        for version in map(ModelVersion.from_json, comparable):
+        reports = (replica.report for replica in self.replicas)
+        kept = [each["version"] for each in reports if each["code_version"] == self.next_code_version]
+        if (
+            not self.is_replaced and self.config and self.config.user_config
+        ):  # It may be asleep, with no replica to ask.
+            kept.append(self.config.user_config["version"])
+        for version in map(ModelVersion.from_json, kept):
             if version.checkpoint.model == checkpoint.model:
                 return version
         return ModelVersion.of(checkpoint, settings)
 
     @property
     def holdings(self) -> dict[str, Holding]:
-        """Of each card, by its UUID. A replica of an older release does not say."""
-        held = (replica.replica_metadata.get("holdings", {}) for replica in self.replicas)
-        return {card: Holding(*sizes) for by_card in held for card, sizes in by_card.items()}
+        """Of each card, by its UUID."""
+        holdings = {}
+        for replica in self.replicas:
+            for card, sizes in replica.report["holdings"].items():
+                holdings[card] = Holding(*sizes)
+        return holdings
+
+
+def user_config(version: ModelVersion) -> dict[str, Any]:
+    """What the Model deployment tells the ingress, and the next deploy, about itself."""
+    return {"version": version.to_json(), "release": _this_release()}
+
+
+def _this_release() -> str:
+    try:
+        return metadata.version("easel-serve")
+    except metadata.PackageNotFoundError:  # A runtime_env can bring the source without installing it.
+        return "source"
+
+
+def _require_this_release(application: str, config: DeploymentConfig) -> None:
+    """Replicas send each other pickled objects, whose classes another release may not have."""
+    running = (config.user_config or {}).get("release")
+    if running != _this_release():
+        raise StartupError(
+            f"the application {application} was deployed by another release of Easel, whose replicas cannot work with "
+            "this one's. Delete it, and then deploy again. `serve shutdown` deletes every application"
+        )
 
 
 def scaling_options(
@@ -72,13 +104,14 @@ def scaling_options(
         room = min(room, choice.usable_replicas)
     has_room = room > max(initial, len(predecessor.replicas))
     # If stopping them all would not make room either, the old replicas may as well serve until a GPU comes.
-    surges = has_room or (gpus > 0 and not replicas_that_fit(_reclaimable(predecessor.replicas, gpus), gpus))
+    waits_for_a_gpu = gpus > 0 and not replicas_that_fit(_reclaimable(predecessor.replicas), gpus)
+    surges = has_room or waits_for_a_gpu
     delays = {"upscale_delay_s": settings.upscale_delay_s, "downscale_delay_s": settings.downscale_delay_s}
     arguments: dict[str, Any] = {"key": key, "starting": list(starting), **delays}
     if predecessor.replicas and predecessor.is_replaced:
         if has_room:
             logger.info("Each old replica serves until its replacement is ready.")
-            outgoing = [replica.replica_id.unique_id for replica in predecessor.replicas]
+            outgoing = [replica.id for replica in predecessor.replicas]
             arguments |= {"outgoing": outgoing, "most_beside_outgoing": room - 1}
         elif surges:
             logger.warning("No node has %d GPUs for a new replica. The old ones serve until one does.", gpus)
@@ -105,19 +138,20 @@ def _limits_key(settings: Settings, predecessor: Predecessor) -> str:
     return key if key.startswith(given) else given + secrets.token_hex(8)
 
 
-def _room(settings: Settings, checkpoint: Checkpoint, gpus: int, replicas: Sequence[Any]) -> int:
+def _room(settings: Settings, checkpoint: Checkpoint, gpus: int, replicas: Sequence[RunningReplica]) -> int:
     """How many replicas fit once the old ones have gone. 0 unless one fits while they all still run."""
     if gpus:
-        can_start = replicas_that_fit(ray_internals.free_gpus_by_node(), gpus) > 0
-        return replicas_that_fit(_reclaimable(replicas, gpus), gpus) if can_start else 0
+        if not replicas_that_fit(ray_internals.free_gpus_by_node(), gpus):
+            return 0
+        return replicas_that_fit(_reclaimable(replicas), gpus)
     footprint = checkpoint.footprint().with_dense(settings.dense_quantization)
     needed = _HOST_MEMORY_FACTOR * footprint.weight_bytes(settings.quantization, settings.dtype)
     return MOST_REPLICAS if psutil.virtual_memory().available >= needed * max(len(replicas), 1) else 0
 
 
-def _reclaimable(replicas: Sequence[Any], presumed: int) -> dict[str, float]:
-    """Each node's GPUs that are free, or that an old replica holds. One of an older release does not say how many."""
+def _reclaimable(replicas: Sequence[RunningReplica]) -> dict[str, float]:
+    """Each node's GPUs that are free, or that an old replica holds."""
     gpus = ray_internals.free_gpus_by_node()
     for replica in replicas:
-        gpus[replica.node_id] = gpus.get(replica.node_id, 0) + replica.replica_metadata.get("reserved_gpus", presumed)
+        gpus[replica.node_id] = gpus.get(replica.node_id, 0) + replica.report["reserved_gpus"]
     return gpus

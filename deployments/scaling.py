@@ -38,21 +38,22 @@ def set_limits(key: str, limits: ReplicaLimits) -> None:
     ray_internals.remember(key, json.dumps(limits).encode())
 
 
-def policy_arguments(config: Any) -> Mapping[str, Any] | None:
+def policy_arguments(config: ray_internals.DeploymentConfig | None) -> Mapping[str, Any] | None:
     """From a deployment's config. None if a `deployments:` entry has replaced the policy."""
-    scaling = config and config.autoscaling_config
-    return scaling.policy.policy_kwargs if scaling and scaling.policy.policy_function == POLICY else None
+    if config is None or config.autoscaling_config is None:
+        return None
+    policy = config.autoscaling_config.policy
+    if policy.policy_function != POLICY:
+        return None
+    return policy.policy_kwargs
 
 
-def limits_of(config: Any) -> ReplicaLimits:
+def limits_of(config: ray_internals.DeploymentConfig) -> ReplicaLimits:
     if arguments := policy_arguments(config):
         return limits_under(arguments["key"], arguments["starting"])
-    scaling = config.autoscaling_config
-    return (
-        ReplicaLimits(scaling.min_replicas, scaling.max_replicas)
-        if scaling
-        else ReplicaLimits(*[config.num_replicas] * 2)
-    )
+    if scaling := config.autoscaling_config:
+        return ReplicaLimits(scaling.min_replicas, scaling.max_replicas)
+    return ReplicaLimits(config.num_replicas, config.num_replicas)
 
 
 class StartWatch:
@@ -70,8 +71,7 @@ class StartWatch:
                 answer = self._answer
                 self._answer = None
                 status = ray_internals.status_in(answer.result())
-                found = status and (status.status, status.status_trigger)
-                self.is_failing = found == ("UNHEALTHY", "REPLICA_STARTUP_FAILED")
+                self.is_failing = status == ray_internals.DeploymentStatus("UNHEALTHY", "REPLICA_STARTUP_FAILED")
             elif not self._answer and now - self._asked_at >= _REREAD_S:
                 self._asked_at = now
                 controller = ray_internals.Controller.of(context.app_name, context.deployment_name)

@@ -6,7 +6,7 @@ import ray
 from ray import serve
 from ray.exceptions import RayError
 
-from deployments.ray_internals import Controller, clusters_here
+from deployments.ray_internals import Controller, DeploymentConfig, clusters_here
 from deployments.rollout import MODEL
 from deployments.scaling import ReplicaLimits, limits_of, policy_arguments, set_limits
 
@@ -40,25 +40,33 @@ def only_cluster() -> str:
 
 def changed(limits: ReplicaLimits, least: int | None, most: int | None) -> ReplicaLimits:
     """A limit that is not given moves only as far as it must."""
-    most = max(limits.most, least or 0) if most is None else most
-    return ReplicaLimits(min(limits.least, most) if least is None else least, most)
+    if most is None:
+        most = max(limits.most, least or 0)
+    if least is None:
+        least = min(limits.least, most)
+    return ReplicaLimits(least, most)
 
 
-def _find(name: str | None) -> tuple[str, Controller]:
-    controllers = {each: Controller.of(each, MODEL) for each in serve.status().applications}
-    ours = {each: found for each, found in controllers.items() if found and found.config()}
+def _find(name: str | None) -> tuple[str, Controller, DeploymentConfig]:
+    ours = {}
+    for application in serve.status().applications:
+        controller = Controller.of(application, MODEL)
+        if controller and (config := controller.config()):
+            ours[application] = (application, controller, config)
     if not ours:
         raise ScalingError("the Ray cluster does not serve Easel")
-    if name not in ours and (name or len(ours) > 1):
+    if name is None and len(ours) == 1:
+        (name,) = ours
+    if name not in ours:
         raise ScalingError(f"choose an application with --name: {', '.join(ours)}")
-    return next((each, found) for each, found in ours.items() if name in (None, each))
+    return ours[name]
 
 
-def _rescale(least: int | None, most: int | None, name: str, controller: Controller) -> str:
-    config = controller.config()
+def _rescale(least: int | None, most: int | None, name: str, controller: Controller, config: DeploymentConfig) -> str:
     limits = changed(limits_of(config), least, most)
-    if (least, most) != (None, None):
-        if (arguments := policy_arguments(config)) is None:
+    if least is not None or most is not None:
+        arguments = policy_arguments(config)
+        if arguments is None:
             raise ScalingError(f"a `deployments:` entry sets the limits of {name}. Change them there, and deploy again")
         application = serve.status().applications[name]
         if application.status == "DEPLOY_FAILED":

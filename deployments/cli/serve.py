@@ -15,7 +15,7 @@ from deployments.app import announce, graph
 from deployments.cli.connection import connect
 from deployments.cli.stopping import drain, withdraw
 from deployments.logs import RAY_LOGGING, cause_in
-from deployments.ray_internals import Controller
+from deployments.ray_internals import Controller, token_headers
 from deployments.rollout import MODEL, Predecessor
 from serve_app.api.auth.keys_file import read_keys_file
 from serve_app.checkpoints.checkpoint import DEMO_MODEL, Checkpoint
@@ -25,6 +25,8 @@ from serve_app.machine.port import port_fault
 from serve_app.settings.configuration import Configuration, named_checkpoint
 
 APPLICATION = "easel"
+_LABEL_WIDTH = 18
+_CURL_INDENT = " " * (_LABEL_WIDTH + 4)
 
 
 def launch(configuration: Configuration, host: str, port: int, console: Console) -> None:
@@ -33,10 +35,10 @@ def launch(configuration: Configuration, host: str, port: int, console: Console)
         named_checkpoint(settings, settings.model)
     if settings.api_keys_file:
         read_keys_file(settings.api_keys_file)
-    deployed = False
+    must_withdraw = False
     ingress = None
     try:
-        own_cluster = connect("easel serve")
+        own_cluster, dashboard = connect("easel serve")
         controller = Controller.of(APPLICATION, MODEL)
         if controller:
             _require_not_deployed(controller)
@@ -49,20 +51,22 @@ def launch(configuration: Configuration, host: str, port: int, console: Console)
                 raise StartupError(fault)
             checkpoint.tensor_files()  # Here the hub can draw its progress bars.
         application = graph(APPLICATION, choice, Predecessor())
-        deployed = True
+        must_withdraw = not own_cluster  # Our own cluster stops with us, without waiting for a replica that is loading.
         ingress = _deploy(application, address, console)
-        console.print(_welcome(configuration, checkpoint, address), soft_wrap=True, markup=False, highlight=False)
+        must_withdraw = True
+        welcome = _welcome(configuration, checkpoint, address, dashboard)
+        console.print(welcome, soft_wrap=True, markup=False, highlight=False)
         while True:
             time.sleep(3600)
     except KeyboardInterrupt:
-        console.print(
-            "Stopping once the open replies have ended. Press Ctrl-C again to end them now." if ingress else "Stopping."
-        )
         if ingress:
+            console.print("Stopping once the open replies have ended. Press Ctrl-C again to end them now.")
             drain(ingress, settings.drain_timeout_s)
             ingress.shutdown()
+        else:
+            console.print("Stopping.")
     finally:
-        if deployed:
+        if must_withdraw:
             withdraw(APPLICATION)
         ray.shutdown()
 
@@ -76,7 +80,8 @@ def _deploy(application: object, address: Address, console: Console) -> Any:
             serve.start(proxy_location="HeadOnly", http_options=address._asdict(), logging_config=RAY_LOGGING)
             return serve.run(application, name=APPLICATION)
     except Exception as error:
-        raise StartupError(cause_in("\n".join([str(error), *_failure_messages()])) or type(error).__name__) from None
+        failure = "\n".join([str(error), *_failure_messages()])
+        raise StartupError(cause_in(failure) or type(error).__name__) from None
 
 
 def _failure_messages() -> list[str]:
@@ -96,13 +101,18 @@ def _require_not_deployed(controller: Controller) -> None:
         raise StartupError("the running Ray cluster already serves Easel. Stop that first, or set RAY_ADDRESS=local")
 
 
-def _welcome(configuration: Configuration, checkpoint: Checkpoint, address: Address) -> str:
+def _welcome(configuration: Configuration, checkpoint: Checkpoint, address: Address, dashboard: str | None) -> str:
     url = reachable(f"http://{address}")
     name = served_name(configuration.settings, checkpoint)
     key = " -H 'Authorization: Bearer YOUR_KEY'" if configuration.settings.has_keys else ""
     toy = " (a toy for trying the server)" if checkpoint.model == DEMO_MODEL else ""
     body = json.dumps({"model": name, "messages": [{"role": "user", "content": "Hello"}]})
-    curl = f"curl {url}/v1/chat/completions -H 'Content-Type: application/json'{key} \\\n{' ' * 22}-d '{body}'"
-    lines = addresses(url) | {"Chat here": f"easel chat --url {url}", "Or try": curl}
-    listed = "".join(f"  {label + ':':<18}{text}\n" for label, text in lines.items())
+    curl = f"curl {url}/v1/chat/completions -H 'Content-Type: application/json'{key} \\\n{_CURL_INDENT}-d '{body}'"
+    lines = addresses(url)
+    if dashboard:
+        token = " (`ray get-auth-token` prints its token)" if token_headers() else ""
+        lines["Ray's dashboard"] = f"http://{dashboard}{token}"
+    lines["Chat here"] = f"easel chat --url {url}"
+    lines["Or try"] = curl
+    listed = "".join(f"  {label + ':':<{_LABEL_WIDTH}}{text}\n" for label, text in lines.items())
     return f"\nEasel is serving {name}{toy} at {url}\n\n{listed}"

@@ -1,5 +1,6 @@
 """How `easel serve` stops. Deleting the application at once would answer 404 and strand the queued requests."""
 
+import logging
 import time
 from contextlib import suppress
 from typing import Any
@@ -8,7 +9,7 @@ from ray import serve
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 
-from deployments import ray_internals
+logger = logging.getLogger(__name__)
 
 _GRACE_S = 10
 _POLL_S = 0.2
@@ -24,11 +25,14 @@ def drain(ingress: Any, seconds: float) -> None:
 
 
 def withdraw(application: str) -> None:
-    with suppress(KeyboardInterrupt, Exception):
-        ray_internals.start_deleting(application)
-        deadline = time.monotonic() + _GRACE_S
-        while application in serve.status().applications and time.monotonic() < deadline:
-            time.sleep(_POLL_S)
+    """Serve waits for up to a minute. Another signal ends the wait, and the deletion goes on."""
+    try:
+        with suppress(KeyboardInterrupt):
+            serve.delete(application)
+    except Exception as error:  # It must not hide the error that made the command stop.
+        logger.warning(
+            "Ray did not confirm that %s is deleted (%s). See `serve status`.", application, type(error).__name__
+        )
 
 
 def _until_closed(ingress: Any, seconds: float, ends_replies: bool) -> bool:

@@ -9,6 +9,7 @@ import torch
 from deployments.cli.connection import hub_variables
 from deployments.model_selection import default_model, gpus_for_replica, require_a_node
 from deployments.nodes import Node, as_given
+from deployments.ray_internals import RunningReplica
 from deployments.rollout import Predecessor
 from deployments.router import is_clearly_busier
 from serve_app.checkpoints.checkpoint import DEMO_MODEL, PUBLISHED_MODEL, Checkpoint
@@ -89,7 +90,7 @@ def test_a_redeploy_chooses_as_the_first_deploy_did(monkeypatch, gpu, others_at_
         torch.cuda, "get_device_properties", lambda card: SimpleNamespace(uuid="uuid-0", is_integrated=False)
     )
     reported = json.loads(json.dumps(placement.holdings([torch.device("cuda", 0)])))
-    predecessor = Predecessor(replicas=[SimpleNamespace(replica_metadata={"holdings": reported})])
+    predecessor = Predecessor(replicas=[RunningReplica("old", "a", {"holdings": reported})])
     later = node(gpu.using(used_later), lent=1, holdings=predecessor.holdings)
     assert default_model(Settings(), [later])[0].quantization == quantization
 

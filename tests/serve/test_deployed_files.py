@@ -1,14 +1,14 @@
 """Folders that are overwritten while they are deployed."""
 
 import shutil
-from types import SimpleNamespace
 
 import pytest
 from safetensors.torch import load_file
 
 from deployments.deployed_files import deployed_checkpoint, keep_adapters, require_unchanged
 from deployments.model_version import ModelVersion
-from deployments.rollout import Predecessor
+from deployments.ray_internals import DeploymentConfig, RunningReplica
+from deployments.rollout import Predecessor, user_config
 from serve_app.checkpoints.checkpoint import Checkpoint
 from serve_app.errors import StartupError
 from serve_app.settings.schema import Settings
@@ -93,23 +93,12 @@ def test_an_overwritten_model_is_refused(tmp_path, overwrite):
 
 
 def test_a_roll_back_keeps_the_version_of_what_it_keeps(version, pirate):
-    asleep = SimpleNamespace(user_config={"version": version.to_json()})
-    running = [SimpleNamespace(replica_metadata={"version": version.to_json(), "code_version": "old"})]
+    def version_after(predecessor):
+        return predecessor.next_version(version.checkpoint, Settings())
+
+    config = DeploymentConfig("old", user_config(version))
+    running = [RunningReplica("r", "a", {"version": version.to_json(), "code_version": "old"})]
     with_one_other_number(pirate)
-    predecessors = [
-        Predecessor(asleep, [], is_replaced=False),
-        Predecessor(None, running, next_code_version="old"),
-        Predecessor(asleep, running, next_code_version="new"),
-    ]
-    assert [each.next_version(version.checkpoint, Settings()) == version for each in predecessors] == [
-        True,
-        True,
-        False,
-    ]
-
-
-def test_a_version_from_an_older_release_is_made_again(version):
-    older = version.to_json() | {"weights_digest": "of another kind"}
-    del older["adapter_digests"]
-    predecessor = Predecessor(SimpleNamespace(user_config={"version": older}), is_replaced=False)
-    assert predecessor.next_version(version.checkpoint, Settings()) == version
+    assert version_after(Predecessor(config, [], is_replaced=False)) == version
+    assert version_after(Predecessor(None, running, next_code_version="old")) == version
+    assert version_after(Predecessor(config, running, next_code_version="new")) != version

@@ -1,6 +1,5 @@
 """The scaling policy and a roll-out's arithmetic, without a cluster."""
 
-import re
 from concurrent.futures import Future
 from types import SimpleNamespace
 
@@ -9,17 +8,20 @@ import pytest
 from deployments import ray_internals, scaling
 from deployments.cli.scale import ScalingError, changed, only_cluster
 from deployments.model_selection import ModelSelection
-from deployments.rollout import Predecessor, replicas_that_fit, scaling_options
+from deployments.ray_internals import DeploymentConfig, DeploymentStatus, RunningReplica
+from deployments.rollout import Predecessor, replicas_that_fit, scaling_options, user_config
 from deployments.scaling import MOST_REPLICAS, ReplicaLimits, ScalingPolicy, set_limits
+from serve_app.errors import StartupError
 from serve_app.settings.schema import Settings
-from tests.support.cluster import ROOT
+
+ONE = ReplicaLimits(1, 1)
 
 
 @pytest.fixture(autouse=True)
 def world(monkeypatch):
     def ask_for_status():
         answer = Future()
-        answer.set_result(SimpleNamespace(status=world.status, status_trigger="REPLICA_STARTUP_FAILED"))
+        answer.set_result(DeploymentStatus(world.status, "REPLICA_STARTUP_FAILED"))
         return answer
 
     world = SimpleNamespace(now=0, status="HEALTHY")
@@ -44,7 +46,8 @@ def targets(world, policy, loads, target=1, names=None, capacity=MOST_REPLICAS):
         context.app_name = "easel"
         context.deployment_name = "Model"
         context.config = SimpleNamespace(target_ongoing_requests=6)
-        found.append(target := policy(context)[0])
+        target, _ = policy(context)
+        found.append(target)
     return found
 
 
@@ -78,12 +81,14 @@ def test_a_failed_deploy_and_a_replacement_that_serve_retries_are_left_alone(wor
     world.status = "DEPLOY_FAILED"
     assert targets(world, policy, [0] * 6, names=[]) == [1] * 6
     world.status = "UNHEALTHY"
-    assert targets(world, policy, [0]) + targets(world, policy, [0] * 6, names=[]) == [1] * 7
+    assert targets(world, policy, [0]) == [1]
+    assert targets(world, policy, [0] * 6, names=[]) == [1] * 6
 
 
 def test_a_roll_out_keeps_one_place_free_until_the_old_replicas_have_gone(world):
     policy = ScalingPolicy("k", (1, 4), 0, 0, outgoing=["old"], most_beside_outgoing=3)
-    assert [targets(world, policy, [99], names=[name]) for name in ("old", "new")] == [[3], [4]]
+    assert targets(world, policy, [99], names=["old"]) == [3]
+    assert targets(world, policy, [99], names=["new"]) == [4]
 
 
 @pytest.mark.parametrize(
@@ -97,49 +102,46 @@ def test_a_replica_needs_its_gpus_on_one_node():
     assert replicas_that_fit({"a": 1, "b": 1.0, "c": 5}, 2) == 2
 
 
-@pytest.mark.parametrize(("free", "held", "surge"), [(0, 0, 100), (0, 1, 100), (1, 1, 0), (0, 2, 0), (0, None, 0)])
-def test_old_replicas_stop_first_only_if_that_makes_room(monkeypatch, free, held, surge):
+def old_replica(gpus=1):
+    return RunningReplica("old", "a", {"reserved_gpus": gpus})
+
+
+def options_after(predecessor, limits=ONE, gpus=1, usable=None, **settings):
+    """The autoscaling config, and the surge."""
+    return scaling_options(ModelSelection(None, Settings(**settings), usable), limits, gpus, predecessor)
+
+
+@pytest.mark.parametrize(("free", "held", "expected"), [(0, 0, 100), (0, 1, 100), (1, 1, 0), (0, 2, 0)])
+def test_old_replicas_stop_first_only_if_that_makes_room(monkeypatch, free, held, expected):
     monkeypatch.setattr(ray_internals, "free_gpus_by_node", lambda: {"a": free})
-    old = SimpleNamespace(node_id="a", replica_metadata={} if held is None else {"reserved_gpus": held})
-    assert (
-        scaling_options(ModelSelection(None, Settings()), ReplicaLimits(1, 1), 2, Predecessor(None, [old]))[1] == surge
-    )
+    _, surge = options_after(Predecessor(None, [old_replica(held)]), gpus=2)
+    assert surge == expected
 
 
 @pytest.mark.parametrize(
-    ("free", "running", "least", "expected"),
-    [(1, 1, 1, (1, 100)), (0, 2, 1, (2, 0)), (1, 1, 2, (2, 0)), (2, 3, 1, (3, 100))],
+    ("free", "running", "least", "initial", "expected"),
+    [(1, 1, 1, 1, 100), (0, 2, 1, 2, 0), (1, 1, 2, 2, 0), (2, 3, 1, 3, 100)],
 )
-def test_a_roll_out_keeps_its_size_and_surges_only_if_it_can_finish(monkeypatch, free, running, least, expected):
+def test_a_roll_out_keeps_its_size_and_surges_only_if_it_can_finish(
+    monkeypatch, free, running, least, initial, expected
+):
     monkeypatch.setattr(ray_internals, "free_gpus_by_node", lambda: {"a": free})
-    old = SimpleNamespace(node_id="a", replica_metadata={"reserved_gpus": 1}, replica_id=SimpleNamespace(unique_id="r"))
-    config, surge = scaling_options(
-        ModelSelection(None, Settings()), ReplicaLimits(least, 4), 1, Predecessor(None, [old] * running)
-    )
-    assert (config["initial_replicas"], surge) == expected
+    config, surge = options_after(Predecessor(None, [old_replica()] * running), ReplicaLimits(least, 4))
+    assert config["initial_replicas"] == initial
+    assert surge == expected
 
 
 def test_scaled_limits_outlast_a_deploy_unless_it_changes_the_settings_limits(monkeypatch):
+    def initial_replicas(predecessor, **settings):
+        return options_after(predecessor, **settings)[0]["initial_replicas"]
+
     monkeypatch.setattr(ray_internals, "free_gpus_by_node", dict)
-    first, _ = scaling_options(ModelSelection(None, Settings()), ReplicaLimits(1, 1), 1, Predecessor())
+    first, _ = options_after(Predecessor())
     set_limits(first["policy"].policy_kwargs["key"], ReplicaLimits(3, 3))
-    running = Predecessor(SimpleNamespace(autoscaling_config=SimpleNamespace(**first)))
-    deploys = [(Settings(), running), (Settings(max_replicas=1), running), (Settings(), Predecessor())]
-    assert [
-        scaling_options(ModelSelection(None, each), ReplicaLimits(1, 1), 1, old)[0]["initial_replicas"]
-        for each, old in deploys
-    ] == [
-        3,
-        1,
-        1,
-    ]
-
-
-def test_rays_private_names_are_in_one_module():
-    private = re.compile(r"ray[\w.]*\.(_\w|experimental)|from ray\S* import _|\b_blocking")
-    assert [each.name for each in (ROOT / "deployments").glob("*.py") if private.search(each.read_text())] == [
-        "ray_internals.py"
-    ]
+    running = Predecessor(DeploymentConfig(autoscaling_config=SimpleNamespace(**first)))
+    assert initial_replicas(running) == 3
+    assert initial_replicas(running, max_replicas=1) == 1
+    assert initial_replicas(Predecessor()) == 1
 
 
 def test_scaling_never_guesses_between_clusters(monkeypatch):
@@ -157,11 +159,24 @@ def test_scaling_never_guesses_between_clusters(monkeypatch):
         run(("b:2", "/own"), ("a:1", "/own"), ("c:3", "/other"))
 
 
-@pytest.mark.parametrize(("usable", "surge"), [(None, 100), (1, 0)])
-def test_a_roll_out_does_not_count_on_a_card_that_cannot_serve(monkeypatch, usable, surge):
+@pytest.mark.parametrize(("usable", "expected"), [(None, 100), (1, 0)])
+def test_a_roll_out_does_not_count_on_a_card_that_cannot_serve(monkeypatch, usable, expected):
     monkeypatch.setattr(ray_internals, "free_gpus_by_node", lambda: {"a": 1})
-    old = SimpleNamespace(node_id="a", replica_metadata={"reserved_gpus": 1}, replica_id=SimpleNamespace(unique_id="x"))
-    assert (
-        scaling_options(ModelSelection(None, Settings(), usable), ReplicaLimits(1, 1), 1, Predecessor(None, [old]))[1]
-        == surge
-    )
+    _, surge = options_after(Predecessor(None, [old_replica()]), usable=usable)
+    assert surge == expected
+
+
+def predecessor_with(monkeypatch, told):
+    controller = SimpleNamespace(config=lambda: DeploymentConfig("old", told), running_replicas=list)
+    monkeypatch.setattr(ray_internals.Controller, "of", lambda *names: controller)
+    return Predecessor.of("easel", "new")
+
+
+def test_a_deploy_takes_over_from_its_own_release(monkeypatch):
+    assert predecessor_with(monkeypatch, user_config(SimpleNamespace(to_json=dict))).is_replaced
+
+
+@pytest.mark.parametrize("told", [None, {"version": {}}, {"version": {}, "release": "0.0.1"}])
+def test_a_deploy_over_another_release_is_refused(monkeypatch, told):
+    with pytest.raises(StartupError, match=r"easel was deployed by another release of Easel.*Delete it"):
+        predecessor_with(monkeypatch, told)

@@ -34,7 +34,7 @@ def test_the_log_says_what_runs_and_why_and_holds_no_key_or_path(server):
         ("gemma", "us"),
         ("easel-demo:causal", "us"),
     ]
-    for line in (f"API: {server.url}/v1", f"Playground: {server.url}/playground", "Ray's dashboard: http://127.0.0.1:"):
+    for line in (f"API: {server.url}/v1", f"Playground: {server.url}/playground", "View the dashboard at"):
         assert line in server.child.log
     assert "unused" not in server.child.log
     assert "demo/easel-demo" not in server.child.log
