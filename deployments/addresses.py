@@ -21,7 +21,9 @@ class Address(NamedTuple):
         return self.host == "localhost"
 
     def __str__(self) -> str:
-        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+        if ":" in self.host:
+            return f"[{self.host}]:{self.port}"
+        return f"{self.host}:{self.port}"
 
 
 def choose_address(
@@ -46,7 +48,8 @@ def choose_address(
 
 
 def _address_of_serve(controller: ray_internals.Controller) -> Address:
-    if not (address := controller.http_address()):
+    address = controller.http_address()
+    if not address:
         raise StartupError("Ray Serve runs on this cluster with HTTP turned off. Stop it, or set RAY_ADDRESS=local")
     return Address(*address)
 

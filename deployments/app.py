@@ -33,7 +33,11 @@ from serve_app.settings.schema import Settings
 
 logger = logging.getLogger(__name__)
 
-_INGRESS_TARGET = 64
+_INGRESS_TARGET = 64  # open requests for each replica, beyond which another one starts
+_MODEL_TARGET = 0.75  # the same for the model, as a part of max_batch_size
+_SHORTEST_WINDOW_S = 1
+_LONGEST_WINDOW_S = 30
+_REPORTS_PER_WINDOW = 4
 # So many that refusals come from the ingress, in the protocol's envelope, and not from Ray's proxy.
 _INGRESS_ONGOING = 10_000
 _SLIVER = 0.001  # of a node's own resource: enough to place a replica there, and to leave room for others
@@ -45,7 +49,8 @@ def build(args: Mapping[str, Any]) -> Any:
     application, code_version = ray_internals.application_being_built()
     try:
         predecessor = Predecessor.of(application, code_version)
-        bound = graph(application, announce(configure(args, os.environ), predecessor), predecessor)
+        choice = announce(configure(args, os.environ), predecessor)
+        bound = graph(application, choice, predecessor)
     except StartupError as error:
         raise RayServeException(f"{FAILURE_MARK}{error}") from None  # Serve shows this kind without a traceback.
     if controller := ray_internals.Controller.of(application, MODEL):
@@ -59,14 +64,23 @@ def announce(configuration: Configuration, predecessor: Predecessor, may_grow: b
     settings = configuration.settings
     for name, source in configuration.sources.items():
         logger.info("Setting %s comes from %s.", name, source)
-    named = read_keys_file(settings.api_keys_file).keys_by_name if settings.api_keys_file else {}
-    count = len(settings.api_keys) + sum(map(len, named.values()))
-    logger.info("API keys are %s.", f"on: {count}" if settings.has_keys else "off")
+    if settings.has_keys:
+        logger.info("API keys are on: %d.", _count_keys(settings))
+    else:
+        logger.info("API keys are off.")
     choice = choose(settings, predecessor.holdings, may_grow)
     doubt = template_warning(choice.checkpoint, Vocabulary.of(choice.checkpoint))
     for warning in filter(None, [*configuration.warnings, doubt]):
         logger.warning("%s", warning)
     return choice
+
+
+def _count_keys(settings: Settings) -> int:
+    count = len(settings.api_keys)
+    if settings.api_keys_file:
+        keys_by_name = read_keys_file(settings.api_keys_file).keys_by_name
+        count += sum(map(len, keys_by_name.values()))
+    return count
 
 
 def graph(application: str, choice: ModelSelection, predecessor: Predecessor) -> Any:
@@ -76,7 +90,7 @@ def graph(application: str, choice: ModelSelection, predecessor: Predecessor) ->
     gpus = gpus_for_replica(settings, checkpoint, cluster_gpus)
     if predecessor.config and predecessor.is_replaced:  # On a first deploy a replica finds the same faults as soon.
         check_replicas_can_start(checkpoint, settings, gpus)
-    most = settings.max_replicas or max(int(cluster_gpus // gpus) if gpus else 1, settings.min_replicas, 1)
+    most = settings.max_replicas or _default_max_replicas(settings, gpus, cluster_gpus)
     scaling, surge = scaling_options(choice, ReplicaLimits(settings.min_replicas, most), gpus, predecessor)
     keys_file = settings.api_keys_file and str(Path(settings.api_keys_file).expanduser().absolute())
     settings = settings.model_copy(update={"max_replicas": most, "api_keys_file": keys_file})
@@ -87,12 +101,20 @@ def graph(application: str, choice: ModelSelection, predecessor: Predecessor) ->
     model = _deployment(
         Model,
         settings,
-        autoscaling_config=_load_tracking(settings, 0.75 * settings.max_batch_size) | scaling,
+        autoscaling_config=_load_tracking(settings, _MODEL_TARGET * settings.max_batch_size) | scaling,
         max_surge_percent=surge,
         user_config=user_config(version),
         **_model_options(settings, gpus),
     ).bind(version, settings.model_copy(update={"api_keys": []}), gpus)
-    return _ingress(settings).bind(version, settings, model, None if settings.stores_in_redis else _store(settings))
+    store = None if settings.stores_in_redis else _store(settings)
+    return _ingress(settings).bind(version, settings, model, store)
+
+
+def _default_max_replicas(settings: Settings, gpus: int, cluster_gpus: float) -> int:
+    least = max(settings.min_replicas, 1)
+    if not gpus:
+        return least
+    return max(int(cluster_gpus // gpus), least)
 
 
 def _ingress(settings: Settings) -> Any:
@@ -152,5 +174,10 @@ def _deployment(cls: type, settings: Settings, **options: Any) -> Any:
 
 def _load_tracking(settings: Settings, target: float) -> dict[str, Any]:
     # Load is averaged over no longer than the delay, or a short delay would mean nothing.
-    window = min(max(min(settings.upscale_delay_s, settings.downscale_delay_s), 1), 30)
-    return {"target_ongoing_requests": target, "look_back_period_s": window, "metrics_interval_s": window / 4}
+    delay = min(settings.upscale_delay_s, settings.downscale_delay_s)
+    window = min(max(delay, _SHORTEST_WINDOW_S), _LONGEST_WINDOW_S)
+    return {
+        "target_ongoing_requests": target,
+        "look_back_period_s": window,
+        "metrics_interval_s": window / _REPORTS_PER_WINDOW,
+    }

@@ -32,13 +32,17 @@ def require_unchanged(checkpoint: Checkpoint, version: ModelVersion) -> None:
         if not _is_as_deployed(adapter, version):
             raise adapter.repository.error(_CHANGED)
     if not version.has_the_model_of(checkpoint):
-        raise checkpoint.repository.error(f"or its config_dir {_CHANGED}" if checkpoint.config_dir else _CHANGED)
+        if checkpoint.config_dir:
+            raise checkpoint.repository.error(f"or its config_dir {_CHANGED}")
+        raise checkpoint.repository.error(_CHANGED)
 
 
 def keep_adapters(version: ModelVersion, copies: Path) -> None:
     for adapter in version.checkpoint.adapters:
         copy = copies / version.adapter_digests[adapter.name]
-        if not copy.exists() and _is_as_deployed(adapter, version) and (folder := adapter.repository.folder):
+        if copy.exists() or not _is_as_deployed(adapter, version):
+            continue
+        if folder := adapter.repository.folder:
             _copy(folder, copy)
 
 

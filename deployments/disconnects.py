@@ -20,7 +20,10 @@ class DisconnectMiddleware:
             except TaskCancelledError:
                 return {"type": "http.disconnect"}
 
-        await self._app(scope, receive_or_disconnect if scope["type"] == "http" else receive, send)
+        if scope["type"] == "http":
+            await self._app(scope, receive_or_disconnect, send)
+        else:
+            await self._app(scope, receive, send)
 
 
 def abandon(reading: asyncio.Future[Any]) -> None:

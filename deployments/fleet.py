@@ -23,6 +23,7 @@ logger = logging.getLogger(__name__)
 
 POLL_S = 0.5
 _ROUTER_WAIT_S = 10
+_ROUTER_POLL_S = 0.05
 
 
 class Fleet:
@@ -30,10 +31,12 @@ class Fleet:
         self._controller = controller
         self._new_service = new_service
         own = own.as_read_here()
-        self._own = self._target = own.fingerprint
+        self._own = own.fingerprint
+        self._target = own.fingerprint
         self._services = {own.fingerprint: new_service(own)}
         self._unreadable: set[str] = set()
-        self._is_asleep = self._has_failed = False
+        self._is_asleep = False
+        self._has_failed = False
         self._latest: dict[str, Any] = {}
 
     @property
@@ -45,10 +48,15 @@ class Fleet:
 
     async def health(self) -> Health:
         """A probe through the model's handle would count as load, and wake it."""
-        return "ok" if self._running() else "idle" if self._is_asleep else "unavailable"
+        if self._running():
+            return "ok"
+        if self._is_asleep:
+            return "idle"
+        return "unavailable"
 
     async def engines(self) -> Engines:
-        return Engines({name: _described(report) for name, report in running_reports().items()}, self._latest_now())
+        by_replica = {name: _described(report) for name, report in running_reports().items()}
+        return Engines(by_replica, self._latest_now())
 
     def check_worth_waiting(self, fingerprint: str) -> None:
         """For a job that no replica has taken yet."""
@@ -64,7 +72,7 @@ class Fleet:
         with suppress(TimeoutError, RayError):
             async with asyncio.timeout(_ROUTER_WAIT_S):
                 while not running_reports() and await asyncio.to_thread(self._controller.running_replicas):  # noqa: ASYNC110
-                    await asyncio.sleep(0.05)
+                    await asyncio.sleep(_ROUTER_POLL_S)
         await self.refresh()
 
     async def follow(self) -> None:
@@ -99,8 +107,11 @@ class Fleet:
     def _chosen(self) -> str:
         """The checkpoint with the most replicas, so that a roll-out never has less than half of them in use."""
         running = self._running()
-        awaited = self._target if self._target in self._services else self._own
-        return max(running, key=lambda each: (running[each], each == self._target), default=awaited)
+        if running:
+            return max(running, key=lambda each: (running[each], each == self._target))
+        if self._target in self._services:
+            return self._target
+        return self._own
 
     def _ask_controller(self) -> list[Any]:
         """Returns the version that new replicas will have, if it is known."""
@@ -110,9 +121,11 @@ class Fleet:
             return []
         self._has_failed = status.status == "DEPLOY_FAILED" or status.status_trigger == "REPLICA_STARTUP_FAILED"
         self._is_asleep = status.status in ("HEALTHY", "DOWNSCALING") and not limits_of(config).least
-        if target := (config.user_config or {}).get("version"):
-            self._target = ModelVersion.from_json(target).fingerprint
-        return [target] if target else []
+        target = (config.user_config or {}).get("version")
+        if not target:
+            return []
+        self._target = ModelVersion.from_json(target).fingerprint
+        return [target]
 
     def _load(self, version: ModelVersion) -> Service | None:
         try:

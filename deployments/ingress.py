@@ -38,10 +38,11 @@ from serve_app.store.redis import RedisStore
 INGRESS = "Ingress"
 # A thread that is busy with a large request keeps the GIL this long each time that the event loop wants it.
 _SWITCH_INTERVAL_S = 5e-4
+_MIB = 2**20
 
 
 def retention_of(settings: Settings) -> Retention:
-    return Retention(settings.store_ttl_s, int(settings.store_max_mb * 2**20))
+    return Retention(settings.store_ttl_s, int(settings.store_max_mb * _MIB))
 
 
 class Ingress:
@@ -88,7 +89,8 @@ class Ingress:
     async def _generate(self, fingerprint: str, job: Job, session: str) -> AsyncGenerator[Update, None]:
         ray_internals.name_next_call(new_id(""))
         self._fleet.check_worth_waiting(fingerprint)
-        updates = self._model.options(session_id=session).generate.remote(replace(job, fingerprint=fingerprint))
+        job = replace(job, fingerprint=fingerprint)
+        updates = self._model.options(session_id=session).generate.remote(job)
         try:
             awaited: str | None = fingerprint
             while (update := await self._next(updates, awaited)) is not None:
@@ -114,7 +116,8 @@ class Ingress:
         try:
             while True:
                 self._drain.check()
-                if (await asyncio.wait([reading], timeout=POLL_S))[0]:
+                done, _ = await asyncio.wait([reading], timeout=POLL_S)
+                if done:
                     return reading.result()
                 if awaited:
                     self._fleet.check_worth_waiting(awaited)

@@ -10,7 +10,9 @@ class ClusterKeyMemory:
 
     def recall(self) -> list[FileKey] | None:
         stored = ray_internals.recall(self._entry)
-        return FILE_KEYS_JSON.validate_json(stored) if stored else None
+        if not stored:
+            return None
+        return FILE_KEYS_JSON.validate_json(stored)
 
     def remember(self, keys: list[FileKey]) -> None:
         ray_internals.remember(self._entry, FILE_KEYS_JSON.dump_json(keys))
@@ -19,4 +21,5 @@ class ClusterKeyMemory:
 def note_deployed_keys(application: str, path: str, is_running: bool) -> None:
     """A new application starts from its file alone, whatever an earlier one of the same name had read."""
     memory = ClusterKeyMemory(application, path)
-    memory.remember(read_file_keys(path, memory.recall() if is_running else None))
+    last_good = memory.recall() if is_running else None
+    memory.remember(read_file_keys(path, last_good))

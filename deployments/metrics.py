@@ -75,13 +75,15 @@ class EngineMetrics:
         if load.batch_size:
             self._batch.observe(load.batch_size, self._tags)
             self._step.observe(load.step_seconds, self._tags)
-        _add(self._preemptions, load.preemptions - (self._latest.preemptions if self._latest else 0), **self._tags)
+        counted = self._latest.preemptions if self._latest else 0
+        _add(self._preemptions, load.preemptions - counted, **self._tags)
         self._latest = load
         self.repeat_gauges()
 
     def repeat_gauges(self) -> None:
         """Ray forgets a gauge once it has exported it."""
-        if (load := self._latest) is None:
+        load = self._latest
+        if load is None:
             return
         for state, count in (("running", load.running), ("waiting", load.waiting)):
             self._requests.set(count, self._tags | {"state": state})

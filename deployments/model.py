@@ -67,7 +67,9 @@ class Model:
                 raise ReplicaClosed("This replica has another checkpoint.")
             async with aclosing(self._engine.generate(job)) as updates:
                 async for update in updates:
-                    yield Accepted(self._name) if isinstance(update, Accepted) else update
+                    if isinstance(update, Accepted):  # The engine does not know its replica's name.
+                        update = Accepted(self._name)
+                    yield update
         except RequestError as error:
             yield error
 
@@ -86,15 +88,21 @@ def settle_device(checkpoint: Checkpoint, settings: Settings, gpus: int) -> str:
     """For a worker that Ray has given that many GPUs. It checks them, and on a CPU it sets its threads."""
     import torch
 
-    if choose_device(checkpoint, settings if gpus else settings.model_copy(update={"device": "cpu"})) == "cuda":
+    if not gpus:
+        settings = settings.model_copy(update={"device": "cpu"})
+    if choose_device(checkpoint, settings) == "cuda":
         return "cuda"
     if gpus:
         logger.warning("Ray gave this replica a GPU that it cannot use. It runs on the CPU.")
     share = max(_node_cpus() // (settings.max_replicas or 1), 1)  # Ray gives one thread to a worker with no CPU.
-    torch.set_num_threads(share if checkpoint.model_info().parameters > _WORTH_THREADS else 1)
+    if checkpoint.model_info().parameters > _WORTH_THREADS:
+        torch.set_num_threads(share)
+    else:
+        torch.set_num_threads(1)
     return "cpu"
 
 
 def _node_cpus() -> int:
     here = ray.get_runtime_context().get_node_id()
-    return int(next(node["Resources"].get("CPU", 1) for node in ray.nodes() if node["NodeID"] == here))
+    node = next(each for each in ray.nodes() if each["NodeID"] == here)
+    return int(node["Resources"].get("CPU", 1))

@@ -36,14 +36,24 @@ def choose(settings: Settings, holdings: Mapping[str, Holding] = {}, may_grow: b
             settings = require_a_node(Requirements.of(checkpoint, settings), nodes, may_grow)
     else:
         published = Checkpoint(PUBLISHED_MODEL, None, settings.revision).repository
-        nodes = [] if on_cpu else inspect_nodes(published, True, holdings)
+        if not on_cpu:
+            nodes = inspect_nodes(published, True, holdings)
         settings, model, reason = default_model(settings, nodes)
         checkpoint = named_checkpoint(settings, model)
-    at = f" at commit {checkpoint.revision}" if checkpoint.revision else ""
-    quantized = f" with quantization: {settings.quantization}" if settings.quantization else ""
-    logger.info("Serving %s%s%s, because %s.", checkpoint.name, at, quantized, reason)
-    usable = _usable_replicas(Requirements.of(checkpoint, settings), nodes) if nodes else None
+    logger.info("Serving %s, because %s.", _described(checkpoint, settings), reason)
+    if not nodes:
+        return ModelSelection(checkpoint, settings)
+    usable = _usable_replicas(Requirements.of(checkpoint, settings), nodes)
     return ModelSelection(checkpoint, settings, usable)
+
+
+def _described(checkpoint: Checkpoint, settings: Settings) -> str:
+    description = checkpoint.name
+    if checkpoint.revision:
+        description += f" at commit {checkpoint.revision}"
+    if settings.quantization:
+        description += f" with quantization: {settings.quantization}"
+    return description
 
 
 def default_model(settings: Settings, nodes: Sequence[Node]) -> tuple[Settings, str, str]:
@@ -64,11 +74,16 @@ def default_model(settings: Settings, nodes: Sequence[Node]) -> tuple[Settings, 
             )
     except StartupError as error:
         raise StartupError(f"{error}. To try the server with a toy, run `easel serve {DEMO_MODEL}`") from None
-    # Ray may place a replica on any of them, so the smallest decides.
-    quantization = min((needs.fitting(room) for node in usable for room in usable_rooms(node.machine, needs)), key=len)[
-        0
-    ]
-    how = "as it is" if quantization is None else "so" if settings.quantization else "with no lighter quantization"
+    rooms = (room for node in usable for room in usable_rooms(node.machine, needs))
+    # Ray may place a replica on any of them, so the smallest decides: the one that fewest formats fit.
+    fitting = min(map(needs.fitting, rooms), key=len)
+    quantization = fitting[0]
+    if quantization is None:
+        how = "as it is"
+    elif settings.quantization:
+        how = "so"
+    else:
+        how = "with no lighter quantization"
     chosen = _within_the_usable(needs, with_gpus).model_copy(update={"quantization": quantization})
     return chosen, PUBLISHED_MODEL, f"no model was named, and a GPU can hold this one {how}"
 
@@ -114,22 +129,31 @@ def _usable(needs: Requirements, nodes: Sequence[Node]) -> list[Node]:
     failures = {node: first_failure(node.machine, needs) for node in nodes}
     usable = [node for node in nodes if not failures[node]]
     if not usable:
-        best = max(
-            nodes, key=lambda node: (sum(card.free_bytes for card in node.machine.cards), node.machine.host_bytes)
-        )
-        raise StartupError(f"on {best.address}, {failures[best]}" if len(nodes) > 1 else failures[best])
+        best = max(nodes, key=_memory_of)
+        if len(nodes) > 1:
+            raise StartupError(f"on {best.address}, {failures[best]}")
+        raise StartupError(failures[best])
     for node, failure in failures.items():
         if failure and node.gpus:
             logger.warning("A replica that Ray places on %s will fail: %s.", node.address, failure)
     return usable
 
 
+def _memory_of(node: Node) -> tuple[int, int]:
+    """Its cards' free memory, and then its own."""
+    return sum(card.free_bytes for card in node.machine.cards), node.machine.host_bytes
+
+
 def _usable_replicas(needs: Requirements, nodes: Sequence[Node]) -> int | None:
     """None if every GPU will do."""
     if not needs.cards:
         return None
-    replicas = sum(len(usable_rooms(node.machine, needs)) for node in nodes if not first_failure(node.machine, needs))
-    return None if replicas == sum(node.gpus // needs.cards for node in nodes) else replicas
+    sound = [node for node in nodes if not first_failure(node.machine, needs)]
+    replicas = sum(len(usable_rooms(node.machine, needs)) for node in sound)
+    by_rays_count = sum(node.gpus // needs.cards for node in nodes)
+    if replicas == by_rays_count:
+        return None
+    return replicas
 
 
 def _within_the_usable(needs: Requirements, nodes: Sequence[Node]) -> Settings:

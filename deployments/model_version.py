@@ -15,6 +15,7 @@ from serve_app.settings.schema import VERSION, Settings
 
 _SAMPLES = 256
 _SAMPLE_BYTES = 4096
+_DIGEST_LENGTH = 12
 
 
 @dataclass(frozen=True)
@@ -49,8 +50,9 @@ class ModelVersion:
 
     def has_the_model_of(self, checkpoint: Checkpoint) -> bool:
         """Whether that checkpoint's own files are those of this version. Its adapters are not looked at."""
-        here = _prompt_digest(checkpoint, self.settings), _located_digest(checkpoint, self.adapter_digests)
-        return here == (self.prompt_digest, self.weights_digest)
+        prompts = _prompt_digest(checkpoint, self.settings)
+        weights = _located_digest(checkpoint, self.adapter_digests)
+        return prompts == self.prompt_digest and weights == self.weights_digest
 
 
 _JSON = TypeAdapter(ModelVersion)
@@ -59,14 +61,14 @@ _JSON = TypeAdapter(ModelVersion)
 def _prompt_digest(checkpoint: Checkpoint, settings: dict[str, Any]) -> str:
     configs = [checkpoint.config(), checkpoint.json("tokenizer_config.json"), checkpoint.image_settings()]
     described = json.dumps([*configs, repr(checkpoint.model_info()), settings["image_convention"]]).encode()
-    return hashlib.sha256(described + checkpoint.file("tokenizer.json").read_bytes()).hexdigest()[:12]
+    return hashlib.sha256(described + checkpoint.file("tokenizer.json").read_bytes()).hexdigest()[:_DIGEST_LENGTH]
 
 
 def _located_digest(checkpoint: Checkpoint, adapters: dict[str, str]) -> str:
     described = json.dumps(
         [checkpoint.model, checkpoint.revision, weights_digest(checkpoint), adapters], sort_keys=True
     )
-    return hashlib.sha256(described.encode()).hexdigest()[:12]
+    return hashlib.sha256(described.encode()).hexdigest()[:_DIGEST_LENGTH]
 
 
 def weights_digest(checkpoint: Checkpoint) -> str:

@@ -37,13 +37,13 @@ def inspect_nodes(repository: Repository, with_gpus: bool, holdings: Mapping[str
     """`holdings` is what this application's replicas hold of each card."""
     nodes = [node for node in ray.nodes() if node["Alive"]]
     with_cards = [node for node in nodes if node["Resources"].get("GPU")]
-    nodes = with_cards if with_gpus and with_cards else nodes
+    if with_gpus and with_cards:
+        nodes = with_cards
     inspect = ray.remote(num_cpus=0, max_calls=1, runtime_env=_SEES_THE_CARDS)(_inspect_this_node)
     placements = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in nodes]
+    tasks = [inspect.options(scheduling_strategy=each).remote(repository, with_gpus) for each in placements]
     try:
-        found = ray.get(
-            [inspect.options(scheduling_strategy=each).remote(repository, with_gpus) for each in placements]
-        )
+        found = ray.get(tasks)
     except RayTaskError as error:
         if isinstance(error.cause, StartupError):
             raise error.cause from None
@@ -53,9 +53,8 @@ def inspect_nodes(repository: Repository, with_gpus: bool, holdings: Mapping[str
     for node, (machine, can_get_weights) in zip(nodes, found, strict=True):
         gpus = int(node["Resources"].get("GPU", 0))
         lent = gpus - int(free_gpus.get(node["NodeID"], 0))
-        described.append(
-            Node(node["NodeManagerAddress"], gpus, as_given(machine, gpus, lent, holdings), can_get_weights)
-        )
+        given = as_given(machine, gpus, lent, holdings)
+        described.append(Node(node["NodeManagerAddress"], gpus, given, can_get_weights))
     return described
 
 

@@ -9,7 +9,9 @@ from typing import TypeVar
 from serve_app.utils.fairness import FairQueue, is_below_share
 
 Replica = TypeVar("Replica")
-_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.025, 0.4  # between looks for room that another ingress's jobs have left
+# The pause between looks for room that another ingress's jobs have left. It doubles each time.
+_FIRST_PAUSE_S = 0.025
+_LONGEST_PAUSE_S = 0.4
 
 
 class QueueFull(Exception):
@@ -27,7 +29,8 @@ class ReplicaQueue:
     def __init__(self, max_waiting: int, places: Callable[[], int]) -> None:
         self.waiting: FairQueue[Ticket] = FairQueue()
         self.sent: list[Ticket] = []
-        self._max_waiting, self._places = max_waiting, places  # `places` are those in all the replicas' batches
+        self._max_waiting = max_waiting
+        self._places = places  # in all the replicas' batches
 
     def is_full_for(self, ticket: Ticket) -> bool:
         """A key that has filled the queue does not shut the others out: each may still have its share of it."""
@@ -65,18 +68,21 @@ class ReplicaQueue:
 
     async def _until_room(self, ticket: Ticket, find_room: Callable[[bool, int], Awaitable[Replica | None]]) -> Replica:
         attempts = 0
+        pause = _FIRST_PAUSE_S
         while True:
             ticket.turn.clear()
             if self._next() is not ticket:
                 self.wake()
                 await ticket.turn.wait()
-            elif (replica := await find_room(self._is_below_share(ticket), attempts)) is not None:
+                continue
+            replica = await find_room(self._is_below_share(ticket), attempts)
+            if replica is not None:
                 return replica
-            else:
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(min(_FIRST_PAUSE_S * 2 ** min(attempts, 8), _LONGEST_PAUSE_S)):
-                        await ticket.turn.wait()
-                attempts += 1
+            with suppress(TimeoutError):
+                async with asyncio.timeout(pause):
+                    await ticket.turn.wait()
+            attempts += 1
+            pause = min(2 * pause, _LONGEST_PAUSE_S)
 
     def _next(self) -> Ticket:
         candidates = self.waiting.next_of_each_owner(self.sent)

@@ -124,7 +124,9 @@ def scaling_options(
         "max_replicas": MOST_REPLICAS,
         "policy": AutoscalingPolicy(policy_function=POLICY, policy_kwargs=arguments),
     }
-    return config | dict.fromkeys(delays, 0), 100 if surges else 0
+    config |= dict.fromkeys(delays, 0)  # The policy applies them itself.
+    surge_percent = 100 if surges else 0
+    return config, surge_percent
 
 
 def replicas_that_fit(gpus_by_node: Mapping[str, float], gpus: int) -> int:
@@ -135,7 +137,9 @@ def _limits_key(settings: Settings, predecessor: Predecessor) -> str:
     """What `easel scale` has set outlasts a roll-out, unless that changes the limits in the settings."""
     given = f"limits/{settings.min_replicas}/{settings.max_replicas}/"
     key = (policy_arguments(predecessor.config) or {}).get("key", "")
-    return key if key.startswith(given) else given + secrets.token_hex(8)
+    if key.startswith(given):
+        return key
+    return given + secrets.token_hex(8)
 
 
 def _room(settings: Settings, checkpoint: Checkpoint, gpus: int, replicas: Sequence[RunningReplica]) -> int:
@@ -146,7 +150,9 @@ def _room(settings: Settings, checkpoint: Checkpoint, gpus: int, replicas: Seque
         return replicas_that_fit(_reclaimable(replicas), gpus)
     footprint = checkpoint.footprint().with_dense(settings.dense_quantization)
     needed = _HOST_MEMORY_FACTOR * footprint.weight_bytes(settings.quantization, settings.dtype)
-    return MOST_REPLICAS if psutil.virtual_memory().available >= needed * max(len(replicas), 1) else 0
+    if psutil.virtual_memory().available < needed * max(len(replicas), 1):
+        return 0
+    return MOST_REPLICAS
 
 
 def _reclaimable(replicas: Sequence[RunningReplica]) -> dict[str, float]:

@@ -1,6 +1,7 @@
 """Send jobs to replicas in a fair order, and each to the replica that has its prefix unless that is clearly busier."""
 
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from ray.serve.exceptions import BackPressureError
@@ -63,9 +64,8 @@ class AffinityRouter(OrderingRouter):
 
     async def _find_room(self, call: Any, below_share: bool, attempts: int) -> Any:
         serving = self._serving(call.args[0].fingerprint)
-        ranked = [
-            replica for rank in await self.choose_replicas(serving, call) for replica in rank if replica in serving
-        ]
+        ranks = await self.choose_replicas(serving, call)
+        ranked = [replica for replica in chain.from_iterable(ranks) if replica in serving]
         if not ranked:
             return None
         home = ranked[0]
@@ -73,18 +73,20 @@ class AffinityRouter(OrderingRouter):
         if cached is not None and cached < self._batch_size:  # Up to a full batch, more load costs it little.
             return home
         probed = await self.probe_loads(ranked, attempts)
-        limit = self._batch_size * (MOST_BATCHES if below_share else USUAL_BATCHES)
-        loads = {
-            replica.replica_id: load
-            for replica, load in probed
-            if load is not None and load < min(limit, replica.max_ongoing_requests)
-        }
+        batches = MOST_BATCHES if below_share else USUAL_BATCHES
+        loads = {}
+        for replica, load in probed:
+            limit = min(batches * self._batch_size, replica.max_ongoing_requests)
+            if load is not None and load < limit:
+                loads[replica.replica_id] = load
         if not loads:
             return None
         lightest = min(loads, key=loads.__getitem__)
         at_home = loads.get(home.replica_id)
-        stays = at_home is not None and not is_clearly_busier(at_home, loads[lightest], self._batch_size)
-        return self.curr_replicas.get(home.replica_id if stays else lightest)  # It may have gone meanwhile.
+        chosen = home.replica_id
+        if at_home is None or is_clearly_busier(at_home, loads[lightest], self._batch_size):
+            chosen = lightest
+        return self.curr_replicas.get(chosen)  # It may have gone meanwhile.
 
 
 def is_clearly_busier(home: int, lightest: int, batch_size: int) -> bool:

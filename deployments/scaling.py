@@ -31,7 +31,9 @@ class ReplicaLimits(NamedTuple):
 
 def limits_under(key: str, starting: Sequence[int]) -> ReplicaLimits:
     stored = ray_internals.recall(key)
-    return ReplicaLimits(*(json.loads(stored) if stored else starting))
+    if stored:
+        return ReplicaLimits(*json.loads(stored))
+    return ReplicaLimits(*starting)
 
 
 def set_limits(key: str, limits: ReplicaLimits) -> None:
@@ -75,7 +77,8 @@ class StartWatch:
             elif not self._answer and now - self._asked_at >= _REREAD_S:
                 self._asked_at = now
                 controller = ray_internals.Controller.of(context.app_name, context.deployment_name)
-                self._answer = controller.ask_for_status() if controller else None
+                if controller:
+                    self._answer = controller.ask_for_status()
 
 
 class ScalingPolicy:
@@ -109,7 +112,7 @@ class ScalingPolicy:
         current = limits.clamp(context.target_num_replicas)
         for_load = math.ceil(context.total_num_requests / context.config.target_ongoing_requests)
         wanted = limits.clamp(for_load) if context.current_num_replicas else current
-        direction = (wanted > current) - (wanted < current)
+        direction = (wanted > current) - (wanted < current)  # 1 is up, and -1 is down.
         if direction != self._direction:
             self._direction = direction
             self._since = now
@@ -135,7 +138,8 @@ class ScalingPolicy:
             with suppress(RayError):
                 self._limits = limits_under(self._key, self._limits)
         share = context.capacity_adjusted_max_replicas / MOST_REPLICAS  # Serve's target_capacity
-        least, most = (math.ceil(share * each) for each in self._limits)
+        least = math.ceil(share * self._limits.least)
+        most = math.ceil(share * self._limits.most)
         # Serve stops an old replica only while more run than it wants. Wanting every GPU would stall the roll-out.
         if any(replica.unique_id in self._outgoing for replica in context.running_replicas):
             most = min(most, self._most_beside_outgoing)

@@ -25,7 +25,8 @@ async def scrape(application: str) -> bytes:
     headers = ray_internals.token_headers()
     # Plain HTTP inside the cluster: no proxy, and no certificates to load.
     async with httpx.AsyncClient(headers=headers, timeout=_TIMEOUT_S, trust_env=False, verify=False) as client:
-        pages = [page for page in await asyncio.gather(*(_page(client, url) for url in urls)) if page is not None]
+        answers = await asyncio.gather(*(_page(client, url) for url in urls))
+    pages = [page for page in answers if page is not None]
     if not pages:
         raise Unavailable("No node's metrics agent has answered. The server's log says why.")
     return await asyncio.to_thread(generate_latest, Merged(pages, application))
@@ -33,7 +34,8 @@ async def scrape(application: str) -> bytes:
 
 async def _page(client: httpx.AsyncClient, url: httpx.URL) -> str | None:
     try:
-        return (await client.get(url.join("/metrics"))).raise_for_status().text
+        response = await client.get(url.join("/metrics"))
+        return response.raise_for_status().text
     except httpx.HTTPError as error:
         logger.warning("The metrics at %s cannot be read: %s", url, type(error).__name__)
         return None
@@ -50,7 +52,8 @@ class Merged(Collector):
             # Most of a page is about Ray itself, and parsing is slow.
             lines = (line for line in page.splitlines() if line.startswith("#") or "application=" in line)
             for family in text_string_to_metric_families("\n".join(lines)):
-                if samples := [each for each in family.samples if each.labels.get("application") == self._application]:
+                samples = [each for each in family.samples if each.labels.get("application") == self._application]
+                if samples:
                     empty = Metric(family.name, family.documentation, family.type)
                     families.setdefault(family.name, empty).samples += samples
         return families.values()

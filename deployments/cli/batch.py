@@ -33,6 +33,7 @@ from serve_app.settings.schema import ANSWERS, Settings
 
 # A chunk costs Ray some milliseconds, and is written only when all its rows are done.
 _LARGEST_CHUNK = 32
+_ROUNDS_OF_CHUNKS = 4  # at the least, so that every engine gets its part of a small file
 # A CPU's cache takes memory as it fills. Left alone, each engine's finished rows would grow to a quarter of the host's.
 _CPU_PREFIX_CACHE_GB = 0.5
 
@@ -161,14 +162,15 @@ def _answers(
     checkpoint = choice.checkpoint
     settings = choice.settings
     engines, gpus = _engines(settings, checkpoint)
-    # Small chunks for a small file, so that every engine gets its part.
-    size = min(max(count // (4 * engines * chunks_in_flight(settings)), 1), _LARGEST_CHUNK)
+    wanted_chunks = _ROUNDS_OF_CHUNKS * engines * chunks_in_flight(settings)
+    size = min(max(count // wanted_chunks, 1), _LARGEST_CHUNK)
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(mode=0o700)
     stack.callback(shutil.rmtree, folder)
     chunks = 0
     while chunk := list(islice(lines, size)):
-        (folder / str(chunks)).write_text("\n".join(json.dumps(vars(line)) for line in chunk), "ascii")
+        text = "\n".join(json.dumps(vars(line)) for line in chunk)
+        (folder / str(chunks)).write_text(text, "ascii")
         chunks += 1
     settings = engine_settings(settings, engines, gpus)
     return answer_chunks(folder, chunks, checkpoint, settings, min(engines, chunks), gpus)
@@ -182,9 +184,11 @@ def engine_settings(settings: Settings, engines: int, gpus: int) -> Settings:
 
 def _engines(settings: Settings, checkpoint: Checkpoint) -> tuple[int, int]:
     """How many, and the GPUs of each."""
-    if not (gpus := gpus_for_replica(settings, checkpoint, ray.cluster_resources().get("GPU", 0))):
+    gpus = gpus_for_replica(settings, checkpoint, ray.cluster_resources().get("GPU", 0))
+    if not gpus:
         return settings.max_replicas or 1, 0
-    if not (room := replicas_that_fit(ray_internals.free_gpus_by_node(), gpus)):
+    room = replicas_that_fit(ray_internals.free_gpus_by_node(), gpus)
+    if not room:
         raise BatchError(f"an engine needs {gpus} free GPUs on one node, and none has them. Or pass --device cpu")
     return min(room, settings.max_replicas or room), gpus
 

@@ -30,7 +30,8 @@ def answer_chunks(
     """Only the chunks' numbers enter the dataset, since Ray Data reads as far ahead as its object store allows."""
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)
     context = ray.data.DataContext.get_current()
-    context.enable_progress_bars = context.print_on_execution_start = False
+    context.enable_progress_bars = False
+    context.print_on_execution_start = False
     context.execution_no_progress_timeout_s = -1  # A first download of the weights can take hours.
     here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
     reader = ray.remote(ChunkReader).options(num_cpus=0, label_selector=here).remote(chunks)

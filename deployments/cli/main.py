@@ -20,6 +20,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False)
 app.pretty_exceptions_enable = False
 _PASS_THROUGH = {"allow_extra_args": True, "ignore_unknown_options": True, "help_option_names": []}
 _LAUNCH_VARIABLES = ("EASEL_HOST", "EASEL_PORT")
+_SHOWN_CHARACTERS = 40  # of a malformed --set
 Device = Annotated[str | None, typer.Option(help="auto, cuda or cpu.")]
 Quantization = Annotated[str | None, typer.Option(help="fp8 for a card of 40 GB or more, nvfp4 for 24 GB.")]
 OtherSettings = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any other setting.")]
@@ -91,7 +92,8 @@ def doctor(
             typer.echo(report.as_line(check))
     if as_json:
         typer.echo(report.as_json(checks, settings, host))
-    raise typer.Exit(0 if all(check.ok for check in checks) else 1)
+    if not all(check.ok for check in checks):
+        raise typer.Exit(1)
 
 
 @app.command()
@@ -118,7 +120,8 @@ def batch(
     except KeyboardInterrupt:
         _fail("Stopped. The finished rows are kept, and the same command does the rest.")
     typer.echo(summary)
-    raise typer.Exit(1 if summary.has_only_failures else 0)
+    if summary.has_only_failures:
+        raise typer.Exit(1)
 
 
 @app.command()
@@ -182,10 +185,13 @@ def _configured(pairs: list[str] | None, **flags: object) -> "Configuration":
     os.environ.setdefault("PYTHONWARNINGS", "ignore::DeprecationWarning")  # Ray's processes warn about Ray.
     from serve_app.settings.configuration import configure
 
-    if malformed := [pair for pair in pairs or [] if "=" not in pair]:
-        raise StartupError(f"--set takes KEY=VALUE, and {malformed[0][:40]} has no value")
-    flags |= {key.replace("-", "_"): value for key, _, value in (pair.partition("=") for pair in pairs or [])}
-    return configure({}, {name: value for name, value in os.environ.items() if name not in _LAUNCH_VARIABLES}, flags)
+    for pair in pairs or []:
+        key, equals, value = pair.partition("=")
+        if not equals:
+            raise StartupError(f"--set takes KEY=VALUE, and {pair[:_SHOWN_CHARACTERS]} has no value")
+        flags[key.replace("-", "_")] = value
+    environment = {name: value for name, value in os.environ.items() if name not in _LAUNCH_VARIABLES}
+    return configure({}, environment, flags)
 
 
 def _fail(message: str) -> NoReturn:

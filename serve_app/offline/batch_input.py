@@ -28,12 +28,10 @@ def read_requests(path: Path) -> Iterator[Line]:
     seen: dict[CustomId, int] = {}
     for number, text in numbered_lines(path):
         line = _parsed(number, text)
-        if (
-            line.custom_id is not None
-            and not line.problem
-            and (first := seen.setdefault(line.custom_id, number)) != number
-        ):
-            line = Line(number, line.custom_id, problem=f"line {first} has the same custom_id")
+        if line.custom_id is not None and not line.problem:
+            first = seen.setdefault(line.custom_id, number)
+            if first != number:
+                line = Line(number, line.custom_id, problem=f"line {first} has the same custom_id")
         yield line
 
 
@@ -43,9 +41,9 @@ def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
         with path.open("rb") as file:
             encoding = json.detect_encoding(file.read(4))
         with path.open(encoding=encoding, errors="surrogateescape") as lines:
-            yield from (
-                (number, text) for number, line in enumerate(lines, 1) if (text := line.lstrip("\ufeff").strip())
-            )
+            for number, line in enumerate(lines, 1):
+                if text := line.lstrip("\ufeff").strip():
+                    yield number, text
     except (OSError, UnicodeError) as error:
         raise BatchError(f"{path} cannot be read: {getattr(error, 'strerror', error)}") from None
 
@@ -55,18 +53,17 @@ def _parsed(number: int, text: str) -> Line:
         row = json.loads(text.encode(), strict=False)
     except UnicodeError:
         return Line(number, problem="it is not UTF-8. Save the file as UTF-8")
-    except (ValueError, RecursionError) as error:
-        cause = (
-            f"{error.msg} at column {error.colno}"
-            if isinstance(error, json.JSONDecodeError)
-            else "it is too deep or too long"
-        )
-        return Line(number, problem=f"it is not valid JSON: {cause}")
-    if not isinstance(row, dict) or type(custom_id := row.get("custom_id")) not in (str, int):
+    except json.JSONDecodeError as error:
+        return Line(number, problem=f"it is not valid JSON: {error.msg} at column {error.colno}")
+    except (ValueError, RecursionError):
+        return Line(number, problem="it is not valid JSON: it is too deep or too long")
+    if not isinstance(row, dict) or type(row.get("custom_id")) not in (str, int):
         return Line(number, problem="it must be a JSON object with a custom_id, a url and a body")
+    custom_id = row["custom_id"]
     if str(row.get("method") or "POST").strip().upper() != "POST":
         return Line(number, custom_id, problem="its method must be POST")
-    if (url := _route(str(row.get("url")))) not in ROUTES:
+    url = _route(str(row.get("url")))
+    if url not in ROUTES:
         return Line(number, custom_id, problem=f"its url must be one of {', '.join(ROUTES)}")
     if not isinstance(row.get("body"), dict):
         return Line(number, custom_id, problem="its body must be a JSON object")

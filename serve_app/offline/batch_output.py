@@ -9,6 +9,7 @@ import os
 import shutil
 from collections.abc import Callable, Collection
 from contextlib import suppress
+from http import HTTPStatus
 from pathlib import Path
 
 from serve_app.conversation import JsonObject, new_id
@@ -23,8 +24,10 @@ def refused_row(line: Line) -> JsonObject:
 
 
 def answered_row(line: Line, status: int, request_id: str, body: JsonObject) -> JsonObject:
-    cause = body["error"] if status != 200 else None
-    error = cause and _error(line, cause.get("code") or cause["type"], cause["message"])
+    error = None
+    if status != HTTPStatus.OK:
+        cause = body["error"]
+        error = _error(line, cause.get("code") or cause["type"], cause["message"])
     return _row(line, {"status_code": status, "request_id": request_id, "body": body}, error)
 
 
@@ -38,9 +41,10 @@ def keep_finished(path: Path) -> dict[CustomId, str | None]:
     finished: dict[CustomId, str | None] = {}
 
     def is_finished(row: JsonObject) -> bool:
-        if succeeded := _has_succeeded(row):
-            finished[row["custom_id"]] = row.get("easel", {}).get("digest")
-        return succeeded
+        if not _has_succeeded(row):
+            return False
+        finished[row["custom_id"]] = row.get("easel", {}).get("digest")
+        return True
 
     if path.exists():
         _keep_rows(path, is_finished)
@@ -55,7 +59,9 @@ def drop_answers(path: Path, custom_ids: Collection[CustomId]) -> None:
 def _has_succeeded(row: JsonObject) -> bool:
     custom_id = row["custom_id"]
     response = row["response"]
-    return custom_id is not None and not row.get("error") and bool(response) and response["status_code"] == 200
+    if custom_id is None or row.get("error") or not response:
+        return False
+    return response["status_code"] == HTTPStatus.OK
 
 
 def _keep_rows(path: Path, is_wanted: Callable[[JsonObject], bool]) -> None:
@@ -65,9 +71,9 @@ def _keep_rows(path: Path, is_wanted: Callable[[JsonObject], bool]) -> None:
         replacement.unlink(missing_ok=True)
         replacement.touch(mode=0o600)  # It is private until it has the file's own permissions.
         with replacement.open("w", encoding="utf-8", errors="surrogateescape", newline="\n") as kept:
-            kept.writelines(
-                f"{text}\n" for number, text in numbered_lines(path) if _keeps(path, number, text, is_wanted)
-            )
+            for number, text in numbered_lines(path):
+                if _keeps(path, number, text, is_wanted):
+                    kept.write(f"{text}\n")
             kept.flush()
             os.fsync(kept.fileno())
         _copy_permissions(path, replacement)

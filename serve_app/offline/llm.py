@@ -4,6 +4,7 @@ import json
 import threading
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from http import HTTPStatus
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, Self, overload
@@ -42,10 +43,12 @@ class LLM:
     def chat(self, messages: Iterable[str | Messages], **fields: Any) -> list[Reply]: ...
     def chat(self, messages: Any, *, progress: bool = True, **fields: Any) -> Reply | list[Reply]:
         """One conversation gives one reply, and a list of them gives a list. A string is one message from the user."""
-        given = messages if isinstance(messages, str | Mapping) else list(messages)
-        is_one = not isinstance(given, list) or (bool(given) and isinstance(given[0], Mapping))
-        bodies = [{"messages": _conversation(each)} for each in ([given] if is_one else given)]
-        return self._replies(_CHAT, bodies, fields, is_one, progress)
+        if isinstance(messages, str | Mapping):
+            return self._reply(_CHAT, _chat_body(messages), fields)
+        given = list(messages)
+        if given and isinstance(given[0], Mapping):
+            return self._reply(_CHAT, _chat_body(given), fields)
+        return self._replies(_CHAT, list(map(_chat_body, given)), fields, progress)
 
     @overload
     def generate(self, prompts: str | list[int], **fields: Any) -> Reply: ...
@@ -53,21 +56,25 @@ class LLM:
     def generate(self, prompts: Iterable[str | list[int]], **fields: Any) -> list[Reply]: ...
     def generate(self, prompts: Any, *, progress: bool = True, **fields: Any) -> Reply | list[Reply]:
         """Continues a raw prompt, given as text or token ids, or a list of them."""
-        given = prompts if isinstance(prompts, str) else _plain(list(prompts))
-        is_one = isinstance(given, str) or (bool(given) and isinstance(given[0], int))
-        bodies = [{"prompt": each} for each in ([given] if is_one else given)]
-        return self._replies(_COMPLETIONS, bodies, fields, is_one, progress)
+        if isinstance(prompts, str):
+            return self._reply(_COMPLETIONS, {"prompt": prompts}, fields)
+        given = _plain(list(prompts))
+        if given and isinstance(given[0], int):
+            return self._reply(_COMPLETIONS, {"prompt": given}, fields)
+        return self._replies(_COMPLETIONS, [{"prompt": each} for each in given], fields, progress)
 
     def stream(self, messages: str | Messages, *, drafts: bool = False, **fields: Any) -> Iterator[Chunk]:
         """One conversation's reply as it is written. Leaving the loop stops the work."""
         app = self._open_app()
         received = SimpleQueue[Message | None]()
         options = {"stream": True, "stream_options": {"include_usage": True, "include_drafts": drafts}}
-        work = app.start(app.post(_CHAT, fields | options | {"messages": _conversation(messages)}, received.put))
+        body = fields | options | _chat_body(messages)
+        work = app.start(app.post(_CHAT, body, received.put))
         work.add_done_callback(lambda _: received.put(None))
         try:
             for line in _lines_of(iter(received.get, None)):
-                if (payload := line.removeprefix("data: ")).startswith("{"):
+                payload = line.removeprefix("data: ")
+                if payload.startswith("{"):
                     yield Chunk.of_event(_unless_error(json.loads(payload)))
             work.result()
         finally:
@@ -87,17 +94,21 @@ class LLM:
     def __exit__(self, *raised: object) -> None:
         self.close()
 
-    def _replies(
-        self, path: str, bodies: list[JsonObject], fields: JsonObject, is_one: bool, progress: bool
-    ) -> Reply | list[Reply]:
+    def _reply(self, path: str, body: JsonObject, fields: JsonObject) -> Reply:
+        (answer,) = self._answers(path, [body], fields, progress=False)
+        return Reply.of_response(_unless_error(answer.body))
+
+    def _replies(self, path: str, bodies: list[JsonObject], fields: JsonObject, progress: bool) -> list[Reply]:
+        return _all_replies(self._answers(path, bodies, fields, progress))
+
+    def _answers(self, path: str, bodies: list[JsonObject], fields: JsonObject, progress: bool) -> list[Answer]:
         if fields.get("stream"):
             raise ValueError("To stream, call LLM.stream.")
         requests = [(path, fields | body) for body in bodies]
         for _, body in requests:  # now, so that no finished work is lost to a value that JSON cannot hold
             json.dumps(body)
-        with tqdm(total=len(bodies), unit="reply", disable=is_one or not progress) as bar:
-            answers = self._open_app().ask_all(requests, bar.update)
-        return Reply.of_response(_unless_error(answers[0].body)) if is_one else _all_replies(answers)
+        with tqdm(total=len(bodies), unit="reply", disable=not progress) as bar:
+            return self._open_app().ask_all(requests, bar.update)
 
     def _open_app(self) -> LocalApp:
         if self._app is None:
@@ -110,10 +121,14 @@ def _plain(prompts: list[Any]) -> list[Any]:
     return [each.tolist() if hasattr(each, "tolist") else each for each in prompts]
 
 
-def _conversation(given: Any) -> Any:
+def _chat_body(given: Any) -> JsonObject:
     if isinstance(given, str):
-        return [{"role": "user", "content": given}]
-    return [given] if isinstance(given, Mapping) else list(given) if isinstance(given, Iterable) else given
+        return {"messages": [{"role": "user", "content": given}]}
+    if isinstance(given, Mapping):
+        return {"messages": [given]}
+    if isinstance(given, Iterable):
+        return {"messages": list(given)}
+    return {"messages": given}  # The server refuses it, in its own words.
 
 
 def _lines_of(messages: Iterable[Message]) -> Iterator[str]:
@@ -133,9 +148,11 @@ def _unless_error(body: JsonObject) -> JsonObject:
 
 
 def _all_replies(answers: list[Answer]) -> list[Reply]:
-    replies = [Reply.of_response(answer.body) if answer.status == 200 else None for answer in answers]
-    if failed := [index for index, reply in enumerate(replies) if reply is None]:
-        error, others = answers[failed[0]].body["error"], "The other replies are in this error's `replies`."
+    replies = [Reply.of_response(answer.body) if answer.status == HTTPStatus.OK else None for answer in answers]
+    failed = [index for index, reply in enumerate(replies) if reply is None]
+    if failed:
+        error = answers[failed[0]].body["error"]
         summary = f"{len(failed)} of {len(answers)} requests failed, first the one at index {failed[0]}"
+        others = "The other replies are in this error's `replies`."
         raise RequestFailed(f"{summary}: {error['message'].rstrip('.')}. {others}", error["code"], replies)
     return [reply for reply in replies if reply]

@@ -103,7 +103,9 @@ class LocalApp:
         unread = [{"type": "http.request", "body": json.dumps(body).encode()}]
 
         async def receive() -> Message:
-            return unread.pop() if unread else await asyncio.Future()
+            if unread:
+                return unread.pop()
+            return await asyncio.Future()  # This client never disconnects.
 
         async def send(message: Message) -> None:
             take(message)
@@ -129,12 +131,15 @@ class LocalApp:
                 await asyncio.sleep(_WATCH_S)
 
     async def _ask(self, path: str, body: JsonObject) -> Answer:
+        body = body | {"stream": False}
+        if path == "/v1/responses":
+            body["store"] = False
         messages: list[Message] = []
-        await self.post(
-            path, body | {"stream": False} | ({"store": False} if path == "/v1/responses" else {}), messages.append
-        )
-        request_id = dict(messages[0]["headers"])[b"request-id"].decode()
-        return Answer(messages[0]["status"], request_id, json.loads(b"".join(each["body"] for each in messages[1:])))
+        await self.post(path, body, messages.append)
+        start, *parts = messages
+        request_id = dict(start["headers"])[b"request-id"].decode()
+        content = b"".join(part["body"] for part in parts)
+        return Answer(start["status"], request_id, json.loads(content))
 
     async def _generate(self, job: Job, session: str) -> AsyncGenerator[Update, None]:
         try:

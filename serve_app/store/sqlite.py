@@ -118,7 +118,8 @@ def _make_private(path: Path) -> None:
     """It holds conversations. SQLite gives its log the file's own mode."""
     path.parent.mkdir(parents=True, exist_ok=True)
     path.touch(mode=0o600)
-    if (mode := stat.S_IMODE(path.stat().st_mode)) & stat.S_IRWXO:  # as after it was restored from a backup
+    mode = stat.S_IMODE(path.stat().st_mode)
+    if mode & stat.S_IRWXO:  # as after it was restored from a backup
         with suppress(PermissionError):
             path.chmod(mode & ~stat.S_IRWXO)
 
@@ -146,7 +147,8 @@ def _insert(database: Database, owner: str, record: StoredRecord, aliases: Seque
 
 def _read(database: Database, condition: str, owner: str, name: str) -> StoredRecord | None:
     query = f"SELECT id, value, digests FROM records WHERE {condition}"
-    if (row := database.execute(query, (owner, name)).fetchone()) is None:
+    row = database.execute(query, (owner, name)).fetchone()
+    if row is None:
         return None
     id, value, digests = row
     query = "SELECT digest, value FROM blobs WHERE owner = ? AND digest IN (SELECT value FROM json_each(?))"

@@ -45,7 +45,8 @@ def test_the_manuals_recipe_deploys_the_shipped_file(cluster):
     write_config(cluster.home / "serve_config.yaml", cluster.port, application(**BLUE))  # the operator's edits
     cluster.run(deploy)
     assert cluster.settled() == "RUNNING"
-    assert eventually(lambda: cluster.http.get("/health").is_success) and cluster.chat("Hello").model == "blue"
+    eventually(lambda: cluster.http.get("/health").is_success)
+    assert cluster.chat("Hello").model == "blue"
 
 
 def test_scaling_restarts_nothing_and_outlasts_the_controller(cluster):

@@ -37,7 +37,10 @@ def test_a_reply_is_the_servers(llm, demo_engine, tmp_path):
         served = server.chat("How do you write?", extra_body=fields)
     theirs = [(each.message.content, each.message.reasoning, each.finish_reason) for each in served.choices]
     assert [(each.text, each.reasoning, each.finish_reason) for each in reply.choices] == theirs
-    assert (reply.text, reply.reasoning, reply.finish_reason) == theirs[0]
+    first = served.choices[0]
+    assert reply.text == first.message.content
+    assert reply.reasoning == first.message.reasoning
+    assert reply.finish_reason == first.finish_reason
     assert reply.usage.total_tokens == served.usage.total_tokens
     assert reply.timings["steps"] == served.timings["steps"]
 

@@ -22,7 +22,9 @@ def choose(asked, running=(), has_keys=False):
 
 def test_it_warns_only_when_it_would_listen_widely_without_a_key():
     assert choose(WIDE) == (WIDE, "Warning: anyone who can reach 0.0.0.0:8000 can use this server. Set --api-key.\n")
-    assert [choose(WIDE, has_keys=True)[1], choose(OWN)[1], choose(Address("::1", 1))[1]] == [""] * 3
+    assert choose(WIDE, has_keys=True)[1] == ""
+    assert choose(OWN)[1] == ""
+    assert choose(Address("::1", 1))[1] == ""
 
 
 def test_an_address_that_ray_ignores_is_neither_shown_nor_warned_about():

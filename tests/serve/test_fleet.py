@@ -58,7 +58,8 @@ def fleet_of(own, controller):
 async def test_old_and_new_ingresses_both_follow_the_replicas(versions, own):
     old, new = versions
     fleet = fleet_of(versions[own], Controller(new))
-    assert await served_with(fleet, old) == await served_with(fleet, old, old, new) == ("old", "ok")
+    assert await served_with(fleet, old) == ("old", "ok")
+    assert await served_with(fleet, old, old, new) == ("old", "ok")
     assert await served_with(fleet, old, new) == ("new", "ok")
     fleet.check_worth_waiting(old.fingerprint)
     assert await served_with(fleet) == ("new", "unavailable")
@@ -69,7 +70,8 @@ async def test_old_and_new_ingresses_both_follow_the_replicas(versions, own):
 
 async def test_nobody_waits_for_a_deploy_that_has_failed(versions):
     old, new = versions
-    fleet = fleet_of(new, controller := Controller(new))
+    controller = Controller(new)
+    fleet = fleet_of(new, controller)
     controller.state = "DEPLOY_FAILED"
     assert await served_with(fleet, old) == ("old", "ok")
     fleet.check_worth_waiting(old.fingerprint)
@@ -79,7 +81,8 @@ async def test_nobody_waits_for_a_deploy_that_has_failed(versions):
 
 
 async def test_without_replicas_it_is_idle_only_if_it_may_have_none(versions):
-    fleet = fleet_of(versions[0], controller := Controller(versions[0]))
+    controller = Controller(versions[0])
+    fleet = fleet_of(versions[0], controller)
     controller.state = "HEALTHY"
     assert await served_with(fleet) == ("old", "unavailable")
     controller.least = 0

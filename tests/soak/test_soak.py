@@ -82,7 +82,8 @@ async def soak(cluster, successor):
     limits = httpx.Limits(max_connections=CLIENTS)
     async with httpx.AsyncClient(base_url=cluster.url, timeout=180, trust_env=False, limits=limits) as http:
         expected = {(path, prompt): (await ask(http, path, prompt))[0] for path in PATHS for prompt in PROMPTS}
-        assert all(said and tokens for said, tokens in expected.values())
+        assert all(said for said, _ in expected.values())
+        assert all(tokens for _, tokens in expected.values())
 
         async def client(seed):
             chance = random.Random(seed)
