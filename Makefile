@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
+OLDEST_RAY := $(shell sed -n 's/.*"ray\[serve\]>=\([0-9.]*\).*/\1/p' pyproject.toml)
+OLDEST_RAY_VENV := .venv/ray-$(OLDEST_RAY)
 
-.PHONY: doctor serve test lint test-cluster test-kernels test-lowest test-agents soak docs
+.PHONY: doctor serve test lint test-cluster test-oldest-ray test-kernels test-lowest test-agents soak docs
 
 doctor: .venv/installed
 	$(BIN)/easel doctor $(MODEL)
@@ -20,7 +22,13 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports --no-logo
 
 test-cluster: .venv/installed-dev
-	$(BIN)/pytest tests/cluster
+	$(BIN)/pytest tests/cluster --ignore tests/cluster/test_ray_release.py
+
+# A short tour of what Easel asks of Ray, on the oldest release that pyproject.toml allows.
+test-oldest-ray: $(OLDEST_RAY_VENV)/installed
+	$(OLDEST_RAY_VENV)/bin/python -c 'import ray; assert ray.__version__ == "$(OLDEST_RAY)"'
+	$(OLDEST_RAY_VENV)/bin/python -m pytest tests/cluster/test_ray_release.py \
+		tests/cluster/test_batch.py::test_a_run_stops_when_its_engine_dies
 
 # Runs the engine on its kernels, and compiles each for every supported card. It needs no GPU.
 test-kernels: .venv/installed-dev
@@ -55,6 +63,13 @@ docs: .venv/installed
 
 .venv/installed-dev: .venv/installed
 	$(INSTALL) --editable '.[dev]'
+	touch $@
+
+# It has its own Ray and its own commands. A .pth file lends it every other package of .venv.
+$(OLDEST_RAY_VENV)/installed: .venv/installed-dev
+	$(BIN)/python -m venv --clear --without-pip $(@D)
+	$(BIN)/pip --python $(@D)/bin/python install --quiet --disable-pip-version-check --no-deps ray==$(OLDEST_RAY) --editable .
+	$(BIN)/python -c 'import site; print(site.getsitepackages()[0])' > $$(echo $(@D)/lib/*/site-packages)/shared.pth
 	touch $@
 
 .venv-lowest/installed: requirements-lowest.txt

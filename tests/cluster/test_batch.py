@@ -63,6 +63,25 @@ def test_a_run_that_is_killed_goes_on_from_its_finished_rows(cluster):
     assert [texts[str(number)] for number in range(ROWS)] == WORDS * (ROWS // 5)
 
 
+def test_a_run_stops_when_its_engine_dies(cluster):
+    cluster.deploy_all([])
+    eventually(lambda: not cluster.application())
+    target = cluster.home / "results.jsonl"
+    request = {"url": "/v1/responses", "body": {"input": "Hello"}}
+    lines = (json.dumps(request | {"custom_id": number}) for number in range(1000))
+    (cluster.home / "requests.jsonl").write_text("\n".join(lines))
+    command = [program("easel"), "batch", "requests.jsonl", target.name, "--model=easel-demo", "--set=max_replicas=1"]
+    with running(command, cluster.environment, cluster.home) as child:
+        eventually(lambda: (target.exists() and target.stat().st_size) or child.process.poll() is not None, 180)
+        assert child.process.poll() is None, child.log
+        (engine,) = cluster.worker.descendants("BatchEngine")
+        engine.kill()
+        assert child.process.wait(120) == 1
+        assert "The batch cannot go on: an engine's process died" in child.log
+        assert "will be removed" not in child.log
+    assert '"status_code": 200' in target.read_text()
+
+
 def test_the_manuals_pipeline(cluster):
     (cluster.home / "pipeline.py").write_text(blocks("offline.md", "In your own Ray Data pipeline", "python")[0])
     assert "'answer': 'blue'" in cluster.run(f"{sys.executable} pipeline.py")

@@ -68,7 +68,9 @@ class Cluster(Clients):
         self.environment["PATH"] = f"{Path(sys.executable).parent}:{environment['PATH']}"
         self.home = Path(environment["HOME"])
         self._stack = stack
-        (make_token, start_head, _), *_ = recipes("operations.md", "A cluster by `ray start`")
+        (make_token, export, start_head, _), *_ = recipes("operations.md", "A cluster by `ray start`")
+        variable, value = export.removeprefix("export ").split("=")
+        self.environment[variable] = value
         token = self.run(make_token).strip().splitlines()[-1]
         self.dashboard = httpx.Client(
             base_url=f"http://127.0.0.1:{dashboard}",
