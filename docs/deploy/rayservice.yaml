@@ -38,7 +38,7 @@ spec:
               upscale_delay_s: 10
               downscale_delay_s: 600
   rayClusterConfig:
-    rayVersion: 2.61.0
+    rayVersion: 2.61.0  # that of the image
     enableInTreeAutoscaling: true
     headGroupSpec:
       rayStartParams: {}
