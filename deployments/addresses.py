@@ -21,7 +21,9 @@ class Address(NamedTuple):
         return self.host == "localhost"
 
     def __str__(self) -> str:
-        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+        if ":" in self.host:
+            return f"[{self.host}]:{self.port}"
+        return f"{self.host}:{self.port}"
 
 
 def choose_address(
@@ -46,17 +48,14 @@ def choose_address(
 
 
 def _address_of_serve(controller: ray_internals.Controller) -> Address:
-    if not (address := controller.http_address()):
+    address = controller.http_address()
+    if not address:
         raise StartupError("Ray Serve runs on this cluster with HTTP turned off. Stop it, or set RAY_ADDRESS=local")
     return Address(*address)
 
 
 def addresses(url: str) -> dict[str, str]:
-    found = {"API": f"{url}/v1", "Playground": f"{url}/playground"}
-    if dashboard := ray_internals.dashboard_url():
-        token = " (`ray get-auth-token` prints its token)" if ray_internals.needs_a_token() else ""
-        found["Ray's dashboard"] = dashboard + token
-    return found
+    return {"API": f"{url}/v1", "Playground": f"{url}/playground"}
 
 
 def reachable(url: str) -> str:

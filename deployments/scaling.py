@@ -31,28 +31,31 @@ class ReplicaLimits(NamedTuple):
 
 def limits_under(key: str, starting: Sequence[int]) -> ReplicaLimits:
     stored = ray_internals.recall(key)
-    return ReplicaLimits(*(json.loads(stored) if stored else starting))
+    if stored:
+        return ReplicaLimits(*json.loads(stored))
+    return ReplicaLimits(*starting)
 
 
 def set_limits(key: str, limits: ReplicaLimits) -> None:
     ray_internals.remember(key, json.dumps(limits).encode())
 
 
-def policy_arguments(config: Any) -> Mapping[str, Any] | None:
+def policy_arguments(config: ray_internals.DeploymentConfig | None) -> Mapping[str, Any] | None:
     """From a deployment's config. None if a `deployments:` entry has replaced the policy."""
-    scaling = config and config.autoscaling_config
-    return scaling.policy.policy_kwargs if scaling and scaling.policy.policy_function == POLICY else None
+    if config is None or config.autoscaling_config is None:
+        return None
+    policy = config.autoscaling_config.policy
+    if policy.policy_function != POLICY:
+        return None
+    return policy.policy_kwargs
 
 
-def limits_of(config: Any) -> ReplicaLimits:
+def limits_of(config: ray_internals.DeploymentConfig) -> ReplicaLimits:
     if arguments := policy_arguments(config):
         return limits_under(arguments["key"], arguments["starting"])
-    scaling = config.autoscaling_config
-    return (
-        ReplicaLimits(scaling.min_replicas, scaling.max_replicas)
-        if scaling
-        else ReplicaLimits(*[config.num_replicas] * 2)
-    )
+    if scaling := config.autoscaling_config:
+        return ReplicaLimits(scaling.min_replicas, scaling.max_replicas)
+    return ReplicaLimits(config.num_replicas, config.num_replicas)
 
 
 class StartWatch:
@@ -70,12 +73,12 @@ class StartWatch:
                 answer = self._answer
                 self._answer = None
                 status = ray_internals.status_in(answer.result())
-                found = status and (status.status, status.status_trigger)
-                self.is_failing = found == ("UNHEALTHY", "REPLICA_STARTUP_FAILED")
+                self.is_failing = status == ray_internals.DeploymentStatus("UNHEALTHY", "REPLICA_STARTUP_FAILED")
             elif not self._answer and now - self._asked_at >= _REREAD_S:
                 self._asked_at = now
                 controller = ray_internals.Controller.of(context.app_name, context.deployment_name)
-                self._answer = controller.ask_for_status() if controller else None
+                if controller:
+                    self._answer = controller.ask_for_status()
 
 
 class ScalingPolicy:
@@ -109,7 +112,7 @@ class ScalingPolicy:
         current = limits.clamp(context.target_num_replicas)
         for_load = math.ceil(context.total_num_requests / context.config.target_ongoing_requests)
         wanted = limits.clamp(for_load) if context.current_num_replicas else current
-        direction = (wanted > current) - (wanted < current)
+        direction = (wanted > current) - (wanted < current)  # 1 is up, and -1 is down.
         if direction != self._direction:
             self._direction = direction
             self._since = now
@@ -135,7 +138,8 @@ class ScalingPolicy:
             with suppress(RayError):
                 self._limits = limits_under(self._key, self._limits)
         share = context.capacity_adjusted_max_replicas / MOST_REPLICAS  # Serve's target_capacity
-        least, most = (math.ceil(share * each) for each in self._limits)
+        least = math.ceil(share * self._limits.least)
+        most = math.ceil(share * self._limits.most)
         # Serve stops an old replica only while more run than it wants. Wanting every GPU would stall the roll-out.
         if any(replica.unique_id in self._outgoing for replica in context.running_replicas):
             most = min(most, self._most_beside_outgoing)
