@@ -88,7 +88,8 @@ def _require_this_release(application: str, config: DeploymentConfig) -> None:
     if running != _this_release():
         raise StartupError(
             f"the application {application} was deployed by another release of Easel, whose replicas cannot work with "
-            "this one's. Delete it, and then deploy again. `serve shutdown` deletes every application"
+            "this one's. Delete it, and then deploy again. `serve shutdown` deletes every application. A `user_config` "
+            "in a `deployments:` entry for the Model has the same effect, so remove any"
         )
 
 

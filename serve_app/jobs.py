@@ -22,7 +22,8 @@ class SeedCanvas:
 class SamplingParams:
     """What a request asks of the engine. This one record goes from the request's schema to the decoder.
 
-    A field of the schema fills the field of the same name here. None means the server's value, or the checkpoint's.
+    A field of `SampledRequest` or `ChoicesRequest` fills the field of the same name here.
+    None means the server's value, or the checkpoint's.
     """
 
     seed: int | None = None

@@ -22,6 +22,11 @@ def render(server, text):
     [
         ("**LLM**s and *GPU*s", "<strong>LLM</strong>s and <em>GPU</em>s"),
         ("**a*b** and 2**3 + 4**2", "<strong>a*b</strong> and 2**3 + 4**2"),
+        ("**GPU**s do a**b and c**d", "<strong>GPU</strong>s do a**b and c**d"),
+        ("**The *big* GPU**s", "<strong>The <em>big</em> GPU</strong>s"),
+        ("**Use 2**3 here**", "<strong>Use 2**3 here</strong>"),
+        (r"C:\Users\me\.ssh\_old and \d+\.\d+", r"C:\Users\me\.ssh\_old and \d+\.\d+"),
+        ("[![a](https://e.example/p.png)](https://e.example)", '<a href="https://e.example">a</a>'),
         ("这是**重点**内容", "这是<strong>重点</strong>内容"),
         (r"\*a\* and \(b\)", r"*a* and \(b\)"),
         ("<b onclick=a>&lt;", "&lt;b onclick=a&gt;&amp;lt;"),

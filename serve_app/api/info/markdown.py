@@ -24,8 +24,14 @@ router = APIRouter(include_in_schema=False)
 MAX_CHARACTERS = 100_000
 _MAX_BLOCK_TOKENS = 50_000
 _WEB_ADDRESS = re.compile(r"https?://", re.IGNORECASE)
-# CommonMark would eat these out of LaTeX, Windows paths and Python's names.
-_NOT_MARKUP = re.compile(r"\\[\\\[\](){},;]|__+")
+# CommonMark would eat characters out of these.
+_LATEX = r"\\[\\\[\](){},;]"
+_WINDOWS_PATH = r"(?<=[A-Za-z]):\\[^\s*`]*"
+_ESCAPED_DOT = r"(?<!\d)\\\."  # as in a regex. After a digit it keeps a line from being a list's item.
+_PYTHON_NAME = "__+"
+_NOT_MARKUP = re.compile("|".join([_LATEX, _WINDOWS_PATH, _ESCAPED_DOT, _PYTHON_NAME]))
+_STARS_BETWEEN_DIGITS = re.compile(r"(?<=\d)\*+(?=\d)")
+_RECENT_DELIMITERS = 64  # Looking further back for an opener would take quadratic time.
 _STARS_INSIDE_A_WORD = re.compile(r"(?<=[A-Za-z0-9)\]])\*+(?=[A-Za-z0-9(])")
 
 
@@ -55,10 +61,20 @@ class _Markdown(MarkdownIt):
 
 
 class _Renderer(RendererHTML):
+    def link_open(self, tokens: Sequence[Token], idx: int, options: OptionsDict, env: EnvType) -> str:
+        env["in_link"] = True
+        return self.renderToken(tokens, idx, options, env)
+
+    def link_close(self, tokens: Sequence[Token], idx: int, options: OptionsDict, env: EnvType) -> str:
+        env["in_link"] = False
+        return self.renderToken(tokens, idx, options, env)
+
     def image(self, tokens: Sequence[Token], idx: int, options: OptionsDict, env: EnvType) -> str:
         """An image becomes a link, since loading it would tell its host what the model put in the address."""
         address = str(tokens[idx].attrs["src"])
         label = tokens[idx].content or address
+        if env.get("in_link"):
+            return escapeHtml(label)
         return f'<a href="{escapeHtml(address)}">{escapeHtml(label)}</a>'
 
 
@@ -81,12 +97,25 @@ def _keep_as_written(state: StateInline, silent: bool) -> bool:
 
 def _operator(state: StateInline) -> re.Match[str] | None:
     """Stars inside a word are arithmetic, as in `2**3`, unless they close an emphasis, as in `**GPU**s`."""
+    if stars := _STARS_BETWEEN_DIGITS.match(state.src, state.pos, state.posMax):
+        return stars
     stars = _STARS_INSIDE_A_WORD.match(state.src, state.pos, state.posMax)
-    if stars and state.delimiters:
-        previous = state.delimiters[-1]
-        if previous.open and previous.length == len(stars[0]):
-            return None
+    if stars and len(stars[0]) == _innermost_opener(state):
+        return None
     return stars
+
+
+def _innermost_opener(state: StateInline) -> int:
+    """How many stars opened the emphasis that is still open, or else 0."""
+    lengths: list[int] = []
+    for delimiter in state.delimiters[-_RECENT_DELIMITERS:]:
+        if delimiter.marker != ord("*"):
+            continue
+        if delimiter.close and lengths:
+            lengths.pop()
+        elif delimiter.open:
+            lengths.append(delimiter.length)
+    return lengths[-1] if lengths else 0
 
 
 def _fit_the_page(state: StateCore) -> None:
