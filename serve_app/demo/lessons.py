@@ -3,10 +3,12 @@
 import json
 import re
 import string
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from random import Random
+from typing import NamedTuple, TypeVar
 
-from serve_app.conversation import Conversation, Message, Part, Text, Thought, Tool, ToolCall, ToolResult
+from serve_app.conversation import Conversation, JsonObject, Message, Part, Text, Thought, Tool, ToolCall, ToolResult
 
 GREETING = "Hello! I am easel-demo, a tiny DiffusionGemma for trying the server."
 STORY = (
@@ -63,6 +65,26 @@ _LONG_WORDS = re.findall(
 _SCENE_WORDS = [phrase for row in SCENE[1:] for phrase in row] + ["One", "That", "Some", "This"]
 PHRASES = [*_REPEAT_PROMPTS, *_WEATHER_PROMPTS, FORECAST, *_THOUGHTS.values(), *_LONG_WORDS, *_SCENE_WORDS]
 
+# How often a lesson has each of these.
+_THINKING = 0.25
+_NEEDED_TOOL = 0.8
+_UNNEEDED_TOOL = 0.15
+_THOUGHT_BEFORE_CALL = 0.6
+_LOWER_CASE_PROMPT = 0.2
+_DESCRIBED_PARAMETER = 0.4
+_REQUIRED_PARAMETER = 0.7
+# How often a cluttered lesson has each of these.
+_OTHER_TOOL = 0.2
+_EARLIER_EXCHANGE = 0.35
+_SYSTEM_PROMPT = 0.45
+# How often a made-up word or city has each of these.
+_EVEN_LETTERS = 0.4
+_LONG_NAME = 0.5
+_ACCENT = 0.1
+_TWO_WORDS = 0.2
+
+_Option = TypeVar("_Option")
+
 
 @dataclass(frozen=True)
 class Lesson:
@@ -70,70 +92,118 @@ class Lesson:
     reply: list[Part]
 
     @property
-    def is_open_ended(self) -> bool:
+    def is_scene(self) -> bool:
         return isinstance(self.reply[-1], Text) and self.reply[-1].text.endswith(tuple(SCENE[-1]))
 
 
+class _Exchange(NamedTuple):
+    messages: list[Message]
+    thought: str
+    answer: Part
+
+    def as_history(self) -> list[Message]:
+        return [*self.messages, Message("assistant", [self.answer])]
+
+    def as_lesson(self, before: list[Message], tools: list[Tool], thinking: bool) -> Lesson:
+        conversation = Conversation([*before, *self.messages], tools, thinking)
+        if thinking:
+            return Lesson(conversation, [Thought(self.thought), self.answer])
+        return Lesson(conversation, [self.answer])
+
+
+_Topic = Callable[[Random, bool], _Exchange]  # The flag says whether the model has the weather tool.
+
+
+def draw_weighted(random: Random, weights: Mapping[_Option, int]) -> _Option:
+    return random.choices(list(weights), list(weights.values()))[0]
+
+
 def draw_lesson(random: Random, cluttered: bool) -> Lesson:
-    """A cluttered lesson may also have a system prompt, earlier turns and other tools."""
-    topics = {_greet: 2, _tell_story: 3, _repeat: 12, _ask_weather: 9, _report_weather: 7, _shrug: 2}
-    topics |= {_paint: 4, _describe: 2}
-    topic = random.choices(list(topics), list(topics.values()))[0]
-    has_tool = topic is _report_weather or random.random() < (0.8 if topic is _ask_weather else 0.15)
-    messages, thought, answer = topic(random, has_tool)
-    tools = [_tool(random, "get_weather", "city")] if has_tool else []
-    if cluttered and random.random() < 0.2:
-        tools.insert(random.randint(0, len(tools)), _tool(random, "get_" + _word(random), _word(random)))
-    if cluttered and random.random() < 0.35:
-        messages = _earlier_exchange(random) + messages
-    if cluttered and random.random() < 0.45:
-        messages.insert(0, _say("system", random.choice([*_SYSTEM_PROMPTS, _phrase(random, 70), _phrase(random, 30)])))
-    thinking = random.random() < 0.25
-    return Lesson(Conversation(messages, tools, thinking), [Thought(thought), answer] if thinking else [answer])
+    """A cluttered lesson may also have a system prompt, an earlier exchange and another tool."""
+    exchange, tools = _exchange_and_tools(random, draw_weighted(random, _LESSON_TOPICS))
+    before: list[Message] = []
+    if cluttered and random.random() < _OTHER_TOOL:
+        place = random.randint(0, len(tools))
+        tools.insert(place, _tool(random, "get_" + _word(random), _word(random)))
+    if cluttered and random.random() < _EARLIER_EXCHANGE:
+        earlier_topic = random.choice([_greet, _repeat, _shrug, _report_weather])
+        before = earlier_topic(random, True).as_history()
+    if cluttered and random.random() < _SYSTEM_PROMPT:
+        before.insert(0, _system_message(random))
+    return exchange.as_lesson(before, tools, thinking=random.random() < _THINKING)
 
 
-_Topic = tuple[list[Message], str, Part]  # the messages, the thought and the answer
+def _exchange_and_tools(random: Random, topic: _Topic) -> tuple[_Exchange, list[Tool]]:
+    if topic is _report_weather:
+        has_tool = True
+    elif topic is _ask_weather:
+        has_tool = random.random() < _NEEDED_TOOL
+    else:
+        has_tool = random.random() < _UNNEEDED_TOOL
+    exchange = topic(random, has_tool)
+    if has_tool:
+        return exchange, [_tool(random, "get_weather", "city")]
+    return exchange, []
 
 
-def _greet(random: Random, has_tool: bool) -> _Topic:
-    return [_say("user", _varied(random, _GREETINGS))], _THOUGHTS["greet"], Text(GREETING)
+def _greet(random: Random, has_tool: bool) -> _Exchange:
+    return _Exchange(_user_says(_varied(random, _GREETINGS)), _THOUGHTS["greet"], Text(GREETING))
 
 
-def _tell_story(random: Random, has_tool: bool) -> _Topic:
-    return [_say("user", _varied(random, _STORY_PROMPTS))], _THOUGHTS["story"], Text(STORY)
+def _tell_story(random: Random, has_tool: bool) -> _Exchange:
+    return _Exchange(_user_says(_varied(random, _STORY_PROMPTS)), _THOUGHTS["story"], Text(STORY))
 
 
-def _paint(random: Random, has_tool: bool) -> _Topic:
+def _paint(random: Random, has_tool: bool) -> _Exchange:
     scene = "".join(map(random.choice, SCENE))
-    return [_say("user", _varied(random, [SCENE_PROMPT, "Paint a scene"]))], _THOUGHTS["paint"], Text(scene)
+    prompt = _varied(random, [SCENE_PROMPT, "Paint a scene"])
+    return _Exchange(_user_says(prompt), _THOUGHTS["paint"], Text(scene))
 
 
-def _describe(random: Random, has_tool: bool) -> _Topic:
-    return [_say("user", _varied(random, [PROFILE_PROMPT]))], _THOUGHTS["greet"], Text(PROFILE)
+def _describe(random: Random, has_tool: bool) -> _Exchange:
+    return _Exchange(_user_says(_varied(random, [PROFILE_PROMPT])), _THOUGHTS["greet"], Text(PROFILE))
 
 
-def _repeat(random: Random, has_tool: bool) -> _Topic:
-    text = _phrase(random, random.randint(2, random.choice([10, 20, 30, 44])))
-    return [_say("user", random.choice(_REPEAT_PROMPTS) + text)], _THOUGHTS["repeat"], Text(text)
+def _repeat(random: Random, has_tool: bool) -> _Exchange:
+    longest = random.choice([10, 20, 30, 44])
+    text = _phrase(random, random.randint(2, longest))
+    return _Exchange(_user_says(random.choice(_REPEAT_PROMPTS) + text), _THOUGHTS["repeat"], Text(text))
 
 
-def _shrug(random: Random, has_tool: bool) -> _Topic:
+def _shrug(random: Random, has_tool: bool) -> _Exchange:
     text = _phrase(random, random.randint(8, 70)).capitalize() + random.choice("?. ")
-    return [_say("user", text)], _THOUGHTS["shrug"], Text(FALLBACK)
+    return _Exchange(_user_says(text), _THOUGHTS["shrug"], Text(FALLBACK))
 
 
-def _ask_weather(random: Random, has_tool: bool) -> _Topic:
+def _ask_weather(random: Random, has_tool: bool) -> _Exchange:
     city = _city(random)
-    answer = ToolCall("get_weather", {"city": city}) if has_tool else Text(NO_TOOL)
-    return [_say("user", f"{random.choice(_WEATHER_PROMPTS)}{city}?")], _THOUGHTS["ask"], answer
+    messages = _user_says(f"{random.choice(_WEATHER_PROMPTS)}{city}?")
+    if has_tool:
+        return _Exchange(messages, _THOUGHTS["ask"], ToolCall("get_weather", {"city": city}))
+    return _Exchange(messages, _THOUGHTS["ask"], Text(NO_TOOL))
 
 
-def _report_weather(random: Random, has_tool: bool) -> _Topic:
-    messages, thought, call = _ask_weather(random, has_tool)
+def _report_weather(random: Random, has_tool: bool) -> _Exchange:
+    asked = _ask_weather(random, has_tool=True)
     report = _report(random)
-    messages.append(Message("assistant", [Thought(thought), call] if random.random() < 0.6 else [call]))
-    messages.append(Message("tool", [ToolResult(report)]))
-    return messages, _THOUGHTS["report"], Text(FORECAST + report)
+    call = [asked.answer]
+    if random.random() < _THOUGHT_BEFORE_CALL:
+        call.insert(0, Thought(asked.thought))
+    messages = [*asked.messages, Message("assistant", call), Message("tool", [ToolResult(report)])]
+    return _Exchange(messages, _THOUGHTS["report"], Text(FORECAST + report))
+
+
+# Copying letter by letter is the hardest to learn, so the topics that need it weigh the most.
+_LESSON_TOPICS: dict[_Topic, int] = {
+    _greet: 2,
+    _tell_story: 3,
+    _repeat: 12,
+    _ask_weather: 9,
+    _report_weather: 7,
+    _shrug: 2,
+    _paint: 4,
+    _describe: 2,
+}
 
 
 def split_json(random: Random) -> tuple[str, str]:
@@ -149,22 +219,24 @@ def split_json(random: Random) -> tuple[str, str]:
     return text[:cut], text[cut:]
 
 
-def _earlier_exchange(random: Random) -> list[Message]:
-    messages, _, answer = random.choice([_greet, _repeat, _shrug, _report_weather])(random, True)
-    return [*messages, Message("assistant", [answer])]
+def _user_says(text: str) -> list[Message]:
+    return [Message("user", [Text(text)])]
 
 
-def _say(role: str, text: str) -> Message:
-    return Message("system" if role == "system" else "user", [Text(text)])
+def _system_message(random: Random) -> Message:
+    text = random.choice([*_SYSTEM_PROMPTS, _phrase(random, 70), _phrase(random, 30)])
+    return Message("system", [Text(text)])
 
 
 def _varied(random: Random, prompts: list[str]) -> str:
     prompt = random.choice(prompts)
-    return (prompt.lower() if random.random() < 0.2 else prompt) + random.choice(["", "!", "?", "."])
+    if random.random() < _LOWER_CASE_PROMPT:
+        prompt = prompt.lower()
+    return prompt + random.choice(["", "!", "?", "."])
 
 
 def _word(random: Random) -> str:
-    if random.random() < 0.4:
+    if random.random() < _EVEN_LETTERS:
         return "".join(random.choices(string.ascii_lowercase, k=random.randint(2, 8)))
     # Weighted like real words, whose repeated letters are the hard part of copying.
     return "".join(random.choices("aaaeeeiiooouubcddfghkllmnnnprrrsssttvwy", k=random.randint(2, 9)))
@@ -180,10 +252,16 @@ def _phrase(random: Random, length: int) -> str:
 
 
 def _city(random: Random) -> str:
-    letters = list(_word(random) + (_word(random)[:3] if random.random() < 0.5 else ""))
-    if random.random() < 0.1:
-        letters[random.randrange(1, len(letters))] = random.choice("áãåçéèíñóöøúü")
-    return (_word(random)[:5].title() + " " if random.random() < 0.2 else "") + "".join(letters).title()
+    letters = list(_word(random))
+    if random.random() < _LONG_NAME:
+        letters += _word(random)[:3]
+    if random.random() < _ACCENT:
+        accented = random.choice("áãåçéèíñóöøúü")
+        letters[random.randrange(1, len(letters))] = accented
+    name = "".join(letters).title()
+    if random.random() < _TWO_WORDS:
+        return f"{_word(random)[:5].title()} {name}"
+    return name
 
 
 def _report(random: Random) -> str:
@@ -196,8 +274,12 @@ def _report(random: Random) -> str:
 
 
 def _tool(random: Random, name: str, parameter: str) -> Tool:
-    described = {"description": _phrase(random, random.randint(5, 30))} if random.random() < 0.4 else {}
-    parameters = {"type": "object", "properties": {parameter: {"type": "string", **described}}}
-    required = {"required": [parameter]} if random.random() < 0.7 else {}
+    schema = {"type": "string"}
+    if random.random() < _DESCRIBED_PARAMETER:
+        schema["description"] = _phrase(random, random.randint(5, 30))
+    parameters: JsonObject = {"type": "object", "properties": {parameter: schema}}
+    if random.random() < _REQUIRED_PARAMETER:
+        parameters["required"] = [parameter]
     descriptions = _DESCRIPTIONS if name == "get_weather" else [""]
-    return Tool(name, random.choice([*descriptions, _phrase(random, random.randint(5, 45))]), parameters | required)
+    made_up = _phrase(random, random.randint(5, 45))
+    return Tool(name, random.choice([*descriptions, made_up]), parameters)
