@@ -93,20 +93,32 @@ def optimizers_for(model: DiffusionGemmaForBlockDiffusion) -> list[torch.optim.O
     return [Muon(matrices, lr=MATRIX_RATE), torch.optim.AdamW(groups, betas=ADAM_BETAS, weight_decay=0, fused=True)]
 
 
-def train(folder: Path, updates: int, seed: int) -> None:
+def train(folder: Path, updates: int, seed: int, first_stage: int = 1, snapshots: Path | None = None) -> None:
+    """Stages count from 1. To begin at a later one, `folder` must hold the weights that the one before left."""
     torch.manual_seed(seed)
+    model = new_model()
+    if first_stage > 1:
+        saved = DiffusionGemmaForBlockDiffusion.from_pretrained(folder, local_files_only=True)
+        model.load_state_dict(saved.state_dict())
     blank.save_tokenizer(folder, WORDS)
     vocabulary = Vocabulary(folder / "tokenizer.json", folder / "tokenizer_config.json")
-    model = new_model()
-    for index, stage in enumerate(STAGES):
+    for index in range(first_stage - 1, len(STAGES)):
+        stage = STAGES[index]
+        # A stage has its own seed and optimisers, so the weights are all that it takes from the one before.
         if index:
             torch.manual_seed(seed + index)
-        run_stage(model, vocabulary, stage, math.ceil(stage.length * updates), Random(seed + index))
-    model.save_pretrained(folder)
+        run_stage(model, vocabulary, stage, math.ceil(stage.length * updates), Random(seed + index), snapshots)
+        model.save_pretrained(folder)
+        print(f"stage {index + 1} of {len(STAGES)} is saved in {folder}", flush=True)
 
 
 def run_stage(
-    model: DiffusionGemmaForBlockDiffusion, vocabulary: Vocabulary, stage: TrainingStage, updates: int, random: Random
+    model: DiffusionGemmaForBlockDiffusion,
+    vocabulary: Vocabulary,
+    stage: TrainingStage,
+    updates: int,
+    random: Random,
+    snapshots: Path | None,
 ) -> None:
     data = batches(vocabulary, random, updates, stage)
     optimizers = optimizers_for(model)
@@ -132,17 +144,32 @@ def run_stage(
         if update % REPORT_EVERY == 0:
             mean_loss = sum(losses[-REPORT_EVERY:]) / REPORT_EVERY
             print(f"update {update}: loss {mean_loss:.4f}, {time.monotonic() - started:.0f} s", flush=True)
+            if snapshots:
+                model.save_pretrained(snapshots)
+                blank.save_tokenizer(snapshots, WORDS)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path, nargs="?", default=Path(__file__).parent / "easel-demo")
-    parser.add_argument("--updates", type=int, default=UPDATES)
+    parser.add_argument(
+        "--updates", type=int, default=UPDATES, help="in the first stage; the others keep in proportion"
+    )
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument(
+        "--from-stage",
+        type=int,
+        choices=range(1, len(STAGES) + 1),
+        default=1,
+        help="go on from the weights in the folder, which must be those that the stage before left",
+    )
+    parser.add_argument("--snapshots", type=Path, help=f"a folder for a checkpoint every {REPORT_EVERY} updates")
     args = parser.parse_args()
+    if args.from_stage > 1 and not (args.folder / "model.safetensors").is_file():
+        parser.error(f"{args.folder} holds no weights to go on from")
     torch.set_flush_denormal(True)
     torch.set_num_threads(1)  # A second adds little at this size, and would change the rounding.
-    train(args.folder, args.updates, args.seed)
+    train(args.folder, args.updates, args.seed, args.from_stage, args.snapshots)
 
 
 if __name__ == "__main__":

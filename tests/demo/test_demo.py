@@ -86,6 +86,30 @@ def test_the_script_is_seeded_and_makes_the_bundled_shape(tmp_path):
     assert sum(file.stat().st_size for file in Path(bundled.weights_folder()).iterdir()) < 10**7
 
 
+def test_going_on_from_a_saved_stage_gives_the_weights_of_a_whole_run(tmp_path, monkeypatch):
+    train.train(tmp_path / "whole", updates=2, seed=0)
+    with monkeypatch.context() as patch:
+        patch.setattr(train, "STAGES", train.STAGES[:-1])
+        train.train(tmp_path / "resumed", updates=2, seed=0)
+    train.train(tmp_path / "resumed", updates=2, seed=0, first_stage=len(train.STAGES))
+    assert (tmp_path / "resumed/model.safetensors").read_bytes() == (tmp_path / "whole/model.safetensors").read_bytes()
+
+
+def test_a_snapshot_is_a_whole_checkpoint(tmp_path, monkeypatch):
+    monkeypatch.setattr(train, "REPORT_EVERY", 1)
+    train.train(tmp_path / "final", updates=1, seed=0, snapshots=tmp_path / "snapshot")
+    final = {file.name: file.read_bytes() for file in (tmp_path / "final").iterdir()}
+    snapshot = {file.name: file.read_bytes() for file in (tmp_path / "snapshot").iterdir()}
+    assert snapshot == final
+
+
+def test_the_script_refuses_to_go_on_from_no_weights(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["train", str(tmp_path), "--from-stage=2"])
+    with pytest.raises(SystemExit):
+        train.main()
+    assert "holds no weights" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_a_scene_sharpens_over_several_steps(demo, seed):
     chunks = list(demo.chat(lessons.SCENE_PROMPT, seed=seed, stream=True, stream_options={"include_drafts": True}))
