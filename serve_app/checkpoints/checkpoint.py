@@ -42,7 +42,7 @@ class Checkpoint:
 
     @property
     def repository(self) -> Repository:
-        demo = Path(__file__).parent / "demo" / DEMO_MODEL
+        demo = Path(__file__).parents[1] / "demo" / DEMO_MODEL
         return Repository(str(demo) if self.model == DEMO_MODEL else self.model, self.revision)
 
     @property
