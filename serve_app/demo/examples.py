@@ -1,18 +1,18 @@
 """Turn lessons and exercises into the tokens that the demo is trained on."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from random import Random
 from typing import Any, Literal, NamedTuple
 
 from serve_app.conversation import Part, ToolCall
 from serve_app.demo.exercises import draw_decision, draw_gap
-from serve_app.demo.lessons import Lesson, draw_lesson, draw_weighted, split_json
+from serve_app.demo.lessons import Lesson, draw_follow_up, draw_lesson, draw_weighted, split_json
 from serve_app.demo.shape import CANVAS
 from serve_app.gemma.prompt.decisions import question_section, state_section
 from serve_app.gemma.prompt.render import OPEN_THOUGHT, Prompt, encode_sections, render, write_parts
 from serve_app.gemma.vocabulary import Control, Vocabulary
 
-Kind = Literal["lesson", "json", "decision", "gap"]
+Kind = Literal["lesson", "json", "decision", "gap", "follow-up", "untidy follow-up"]
 
 # The share of a canvas that is noise is drawn between 0 and this scale, and capped at 1.
 _NOISE_SCALE = 3  # Most canvases are pure noise: with the answer in sight, it never learns to read a prompt.
@@ -26,6 +26,7 @@ class Example(NamedTuple):
     continuation: list[int]  # what causal decoding should write there
     is_decision: bool = False
     is_scene: bool = False
+    replied: tuple[int, ...] = ()  # the places in the context whose tokens the model itself would have written
 
     @classmethod
     def of(cls, prompt: list[int], reply: list[int], start: int = 0) -> "Example":
@@ -41,6 +42,10 @@ def draw_example(vocabulary: Vocabulary, random: Random, cluttered: bool, mix: M
     match draw_weighted(random, mix):
         case "lesson":
             return _lesson_example(draw_lesson(random, cluttered), vocabulary, random)
+        case "follow-up":
+            return _follow_up_example(draw_follow_up(random, untidy=False), vocabulary, random)
+        case "untidy follow-up":
+            return _follow_up_example(draw_follow_up(random, untidy=True), vocabulary, random)
         case "json":
             return _json_example(draw_lesson(random, cluttered), vocabulary, random)
         case "decision":
@@ -60,6 +65,11 @@ def _lesson_example(lesson: Lesson, vocabulary: Vocabulary, random: Random) -> E
         opening = random.choice(["call:", "call:get_weather{", "call:get_weather{"])
         start = len(vocabulary.encode([Control.CALL, opening]))
     return Example.of(prompt.tokens, reply, start)._replace(is_scene=lesson.is_scene)
+
+
+def _follow_up_example(lesson: Lesson, vocabulary: Vocabulary, random: Random) -> Example:
+    example = _lesson_example(lesson, vocabulary, random)
+    return example._replace(replied=tuple(_places_of_replies(example.context, vocabulary)))
 
 
 def _json_example(lesson: Lesson, vocabulary: Vocabulary, random: Random) -> Example:
@@ -85,6 +95,20 @@ def _gap_example(vocabulary: Vocabulary, random: Random) -> Example:
     gap, middle = draw_gap(random)
     prompt = render(gap.conversation, vocabulary)
     return Example.of(prompt.tokens, vocabulary.encode([middle, Control.END_TURN]))
+
+
+def _places_of_replies(context: list[int], vocabulary: Vocabulary) -> Iterator[int]:
+    """Leaves out each reply's first token, which depends on tools and thinking that may have changed since."""
+    opening = vocabulary.encode([Control.TURN, "model\n"])
+    endings = vocabulary.encode([Control.END_TURN, Control.END_CALL])
+    for start in range(len(context)):
+        first = start + len(opening)
+        if context[start:first] != opening:
+            continue
+        for place in range(first + 1, len(context)):
+            yield place
+            if context[place] in endings:
+                break
 
 
 def _pieces_after(prompt: Prompt, parts: list[Part]) -> list[Any]:

@@ -77,6 +77,11 @@ _REQUIRED_PARAMETER = 0.7
 _OTHER_TOOL = 0.2
 _EARLIER_EXCHANGE = 0.35
 _SYSTEM_PROMPT = 0.45
+# How often a follow-up has each of these.
+_FOLLOW_UP_SYSTEM_PROMPT = 0.1
+_THINKING_BEFORE_STORY = 0.5  # The playground's suggestion asks for it.
+# The weight of each number of exchanges before a follow-up.
+_HISTORY_LENGTHS = {0: 5, 1: 22, 2: 8, 3: 4, 4: 3, 5: 3, 6: 1}
 # How often a made-up word or city has each of these.
 _EVEN_LETTERS = 0.4
 _LONG_NAME = 0.5
@@ -133,6 +138,26 @@ def draw_lesson(random: Random, cluttered: bool) -> Lesson:
     return exchange.as_lesson(before, tools, thinking=random.random() < _THINKING)
 
 
+def draw_follow_up(random: Random, untidy: bool) -> Lesson:
+    """Any topic after any others, as when a visitor tries one suggestion after another.
+
+    An untidy history may hold a tool's result that answers no call.
+    """
+    topic = draw_weighted(random, _FOLLOW_UP_TOPICS)
+    exchange, tools = _exchange_and_tools(random, topic)
+    before: list[Message] = []
+    for _ in range(draw_weighted(random, _HISTORY_LENGTHS)):
+        earlier_topic = random.choice(list(_FOLLOW_UP_TOPICS))
+        had_tool = random.random() < _NEEDED_TOOL
+        if earlier_topic is _report_weather and not untidy:
+            had_tool = True
+        before = earlier_topic(random, had_tool).as_history() + before
+    if random.random() < _FOLLOW_UP_SYSTEM_PROMPT:
+        before.insert(0, _system_message(random))
+    thinking_chance = _THINKING_BEFORE_STORY if topic is _tell_story else _THINKING
+    return exchange.as_lesson(before, tools, thinking=random.random() < thinking_chance)
+
+
 def _exchange_and_tools(random: Random, topic: _Topic) -> tuple[_Exchange, list[Tool]]:
     if topic is _report_weather:
         has_tool = True
@@ -184,7 +209,7 @@ def _ask_weather(random: Random, has_tool: bool) -> _Exchange:
 
 
 def _report_weather(random: Random, has_tool: bool) -> _Exchange:
-    asked = _ask_weather(random, has_tool=True)
+    asked = _ask_weather(random, has_tool)
     report = _report(random)
     call = [asked.answer]
     if random.random() < _THOUGHT_BEFORE_CALL:
@@ -203,6 +228,17 @@ _LESSON_TOPICS: dict[_Topic, int] = {
     _shrug: 2,
     _paint: 4,
     _describe: 2,
+}
+# The set replies weigh more here, since a long one is spoilt by a single wrong token.
+_FOLLOW_UP_TOPICS: dict[_Topic, int] = {
+    _greet: 4,
+    _tell_story: 7,
+    _repeat: 10,
+    _ask_weather: 7,
+    _report_weather: 4,
+    _shrug: 1,
+    _paint: 6,
+    _describe: 5,
 }
 
 

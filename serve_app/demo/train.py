@@ -1,4 +1,9 @@
-"""Train the demo checkpoint: python -m serve_app.demo.train [FOLDER]"""
+"""Train the demo checkpoint: python -m serve_app.demo.train [FOLDER]
+
+A run with the defaults is the recipe of the bundled weights, but they were not made in one run. Stages 1 and 2 made an
+earlier checkpoint. Stage 3 went on from that, and stage 4 from stage 3, each in a process of its own. A stage takes
+only the weights from the one before, so that makes no difference, though another CPU or torch may round differently.
+"""
 
 import argparse
 import math
@@ -12,7 +17,7 @@ import torch
 from transformers import DiffusionGemmaForBlockDiffusion
 
 from serve_app.demo.examples import Example, Kind, draw_example
-from serve_app.demo.loss import LossWeights, loss_of
+from serve_app.demo.loss import LossWeights, interchangeable_tokens, loss_of
 from serve_app.demo.muon import Muon
 from serve_app.demo.shape import CANVAS, SHAPE, WORDS
 from serve_app.gemma import blank
@@ -25,7 +30,6 @@ EMBEDDING_RATE = 4e-3
 SCALE_RATE = 0.02
 ADAM_BETAS = (0.9, 0.98)
 WARM_UP_UPDATES = 50
-COOL_DOWN_SHARE = 0.6  # of a stage's updates, over which the rate falls to nothing
 MAX_GRADIENT_NORM = 1.0
 FIRST_ATTENTION_SCALE = 0.9
 MOST_CLUTTER = 0.7  # the share of lessons that are cluttered by the end of a stage
@@ -35,17 +39,18 @@ REPORT_EVERY = 100  # updates
 
 
 class TrainingStage(NamedTuple):
-    length: float  # as a share of the first stage's updates
+    updates: int
     rate: float  # as a share of the full learning rates
     mix: dict[Kind, int]  # the weight of each kind of example
     loss_weights: LossWeights
+    cool_down: float = 0.6  # the share of the updates over which the rate falls to nothing
     first_clutter: float = MOST_CLUTTER
     pooled_batches: int = 4  # Sorting more of them together by length leaves less padding.
 
 
 STAGES = [
     TrainingStage(
-        length=1,
+        updates=UPDATES,
         rate=1,
         mix={"lesson": 86, "json": 6, "decision": 6, "gap": 2},
         loss_weights=LossWeights(causal=0.5),
@@ -53,10 +58,28 @@ STAGES = [
     ),
     # A decision is one token of a canvas, too little to be learnt among the rest. So this stage stresses it.
     TrainingStage(
-        length=0.2,
+        updates=880,
         rate=0.35,
         mix={"lesson": 86, "json": 6, "decision": 50, "gap": 2},
         loss_weights=LossWeights(causal=0.5, label=0.5),
+    ),
+    # So far no lesson came after a scene, the story or the profile, or after more than one exchange.
+    TrainingStage(
+        updates=700,
+        rate=0.3,
+        mix={"lesson": 20, "json": 3, "decision": 7, "gap": 2, "untidy follow-up": 68},
+        loss_weights=LossWeights(causal=1, label=0.25, grammar=3),
+        cool_down=0,
+        pooled_batches=12,
+    ),
+    # Causal decoding draws every token at temperature 1, so the last stage makes the model sure of its replies.
+    TrainingStage(
+        updates=1000,
+        rate=0.25,
+        mix={"lesson": 14, "json": 2, "decision": 6, "gap": 2, "follow-up": 76},
+        loss_weights=LossWeights(causal=1, label=0.25, grammar=3, history=0.5),
+        cool_down=1,
+        pooled_batches=12,
     ),
 ]
 
@@ -107,7 +130,8 @@ def train(folder: Path, updates: int, seed: int, first_stage: int = 1, snapshots
         # A stage has its own seed and optimisers, so the weights are all that it takes from the one before.
         if index:
             torch.manual_seed(seed + index)
-        run_stage(model, vocabulary, stage, math.ceil(stage.length * updates), Random(seed + index), snapshots)
+        stage_updates = math.ceil(stage.updates * updates / UPDATES)
+        run_stage(model, vocabulary, stage, stage_updates, Random(seed + index), snapshots)
         model.save_pretrained(folder)
         print(f"stage {index + 1} of {len(STAGES)} is saved in {folder}", flush=True)
 
@@ -122,18 +146,21 @@ def run_stage(
 ) -> None:
     data = batches(vocabulary, random, updates, stage)
     optimizers = optimizers_for(model)
+    alike = interchangeable_tokens(vocabulary)
 
     def rate(update: int) -> float:
         warming_up = (update + 1) / WARM_UP_UPDATES
-        cooling_down = (1 - update / updates) / COOL_DOWN_SHARE
-        return stage.rate * min(warming_up, 1, cooling_down)
+        share = min(warming_up, 1)
+        if stage.cool_down:
+            share = min(share, (1 - update / updates) / stage.cool_down)
+        return stage.rate * share
 
     schedules = [torch.optim.lr_scheduler.LambdaLR(optimizer, rate) for optimizer in optimizers]
     started = time.monotonic()
     losses = []
     for update in range(1, updates + 1):
         conditioned = update % CONDITION_EVERY == 0
-        loss = loss_of(model, next(data), conditioned, stage.loss_weights)
+        loss = loss_of(model, next(data), conditioned, stage.loss_weights, alike)
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), MAX_GRADIENT_NORM)
         for optimizer, schedule in zip(optimizers, schedules, strict=True):

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from serve_app.checkpoints.checkpoint import DEMO_MODEL, Checkpoint
 from serve_app.demo import lessons, train
-from tests.support.demo import CHAT_TOOLS, text_of
+from tests.support.demo import CHAT_TOOLS, SCENE_PATTERN, text_of
 
 
 def test_it_greets_and_says_what_it_is(demo):
@@ -115,7 +115,7 @@ def test_a_scene_sharpens_over_several_steps(demo, seed):
     chunks = list(demo.chat(lessons.SCENE_PROMPT, seed=seed, stream=True, stream_options={"include_drafts": True}))
     drafts = {"".join(chunk.draft["tokens"]) for chunk in chunks if hasattr(chunk, "draft")}
     assert len(drafts) >= 4
-    assert re.fullmatch("".join(f"({'|'.join(row)})" for row in lessons.SCENE), text_of(chunks))
+    assert re.fullmatch(SCENE_PATTERN, text_of(chunks))
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,8 @@
+import re
+
+from serve_app.demo import lessons
+
+SCENE_PATTERN = "".join(f"({'|'.join(map(re.escape, row))})" for row in lessons.SCENE)
 WEATHER = {
     "name": "get_weather",
     "description": "Get the weather for a city.",
