@@ -15,6 +15,7 @@ export class Answer {
   #text = "";
   #renderedLength = 0;
   #isRendering = false;
+  #isWanted = false; // since the last attempt began
   #unrendered = element("span", { className: "unrendered" });
   #blocksHtml = [];
 
@@ -30,12 +31,12 @@ export class Answer {
 
   /** If the server cannot render, the text stays as it was written until this is called again. */
   async render() {
+    this.#isWanted = true;
     if (this.#isRendering) return;
     this.#isRendering = true;
-    let attempted = this.#renderedLength;
-    while (attempted < this.#text.length) {
+    while (this.#isWanted && this.#renderedLength < this.#text.length) {
+      this.#isWanted = false;
       const text = this.#text;
-      attempted = text.length;
       const blocks = await blocksOf(text).catch(() => null);
       if (blocks) followingEnd(() => this.#show(blocks, text.length));
       await sleep(Math.max(SHORTEST_PAUSE_MS, PAUSE_MS_PER_CHARACTER * text.length));
