@@ -236,7 +236,7 @@ class Block:
     checks: tuple[DraftCheck, ...] = ()  # if the client wants to see drafts
 
     def joined(self, later: "Block") -> "Block":
-        sums = ["tokens", "steps", "elapsed_ms", "endings", "draft_counts", "checks"]
+        sums = ["tokens", "steps", "elapsed_ms", "repairs", "endings", "draft_counts", "checks"]
         if self.scores is not None:
             sums.append("scores")
         return replace(self, finish=later.finish, **{name: getattr(self, name) + getattr(later, name) for name in sums})

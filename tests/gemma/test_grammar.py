@@ -341,22 +341,15 @@ def test_no_argument_is_invented_for_a_model_that_has_stopped(rig, schema, argum
         rig.write(forcing(schema), f"<|tool_call>call:f{{{arguments}{ending}")
 
 
-@pytest.mark.parametrize(
-    ("conversation", "raw"),
-    [
-        (answering(PRICE), '{"sku":"A1"'),
-        (answering(obj(a=INTEGER, b=INTEGER)), '{"a":1'),
-        (answering(obj(a=STRING)), '{"a":"'),
-        (answering(obj(a={"type": "boolean"})), "{"),
-        (answering(obj([], a=STRING)), "{"),
-        (answering(LIST), "["),
-        (Conversation([], answer_grammar=TextGrammar("regex", "delete|keep")), ""),
-        (Conversation([], [Tool("f"), Tool("wipe")], tool_choice=ToolChoice("required")), ""),
-    ],
-)
-def test_no_answer_and_no_tool_is_chosen_for_it_either(rig, conversation, raw):
+def test_no_tool_is_chosen_for_it_either(rig):
     with pytest.raises(IncompleteOutput, match="gave no value"):
-        rig.write(conversation, raw)
+        rig.write(Conversation([], [Tool("f"), Tool("wipe")], tool_choice=ToolChoice("required")), "")
+
+
+@pytest.mark.parametrize("raw", ['{"a":"', '{"a":[', "{"])
+def test_closing_punctuation_makes_no_empty_value(rig, raw):
+    constraint = rig.constraint(answering(obj([], a={"anyOf": [STRING, LIST]})))
+    assert rig.grammars.matcher(constraint, rig.vocabulary.encode_raw(raw)).close_what_is_open() == []
 
 
 def test_what_the_grammar_forces_stays(rig):
@@ -405,7 +398,12 @@ def test_causal_decoding_closes_an_answer_unless_it_is_told_to_fail(rig, stoppin
 
 def test_causal_decoding_invents_no_value(stopping):
     assert "gave no value" in stopping(forcing(PRICE), f"<|tool_call>call:f{{sku:{Q}A1{Q}").error.message
-    assert "gave no value" in stopping(answering(PRICE), '{"sku": "A1"').error.message
+    assert "would not go on" in stopping(answering(obj(a=STRING | {"minLength": 200})), '{"a": "b').error.message
+
+
+def test_causal_decoding_counts_the_tokens_that_stand_in_for_a_stop(stopping):
+    run = stopping(answering(obj(a=INTEGER, b={"const": 2})), '{"a": 1 ')
+    assert sum(block.repairs for block in run.blocks) >= len(',"b":2}') - 2
 
 
 def test_a_stop_within_a_thought_closes_it_and_lets_the_model_answer(rig):

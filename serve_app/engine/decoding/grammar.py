@@ -94,9 +94,12 @@ class GrammarMatcher:
             closing = self._closed_by(self._grammars.json_quote, brackets)
         return closing[: self.accept(closing)]
 
-    def would_choose_a_value(self, token: int) -> bool:
-        """Whether an allowed token would decide something of a value that the grammar leaves open."""
-        deciding = self._unfinished().deciding_part(token).lstrip()
+    def would_decide_a_call(self, token: int) -> bool:
+        """Whether an allowed token would choose a tool, or something of an argument that the grammar leaves open."""
+        unfinished = self._unfinished()
+        if not unfinished.in_call and token != self._constraint.open_call:
+            return False
+        deciding = unfinished.deciding_part(token).lstrip()
         if not deciding:
             return False
         others = (self._grammars.pieces[each].lstrip() for each in np.flatnonzero(self._allowed()))

@@ -149,7 +149,8 @@ class Writer:
         else:
             if self.matcher.is_blank(last):
                 last = self.matcher.best_allowed(self._head.logits(row)[0].cpu(), avoid_blanks=True)
-            self._require_no_invented_value(last)
+            self._require_no_invented_call(last)
+            self.block.repairs += 1
         self._take_allowed([last], row)
 
     def _take_allowed(self, tokens: list[int], hidden: Tensor) -> None:
@@ -178,7 +179,7 @@ class Writer:
         avoid_blanks = is_stopping or any(map(self.matcher.is_blank, self.tokens[-1:]))
         token = self.matcher.best_allowed(logits, avoid_blanks)
         if is_stopping:
-            self._require_no_invented_value(token)
+            self._require_no_invented_call(token)
         self._append(self.matcher.take_with_forced(token), hidden)
 
     def _settles_early_stop(self) -> bool:
@@ -204,11 +205,11 @@ class Writer:
             raise _incomplete("would not go on")
         return False
 
-    def _require_no_invented_value(self, token: int) -> None:
-        """`token` stands where the model wanted to stop."""
+    def _require_no_invented_call(self, token: int) -> None:
+        """`token` stands where the model wanted to stop. A client acts on a call unread, so it must decide none."""
         assert self.matcher
-        if self.matcher.would_choose_a_value(token):
-            raise _incomplete("gave no value where one is needed")
+        if self.matcher.would_decide_a_call(token):
+            raise _incomplete("gave no value where its call needs one")
 
     def _append(self, tokens: list[int], hidden: Tensor | None = None) -> None:
         tokens = tokens[: self.room]
