@@ -8,8 +8,9 @@ from serve_app.checkpoints.formats import FORMATS
 GIB = 2**30
 _ITEM_BYTES = {"float32": 4}
 _HALF_BYTES = 2
-# What torch's allocator holds on to between the weights, as a share of them. A test holds it to the dry run's count.
-_ALLOCATOR_SLACK = 0.03
+# What torch's allocator holds on to between the weights, and scales that are widened to one for each row, as a share of
+# the weights. A test holds it to the dry run's count.
+_ALLOCATOR_SLACK = 0.033
 _ROUNDING_TOKENS = 112  # of the sliding layers. They make up for the part pages, and those that are being copied.
 
 
