@@ -1,6 +1,7 @@
 """A real server in a child process, with a Ray of its own that stays on loopback."""
 
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -20,11 +21,17 @@ _START_TIMEOUT_S = 900
 _STOP_TIMEOUT_S = 40
 _POLL_INTERVAL_S = 0.3
 _INHERITED = ("PATH", "LANG", "LD_LIBRARY_PATH", "CUDA_VISIBLE_DEVICES", "PYTHONPATH")
+_QUIET_PORTS = range(20_000, 32_768)  # above those of Ray's workers, and below those that the system hands out
+# Each is given once, and in an order of this process's own, so that servers that start together do not meet.
+_ports = iter(random.SystemRandom().sample(_QUIET_PORTS, len(_QUIET_PORTS)))
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """One that stays free while a server starts. Port 0 would not: the system hands those to Ray's own sockets too."""
+    for port in _ports:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise OSError(f"no port from {_QUIET_PORTS.start} to {_QUIET_PORTS.stop - 1} is free")
 
 
 @contextmanager
