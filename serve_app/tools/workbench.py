@@ -76,7 +76,13 @@ class Workbench:
             return same
         other_dtype = torch.bfloat16 if self.model.dtype == torch.float32 else torch.float32
         other = copy.deepcopy(self.model).to(other_dtype)
-        return min(same, Transformers(other), key=lambda each: each.step_ms(2, steps=2))
+        return min(same, Transformers(other), key=self._warm_step_ms)
+
+    def _warm_step_ms(self, contestant: Transformers) -> float:
+        """The first call at a size prepares its products, which takes longer in one precision than in another."""
+        context = self._setup.contexts[0]
+        contestant.step_ms(context, steps=2)
+        return contestant.step_ms(context, self._setup.steps)
 
     def their_step_ms(self, context: int) -> float | None:
         """None if it runs out of memory."""
