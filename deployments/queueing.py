@@ -1,12 +1,11 @@
 """The queue in front of the model's replicas. It is fair in the same way as a replica's own batch."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Hashable
 from contextlib import suppress
-from dataclasses import dataclass, field
 from typing import TypeVar
 
-from serve_app.utils.fairness import FairQueue, is_below_share
+from serve_app.utils.fairness import FairQueue, Member, is_below_share
 
 Replica = TypeVar("Replica")
 # The pause between looks for room that another ingress's jobs have left. It doubles each time.
@@ -18,11 +17,10 @@ class QueueFull(Exception):
     pass
 
 
-@dataclass(eq=False)
-class Ticket:
-    owner: str
-    group: str
-    turn: asyncio.Event = field(default_factory=asyncio.Event)
+class Ticket(Member):
+    def __init__(self, owner: str, request_id: Hashable, user: str = "", priority: int = 0) -> None:
+        super().__init__(owner, request_id, user, priority)
+        self.turn = asyncio.Event()
 
 
 class ReplicaQueue:
@@ -33,10 +31,13 @@ class ReplicaQueue:
         self._places = places  # in all the replicas' batches
 
     def is_full_for(self, ticket: Ticket) -> bool:
-        """A key that has filled the queue does not shut the others out: each may still have its share of it."""
-        owners = [each.owner for each in self.waiting]
-        share = max(self._max_waiting // len({*owners, ticket.owner}), 1)
-        return len(owners) >= self._max_waiting and owners.count(ticket.owner) >= share
+        """Whoever has filled the queue does not shut the others out: each key and user may still have a share of it."""
+        if len(self.waiting) < self._max_waiting:
+            return False
+        own = [each.user for each in self.waiting if each.owner == ticket.owner]
+        for_owner = max(self._max_waiting // len({ticket.owner, *(each.owner for each in self.waiting)}), 1)
+        for_user = for_owner // len({ticket.user, *own})
+        return len(own) >= for_owner and own.count(ticket.user) >= for_user
 
     async def wait(
         self, ticket: Ticket, find_room: Callable[[bool, int], Awaitable[Replica | None]], is_retry: bool = False

@@ -45,7 +45,7 @@ class AffinityRouter(OrderingRouter):
     async def wait_for_replica(self, call: Any, is_retry: bool) -> Any:
         job = call.args[0]
         call_id = call.metadata.internal_request_id
-        ticket = Ticket(job.owner, job.request_id or call_id)
+        ticket = Ticket(job.owner, job.request_id or call_id, job.user, job.priority)
         queue = self._queue_for(job.fingerprint)
         try:
             replica = await queue.wait(ticket, partial(self._find_room, call), is_retry or job.is_admitted)

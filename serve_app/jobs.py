@@ -119,13 +119,16 @@ class Job:
     branch_points: tuple[int, ...] = ()
     # Stands for the API key. Only one owner's jobs share prefixes, and the batch is shared fairly between owners.
     owner: str = ""
+    # The owner's share is divided fairly between its users, and its jobs of a lower priority go first.
+    user: str = ""
+    priority: int = 0
     # The same for all the choices and prompts of one request. Empty for a job that stands alone.
     request_id: str = ""
     # Of the checkpoint that it was written for. Only a replica with the same one may run it.
     fingerprint: str = ""
     # Whether its request has been through the queue already. A full queue then does not refuse it.
     is_admitted: bool = False
-    adapter: str | None = None  # the name of a LoRA
+    adapter: str | None = None  # the key of one version of a LoRA
     images: tuple[PlacedImage, ...] = ()
     constraint: Constraint | None = None
     first_canvas_length: int | None = None

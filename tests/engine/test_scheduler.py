@@ -1,7 +1,5 @@
 """The scheduler's exact decisions, without a model. Unless a test says otherwise a page holds one token."""
 
-from types import SimpleNamespace
-
 import pytest
 
 from serve_app.engine.scheduling.kv_manager import KVManager
@@ -10,7 +8,7 @@ from serve_app.engine.scheduling.page_table import CacheGroup
 from serve_app.engine.scheduling.request import Request
 from serve_app.engine.scheduling.scheduler import Scheduler
 from serve_app.jobs import DecodedImage, Job, PlacedImage
-from serve_app.utils.fairness import is_below_share
+from serve_app.utils.fairness import Member, is_below_share
 
 CANVAS = 4
 
@@ -177,7 +175,7 @@ def test_the_most_pages_that_a_window_and_a_span_can_touch(window, span, pages):
     ],
 )
 def test_a_share_is_an_even_part_for_each_key_and_within_it_for_each_request(member, holders, is_below):
-    asking, *others = (SimpleNamespace(owner=name[0], group=name) for name in (member, *holders.split()))
+    asking, *others = (Member(name[0], name) for name in (member, *holders.split()))
     assert is_below_share(asking, others, places=4) == is_below
 
 

@@ -7,6 +7,7 @@ import pytest
 
 from deployments.queueing import QueueFull, ReplicaQueue, Ticket
 from deployments.router import AffinityRouter
+from serve_app.jobs import Job
 
 BATCH = 4
 
@@ -21,12 +22,12 @@ class Line:
     async def find_room(self, below_share, attempts):
         return "replica" if len(self.queue.sent) + self.others < BATCH * (4 if below_share else 2) else None
 
-    async def join(self, owner, *groups):
+    async def join(self, owner, *groups, **standing):
         async def wait(ticket):
             await self.queue.wait(ticket, self.find_room)
-            self.served.append(ticket.group)
+            self.served.append(ticket.request_id)
 
-        self.tasks += [asyncio.create_task(wait(Ticket(owner, group))) for group in groups]
+        self.tasks += [asyncio.create_task(wait(Ticket(owner, group, **standing))) for group in groups]
         await self.settle()
 
     async def finish(self, count):
@@ -74,6 +75,15 @@ async def test_room_that_another_ingress_leaves_is_found():
     await asyncio.wait_for(line.tasks[0], 60)
 
 
+@pytest.mark.parametrize("newcomer", [{"user": "bo", "priority": 1}, {"user": "ann"}], ids=["user", "urgent"])
+async def test_a_queue_that_one_users_background_work_has_filled_takes_the_keys_other_work_first(newcomer):
+    line = Line(max_waiting=4)
+    await line.join("key", *range(2 * BATCH + 5), user="ann", priority=1)
+    assert isinstance(line.tasks[-1].exception(), QueueFull)
+    await line.join("key", "new", **newcomer)
+    assert line.served[-1] == "new"
+
+
 async def test_a_full_queue_refuses_the_key_that_filled_it_and_not_the_others():
     line = Line(max_waiting=4)
     line.others = 4 * BATCH
@@ -92,10 +102,10 @@ async def test_a_reply_that_lost_its_replica_goes_to_the_front_of_even_a_full_qu
     await line.join("", *range(3))
     router = SimpleNamespace(_queue_for=lambda fingerprint: line.queue, _tickets={})
     router._find_room = lambda call, *arguments: line.find_room(*arguments)
-    job = SimpleNamespace(owner="", request_id="resumed", fingerprint="", is_admitted=is_admitted)
+    job = Job([], 1, request_id="resumed", is_admitted=is_admitted)
     call = SimpleNamespace(args=[job], metadata=SimpleNamespace(internal_request_id="call"))
     resumed = asyncio.create_task(AffinityRouter.wait_for_replica(router, call, is_retry))
     await line.settle()
     line.others = 0
     await asyncio.wait_for(asyncio.gather(resumed, *line.tasks), 60)
-    assert [ticket.group for ticket in line.queue.sent] == ["resumed", 0, 1, 2]
+    assert [ticket.request_id for ticket in line.queue.sent] == ["resumed", 0, 1, 2]

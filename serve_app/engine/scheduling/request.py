@@ -1,7 +1,6 @@
 """What the scheduler knows of a job."""
 
 import hashlib
-import itertools
 import sys
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,18 +8,16 @@ from contextlib import contextmanager
 
 from serve_app.engine.scheduling.page_table import PageTable
 from serve_app.jobs import Job, PlacedImage
+from serve_app.utils.fairness import Member
 
 PrefixKey = tuple[int, bytes]  # a prefix's length and digest
-_arrivals = itertools.count()
 
 
-class Request:
+class Request(Member):
     def __init__(self, job: Job) -> None:
+        super().__init__(job.owner, job.request_id or None, job.user, job.priority)
         self.id = job.request_id  # for the log
-        self.arrival = next(_arrivals)
-        self.owner = job.owner
         self._client_salt = job.sampling.cache_salt
-        self.group = (self.owner, job.request_id or self.arrival)
         self.images = job.images
         self.adapter = job.adapter
         # Its decoder sets these four.
@@ -54,7 +51,7 @@ class Request:
 
     def prefix_keys(self, lengths: Iterable[int]) -> Iterator[PrefixKey]:
         """In rising order, for the lengths that its tokens reach, in one pass over them."""
-        # An adapter changes the keys and values, so its prefixes are its own.
+        # An adapter changes the keys and values, so each version's prefixes are its own.
         sharers = repr((self.owner, self._client_salt, self.adapter)).encode()
         digest = hashlib.sha256(hashlib.sha256(sharers).digest())
         done = 0
