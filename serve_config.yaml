@@ -35,14 +35,21 @@ applications:
       # by its model.
       adapters: {}
 
+      # Keeps room for this many adapters, those of adapters included, so that they can be loaded and unloaded while
+      # the model runs. With 0 they cannot change.
+      max_adapters: 0
+
+      # The highest rank that fits the room of max_adapters. The memory that is kept grows with both.
+      max_adapter_rank: 64
+
       # A folder of config and tokenizer files that take the place of the checkpoint's.
       config_dir: null
 
       # The name in replies and in /v1/models. Unset: gemma, or easel-demo for the demo.
       served_model_name: null
 
-      # More names of the base model. A * stands for any text, as in claude-*. A server with adapters refuses every
-      # name that it does not know.
+      # More names of the base model. A * stands for any text, as in claude-*. A server with adapters, or room for
+      # them, refuses every name that it does not know.
       model_aliases: []
 
       # owned_by in /v1/models.
@@ -171,8 +178,9 @@ applications:
       # With any, every route but health and the playground's page needs one.
       api_keys: []
 
-      # A YAML file that maps each name to a key or a list of keys. Every node reads it, and a change takes effect
-      # within ten seconds. A name owns its stored responses, whichever of its keys stored them.
+      # A YAML file that maps each name to a key, a list of keys, or a mapping with keys, max_requests and admin.
+      # Every node reads it, and a change takes effect within ten seconds. A name owns its stored responses,
+      # whichever of its keys stored them.
       api_keys_file: null
 
       # Origins whose pages may call the server from a browser.

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from deployments.model_version import ModelVersion, adapter_digest
+from deployments.model_version import ModelVersion
 from serve_app.checkpoints.adapter import CONFIG, WEIGHTS, Adapter
 from serve_app.checkpoints.checkpoint import Checkpoint
 from serve_app.checkpoints.repository import Repository
@@ -52,7 +52,7 @@ def _copy(folder: Path, copy: Path) -> None:
         with TemporaryDirectory(dir=copy.parent) as unfinished:
             for name in (CONFIG, WEIGHTS):
                 shutil.copyfile(folder / name, Path(unfinished, name))
-            if adapter_digest(Adapter.of("", unfinished)) == copy.name:
+            if Adapter.of("", unfinished).digest() == copy.name:
                 Path(unfinished).rename(copy)
     except OSError as error:
         if not copy.exists():  # Another replica may have been quicker.
@@ -76,6 +76,6 @@ def _deployed_adapter(adapter: Adapter, version: ModelVersion, copies: Path) -> 
 
 def _is_as_deployed(adapter: Adapter, version: ModelVersion) -> bool:
     try:
-        return adapter_digest(adapter) == version.adapter_digests[adapter.name]
+        return adapter.digest() == version.adapter_digests[adapter.name]
     except (StartupError, OSError):
         return False

@@ -43,6 +43,9 @@ class Fleet:
     def own_service(self) -> Service:
         return self._services[self._own]
 
+    def has(self, fingerprint: str) -> bool:
+        return fingerprint in self._services
+
     def current_service(self) -> Service:
         return self._services[self._chosen()]
 
@@ -120,12 +123,16 @@ class Fleet:
         if not (config and status):
             return []
         self._has_failed = status.status == "DEPLOY_FAILED" or status.status_trigger == "REPLICA_STARTUP_FAILED"
-        self._is_asleep = status.status in ("HEALTHY", "DOWNSCALING") and not limits_of(config).least
+        is_settled = status.status in ("HEALTHY", "DOWNSCALING")
+        self._is_asleep = is_settled and self._may_have_none(config)
         target = (config.user_config or {}).get("version")
         if not target:
             return []
         self._target = ModelVersion.from_json(target).fingerprint
         return [target]
+
+    def _may_have_none(self, config: Any) -> bool:
+        return not limits_of(config).least or self._controller.has_external_scaler()
 
     def _load(self, version: ModelVersion) -> Service | None:
         try:

@@ -13,13 +13,14 @@ _SECONDS = [0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600]
 _STEP_SECONDS = [0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 5, 30]
 _STEPS = [1, 2, 4, 8, 12, 16, 20, 24, 32, 48]
 _BATCHES = [1, 2, 3, 4, 6, 8, 12, 16, 32]
+_WHOSE = ("key", "adapter")
 
 
 class RequestMetrics:
     def __init__(self) -> None:
-        self._requests = _counter("requests", "Requests that have ended.", "protocol", "outcome")
+        self._requests = _counter("requests", "Requests that have ended.", "protocol", "outcome", *_WHOSE)
         self._finishes = _counter("finishes", "Replies, by why they ended.", "reason")
-        self._tokens = _counter("tokens", "Tokens. The cached are among the prompt's.", "kind")
+        self._tokens = _counter("tokens", "Tokens. The cached are among the prompt's.", "kind", *_WHOSE)
         self._prompts = _counter("prompts", "Prompts, by whether the prefix cache had a part.", "cache")
         self._latency = _histogram("request_seconds", "Time from a request's arrival to its reply's end.", _SECONDS)
         self._queue = _histogram("queue_seconds", "Time until a replica started on the prompt.", _SECONDS)
@@ -36,7 +37,8 @@ class RequestMetrics:
 
     def observe(self, context: RequestContext) -> None:
         model = context.service.model_name
-        _add(self._requests, 1, model=model, protocol=context.protocol, outcome=context.outcome)
+        whose = {"key": context.identity.name, "adapter": context.adapter.name if context.adapter else ""}
+        _add(self._requests, 1, model=model, protocol=context.protocol, outcome=context.outcome, **whose)
         if context.choice_stats and context.outcome == "ok":
             self._latency.observe(time.monotonic() - context.started, {"model": model})
         for stats in context.choice_stats:
@@ -46,11 +48,11 @@ class RequestMetrics:
                 _add(self._finishes, 1, model=model, reason=stats.finish_reason)
             if stats.first_block_at is not None:
                 self._first_block.observe(stats.first_block_at - context.started, {"model": model})
-                self._observe_work(stats, model)
+                self._observe_work(stats, model, whose)
 
-    def _observe_work(self, stats: GenerationStats, model: str) -> None:
+    def _observe_work(self, stats: GenerationStats, model: str, whose: dict[str, str]) -> None:
         for kind in ("prompt", "cached", "completion"):
-            _add(self._tokens, getattr(stats, f"{kind}_tokens"), model=model, kind=kind)
+            _add(self._tokens, getattr(stats, f"{kind}_tokens"), model=model, kind=kind, **whose)
         _add(self._passes, stats.steps, model=model)
         for kind in ("drafted", "accepted"):
             _add(self._drafts, getattr(stats, f"{kind}_tokens"), model=model, kind=kind)

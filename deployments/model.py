@@ -1,5 +1,6 @@
 """The Model deployment: one engine for each replica."""
 
+import asyncio
 import logging
 from collections.abc import AsyncIterator
 from contextlib import aclosing
@@ -9,11 +10,15 @@ import ray
 from ray import serve
 from ray.serve.exceptions import RayServeException
 
+from deployments.adapter_board import AdapterBoard
+from deployments.adapter_followers import EngineFollower
 from deployments.deployed_files import deployed_checkpoint, require_unchanged
 from deployments.logs import FAILURE_MARK, use_serve_log
 from deployments.metrics import EngineMetrics
 from deployments.model_version import ModelVersion
 from deployments.nodes import folder_on_this_node
+from deployments.ray_internals import Controller
+from serve_app.checkpoints.adapter import Adapter
 from serve_app.checkpoints.checkpoint import Checkpoint
 from serve_app.engine.options import EngineOptions
 from serve_app.errors import ReplicaClosed, RequestError, StartupError
@@ -35,6 +40,7 @@ class Model:
         self._name = serve.get_replica_context().replica_tag
         self._version = version
         self._metrics = EngineMetrics(served_name(settings, version.checkpoint))
+        self._adapters: EngineFollower | None = None
         try:
             checkpoint = deployed_checkpoint(version, folder_on_this_node())
             # Imported here so that torch is loaded only by replicas, and only once their files are in order.
@@ -44,6 +50,8 @@ class Model:
             self._engine = Engine.of(checkpoint, options, settings.stall_timeout_s, self._metrics.observe)
             require_unchanged(checkpoint, version)  # The files may have changed in the minutes that loading takes.
             self._engine.prepare_grammars_and_images()
+            if settings.max_adapters:
+                self._adapters = EngineFollower(_own_board(version), self._name, self._engine)
         except StartupError as error:
             raise RayServeException(f"{FAILURE_MARK}{error}") from None
 
@@ -65,6 +73,8 @@ class Model:
         try:
             if job.fingerprint != self._version.fingerprint:
                 raise ReplicaClosed("This replica has another checkpoint.")
+            if self._adapters and job.adapter and not self._engine.has_adapter(job.adapter):
+                await asyncio.to_thread(self._adapters.catch_up, retries=True)
             async with aclosing(self._engine.generate(job)) as updates:
                 async for update in updates:
                     if isinstance(update, Accepted):  # The engine does not know its replica's name.
@@ -76,6 +86,19 @@ class Model:
     async def check_health(self) -> None:
         self._engine.check_health()
         self._metrics.repeat_gauges()
+
+
+def _own_board(version: ModelVersion) -> AdapterBoard:
+    context = serve.get_replica_context()
+    controller = Controller.of(context.app_name, context.deployment)
+    assert controller
+    return AdapterBoard(controller.lifetime(), version)
+
+
+def check_adapter_would_load(checkpoint: Checkpoint, adapter: Adapter, settings: Settings) -> str | None:
+    from serve_app.engine.preflight import preflight_adapter
+
+    return preflight_adapter(checkpoint, adapter, EngineOptions.of(settings, "cpu"))
 
 
 def check_replicas_can_start(checkpoint: Checkpoint, settings: Settings, gpus: int) -> None:

@@ -9,7 +9,6 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from serve_app.checkpoints import shards
-from serve_app.checkpoints.adapter import CONFIG, Adapter
 from serve_app.checkpoints.checkpoint import Checkpoint
 from serve_app.settings.schema import VERSION, Settings
 
@@ -23,15 +22,16 @@ class ModelVersion:
     checkpoint: Checkpoint
     settings: dict[str, Any]
     prompt_digest: str  # of the files and settings from which prompts are made
-    weights_digest: str  # of where the model and its adapters are, and of what they hold
+    weights_digest: str  # of where the model and its adapters are, of what they hold, and of the room for more
     adapter_digests: dict[str, str] = field(default_factory=dict)  # by name
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, settings: Settings) -> "ModelVersion":
         """From the files as they are now."""
         own = settings.model_dump(mode="json", include=Settings.names_with(VERSION))
-        adapters = {each.name: adapter_digest(each) for each in checkpoint.adapters}
-        return cls(checkpoint, own, _prompt_digest(checkpoint, own), _located_digest(checkpoint, adapters), adapters)
+        adapters = {each.name: each.digest() for each in checkpoint.adapters}
+        weights = _located_digest(checkpoint, adapters, own)
+        return cls(checkpoint, own, _prompt_digest(checkpoint, own), weights, adapters)
 
     @classmethod
     def from_json(cls, value: Any) -> "ModelVersion":
@@ -51,7 +51,7 @@ class ModelVersion:
     def has_the_model_of(self, checkpoint: Checkpoint) -> bool:
         """Whether that checkpoint's own files are those of this version. Its adapters are not looked at."""
         prompts = _prompt_digest(checkpoint, self.settings)
-        weights = _located_digest(checkpoint, self.adapter_digests)
+        weights = _located_digest(checkpoint, self.adapter_digests, self.settings)
         return prompts == self.prompt_digest and weights == self.weights_digest
 
 
@@ -64,17 +64,17 @@ def _prompt_digest(checkpoint: Checkpoint, settings: dict[str, Any]) -> str:
     return hashlib.sha256(described + checkpoint.file("tokenizer.json").read_bytes()).hexdigest()[:_DIGEST_LENGTH]
 
 
-def _located_digest(checkpoint: Checkpoint, adapters: dict[str, str]) -> str:
-    described = json.dumps(
-        [checkpoint.model, checkpoint.revision, weights_digest(checkpoint), adapters], sort_keys=True
-    )
+def _located_digest(checkpoint: Checkpoint, adapters: dict[str, str], settings: dict[str, Any]) -> str:
+    room = settings["max_adapters"] and [settings["max_adapters"], settings["max_adapter_rank"]]
+    model = [checkpoint.model, checkpoint.revision, weights_digest(checkpoint)]
+    described = json.dumps([*model, adapters, room], sort_keys=True)
     return hashlib.sha256(described.encode()).hexdigest()[:_DIGEST_LENGTH]
 
 
 def weights_digest(checkpoint: Checkpoint) -> str:
     """A commit names the hub's weights. A folder's are sampled, since reading them all takes minutes.
 
-    The files of `easel batch` hold this digest and an adapter's, so neither may change from one release to the next.
+    The files of `easel batch` hold this digest, so it must not change from one release to the next.
     """
     repository = checkpoint.repository
     if not repository.folder:
@@ -82,15 +82,6 @@ def weights_digest(checkpoint: Checkpoint) -> str:
     digest = hashlib.sha256()
     for name in sorted(shards.shard_names(repository)):
         digest.update(_sampled(repository.folder / name))
-    return digest.hexdigest()
-
-
-def adapter_digest(adapter: Adapter) -> str:
-    """Of all its weights, and of its config, which scales them."""
-    config = adapter.repository.read_json(adapter.repository.find(CONFIG))
-    with adapter.weights_file().open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256")
-    digest.update(json.dumps(config, sort_keys=True).encode())
     return digest.hexdigest()
 
 

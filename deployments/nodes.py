@@ -33,8 +33,18 @@ def folder_on_this_node() -> Path:
     return Path(context.get_temp_dir(), context.get_session_name(), "easel")
 
 
+def gpus_of_the_cluster() -> float:
+    """Before `ray.init` this machine stands for the cluster, since `serve run` will start one here."""
+    if ray.is_initialized():
+        return ray.cluster_resources().get("GPU", 0)
+    return len(inspect_machine(None).cards)
+
+
 def inspect_nodes(repository: Repository, with_gpus: bool, holdings: Mapping[str, Holding]) -> list[Node]:
     """`holdings` is what this application's replicas hold of each card."""
+    if not ray.is_initialized():
+        machine, can_get_weights = _inspect_this_node(repository, with_gpus)
+        return [Node("this machine", len(machine.cards), machine, can_get_weights)]
     nodes = [node for node in ray.nodes() if node["Alive"]]
     with_cards = [node for node in nodes if node["Resources"].get("GPU")]
     if with_gpus and with_cards:

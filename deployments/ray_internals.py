@@ -21,11 +21,12 @@ from ray.serve._private.common import DeploymentID, DeploymentStatusInfo
 from ray.serve._private.constants import SERVE_CONTROLLER_NAME, SERVE_NAMESPACE
 from ray.serve.context import _set_request_context
 from ray.serve.experimental.consistent_hash_router import ConsistentHashRouter
+from ray.serve.generated.serve_pb2 import DeploymentRoute
 from ray.serve.generated.serve_pb2 import DeploymentStatusInfo as StatusMessage
 
 logger = logging.getLogger(__name__)
 
-HEAD_NODE_RESOURCE = HEAD_NODE_RESOURCE_NAME
+ON_THE_HEAD = {HEAD_NODE_RESOURCE_NAME: 0.001}  # enough of the node's own resource to be placed there
 _NAMESPACE = "easel"
 _TIMEOUT_S = 30
 
@@ -122,6 +123,8 @@ class Controller:
 
     def __init__(self, actor: Any, application: str, deployment: str) -> None:
         self._actor = actor
+        self.application = application
+        self.deployment = deployment
         self._id = DeploymentID(deployment, application)
 
     @classmethod
@@ -130,6 +133,25 @@ class Controller:
             return cls(ray.get_actor(SERVE_CONTROLLER_NAME, SERVE_NAMESPACE), application, deployment)
         except ValueError:  # Serve has not started.
             return None
+
+    @classmethod
+    def of_every_deployment(cls) -> list["Controller"]:
+        first = cls.of("", "")
+        if first is None:
+            return []
+        return [cls(first._actor, each.app_name, each.name) for each in first._ask("list_deployment_ids")]
+
+    def lifetime(self) -> str:
+        """Names the deployment from its first deploy until it is deleted."""
+        route = DeploymentRoute.FromString(self._ask("get_deployment_info", self.deployment, self.application))
+        return f"{self.application}/{self.deployment}/{route.deployment_info.start_time_ms}"
+
+    def has_external_scaler(self) -> bool:
+        return self._ask("get_external_scaler_enabled", self.application)
+
+    def ask_about_external_scaler(self) -> Future[bool]:
+        """Without waiting, for the controller's own code."""
+        return self._actor.get_external_scaler_enabled.remote(self.application).future()
 
     def config(self) -> DeploymentConfig | None:
         """None if there is no such deployment. During a roll-out it is that of the new replicas."""
@@ -156,8 +178,12 @@ class Controller:
         return config.host, config.port
 
     def running_replicas(self) -> list[RunningReplica]:
-        replicas = self._ask("_all_running_replicas").get(self._id, [])
-        return [RunningReplica(each.replica_id.unique_id, each.node_id, each.replica_metadata) for each in replicas]
+        return list(map(_running_replica, self._ask("_all_running_replicas").get(self._id, [])))
+
+    def replicas_of_its_application(self) -> list[RunningReplica]:
+        by_deployment = self._ask("_all_running_replicas")
+        own = (replicas for id, replicas in by_deployment.items() if id.app_name == self.application)
+        return [_running_replica(each) for replicas in own for each in replicas]
 
     def url(self) -> str:
         """With the application's route prefix."""
@@ -169,6 +195,10 @@ class Controller:
 
     def _ask(self, method: str, *arguments: Any) -> Any:
         return ray.get(getattr(self._actor, method).remote(*arguments), timeout=_TIMEOUT_S)
+
+
+def _running_replica(info: Any) -> RunningReplica:
+    return RunningReplica(info.replica_id.unique_id, info.node_id, info.replica_metadata or {})
 
 
 def status_in(message: bytes | None) -> DeploymentStatus | None:

@@ -35,6 +35,8 @@ class Predecessor:
     replicas: Sequence[RunningReplica] = ()
     is_replaced: bool = True  # False when a config that failed to build is rolled back
     next_code_version: str | None = None  # Serve's digest of the config that is being deployed
+    has_external_scaler: bool = False
+    is_known: bool = True  # A graph in someone else's application cannot tell which deployment it will replace.
 
     @classmethod
     def of(cls, application: str, code_version: str | None) -> "Predecessor":
@@ -45,15 +47,15 @@ class Predecessor:
         if config is None:
             return cls()
         _require_this_release(application, config)
-        return cls(config, controller.running_replicas(), config.code_version != code_version, code_version)
+        is_replaced = config.code_version != code_version
+        return cls(config, controller.running_replicas(), is_replaced, code_version, controller.has_external_scaler())
 
     def next_version(self, checkpoint: Checkpoint, settings: Settings) -> ModelVersion:
         """What a roll-back keeps also keeps its version, whatever has become of its files."""
         reports = (replica.report for replica in self.replicas)
         kept = [each["version"] for each in reports if each["code_version"] == self.next_code_version]
-        if (
-            not self.is_replaced and self.config and self.config.user_config
-        ):  # It may be asleep, with no replica to ask.
+        # It may be asleep, with no replica to ask.
+        if not self.is_replaced and self.config and self.config.user_config:
             kept.append(self.config.user_config["version"])
         for version in map(ModelVersion.from_json, kept):
             if version.checkpoint.model == checkpoint.model:
@@ -82,10 +84,13 @@ def _this_release() -> str:
         return "source"
 
 
+def is_of_this_release(config: DeploymentConfig) -> bool:
+    return (config.user_config or {}).get("release") == _this_release()
+
+
 def _require_this_release(application: str, config: DeploymentConfig) -> None:
     """Replicas send each other pickled objects, whose classes another release may not have."""
-    running = (config.user_config or {}).get("release")
-    if running != _this_release():
+    if not is_of_this_release(config):
         raise StartupError(
             f"the application {application} was deployed by another release of Easel, whose replicas cannot work with "
             "this one's. Delete it, and then deploy again. `serve shutdown` deletes every application. A `user_config` "
@@ -99,13 +104,14 @@ def scaling_options(
     """The Model deployment's `autoscaling_config`, and its `max_surge_percent`."""
     settings = choice.settings
     key = _limits_key(settings, predecessor)
-    initial = limits_under(key, starting).clamp(len(predecessor.replicas))
-    room = _room(settings, choice.checkpoint, gpus, predecessor.replicas)
+    initial = _initial_replicas(key, starting, predecessor)
+    may_be_taken = gpus > 0 and not predecessor.is_known  # The old replicas may hold every GPU.
+    room = 0 if may_be_taken else _room(settings, choice.checkpoint, gpus, predecessor.replicas)
     if choice.usable_replicas is not None:  # Ray counts a display card as free.
         room = min(room, choice.usable_replicas)
     has_room = room > max(initial, len(predecessor.replicas))
     # If stopping them all would not make room either, the old replicas may as well serve until a GPU comes.
-    waits_for_a_gpu = gpus > 0 and not replicas_that_fit(_reclaimable(predecessor.replicas), gpus)
+    waits_for_a_gpu = gpus > 0 and not may_be_taken and not replicas_that_fit(_reclaimable(predecessor.replicas), gpus)
     surges = has_room or waits_for_a_gpu
     delays = {"upscale_delay_s": settings.upscale_delay_s, "downscale_delay_s": settings.downscale_delay_s}
     arguments: dict[str, Any] = {"key": key, "starting": list(starting), **delays}
@@ -134,6 +140,14 @@ def replicas_that_fit(gpus_by_node: Mapping[str, float], gpus: int) -> int:
     return sum(int(count) // gpus for count in gpus_by_node.values())
 
 
+def _initial_replicas(key: str, starting: ReplicaLimits, predecessor: Predecessor) -> int:
+    if predecessor.config is None:
+        return starting.clamp(len(predecessor.replicas))
+    if predecessor.has_external_scaler and predecessor.replicas:
+        return len(predecessor.replicas)
+    return limits_under(key, starting).clamp(len(predecessor.replicas))
+
+
 def _limits_key(settings: Settings, predecessor: Predecessor) -> str:
     """What `easel scale` has set outlasts a roll-out, unless that changes the limits in the settings."""
     given = f"limits/{settings.min_replicas}/{settings.max_replicas}/"
@@ -149,7 +163,7 @@ def _room(settings: Settings, checkpoint: Checkpoint, gpus: int, replicas: Seque
         if not replicas_that_fit(ray_internals.free_gpus_by_node(), gpus):
             return 0
         return replicas_that_fit(_reclaimable(replicas), gpus)
-    footprint = checkpoint.footprint().with_dense(settings.dense_quantization)
+    footprint = checkpoint.footprint().under(settings)
     needed = _HOST_MEMORY_FACTOR * footprint.weight_bytes(settings.quantization, settings.dtype)
     if psutil.virtual_memory().available < needed * max(len(replicas), 1):
         return 0

@@ -81,6 +81,26 @@ class StartWatch:
                     self._answer = controller.ask_for_status()
 
 
+class ExternalScalerWatch:
+    """Whether the application has `external_scaler_enabled`, which may change without a new policy being made."""
+
+    def __init__(self) -> None:
+        self.is_off = False  # only once the controller has said so
+        self._answer: Future[bool] | None = None
+        self._asked_at = -math.inf
+
+    def update(self, context: Any, now: float) -> None:
+        if not self._answer and now - self._asked_at >= _REREAD_S:
+            self._asked_at = now
+            if controller := ray_internals.Controller.of(context.app_name, context.deployment_name):
+                self._answer = controller.ask_about_external_scaler()
+        if self._answer and self._answer.done():
+            answer = self._answer
+            self._answer = None
+            with suppress(RayError):
+                self.is_off = not answer.result()
+
+
 class ScalingPolicy:
     """Runs in Serve's controller, ten times a second."""
 
@@ -103,12 +123,22 @@ class ScalingPolicy:
         self._since = 0.0
         self._has_started = False
         self._starts = StartWatch()
+        self._external_scaler = ExternalScalerWatch()
+        self._decided: int | None = None
 
     def __call__(self, context: Any) -> tuple[int, dict[str, Any]]:
         now = time.monotonic()
+        if context.target_num_replicas != self._decided:  # An external scaler may have been turned on just now.
+            self._external_scaler = ExternalScalerWatch()
+        self._external_scaler.update(context, now)
+        target = self._target(context, now) if self._external_scaler.is_off else context.target_num_replicas
+        self._decided = target
+        return target, {}
+
+    def _target(self, context: Any, now: float) -> int:
         limits = self._limits_for(context, now)
         if self._has_failed_to_wake(context, limits, now):
-            return 0, {}
+            return 0
         current = limits.clamp(context.target_num_replicas)
         for_load = math.ceil(context.total_num_requests / context.config.target_ongoing_requests)
         wanted = limits.clamp(for_load) if context.current_num_replicas else current
@@ -117,9 +147,9 @@ class ScalingPolicy:
             self._direction = direction
             self._since = now
         if not direction or now - self._since < self._delays[direction]:
-            return current, {}
+            return current
         self._direction = 0
-        return wanted, {}
+        return wanted
 
     def _has_failed_to_wake(self, context: Any, limits: ReplicaLimits, now: float) -> bool:
         """Serve gives up for good if no replica has started since the deploy. Wanting none for a moment resets that."""

@@ -3,10 +3,10 @@
 import json
 import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from serve_app.jobs import SamplingParams
+from serve_app.jobs import Job, SamplingParams
 
 JsonObject = dict[str, Any]
 Role = Literal["system", "user", "assistant", "tool"]
@@ -70,6 +70,14 @@ class Image:
     url: str = field(repr=False)  # usually a data: URL
 
 
+@dataclass(frozen=True, eq=False)
+class Pdf:
+    """It becomes text and images before the prompt is written."""
+
+    name: str
+    data: bytes = field(repr=False)
+
+
 @dataclass(frozen=True)
 class ToolResult:
     value: Any  # usually text; any JSON value
@@ -77,13 +85,15 @@ class ToolResult:
     name: str | None = None
     is_error: bool = False
     images: Sequence[Image] = ()
+    pdfs: Sequence[Pdf] = ()
     answers_a_call: bool = True  # If not, a tool has spoken unasked.
 
     @classmethod
     def of_parts(cls, parts: Sequence[object], call_id: str | None, **fields: Any) -> "ToolResult":
         text = "\n".join(part.text for part in parts if isinstance(part, Text))
         images = [part for part in parts if isinstance(part, Image)]
-        return cls(text, call_id, images=images, **fields)
+        pdfs = [part for part in parts if isinstance(part, Pdf)]
+        return cls(text, call_id, images=images, pdfs=pdfs, **fields)
 
     @property
     def text(self) -> str:
@@ -123,7 +133,7 @@ class Withdrawal:
     name: str
 
 
-Part = Text | Image | Thought | ToolCall | ToolResult | Tool | Withdrawal
+Part = Text | Image | Pdf | Thought | ToolCall | ToolResult | Tool | Withdrawal
 
 
 @dataclass(frozen=True)
@@ -200,6 +210,16 @@ class Conversation:
                 images += part.images
         return images
 
+    @property
+    def pdfs(self) -> list[Pdf]:
+        pdfs: list[Pdf] = []
+        for part in self.parts:
+            if isinstance(part, Pdf):
+                pdfs.append(part)
+            elif isinstance(part, ToolResult):
+                pdfs += part.pdfs
+        return pdfs
+
 
 @dataclass(frozen=True)
 class WebSearch:
@@ -223,7 +243,8 @@ class Options:
     web_search: WebSearch | None = None
     model: str = ""  # as the client named it
     prediction: str = ""
-    scores_every_token: bool = False  # and not only those of the answer's text
+    lists_every_token: bool = False  # with any scores, and not only those of the answer's text
+    echoes_scores: bool = False  # of the prompt's tokens, before the reply's
     on_incomplete: OnIncomplete | None = None
     streams: bool = False  # If not, the client has seen nothing until the reply is whole.
 
@@ -233,3 +254,16 @@ class Caller:
     owner: str = ""  # stands for the API key
     session: str | None = None  # the client's own name for the conversation
     request_id: str = ""
+    user: str = ""
+    priority: int = 0
+    adapter: str | None = None  # the key of the version that the whole reply uses
+
+    def as_own(self, job: Job) -> Job:
+        return replace(
+            job,
+            owner=self.owner,
+            request_id=self.request_id,
+            user=self.user,
+            priority=self.priority,
+            adapter=self.adapter,
+        )

@@ -100,6 +100,12 @@ class Overloaded(RequestError):
     code = "rate_limit_exceeded"
 
 
+class KeyLimitReached(Overloaded):
+    @classmethod
+    def of(cls, limit: int) -> "KeyLimitReached":
+        return cls(f"This key is at its limit of requests at once: max_requests is {limit}. Try again when one ends.")
+
+
 class Unauthorized(RequestError):
     status = 401
     code = "invalid_api_key"

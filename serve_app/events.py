@@ -40,10 +40,11 @@ class PromptScored:
 
 
 @dataclass(frozen=True)
-class Scored:
+class Sampled:
     """Every token of a block, control and stop tokens too, for a client that counts positions."""
 
-    logprobs: list[Logprob]
+    tokens: list[int]
+    logprobs: list[Logprob]  # one for each token, or none
 
 
 @dataclass(frozen=True)
@@ -240,4 +241,4 @@ class Finished:
 
 
 PartEvent = Opened | Delta | Closed | Called | Searching | Searched
-Event = Started | PromptScored | Scored | PartEvent | Drafted | Checked | Waiting | Finished
+Event = Started | PromptScored | Sampled | PartEvent | Drafted | Checked | Waiting | Finished

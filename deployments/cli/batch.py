@@ -21,7 +21,7 @@ from deployments.cli.batch_engines import answer_chunks, chunks_in_flight
 from deployments.cli.connection import connect
 from deployments.logs import cause_in
 from deployments.model_selection import choose, gpus_for_replica
-from deployments.model_version import adapter_digest, weights_digest
+from deployments.model_version import weights_digest
 from deployments.rollout import replicas_that_fit
 from serve_app.checkpoints.checkpoint import Checkpoint
 from serve_app.conversation import JsonObject
@@ -119,7 +119,7 @@ def model_digests(checkpoint: Checkpoint, settings: Settings) -> ModelDigests:
     chosen = settings.model_dump(mode="json", include=Settings.names_with(ANSWERS), exclude_defaults=True)
     digest = hashlib.sha256(json.dumps([*configs, chosen, weights_digest(checkpoint)], sort_keys=True).encode())
     digest.update(checkpoint.file("tokenizer.json").read_bytes())
-    return ModelDigests(digest.hexdigest(), {each.name: adapter_digest(each) for each in checkpoint.adapters})
+    return ModelDigests(digest.hexdigest(), {each.name: each.digest() for each in checkpoint.adapters})
 
 
 def _scratch_for(target: Path) -> Path:

@@ -86,6 +86,6 @@ class BatchEngine:
             raise RuntimeError(self._app.failure)
         chunks = ray.get([self._reader.read.remote(int(number)) for number in batch["id"]])
         lines = [Line(**json.loads(each)) for chunk in chunks for each in chunk.splitlines()]
-        answers = self._app.ask_all([(line.url, line.body) for line in lines])
+        answers = self._app.start(self._app.answers([(line.url, line.body) for line in lines])).result()
         rows = (answered_row(line, **vars(answer)) for line, answer in zip(lines, answers, strict=True))
         return {"row": list(map(json.dumps, rows))}

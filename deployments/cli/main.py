@@ -1,6 +1,8 @@
 """The `easel` command. Each command imports what it needs, so that `--help` is instant."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,16 +16,22 @@ from serve_app.errors import StartupError
 from serve_app.jobs import Decoding
 
 if TYPE_CHECKING:
+    from deployments.cli.adapters import AdapterCommands
     from serve_app.settings.configuration import Configuration
 
 app = typer.Typer(no_args_is_help=True, add_completion=False)
 app.pretty_exceptions_enable = False
+adapters = typer.Typer(no_args_is_help=True, help="Change a running server's LoRA adapters. Nothing restarts.")
+app.add_typer(adapters, name="adapters")
 _PASS_THROUGH = {"allow_extra_args": True, "ignore_unknown_options": True, "help_option_names": []}
 _LAUNCH_VARIABLES = ("EASEL_HOST", "EASEL_PORT")
 _SHOWN_CHARACTERS = 40  # of a malformed --set
 Device = Annotated[str | None, typer.Option(help="auto, cuda or cpu.")]
 Quantization = Annotated[str | None, typer.Option(help="fp8 for a card of 40 GB or more, nvfp4 for 24 GB.")]
 OtherSettings = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any other setting.")]
+ServerName = Annotated[str | None, typer.Option(help="The Serve application, if the cluster has several.")]
+RayAddress = Annotated[str | None, typer.Option(envvar="RAY_ADDRESS", help="The Ray cluster's HOST:PORT.")]
+AdapterName = Annotated[str, typer.Argument(metavar="NAME", help="What requests give as their model.")]
 
 
 def _print_version(wanted: bool) -> None:
@@ -128,16 +136,48 @@ def batch(
 def scale(
     least: Annotated[int | None, typer.Option("--min", min=0, max=1000, help="The fewest model replicas.")] = None,
     most: Annotated[int | None, typer.Option("--max", min=1, max=1000, help="The most model replicas.")] = None,
-    name: Annotated[str | None, typer.Option(help="The Serve application, if the cluster has several.")] = None,
-    address: Annotated[str | None, typer.Option(envvar="RAY_ADDRESS", help="The Ray cluster's HOST:PORT.")] = None,
+    name: ServerName = None,
+    address: RayAddress = None,
 ) -> None:
     """Change how many model replicas a running server may have. Nothing restarts."""
-    from deployments.cli.scale import ScalingError, rescale
+    from deployments.cli.running import CommandError
+    from deployments.cli.scale import rescale
 
     try:
         typer.echo(rescale(least, most, name, address))
-    except ScalingError as error:
+    except CommandError as error:
         _fail(f"Easel cannot scale: {error}")
+
+
+@adapters.command("load")
+def load_adapter(
+    adapter: AdapterName,
+    source: Annotated[str, typer.Argument(help="A folder that peft saved, or a hub id, which may end in @revision.")],
+    name: ServerName = None,
+    address: RayAddress = None,
+) -> None:
+    """Load an adapter, or replace the one of that name. It returns once every replica has it."""
+    with _adapter_commands(f"Easel cannot load {adapter}", name, address) as commands:
+        typer.echo(f"{adapter} is loaded, as version {commands.load(adapter, source).version}.")
+
+
+@adapters.command("unload")
+def unload_adapter(adapter: AdapterName, name: ServerName = None, address: RayAddress = None) -> None:
+    """Unload an adapter. The replies that are using it go on to their end."""
+    with _adapter_commands(f"Easel cannot unload {adapter}", name, address) as commands:
+        commands.unload(adapter)
+        typer.echo(f"{adapter} is unloaded.")
+
+
+@adapters.command("list")
+def list_adapters(name: ServerName = None, address: RayAddress = None) -> None:
+    """Print each adapter's name, version and source, with tabs between."""
+    with _adapter_commands("Easel cannot list the adapters", name, address) as commands:
+        serving = commands.serving()
+    for each in serving:
+        typer.echo(f"{each.name}\t{each.version or 'deployed'}\t{each.source}")
+    if not serving:
+        typer.echo("The server has no adapters.", err=True)
 
 
 @app.command()
@@ -176,6 +216,18 @@ def config(markdown: Annotated[bool, typer.Option(help="Print the settings refer
     from serve_app.settings.reference import config_file, settings_page
 
     typer.echo(settings_page() if markdown else config_file(), nl=False)
+
+
+@contextmanager
+def _adapter_commands(failure: str, name: str | None, address: str | None) -> Iterator["AdapterCommands"]:
+    from deployments.cli.adapters import AdapterCommands
+    from deployments.cli.running import CommandError, running_server
+
+    try:
+        with running_server(name, address) as server:
+            yield AdapterCommands(server, tell=lambda line: typer.echo(line, err=True))
+    except (CommandError, StartupError, OSError) as error:
+        _fail(f"{failure}: {error}")
 
 
 def _configured(pairs: list[str] | None, **flags: object) -> "Configuration":

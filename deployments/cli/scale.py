@@ -1,41 +1,23 @@
 """`easel scale`: change the limits on a running application's model replicas."""
 
-import logging
-
-import ray
 from ray import serve
-from ray.exceptions import RayError
 
-from deployments.ray_internals import Controller, DeploymentConfig, clusters_here
-from deployments.rollout import MODEL
+from deployments.cli.running import CommandError, Server, running_server
 from deployments.scaling import ReplicaLimits, limits_of, policy_arguments, set_limits
-
-
-class ScalingError(Exception):
-    pass
 
 
 def rescale(least: int | None, most: int | None, name: str | None, address: str | None) -> str:
     """With neither limit it only reports. Returns what to tell the operator."""
     if least is not None and most is not None and least > most:
-        raise ScalingError("--min is above --max")
-    try:
-        ray.init(address or only_cluster(), logging_level=logging.ERROR, log_to_driver=False)
-    except (ConnectionError, ValueError, RayError) as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise ScalingError(f"no Ray cluster can be reached. Run this on one of its nodes. {cause}") from None
-    try:
-        return _rescale(least, most, *_find(name))
-    finally:
-        ray.shutdown()
-
-
-def only_cluster() -> str:
-    """Left to itself, Ray would take any one of several."""
-    first, *others = clusters_here() or ["auto"]
-    if others:
-        raise ScalingError(f"several Ray clusters run here. Choose one with --address: {', '.join([first, *others])}")
-    return first
+        raise CommandError("--min is above --max")
+    with running_server(name, address) as server:
+        limits = changed(limits_of(server.config), least, most)
+        if least is not None or most is not None:
+            _set(limits, server)
+        running = f"Running now: {len(server.controller.running_replicas())}."
+        if server.controller.has_external_scaler():
+            return f"An external scaler sets the number of model replicas of {server.name}. {running}"
+        return f"{server.name} may have from {limits.least} to {limits.most} model replicas. {running}"
 
 
 def changed(limits: ReplicaLimits, least: int | None, most: int | None) -> ReplicaLimits:
@@ -47,30 +29,13 @@ def changed(limits: ReplicaLimits, least: int | None, most: int | None) -> Repli
     return ReplicaLimits(least, most)
 
 
-def _find(name: str | None) -> tuple[str, Controller, DeploymentConfig]:
-    ours = {}
-    for application in serve.status().applications:
-        controller = Controller.of(application, MODEL)
-        if controller and (config := controller.config()):
-            ours[application] = (application, controller, config)
-    if not ours:
-        raise ScalingError("the Ray cluster does not serve Easel")
-    if name is None and len(ours) == 1:
-        (name,) = ours
-    if name not in ours:
-        raise ScalingError(f"choose an application with --name: {', '.join(ours)}")
-    return ours[name]
-
-
-def _rescale(least: int | None, most: int | None, name: str, controller: Controller, config: DeploymentConfig) -> str:
-    limits = changed(limits_of(config), least, most)
-    if least is not None or most is not None:
-        arguments = policy_arguments(config)
-        if arguments is None:
-            raise ScalingError(f"a `deployments:` entry sets the limits of {name}. Change them there, and deploy again")
-        application = serve.status().applications[name]
-        if application.status == "DEPLOY_FAILED":
-            raise ScalingError(f"the last deploy of {name} failed, and Ray starts no replicas until one succeeds")
-        set_limits(arguments["key"], limits)
-    running = len(controller.running_replicas())
-    return f"{name} may have from {limits.least} to {limits.most} model replicas. Running now: {running}."
+def _set(limits: ReplicaLimits, server: Server) -> None:
+    name = server.name
+    if server.controller.has_external_scaler():
+        raise CommandError(f"{name} has external_scaler_enabled. Scale it through Ray's dashboard, or turn that off")
+    arguments = policy_arguments(server.config)
+    if arguments is None:
+        raise CommandError(f"a `deployments:` entry sets the limits of {name}. Change them there, and deploy again")
+    if serve.status().applications[server.controller.application].status == "DEPLOY_FAILED":
+        raise CommandError(f"the last deploy of {name} failed, and Ray starts no replicas until one succeeds")
+    set_limits(arguments["key"], limits)

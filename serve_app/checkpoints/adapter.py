@@ -1,5 +1,7 @@
 """A LoRA adapter as PEFT saves it: which matrices it updates, in which of the model's two modes, and how strongly."""
 
+import hashlib
+import json
 import math
 import re
 from collections.abc import Collection
@@ -90,6 +92,14 @@ class Adapter:
         if path := self.repository.find(WEIGHTS):
             return path
         raise self.repository.error(f"has no {WEIGHTS}. Save it again with peft's save_pretrained")
+
+    def digest(self) -> str:
+        """Of all its weights, and of its config, which scales them. Files of `easel batch` hold it, so it must last."""
+        config = self.repository.read_json(self.repository.find(CONFIG))
+        with self.weights_file().open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256")
+        digest.update(json.dumps(config, sort_keys=True).encode())
+        return digest.hexdigest()
 
     def check(self, base_names: Collection[str]) -> None:
         """All but its tensors' shapes, which the loader checks."""

@@ -111,7 +111,17 @@ class Checkpoint:
         else:
             shards.check_index(self.repository)
         for each in self.adapters:
-            each.check([self.name, self.config().get("_name_or_path") or self.name])
+            each.check(self._base_names)
+
+    def checked_adapter(self, name: str, source: str) -> Adapter:
+        """One that is to be loaded later. As in `check`, its tensors' shapes are left to the engine."""
+        found = Adapter.of(name, source).pinned()
+        found.check(self._base_names)
+        return found
+
+    @property
+    def _base_names(self) -> list[str]:
+        return [self.name, self.config().get("_name_or_path") or self.name]
 
     def config(self) -> dict[str, Any]:
         if not self.find(_CONFIG):

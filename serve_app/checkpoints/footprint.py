@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from serve_app.checkpoints.adapter import MODES
+from serve_app.checkpoints.adapter_set import slot_count
 from serve_app.checkpoints.formats import FORMATS
 
 GIB = 2**30
@@ -53,15 +55,17 @@ class Footprint:
     other_parameters: int
     dense_parameters: int  # those of the others that are in the layers' attention and dense MLP
     cache: CacheShape
+    adapter_numbers: int  # that one rank of one adapter's room takes
     dtype: str = "bfloat16"
     expert_format: str = "plain"
     stored_bytes: int | None = None  # of a quantised checkpoint, which may have quantised more than its experts
     dense_quantization: str | None = None
+    adapter_ranks: int = 0  # of all the room together
 
     @classmethod
     def of(cls, config: dict[str, Any]) -> "Footprint":
         """In bfloat16."""
-        return cls(*_count_parameters(config), CacheShape.of(config))
+        return cls(*_count_parameters(config), CacheShape.of(config), _count_adapter_numbers(config))
 
     @property
     def download_bytes(self) -> int:
@@ -74,6 +78,11 @@ class Footprint:
     def with_dense(self, quantization: str | None) -> "Footprint":
         return replace(self, dense_quantization=quantization)
 
+    def under(self, settings: Any) -> "Footprint":
+        """The server's settings, or the engine's options of the same names."""
+        ranks = slot_count(settings.max_adapters) * settings.max_adapter_rank
+        return replace(self.with_dense(settings.dense_quantization), adapter_ranks=ranks)
+
     def item_bytes(self, dtype: str) -> int:
         if dtype == "auto":
             dtype = self.dtype
@@ -84,6 +93,10 @@ class Footprint:
         return int(self.weight_bytes(quantization, dtype) * (1 + _ALLOCATOR_SLACK))
 
     def weight_bytes(self, quantization: str | None = None, dtype: str = "auto") -> int:
+        adapters = self.adapter_ranks * self.adapter_numbers * self.item_bytes(dtype)
+        return self._base_bytes(quantization, dtype) + adapters
+
+    def _base_bytes(self, quantization: str | None, dtype: str) -> int:
         plain = self.item_bytes(dtype)
 
         def bytes_per_weight(format: str | None) -> float:
@@ -108,6 +121,7 @@ PUBLISHED = Footprint(
     cache=CacheShape(
         full_numbers=6400, sliding_numbers=102_400, window=1024, canvas_length=256, context_length=262_144
     ),
+    adapter_numbers=3_702_656,
 )
 
 
@@ -132,3 +146,24 @@ def _count_parameters(config: dict[str, Any]) -> tuple[int, int, int]:
     experts = layers * text["num_experts"] * 3 * hidden * text["moe_intermediate_size"]
     others = hidden * (text["vocab_size"] + dense + conditioning_and_routers) + width * tower
     return experts, others, hidden * dense
+
+
+def _count_adapter_numbers(config: dict[str, Any]) -> int:
+    """Each module of a fused matrix has a rank of its own, which spans all that matrix's inputs and outputs."""
+    text = config["text_config"]
+    hidden = text["hidden_size"]
+    heads = text["num_attention_heads"]
+    inner = text["intermediate_size"]
+    layers = text["num_hidden_layers"]
+    full_layers = (text.get("layer_types") or []).count("full_attention")
+
+    def attention(modules: int, kv_heads: int, head_dim: int) -> int:
+        projected = (heads + (modules - 1) * kv_heads) * head_dim
+        return modules * (hidden + projected) + heads * head_dim + hidden
+
+    sliding = attention(3, text.get("num_key_value_heads", heads), text["head_dim"])
+    full = attention(2, text.get("num_global_key_value_heads") or 1, text.get("global_head_dim", 2 * text["head_dim"]))
+    mlp = 2 * (hidden + 2 * inner) + inner + hidden
+    router = hidden + text["num_experts"]
+    one_mode = (layers - full_layers) * sliding + full_layers * full + layers * (mlp + router) + mlp
+    return len(MODES) * one_mode

@@ -20,6 +20,7 @@ class Repository:
     location: str
     revision: str | None = None
     setting: str = "model"  # which its errors name
+    shown_as: str | None = None  # in its errors, if it is a copy of what the user named
 
     @property
     def name(self) -> str:
@@ -108,7 +109,7 @@ class Repository:
         return content
 
     def error(self, predicate: str) -> StartupError:
-        return StartupError(f"{self.setting}: {self.location} {predicate}")
+        return StartupError(f"{self.setting}: {self.shown_as or self.location} {predicate}")
 
     @property
     def _path(self) -> Path:

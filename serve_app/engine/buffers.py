@@ -94,5 +94,5 @@ class InputBuffers:
             attention=attention,
             canvases=canvases,
             images=images,
-            adapter_slots=field("adapter_slots") if self._weights.adapters else None,
+            adapter_slots=field("adapter_slots") if self._weights.adapters.keys else None,
         )

@@ -7,7 +7,7 @@ one is read, so the device never waits for Python.
 import logging
 import secrets
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -20,6 +20,7 @@ from serve_app.engine.decoders import Decoders
 from serve_app.engine.decoding.costs import Costs
 from serve_app.engine.decoding.decoder import Progress
 from serve_app.engine.decoding.scoring import PromptScorer
+from serve_app.engine.kernels.lora import LowRank
 from serve_app.engine.loading.loader import LoadedModel
 from serve_app.engine.model.head import Head
 from serve_app.engine.model.step import StepInput, TokenInput
@@ -89,8 +90,6 @@ class Core:
 
     def prepare(self, job: Job, deliver: Deliver) -> Sequence:
         """Safe on any thread, and slow for a new grammar."""
-        if job.adapter is not None and job.adapter not in self.model.weights.adapters:
-            raise Unavailable(f"This replica has no adapter {job.adapter!r}.", "model")
         capacity = self.capacity(max((placed.image.token_count for placed in job.images), default=0))
         if len(job.tokens) >= capacity:
             raise ContextOverflow.of(len(job.tokens), max(capacity - 1, 0))
@@ -105,6 +104,10 @@ class Core:
         return Sequence(job, self.decoders.for_job(job, self.costs), deliver, scorer)
 
     def add(self, sequence: Sequence) -> None:
+        adapter = sequence.request.adapter
+        if adapter is not None and adapter not in self.model.weights.adapters.keys:
+            self._fail(sequence, Unavailable(f"This replica has no adapter {adapter!r}.", "model"))
+            return
         self._sequences[sequence.request] = sequence
         self.scheduler.add(sequence.request)
         self._apply(sequence, sequence.decoder.start)
@@ -113,6 +116,12 @@ class Core:
         self._sequences.pop(sequence.request, None)
         self.scheduler.remove(sequence.request)
         self._discard_ahead(sequence.request)
+
+    @torch.inference_mode()
+    def install_adapter(self, key: str, updates: list[LowRank], spared: Collection[str]) -> bool:
+        """False while every place is spared, or is used by a request."""
+        in_use = {request.adapter for request in self._sequences}
+        return self.model.weights.adapters.install(key, updates, in_use.union(spared))
 
     def close(self) -> None:
         self._workers.shutdown(wait=False, cancel_futures=True)

@@ -4,21 +4,24 @@ import asyncio
 import logging
 import threading
 import time
-from collections.abc import AsyncGenerator, Callable
-from concurrent.futures import Future
+from collections.abc import AsyncGenerator, Callable, Collection
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from queue import SimpleQueue
+from typing import TypeVar
 
 import torch
 
+from serve_app.checkpoints.adapter import Adapter
 from serve_app.checkpoints.checkpoint import Checkpoint
 from serve_app.checkpoints.footprint import GIB
 from serve_app.checkpoints.memory_budget import Holding
 from serve_app.engine.branches import split
 from serve_app.engine.calibration import measure_costs
 from serve_app.engine.core import Core
+from serve_app.engine.loading.adapters import AdapterWeights
 from serve_app.engine.loading.loader import load
 from serve_app.engine.loading.placement import holdings
 from serve_app.engine.options import EngineOptions
@@ -35,6 +38,8 @@ logger = logging.getLogger(__name__)
 # Every message through a Ray handle costs CPU time on both sides. Causal tokens that come sooner wait for each other.
 STREAM_INTERVAL_S = 0.02
 _CLOSE_TIMEOUT_S = 10
+_POLL_S = 0.1
+T = TypeVar("T")
 
 
 class Engine:
@@ -126,6 +131,18 @@ class Engine:
             self._listeners.discard(deliver)
             self._commands.put(partial(_each, self.core.remove, sequences))
 
+    def has_adapter(self, key: str) -> bool:
+        return key in self.core.model.weights.adapters.keys
+
+    def load_adapter(self, key: str, adapter: Adapter, spared: Collection[str]) -> str | None:
+        """Blocks until jobs can use it, and returns any warning. It may take the place of any that is not `spared`."""
+        slots = self.core.model.weights.adapters
+        weights = AdapterWeights.for_slots(adapter, slots)
+        install = partial(self.core.install_adapter, key, weights.updates_for(slots), spared)
+        while not self._between_steps(install):
+            time.sleep(_POLL_S)
+        return weights.warning
+
     def check_health(self) -> None:
         started = self._step_started
         if started is not None and time.monotonic() - started > self._stall_timeout_s:
@@ -138,6 +155,14 @@ class Engine:
         self._thread.join(timeout=_CLOSE_TIMEOUT_S)
         self.core.close()
         SWITCHES.release(self)
+
+    def _between_steps(self, work: Callable[[], T]) -> T:
+        done: Future[T] = Future()
+        self._commands.put(lambda: done.set_result(work()))
+        while not wait([done], _POLL_S).done:
+            if self.stopped:
+                raise ReplicaLost(self.stopped)
+        return done.result()
 
     def _stop(self, reason: str) -> None:
         """Jobs are told at once, so that they can go on elsewhere without waiting for this replica to be replaced."""

@@ -10,6 +10,8 @@ class EngineOptions:
     quantization: str | None = None
     dense_quantization: str | None = None
     sparse_conditioning: bool = False
+    max_adapters: int = 0
+    max_adapter_rank: int = 64
     gpus_per_replica: int = 1
     max_batch_size: int = 8
     prefill_chunk: int = 2048

@@ -9,7 +9,6 @@ import numpy as np
 from serve_app.engine.kernels.causal_sampler import NOISE_PLACES
 from serve_app.engine.kernels.columns import Column
 from serve_app.engine.layout import CANVAS_COLUMNS, DRAW_COLUMNS, BatchSize, Layout
-from serve_app.engine.model.linear import adapter_slot
 from serve_app.engine.model.step import CanvasInput, TokenInput
 from serve_app.engine.model.weights import Weights
 from serve_app.engine.scheduling.page_table import PageTable
@@ -95,8 +94,7 @@ class Packer:
             fields["span_starts"][index] = rows.start
             fields["span_lengths"][index] = len(span)
             if span.adapter is not None:
-                adapter = self._adapters.index(span.adapter)
-                fields["adapter_slots"][rows] = adapter_slot(adapter, span.canvas is not None)
+                fields["adapter_slots"][rows] = self._adapters.slot(span.adapter, span.canvas is not None)
             for image in span.images:
                 within = image_rows(image, span, rows)
                 fields["is_image"][within.start - size.canvas : within.stop - size.canvas] = 1

@@ -65,7 +65,7 @@ def trial_passes(weights: Weights, groups: Sequence[CacheGroup], width: int) -> 
     tables = [
         PageTable(group, 0, [next(pages) for _ in range(group.end_page(len(prompt) + width))]) for group in groups
     ]
-    adapter = next(iter(weights.adapters), None)
+    adapter = next(iter(weights.adapters.keys), None)
     canvas = CanvasInput(
         noise, random.random(width), None, temperature=0.8, entropy_bound=0.1, sampling=SamplingParams()
     )

@@ -45,7 +45,7 @@ class Decider:
         self._settings = settings
 
     async def decide(
-        self, state: Content, questions: Sequence[Question], model: str, caller: Caller, stats: GenerationStats
+        self, state: Content, questions: Sequence[Question], caller: Caller, stats: GenerationStats
     ) -> list[Verdict]:
         prompt, ends = await self._planner.encode([state_section(state), *map(question_section, questions)])
         shared = prompt.tokens[: ends[0]]
@@ -54,12 +54,10 @@ class Decider:
             shared,
             len(questions),
             SamplingParams(seed=0),
-            owner=caller.owner,
-            request_id=caller.request_id,
-            adapter=self._planner.model_names.adapter_for(model),
             images=tuple(placed for placed in prompt.images if placed.start < len(shared)),
             branches=tuple(self._branch(question, prompt, len(shared), *span) for question, span in spans),
         )
+        job = caller.as_own(job)
         stats.prompt_tokens += len(prompt.tokens)
         with closing(JobStream(self._backend, job, session_name(caller, shared), self._settings, stats)) as stream:
             while not isinstance(block := await stream.next(None), Block):

@@ -35,7 +35,7 @@ def settle(options: Options, settings: Settings, model_info: ModelInfo) -> Optio
         options = replace(options, prediction="")
     if sampling.read_only:
         width = sampling.canvas_length or model_info.canvas_length
-        options = replace(options, max_tokens=min(options.max_tokens or width, width), scores_every_token=True)
+        options = replace(options, max_tokens=min(options.max_tokens or width, width), lists_every_token=True)
     return options
 
 
@@ -77,7 +77,7 @@ def _choose(options: Options, settings: Settings) -> Decoding:
     if chosen := named or settings.decoding:
         return chosen
     # Clients that score a prompt ask for one token too, which would cost them a whole canvas.
-    scores_its_prompt = sampling.prompt_logprobs is not None and options.scores_every_token
+    scores_its_prompt = options.echoes_scores
     return "causal" if options.prediction or scores_its_prompt else "diffusion"
 
 

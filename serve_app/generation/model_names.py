@@ -1,11 +1,15 @@
 """What a request's `model` chooses: an adapter, and a decoding. A slip in a name must not get another model."""
 
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from typing import get_args
 
+from serve_app.checkpoints.adapter_set import AdapterSet, AdapterVersion
 from serve_app.checkpoints.checkpoint import DEMO_MODEL, Checkpoint
-from serve_app.errors import ModelNotFound
+from serve_app.errors import ModelNotFound, StartupError
 from serve_app.jobs import Decoding
 from serve_app.settings.schema import Settings
 
@@ -13,6 +17,7 @@ _DECODINGS: tuple[Decoding, ...] = get_args(Decoding)
 _NEAR_MISS = 0.7
 _SHORTEST_ABBREVIATION = 4
 _LONGEST_NAME = 256
+_LONGEST_ADAPTER_NAME = 200  # which leaves room for a suffix
 
 
 def split_model_name(model: str) -> tuple[str, Decoding | None]:
@@ -33,33 +38,59 @@ def served_name(settings: Settings, checkpoint: Checkpoint) -> str:
 
 class ModelNames:
     def __init__(self, settings: Settings, checkpoint: Checkpoint) -> None:
+        self.adapters = AdapterSet.of(checkpoint.adapters)  # replaced whenever one is loaded or unloaded
+        self.keys_in_use: Counter[str] = Counter()
+        self._has_adapters = bool(settings.adapters or settings.max_adapters)
         self._patterns = [alias.casefold() for alias in settings.model_aliases if "*" in alias]
         aliases = [alias for alias in settings.model_aliases if "*" not in alias]
-        own = [served_name(settings, checkpoint), checkpoint.name]
-        self.listed = list(dict.fromkeys([*own, *aliases, *settings.adapters]))
-        self._folded = {name.casefold() for name in self.listed}
-        self._adapters = {name.casefold(): name for name in settings.adapters}
+        self._of_the_base = [served_name(settings, checkpoint), checkpoint.name, *aliases]
+
+    @property
+    def listed(self) -> list[str]:
+        return list(dict.fromkeys([*self._of_the_base, *(version.name for version in self.adapters.serving)]))
 
     def is_known(self, model: str) -> bool:
-        names = _readings(model)
+        _, without_suffix = _readings(model)
         # Only `*` is special, since agents' names have brackets, as in claude-opus[1m].
         patterns = (pattern.replace("[", "[[]").replace("?", "[?]") for pattern in self._patterns)
-        return not self._folded.isdisjoint(names) or any(fnmatchcase(names[-1], pattern) for pattern in patterns)
+        return self._is_listed(model) or any(fnmatchcase(without_suffix, pattern) for pattern in patterns)
 
-    def adapter_for(self, model: str) -> str | None:
+    def adapter_for(self, model: str) -> AdapterVersion | None:
         """Without adapters there is only one model to get, so the names that agents send will do."""
         whole, without_suffix = _readings(model)
-        if self._folded.isdisjoint([whole, without_suffix]) and (meant := _nearly_a_decoding(without_suffix)):
+        if not self._is_listed(model) and (meant := _nearly_a_decoding(without_suffix)):
             raise ModelNotFound(
                 f"There is no model {model[:100]!r}. To choose that decoding, end its name in :{meant}."
             )
-        if self._adapters and without_suffix and not self.is_known(model):
+        if self._has_adapters and without_suffix and not self.is_known(model):
             raise self.not_found(model)
-        return self._adapters.get(whole) or self._adapters.get(without_suffix)
+        return self.adapters.named(whole) or self.adapters.named(without_suffix)
+
+    @contextmanager
+    def using(self, adapter: AdapterVersion) -> Iterator[None]:
+        """Around a whole request, so that its version stays loaded between its jobs too."""
+        self.keys_in_use[adapter.key] += 1
+        try:
+            yield
+        finally:
+            self.keys_in_use -= Counter([adapter.key])
+
+    def check_new_adapter(self, name: str) -> None:
+        """Raises unless a request could choose an adapter of this name, and nothing else by it."""
+        if not name or name != name.strip() or not name.isprintable() or len(name) > _LONGEST_ADAPTER_NAME:
+            rule = f"1 to {_LONGEST_ADAPTER_NAME} printable characters, with no space at either end"
+            raise StartupError(f"{name[:_LONGEST_ADAPTER_NAME]!r} cannot name an adapter. A name has {rule}")
+        if split_model_name(name)[1]:
+            raise StartupError(f"{name} cannot name an adapter, since that ending chooses a decoding")
+        if name.casefold() in map(str.casefold, self._of_the_base) and not self.adapters.named(name):
+            raise StartupError(f"{name} cannot name an adapter, since it is a name of the model itself")
 
     def not_found(self, model: str) -> ModelNotFound:
         names = ", ".join([*self.listed, *self._patterns])
         return ModelNotFound(f"There is no model {model[:100]!r}. This server has: {names}.")
+
+    def _is_listed(self, model: str) -> bool:
+        return not set(_readings(model)).isdisjoint(map(str.casefold, self.listed))
 
 
 def _readings(model: str) -> tuple[str, str]:

@@ -20,6 +20,7 @@ from serve_app.generation.attachments import load_attachments
 from serve_app.generation.decoding import refuse_beside_a_grammar, settle
 from serve_app.generation.images import ImageLoader
 from serve_app.generation.model_names import ModelNames
+from serve_app.generation.pdfs import PdfReader
 from serve_app.generation.truncation import Truncation
 from serve_app.jobs import DecodedImage, Job
 from serve_app.settings.schema import Settings
@@ -64,12 +65,12 @@ class Planner:
         self.model_names = ModelNames(settings, checkpoint)
         self._image_margins = settings.image_convention == "google"
         self._images = ImageLoader(settings.image_hosts, checkpoint.image_settings(), self.context_length)
+        self._pdfs = PdfReader(self.vocabulary, checkpoint.image_settings(), self.context_length)
 
     async def prompt(self, conversation: Conversation, options: Options, most: int | None = None) -> Prompt:
         """Without `most` it is tokenised whole however long it is, for the routes that count."""
-        self.model_names.adapter_for(options.model)  # An unknown name is refused before any work.
         await thread_pool.run(_check, conversation)
-        conversation, images = await load_attachments(conversation, self._images)
+        conversation, images = await load_attachments(conversation, self._images, self._pdfs)
         return await thread_pool.run(self._render, conversation, options, images, most)
 
     async def plan(self, conversation: Conversation, options: Options, caller: Caller) -> Plan:
@@ -166,13 +167,11 @@ class Planner:
             min(wanted, room),
             sampling,
             branch_points=prompt.branch_points,
-            owner=caller.owner,
-            request_id=caller.request_id,
-            adapter=self.model_names.adapter_for(options.model),
             images=prompt.images,
             constraint=constraint,
             prediction=prediction,
         )
+        job = caller.as_own(job)
         session = session_name(caller, prompt.tokens[: prompt.opening_length])
         return Plan(job, session, options, new_parser, limited_by_context=room < wanted, output_spec=output_spec)
 

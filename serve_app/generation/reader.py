@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import cache, partial
 
-from serve_app.events import MANY_SCORES, Event, Finished, FinishReason, GenerationStats, Logprob, PromptScored, Scored
+from serve_app.events import MANY_SCORES, Event, Finished, FinishReason, GenerationStats, Logprob, PromptScored, Sampled
 from serve_app.gemma.parsing.parser import Fragment
 from serve_app.gemma.vocabulary import Control, Vocabulary
 from serve_app.generation.parts import PartWriter
@@ -31,11 +31,15 @@ class Reader:
         if block.prompt_scores is not None:
             prompt = partial(_prompt_logprobs, self._plan.job.tokens, block.prompt_scores, self._piece)
             self._scored.append(PromptScored(prompt))
-        if not (self._plan.options.scores_every_token and block.scores):
+        if not self._plan.options.lists_every_token:
             return self._read_tokens(block, block.scores)
         before = len(self.tokens)
         uninterrupted = self._read_tokens(block, None)
-        self._scored.append(Scored(list(map(self._logprob, self.tokens[before:], block.scores))))
+        tokens = self.tokens[before:]
+        scores = (block.scores or [])[: len(tokens)]
+        if scores and not uninterrupted:
+            scores[-1] = TokenScore(0.0)  # The budget forced the thought's end, so that token was certain.
+        self._scored.append(Sampled(tokens, list(map(self._logprob, tokens, scores))))
         return uninterrupted
 
     def is_slow_to_read(self, block: Block) -> bool:

@@ -148,7 +148,8 @@ class TurnRunner:
         """Padding is no part of a reply, unless the client asked for every position."""
         job = self._plan.job
         tokens = self._reader.tokens
-        has_padding = job.sampling.decoding == "diffusion" and not (job.sampling.ignore_eos or job.sampling.read_only)
+        wants_every_position = job.sampling.ignore_eos or job.sampling.read_only or self._plan.options.lists_every_token
+        has_padding = job.sampling.decoding == "diffusion" and not wants_every_position
         count = len(tokens)
         if has_padding:
             count -= tokens.count(self._pad_token)

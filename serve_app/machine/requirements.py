@@ -27,7 +27,7 @@ class Requirements:
 
     @classmethod
     def of_named(cls, name: str, footprint: Footprint, settings: "Settings") -> "Requirements":
-        footprint = footprint.with_dense(settings.dense_quantization)
+        footprint = footprint.under(settings)
         return cls(name, footprint, settings, (settings.quantization,), FEWEST_TOKENS)
 
     @classmethod
@@ -35,7 +35,7 @@ class Requirements:
         """With no model named."""
         allowed = (settings.quantization,) if settings.quantization else QUANTIZATIONS
         tokens = min(settings.max_context_length or PROMISED_TOKENS, PROMISED_TOKENS)
-        return cls(PUBLISHED_MODEL, PUBLISHED.with_dense(settings.dense_quantization), settings, allowed, tokens)
+        return cls(PUBLISHED_MODEL, PUBLISHED.under(settings), settings, allowed, tokens)
 
     @property
     def cards(self) -> int:

@@ -2,28 +2,29 @@
 
 import asyncio
 import gc
-import json
 import logging
 import threading
 from collections.abc import AsyncGenerator, Callable, Coroutine, Sequence
 from concurrent.futures import Future
 from contextlib import aclosing, suppress
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
-from starlette.types import Message
 
 from serve_app.api.app import create_app
+from serve_app.api.auth.keys import Identity
+from serve_app.api.in_process import CHAT, RESPONSES, Answer, InProcessClient
 from serve_app.api.service import Engines, Health, Service
 from serve_app.checkpoints.checkpoint import Checkpoint
 from serve_app.conversation import JsonObject
 from serve_app.engine.engine import Engine
 from serve_app.engine.options import EngineOptions
-from serve_app.errors import GenerationFailed, ReplicaLost
+from serve_app.errors import GenerationFailed, ReplicaLost, RequestError
 from serve_app.gemma.prompt.template import template_warning
 from serve_app.generation.generator import Generator
 from serve_app.jobs import Job, Update
+from serve_app.offline.live_adapters import LiveAdapters
+from serve_app.offline.replies import Chunk, RequestFailed
 from serve_app.settings.schema import Settings
 from serve_app.store.entries import NoStore
 
@@ -33,13 +34,6 @@ T = TypeVar("T")
 # Enough to keep the batch full while prompts are prepared. The rest wait as they are, untokenised.
 _BATCHES_IN_FLIGHT = 2
 _WATCH_S = 0.5
-
-
-@dataclass(frozen=True)
-class Answer:
-    status: int
-    request_id: str
-    body: JsonObject
 
 
 class LocalApp:
@@ -58,8 +52,10 @@ class LocalApp:
         except BaseException:
             self._engine.close()
             raise
-        store = NoStore()
-        self._app = create_app(Service(settings, checkpoint, generator, store, _healthy, _no_replicas, _no_metrics))
+        service = Service(settings, checkpoint, generator, NoStore(), _healthy, _no_replicas, _no_metrics)
+        self._client = InProcessClient(create_app(service))
+        names = generator.planner.model_names
+        self.adapters = LiveAdapters(checkpoint, settings.max_adapters, names, self._engine.load_adapter)
         self._places = asyncio.Semaphore(_BATCHES_IN_FLIGHT * settings.max_batch_size)
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="easel", daemon=True)
@@ -71,7 +67,7 @@ class LocalApp:
         """Why the engine has stopped, if it has."""
         return self._engine.stopped
 
-    def ask_all(
+    async def answers(
         self, requests: Sequence[tuple[str, JsonObject]], on_answer: Callable[[], object] = lambda: None
     ) -> list[Answer]:
         """Each request is a path and a body. One starts whenever another ends, and the answers keep their order."""
@@ -80,38 +76,26 @@ class LocalApp:
             self._places.release()
             on_answer()
 
-        async def ask_all() -> list[Answer]:
-            tasks = []
-            async with asyncio.TaskGroup() as group:
-                for request in requests:
-                    await self._places.acquire()
-                    tasks.append(group.create_task(self._ask(*request)))
-                    tasks[-1].add_done_callback(finished)
-            return [task.result() for task in tasks]
+        tasks = []
+        async with asyncio.TaskGroup() as group:
+            for path, body in requests:
+                await self._places.acquire()
+                if path == RESPONSES:
+                    body = body | {"store": False}
+                tasks.append(group.create_task(self._client.ask(path, body)))
+                tasks[-1].add_done_callback(finished)
+        return [task.result() for task in tasks]
 
-        future = self.start(ask_all())
+    async def stream(self, body: JsonObject, take: Callable[[Chunk], None]) -> None:
         try:
-            return future.result()
-        finally:
-            future.cancel()  # After Ctrl-C the work must not go on.
+            async with aclosing(self._client.stream(CHAT, body)) as events:
+                async for event in events:
+                    take(Chunk.of_event(event))
+        except RequestError as error:
+            raise RequestFailed(error.message, error.code) from None
 
     def start(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
-
-    async def post(self, path: str, body: JsonObject, take: Callable[[Message], None]) -> None:
-        """`take` gets the response's ASGI messages as they come. Cancelling stops the work."""
-        unread = [{"type": "http.request", "body": json.dumps(body).encode()}]
-
-        async def receive() -> Message:
-            if unread:
-                return unread.pop()
-            return await asyncio.Future()  # This client never disconnects.
-
-        async def send(message: Message) -> None:
-            take(message)
-
-        scope = {"type": "http", "method": "POST", "path": path, "query_string": b"", "headers": []}
-        await self._app(scope, receive, send)
 
     def close(self) -> None:
         self.start(_cancel_the_rest()).result()
@@ -119,7 +103,7 @@ class LocalApp:
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()
-        del self._engine, self._app
+        del self._engine, self._client, self.adapters
         gc.collect()
         torch.cuda.empty_cache()
 
@@ -129,17 +113,6 @@ class LocalApp:
             while True:
                 self._engine.check_health()
                 await asyncio.sleep(_WATCH_S)
-
-    async def _ask(self, path: str, body: JsonObject) -> Answer:
-        body = body | {"stream": False}
-        if path == "/v1/responses":
-            body["store"] = False
-        messages: list[Message] = []
-        await self.post(path, body, messages.append)
-        start, *parts = messages
-        request_id = dict(start["headers"])[b"request-id"].decode()
-        content = b"".join(part["body"] for part in parts)
-        return Answer(start["status"], request_id, json.loads(content))
 
     async def _generate(self, job: Job, session: str) -> AsyncGenerator[Update, None]:
         try:
@@ -165,5 +138,5 @@ async def _no_replicas() -> Engines:
     return Engines()
 
 
-async def _no_metrics() -> bytes:
+async def _no_metrics(caller: Identity) -> bytes:
     return b""

@@ -40,12 +40,26 @@ class Choice:
     reasoning: str
     tool_calls: list[ToolCall]
     finish_reason: str | None
+    token_ids: list[int] = field(repr=False)  # with `return_token_ids`
+    logprobs: list[float] = field(repr=False)  # with `logprobs`
 
     @classmethod
     def of(cls, choice: JsonObject) -> "Choice":
         said = choice.get("message") or choice.get("delta") or {"content": choice.get("text")}
         calls = list(map(ToolCall.of, said.get("tool_calls", [])))
-        return cls(said.get("content") or "", said.get("reasoning", ""), calls, choice.get("finish_reason"))
+        token_ids = choice.get("token_ids", [])
+        scores = choice.get("logprobs") or {}
+        logprobs = scores.get("token_logprobs") or [entry["logprob"] for entry in scores.get("content", [])]
+        if token_ids:  # With `echo` the prompt's come first.
+            logprobs = logprobs[-len(token_ids) :]
+        return cls(
+            text=said.get("content") or "",
+            reasoning=said.get("reasoning", ""),
+            tool_calls=calls,
+            finish_reason=choice.get("finish_reason"),
+            token_ids=token_ids,
+            logprobs=logprobs,
+        )
 
 
 @dataclass(frozen=True)
@@ -62,6 +76,11 @@ class Reply(Choice):
         choices = list(map(Choice.of, response["choices"]))
         costs: JsonObject = {"usage": Usage.of(response["usage"]), "timings": response["timings"]}
         return cls(**vars(choices[0]), **costs, choices=choices, response=response)
+
+    @property
+    def prompt_token_ids(self) -> list[int]:
+        """With `return_token_ids`."""
+        return self.response.get("prompt_token_ids") or self.response["choices"][0].get("prompt_token_ids", [])
 
     @property
     def message(self) -> JsonObject:

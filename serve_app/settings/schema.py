@@ -2,6 +2,7 @@
 
 import json
 from enum import Enum, auto
+from pathlib import PurePath
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints, model_validator
@@ -48,7 +49,11 @@ def _lower_case(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
 
 
-Word = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+def _path_as_text(value: Any) -> Any:
+    return str(value) if isinstance(value, PurePath) else value
+
+
+Word = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1), BeforeValidator(_path_as_text)]
 Words = Annotated[list[Word], BeforeValidator(_listed)]
 DraftName = Annotated[DraftSource, BeforeValidator(_lower_case)]
 NamedWords = Annotated[dict[Word, Word], BeforeValidator(_mapped)]
@@ -73,13 +78,18 @@ class Settings(BaseModel):
     adapters: Annotated[NamedWords, VERSION] = {}
     """LoRA adapters: each name, with a PEFT folder or a hub id, which may end in `@revision`. A request chooses one
     by its `model`."""
+    max_adapters: Annotated[int, VERSION] = Field(0, ge=0, le=256)
+    """Keeps room for this many adapters, those of `adapters` included, so that they can be loaded and unloaded while
+    the model runs. With 0 they cannot change."""
+    max_adapter_rank: Annotated[int, VERSION] = Field(64, ge=1, le=1024)
+    """The highest rank that fits the room of `max_adapters`. The memory that is kept grows with both."""
     config_dir: Annotated[Word | None, VERSION] = None
     """A folder of config and tokenizer files that take the place of the checkpoint's."""
     served_model_name: Annotated[Word | None, VERSION] = None
     """The name in replies and in `/v1/models`. Unset: `gemma`, or `easel-demo` for the demo."""
     model_aliases: Annotated[Words, VERSION] = []
-    """More names of the base model. A `*` stands for any text, as in `claude-*`. A server with adapters refuses every
-    name that it does not know."""
+    """More names of the base model. A `*` stands for any text, as in `claude-*`. A server with adapters, or room for
+    them, refuses every name that it does not know."""
     model_owner: Word = "easel"
     """`owned_by` in `/v1/models`."""
     model_created: int | None = Field(None, ge=0, le=2**37)
@@ -173,8 +183,9 @@ class Settings(BaseModel):
     api_keys: Annotated[Words, SERVER] = Field([], repr=False)
     """With any, every route but health and the playground's page needs one."""
     api_keys_file: Annotated[Word | None, SERVER] = Field(None, repr=False)
-    """A YAML file that maps each name to a key or a list of keys. Every node reads it, and a change takes effect within
-    ten seconds. A name owns its stored responses, whichever of its keys stored them."""
+    """A YAML file that maps each name to a key, a list of keys, or a mapping with `keys`, `max_requests` and `admin`.
+    Every node reads it, and a change takes effect within ten seconds. A name owns its stored responses, whichever of
+    its keys stored them."""
     cors_allow_origins: Annotated[Words, SERVER] = []
     """Origins whose pages may call the server from a browser."""
     image_hosts: Words = []
@@ -201,6 +212,8 @@ class Settings(BaseModel):
             raise ValueError("min_replicas is above max_replicas")
         if self.store and "://" in self.store and not self.stores_in_redis:
             raise ValueError("store must be a file's path, or a redis:// or rediss:// URL")
+        if 0 < self.max_adapters < len(self.adapters):
+            raise ValueError(f"adapters lists {len(self.adapters)}, and max_adapters is {self.max_adapters}")
         taken = {name.casefold() for name in (self.served_model_name or "gemma", *self.model_aliases)}
         for name in self.adapters:
             if name.casefold() in taken:

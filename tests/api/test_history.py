@@ -36,19 +36,16 @@ def test_a_text_file_is_shown_however_it_was_saved(server, data):
         assert f"user\na.file\n{CSV.strip()}<turn|>" in server.model.prompt
 
 
-@pytest.mark.parametrize(
-    ("data", "kind", "named"), [(PDF, "application/pdf", "PDF"), (b"\xff\xd8\x80", "image/heic", "not UTF-8")]
-)
-def test_another_file_is_refused_when_it_is_new_and_then_only_mentioned(server, data, kind, named):
-    for path, part in attachments(data, kind):
+def test_another_file_is_refused_when_it_is_new_and_then_only_mentioned(server):
+    for path, part in attachments(b"\xff\xd8\x80", "image/heic"):
         first = {"role": "user", "content": [part]}
-        assert named in send(server, path, [first]).json()["error"]["message"]
+        assert "not UTF-8" in send(server, path, [first]).json()["error"]["message"]
         for rest in (LATER, LATER[1:]):
             assert send(server, path, [first, *rest]).status_code == 200
             assert "cannot be shown to you: a.file" in server.model.prompt
 
 
-def test_a_pdf_in_or_beside_a_result_is_mentioned(server):
+def test_a_damaged_pdf_in_or_beside_a_result_is_mentioned(server):
     part = dict(attachments(PDF, "application/pdf"))["/v1/messages"]
     use = {"role": "assistant", "content": [{"type": "tool_use", "id": "c", "name": "read"}]}
     result = {"type": "tool_result", "tool_use_id": "c", "content": [part]}

@@ -154,7 +154,7 @@ def claiming(side):
         ([data_url(claiming(70_000))], "pixels"),
         ([data_url(bytes(MAX_IMAGE_BYTES + 3))], "20 MiB"),
         ([data_url(PNG)] * 1000, "prompt is too long"),
-        ([data_url(b"x", "application/pdf")], "application/pdf"),
+        ([data_url(b"x", "application/pdf")], "is not a PDF"),
         ([data_url(b"x", "video/mp4")], "video/mp4"),
         (["file:///picture.png"], "image_hosts"),
     ],

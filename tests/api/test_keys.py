@@ -38,7 +38,7 @@ def store_with(server, key):
 def test_a_file_as_people_save_it(file, encoding):
     text = "# ours\r\n\r\nann: 0123\r\nZoë Li:\r\n  - no\r\n  - ' 1e3 '\r\ngone:\r\nleft: null\r\n7: []\r\n"
     file.write_bytes(text.encode(encoding))
-    assert read_keys_file(str(file)).keys_by_name == {
+    assert {name: entry.keys for name, entry in read_keys_file(str(file)).entries.items()} == {
         "ann": ["0123"],
         "Zoë Li": ["no", "1e3"],
         "gone": [],
@@ -49,7 +49,7 @@ def test_a_file_as_people_save_it(file, encoding):
 
 def test_the_manuals_file(file):
     file.write_text(blocks("operations.md", "Keys", "yaml")[0])
-    assert list(map(len, read_keys_file(str(file)).keys_by_name.values())) == [1, 2]
+    assert [len(entry.keys) for entry in read_keys_file(str(file)).entries.values()] == [1, 2]
 
 
 @pytest.mark.parametrize(
@@ -59,7 +59,7 @@ def test_the_manuals_file(file):
         ("sesame", "must map each name"),
         ("- sesame", "must map each name"),
         ("a: b\nann: [sesame", "line 2, is not valid YAML"),
-        ("a: b\nann: {key: sesame}", "line 2, must map"),
+        ("a: b\nann: {key: sesame}", "line 2, has a field"),
         ("ann: ''", "line 1, must map"),
         ("ann: sesame\nann: other", "line 2, has a name twice"),
         ("ann: sesame\nbob: sesame", "line 2, gives one key to two names"),

@@ -147,7 +147,7 @@ def test_tools_may_be_added_and_removed_along_the_way(server):
     assert "tides is no longer available" in server.model.prompt
 
 
-def test_documents_must_be_text(server):
+def test_a_text_document_is_shown_and_a_damaged_pdf_is_refused(server):
     text = {"type": "document", "title": "Log", "source": {"type": "text", "media_type": "text/plain", "data": "Fog."}}
     server.message(messages=[user(text, {"type": "text", "text": "Sum up."})])
     assert "Log\nFog.\nSum up." in server.model.prompt

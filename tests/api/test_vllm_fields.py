@@ -73,7 +73,7 @@ def test_only_requests_with_the_same_cache_salt_share_a_prefix(real):
         ("bad_words", ["no"], []),
         ("use_beam_search", True, False),
         ("logits_processors", ["mine"], []),
-        ("return_token_ids", True, False),
+        ("return_token_offsets", True, False),
         ("truncate_prompt_tokens", 1, 500),
         ("truncate_prompt_tokens", 1, -1),
     ],

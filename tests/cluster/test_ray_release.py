@@ -2,12 +2,17 @@
 
 import signal
 
+from transformers import DiffusionGemmaConfig
+
+from serve_app.checkpoints.checkpoint import Checkpoint
 from serve_app.demo import lessons
 from serve_app.tools.local_server import running
+from tests.support import adapters
 from tests.support.cluster import application, is_gone, program, write_config
 from tests.support.serving import eventually
 
 SERVER = {"model": "easel-demo", "max_ingress_replicas": 1, "upscale_delay_s": 600, "api_keys": ["unused"]}
+SERVER |= {"max_adapters": 1, "max_adapter_rank": 4, "model_aliases": ["any"]}
 KEY = {"x-api-key": "unused"}
 
 
@@ -41,6 +46,13 @@ def test_easel_scale_reaches_the_policy(cluster):
     eventually(lambda: len(cluster.replicas(state=None)) == 1)
 
 
+def test_an_adapter_is_loaded_and_a_handle_reaches_it(cluster):
+    config = DiffusionGemmaConfig.from_dict(Checkpoint("easel-demo").config())
+    cluster.run(f"easel adapters load sql {adapters.write(cluster.home / 'sql', adapters.factors(config=config))}")
+    call = "serve.get_app_handle('easel').completions.remote({'model': 'sql', 'prompt': 'Hi'})"
+    assert cluster.run(f"python -c \"from ray import serve; print({call}.result()['model'])\"").endswith("sql\n")
+
+
 def test_a_roll_out_starts_the_new_replica_beside_the_old(cluster):
     (old,) = map(cluster.process_of, cluster.replicas())
     cluster.deploy(wait=False, **SERVER, served_model_name="new")
@@ -48,6 +60,7 @@ def test_a_roll_out_starts_the_new_replica_beside_the_old(cluster):
     assert not is_gone(old)
     assert cluster.settled() == "RUNNING"
     eventually(lambda: cluster.chat("Hello").model == "new")
+    assert cluster.openai.completions.create(model="sql", prompt="Hi").model == "sql"
 
 
 def test_easel_serve_joins_the_cluster_and_deletes_its_application(cluster):

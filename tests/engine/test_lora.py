@@ -171,8 +171,9 @@ def test_a_preempted_request_keeps_its_adapter(adapted):
 
 def test_a_replica_does_not_answer_for_an_adapter_that_it_lacks(tiny, adapted):
     for model in (tiny, adapted[0]):
-        with pytest.raises(Unavailable, match="no adapter 'other'"):
-            run_alone(core_of(model), job_of(5, adapter="other"))
+        error = run_alone(core_of(model), job_of(5, adapter="other")).error
+        assert isinstance(error, Unavailable)
+        assert "no adapter 'other'" in error.message
 
 
 def test_without_adapters_no_low_rank_product_runs(tiny, monkeypatch):
@@ -215,7 +216,7 @@ def test_an_adapter_that_cannot_be_applied_is_refused_by_name(tiny_folder, tmp_p
 def test_the_base_may_have_had_another_name_and_the_config_may_be_saved_on_windows(folder, tmp_path, base):
     config = adapters.write(tmp_path / "a", base_model_name_or_path=base) / "adapter_config.json"
     config.write_bytes(f"{config.read_text()}\r\n".encode("utf-8-sig"))
-    assert load_with(folder, a=config.parent).weights.adapters == ("a",)
+    assert load_with(folder, a=config.parent).weights.adapters.keys == ["a"]
 
 
 def test_an_adapter_for_other_widths_or_with_a_missing_file_is_refused(tiny_folder, tmp_path):

@@ -30,6 +30,9 @@ class Controller:
         limits = SimpleNamespace(min_replicas=self.least, max_replicas=2, policy=SimpleNamespace(policy_function=""))
         return SimpleNamespace(user_config={"version": self.target.to_json()}, autoscaling_config=limits)
 
+    def has_external_scaler(self):
+        return False
+
     def status(self):
         return SimpleNamespace(status=self.state, status_trigger="")
 

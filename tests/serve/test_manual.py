@@ -25,6 +25,12 @@ ELSEWHERE = {
     "easel doctor": "tests/machine/test_doctor.py",
     "easel config": "tests/cluster/test_operating.py",
     "easel scale": "tests/cluster/test_operating.py",
+    "# deployments/retrieval.py": "tests/cluster/test_binding.py",
+    "__path__": "tests/serve/test_own_folder.py",
+    "from ray import serve": "tests/cluster/test_platform.py",
+    "easel adapters": "tests/cluster/test_platform.py",
+    "# train.py": "tests/offline/test_live_adapters.py",
+    "import asyncio": "tests/offline/test_live_adapters.py",
     "easel bench": "below, and tests/tools at a smaller size",
 }
 

@@ -6,7 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 from deployments import ray_internals, scaling
-from deployments.cli.scale import ScalingError, changed, only_cluster
+from deployments.cli.running import CommandError, only_cluster
+from deployments.cli.scale import changed
 from deployments.model_selection import ModelSelection
 from deployments.ray_internals import DeploymentConfig, DeploymentStatus, RunningReplica
 from deployments.rollout import Predecessor, replicas_that_fit, scaling_options, user_config
@@ -19,16 +20,21 @@ ONE = ReplicaLimits(1, 1)
 
 @pytest.fixture(autouse=True)
 def world(monkeypatch):
-    def ask_for_status():
+    def answered(result):
         answer = Future()
-        answer.set_result(DeploymentStatus(world.status, "REPLICA_STARTUP_FAILED"))
+        if world.answers:
+            answer.set_result(result)
         return answer
 
-    world = SimpleNamespace(now=0, status="HEALTHY")
+    world = SimpleNamespace(now=0, status="HEALTHY", has_external_scaler=False, answers=True)
+    controller = SimpleNamespace(
+        ask_for_status=lambda: answered(DeploymentStatus(world.status, "REPLICA_STARTUP_FAILED")),
+        ask_about_external_scaler=lambda: answered(world.has_external_scaler),
+    )
     remembered = {}
     monkeypatch.setattr(ray_internals, "remember", remembered.__setitem__)
     monkeypatch.setattr(ray_internals, "recall", remembered.get)
-    monkeypatch.setattr(ray_internals.Controller, "of", lambda *names: SimpleNamespace(ask_for_status=ask_for_status))
+    monkeypatch.setattr(ray_internals.Controller, "of", lambda *names: controller)
     monkeypatch.setattr(ray_internals, "status_in", lambda status: status)
     monkeypatch.setattr(scaling, "time", SimpleNamespace(monotonic=lambda: world.now))
     return world
@@ -83,6 +89,35 @@ def test_a_failed_deploy_and_a_replacement_that_serve_retries_are_left_alone(wor
     world.status = "UNHEALTHY"
     assert targets(world, policy, [0]) == [1]
     assert targets(world, policy, [0] * 6, names=[]) == [1] * 6
+
+
+def test_what_an_external_scaler_sets_holds_whatever_the_load_and_the_limits(world):
+    policy = ScalingPolicy("k", (1, 2), 0, 0)
+    world.has_external_scaler = True
+    assert targets(world, policy, [0] * 5, target=3) == [3] * 5
+    assert targets(world, policy, [99] * 5, target=1) == [1] * 5
+    assert targets(world, policy, [0] * 5, target=0) == [0] * 5
+    world.has_external_scaler = False
+    assert targets(world, policy, [0], target=0) == [1]
+
+
+def test_a_number_that_somebody_else_set_holds_until_the_controller_says_that_nobody_may(world):
+    policy = ScalingPolicy("k", (1, 1), 0, 0)
+    assert targets(world, policy, [0]) == [1]
+    world.answers = False
+    assert targets(world, policy, [0] * 3, target=2) == [2] * 3
+
+
+def test_a_roll_out_keeps_what_an_external_scaler_has_set(monkeypatch):
+    monkeypatch.setattr(ray_internals, "free_gpus_by_node", lambda: {"a": 0})
+    predecessor = Predecessor(DeploymentConfig(), [old_replica()] * 3, has_external_scaler=True)
+    assert options_after(predecessor)[0]["initial_replicas"] == 3
+
+
+def test_a_bound_graph_never_waits_for_a_gpu_that_its_old_replica_may_hold(monkeypatch):
+    monkeypatch.setattr(ray_internals, "free_gpus_by_node", lambda: {"a": 0})
+    _, surge = options_after(Predecessor(is_known=False))
+    assert surge == 0
 
 
 def test_a_roll_out_keeps_one_place_free_until_the_old_replicas_have_gone(world):
@@ -155,7 +190,7 @@ def test_scaling_never_guesses_between_clusters(monkeypatch):
     assert run() == "auto"
     assert run(("a:1", "/other"), ("a:1", "/other")) == "a:1"
     assert run(("a:1", "/other"), ("b:2", "/own")) == "b:2"
-    with pytest.raises(ScalingError, match=r"--address: a:1, b:2$"):
+    with pytest.raises(CommandError, match=r"--address: a:1, b:2$"):
         run(("b:2", "/own"), ("a:1", "/own"), ("c:3", "/other"))
 
 
@@ -168,6 +203,7 @@ def test_a_roll_out_does_not_count_on_a_card_that_cannot_serve(monkeypatch, usab
 
 def predecessor_with(monkeypatch, told):
     controller = SimpleNamespace(config=lambda: DeploymentConfig("old", told), running_replicas=list)
+    controller.has_external_scaler = lambda: False
     monkeypatch.setattr(ray_internals.Controller, "of", lambda *names: controller)
     return Predecessor.of("easel", "new")
 

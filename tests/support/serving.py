@@ -99,7 +99,7 @@ def serving(model, backend, folder, store=None, **given):
     async def engines():
         return clients.engines
 
-    async def metrics():
+    async def metrics(caller):
         return b"ray_easel_steps_total 1.0\n"
 
     contexts = []

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from pydantic import TypeAdapter
 
-from serve_app.api.auth.keys_file import read_keys_file
+from serve_app.api.auth.keys_file import Entry, read_keys_file
 from serve_app.errors import StartupError
 
 _SHORTEST_UNENDED = 16  # A shorter key at the very end of the file is taken to be half written.
@@ -19,11 +19,14 @@ class FileKey:
     digest: str
     length: int
     opening: str  # enough of a digest of its first characters to recognise them, and too little to find them
+    max_requests: int | None = None
+    is_admin: bool = False
 
     @classmethod
-    def of(cls, name: str, key: str) -> "FileKey":
+    def of(cls, name: str, key: str, entry: Entry) -> "FileKey":
         opening = key_digest(key[:_SHORTEST_UNENDED].encode())[:_OPENING_LENGTH]
-        return cls(name, key_digest(key.encode()), len(key), opening)
+        digest = key_digest(key.encode())
+        return cls(name, digest, len(key), opening, entry.max_requests, entry.is_admin)
 
     def may_be_the_start_of(self, other: "FileKey") -> bool:
         return self.opening == other.opening and self.length < other.length
@@ -55,7 +58,7 @@ def key_digest(key: bytes) -> str:
 def read_file_keys(path: str, last_good: list[FileKey] | None) -> list[FileKey]:
     """A file that has been read before may now be halfway through being written."""
     file = read_keys_file(path)
-    keys = [FileKey.of(name, key) for name, listed in file.keys_by_name.items() for key in listed]
+    keys = [FileKey.of(name, key, entry) for name, entry in file.entries.items() for key in entry.keys]
     if last_good is not None and file.ends_in_a_key and _looks_cut_off(keys, last_good):
         raise StartupError("api_keys_file ends in a key that looks cut off. If it is whole, add a line break after it")
     return keys

@@ -23,9 +23,11 @@ _OWNER_LENGTH = 32  # in hex digits. Stored responses are filed under their owne
 class Identity:
     """Who is calling. When keys are off, everybody has the default identity."""
 
-    name: str = ""  # for the log
+    name: str = ""  # for the log and the metrics
     owner: str = ""  # of stored responses and cached prefixes. It reveals no key.
     former_owners: tuple[str, ...] = ()  # the owner that each of its keys would be if it had no name
+    max_requests: int | None = None  # at once
+    is_admin: bool = False  # An admin sees every name in the metrics.
 
 
 class Keys:
@@ -141,12 +143,12 @@ def _numbered_identities(keys: Iterable[str]) -> dict[str, Identity]:
 
 def _named_identities(keys: list[FileKey]) -> dict[str, Identity]:
     """The identity behind each key of `api_keys_file`, by the key's digest."""
-    digests_by_name: dict[str, list[str]] = {}
+    keys_by_name: dict[str, list[FileKey]] = {}
     for key in keys:
-        digests_by_name.setdefault(key.name, []).append(key.digest)
+        keys_by_name.setdefault(key.name, []).append(key)
     found: dict[str, Identity] = {}
-    for name, digests in digests_by_name.items():
+    for name, own in keys_by_name.items():
         owner = hashlib.sha256(f"easel name {name}".encode()).hexdigest()[:_OWNER_LENGTH]
-        former_owners = tuple(digest[:_OWNER_LENGTH] for digest in digests)
-        found |= dict.fromkeys(digests, Identity(name, owner, former_owners))
+        former_owners = tuple(key.digest[:_OWNER_LENGTH] for key in own)
+        found |= {key.digest: Identity(name, owner, former_owners, key.max_requests, key.is_admin) for key in own}
     return found

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Collection, Iterator
+from itertools import chain
 
 from serve_app.api.http.encoded_json import encoded
 from serve_app.api.shared.choices import finish_reason
@@ -18,16 +19,23 @@ from serve_app.events import (
     Finished,
     Logprob,
     PromptScored,
-    Scored,
+    Sampled,
     Started,
 )
+
+_OF_THE_PROMPT = ("prompt_logprobs", "prompt_token_ids")
 
 
 class ChunkWriter:
     def __init__(
-        self, request: ChoicesRequest, custom_tools: Collection[str] = (), shows_thoughts: bool = True
+        self,
+        request: ChoicesRequest,
+        prompt: list[int],
+        custom_tools: Collection[str] = (),
+        shows_thoughts: bool = True,
     ) -> None:
         self._request = request
+        self._prompt = prompt
         self._custom_tools = custom_tools
         self._shows_thoughts = shows_thoughts
         self._calls: Counter[int] = Counter()
@@ -38,15 +46,18 @@ class ChunkWriter:
 
         match event:
             case Started():
-                yield chunk({"role": "assistant", "content": ""})
+                opening = chunk({"role": "assistant", "content": ""})
+                if self._request.return_token_ids:
+                    opening["prompt_token_ids"] = self._prompt
+                yield opening
             case Delta(kind="thought") if not self._shows_thoughts:
                 yield chunk({})  # It keeps the stream alive.
             case Delta(kind="thought"):
                 yield chunk({"reasoning_content": event.text, "reasoning": event.text})
             case Delta():
                 yield chunk({"content": event.text}, logprobs=self._scores(event.logprobs))
-            case Scored():
-                yield chunk({}, logprobs=self._scores(event.logprobs))
+            case Sampled():
+                yield chunk({}, logprobs=self._scores(event.logprobs), token_ids=event.tokens)
             case PromptScored() if index == 0:
                 yield chunk({}) | {"prompt_logprobs": prompt_entries(event, self._request.prompt_logprobs or 0)}
             case Called():
@@ -79,16 +90,19 @@ async def collect(chunks: AsyncIterator[JsonObject | None], with_logprobs: bool)
         for piece in chunk["choices"]:
             by_index[piece["index"]].append(piece)
     choices = [_whole_choice(by_index[index], with_logprobs) for index in sorted(by_index)]
-    prompt_scores = next((chunk for chunk in received if "prompt_logprobs" in chunk), {})
+    of_the_prompt = {name: chunk[name] for chunk in received for name in _OF_THE_PROMPT if name in chunk}
     usage = received[-1]
-    return prompt_scores | usage | {"object": "chat.completion", "choices": choices}
+    return of_the_prompt | usage | {"object": "chat.completion", "choices": choices}
 
 
 def _whole_choice(pieces: list[JsonObject], with_logprobs: bool) -> JsonObject:
     message = _whole_message([piece["delta"] for piece in pieces])
     logprobs = _whole_logprobs(pieces) if with_logprobs else None
     last = pieces[-1]
-    return {"index": last["index"], "message": message, "logprobs": logprobs, "finish_reason": last["finish_reason"]}
+    choice = {"index": last["index"], "message": message, "logprobs": logprobs, "finish_reason": last["finish_reason"]}
+    if runs := [piece["token_ids"] for piece in pieces if "token_ids" in piece]:
+        choice["token_ids"] = list(chain.from_iterable(runs))
+    return choice
 
 
 def _whole_message(deltas: list[JsonObject]) -> JsonObject:

@@ -64,6 +64,7 @@ def options_of(request: schema.ChatRequest) -> Options:
         sampling,
         max_tokens=request.max_completion_tokens or request.max_tokens,
         thinking_budget=_thinking_budget(request),
+        lists_every_token=request.return_token_ids,
     )
 
 

@@ -22,12 +22,12 @@ SCHEMAS = [ChatRequest]
 async def chat_completions(context: CurrentContext) -> Response:
     request = await read_body(context.request, ChatRequest)
     options = options_of(request)
-    caller = context.caller(request.prompt_cache_key)
+    caller = await context.admit(request)
     conversation = await thread_pool.run(conversation_of, request)
     plan = await context.service.generator.planner.plan(conversation, options, caller)
     choices = Choices(context, [plan], request.n, "chatcmpl-")
     custom_tools = {tool.name for tool in request.tools if tool.type == "custom"}
-    writer = ChunkWriter(request, custom_tools, request.shows_thoughts)
+    writer = ChunkWriter(request, plan.job.tokens, custom_tools, request.shows_thoughts)
     events = await choices.start()
     chunks = choices.chunks(events, "chat.completion.chunk", writer.write, request)
     if request.stream:

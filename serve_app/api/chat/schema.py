@@ -190,11 +190,13 @@ class ChatPrompt(AnswerForm):
 
 
 class ChatRequest(ChatPrompt, ChoicesRequest):
+    honoured = ("return_token_ids",)
+
+    return_token_ids: bool = False
     max_tokens: TokenLimit | None = None
     max_completion_tokens: TokenLimit | None = None
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
-    prompt_cache_key: str | None = None
     include_reasoning: bool = True
     # Refused
     add_generation_prompt: bool = True

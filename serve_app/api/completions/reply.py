@@ -9,12 +9,13 @@ from serve_app.api.http.encoded_json import Encoded, encoded, in_runs
 from serve_app.api.shared.choices import finish_reason
 from serve_app.api.shared.logprobs import prompt_entries, token_name
 from serve_app.conversation import JsonObject
-from serve_app.events import Delta, Event, Finished, Logprob, PromptScored, Scored, Started
+from serve_app.events import Delta, Event, Finished, Logprob, PromptScored, Sampled, Started
 
 
 class ChunkWriter:
-    def __init__(self, request: CompletionRequest, prompts: list[str]) -> None:
+    def __init__(self, request: CompletionRequest, prompts: list[str], prompt_ids: list[list[int]]) -> None:
         self._request = request
+        self._prompt_ids = prompt_ids  # by choice
         self._echoes: list[str] = []  # by choice
         for prompt in prompts:
             echo = prompt if request.echo else ""
@@ -28,6 +29,8 @@ class ChunkWriter:
 
         request = self._request
         match event:
+            case Started() if request.return_token_ids:
+                yield chunk(self._echoes[index], prompt_token_ids=self._prompt_ids[index], token_ids=[])
             case Started():
                 yield chunk(self._echoes[index])
             case PromptScored():
@@ -36,7 +39,9 @@ class ChunkWriter:
                     yield chunk("", trimmed)
                 if request.prompt_logprobs is not None:
                     yield chunk(prompt_logprobs=prompt_entries(event, request.prompt_logprobs))
-            case Scored():
+            case Sampled() if request.return_token_ids:
+                yield chunk("", event.logprobs, token_ids=event.tokens)
+            case Sampled():
                 yield chunk("", event.logprobs)
             case Delta():
                 yield chunk(event.text, event.logprobs)
@@ -114,10 +119,10 @@ async def collect(chunks: AsyncIterator[JsonObject | None]) -> JsonObject:
 
 
 def _extend(choice: JsonObject, piece: JsonObject) -> None:
-    """Text and log probabilities add up. For any other field, the latest value counts."""
+    """Text, token ids and log probabilities add up. For any other field, the latest value counts."""
     for name, value in piece.items():
-        if name == "text":
-            choice["text"] += value
+        if name in ("text", "token_ids"):
+            choice[name] += value
         elif name == "logprobs":
             for column, entries in (value or {}).items():
                 choice["logprobs"][column] += entries

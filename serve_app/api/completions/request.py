@@ -30,9 +30,9 @@ def check(request: CompletionRequest, planner: Planner) -> None:
     reads_prompt = request.echo or request.prompt_logprobs is not None
     if not request.max_tokens and not reads_prompt:
         raise InvalidRequest("max_tokens may be 0 only with echo or prompt_logprobs.", "max_tokens")
-    if request.suffix and (reads_prompt or request.top_logprobs is not None):
+    if request.suffix and (reads_prompt or request.top_logprobs is not None or request.return_token_ids):
         cause = "the model is asked in other words, and its reply is trimmed"
-        raise InvalidRequest(f"suffix cannot be combined with echo or log probabilities: {cause}.", "suffix")
+        raise InvalidRequest(f"suffix cannot be combined with echo, token ids or log probabilities: {cause}.", "suffix")
     for prompt in request.prompt:
         if isinstance(prompt, list):
             planner.require_room(len(prompt))
@@ -48,7 +48,7 @@ def _fills_a_gap(request: CompletionRequest) -> bool:
 
 def _needs_a_raw_prompt(request: CompletionRequest) -> bool:
     """Whether the request asks for something that filling a gap cannot give."""
-    has_tokens = any(isinstance(each, list) for each in request.prompt)
+    has_tokens = request.return_token_ids or any(isinstance(each, list) for each in request.prompt)
     scores = request.top_logprobs is not None or request.prompt_logprobs is not None
     sets_canvas = request.vllm_xargs.seed_canvas is not None or request.vllm_xargs.diffusion_read_only
     return has_tokens or scores or sets_canvas or request.echo or request.form.has_answer_form
@@ -59,4 +59,9 @@ def _options(request: CompletionRequest) -> Options:
     if request.scores_echo:  # The prompt is scored once, with enough alternatives for both fields.
         prompt_logprobs = max(prompt_logprobs or 0, request.top_logprobs or 0)
     sampling = request.sampling_params(top_logprobs=request.top_logprobs, prompt_logprobs=prompt_logprobs)
-    return request.options(sampling, max_tokens=request.max_tokens, scores_every_token=request.scores_echo)
+    return request.options(
+        sampling,
+        max_tokens=request.max_tokens,
+        lists_every_token=request.scores_echo or request.return_token_ids,
+        echoes_scores=request.scores_echo,
+    )

@@ -26,10 +26,11 @@ async def completions(context: CurrentContext) -> Response:
     request = await read_body(context.request, CompletionRequest)
     planner = context.service.generator.planner
     check(request, planner)
+    caller = await context.admit(request)
     texts = [each if isinstance(each, str) else planner.vocabulary.spell(each) for each in request.prompt]
-    plans = await plans_of(request, texts, planner, context.caller())
+    plans = await plans_of(request, texts, planner, caller)
     choices = Choices(context, plans, request.n, "cmpl-")
-    writer = ChunkWriter(request, texts)
+    writer = ChunkWriter(request, texts, [plan.job.tokens for plan in choices.plans])
     events = await choices.start()
     chunks = choices.chunks(events, "text_completion", writer.write, request)
     if request.stream:

@@ -20,6 +20,9 @@ def _as_batch(prompt: Any) -> Any:
 
 
 class CompletionRequest(ChoicesRequest, AnswerForm):
+    honoured = ("return_token_ids",)
+
+    return_token_ids: bool = False
     prompt: Annotated[list[str | Tokens], Field(min_length=1), BeforeValidator(_as_batch)]
     suffix: str | None = None
     max_tokens: int = Field(16, ge=0)

@@ -21,6 +21,7 @@ async def system_one(context: CurrentContext) -> Response:
     stats = context.new_stats()
     origins = service.settings.cors_allow_origins
     request, parts = await read_body_with_parts(context.request, schema.SystemOneRequest, origins)
+    caller = await context.admit(request)
     asked = {name: each for name, each in request.questions.items() if isinstance(each, schema.Asked)}
 
     def translate() -> tuple[Content, list[Question]]:
@@ -29,11 +30,11 @@ async def system_one(context: CurrentContext) -> Response:
         return wording.state(request), questions
 
     state, questions = await thread_pool.run(translate)
-    verdicts = await service.generator.decider.decide(state, questions, request.model, context.caller(), stats)
+    verdicts = await service.generator.decider.decide(state, questions, caller, stats)
     by_name = dict(zip(asked, verdicts, strict=True))
     return JSONResponse(
         {
-            "model": service.name_for(request.model, "diffusion"),
+            "model": context.model_name("diffusion"),
             "answers": {name: answer_of(asked[name], verdict) for name, verdict in by_name.items()},
             "usage": {"input_tokens": stats.prompt_tokens, "output_tokens": stats.completion_tokens},
             "diagnostics": {"label_mass": {name: verdict.label_mass for name, verdict in by_name.items()}},

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
+from serve_app.api.shared.caller_fields import CallerFields
 from serve_app.api.shared.request_model import RequestModel
 from serve_app.api.shared.schema import Name
 from serve_app.conversation import JsonObject
@@ -54,8 +55,7 @@ class Asset(RequestModel):
 Asked = Noul | ChoiceQuestion | ScoreQuestion
 
 
-class SystemOneRequest(RequestModel):
-    model: str = ""
+class SystemOneRequest(CallerFields):
     state: Described
     questions: dict[str, Annotated[Asked | Box, Field(discriminator="type")]] = Field(
         min_length=1, max_length=MAX_QUESTIONS

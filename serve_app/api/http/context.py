@@ -11,9 +11,13 @@ from fastapi import Depends, Request
 
 from serve_app.api.auth.keys import Identity
 from serve_app.api.service import Service
+from serve_app.api.shared.caller_fields import CallerFields
+from serve_app.checkpoints.adapter_set import AdapterVersion
 from serve_app.conversation import Caller, Conversation, Options, new_id
 from serve_app.errors import ClientDisconnected, InvalidOutput, Overloaded, RequestError
 from serve_app.events import Event, GenerationStats, Started
+from serve_app.generation.model_names import split_model_name
+from serve_app.jobs import Decoding
 
 T = TypeVar("T")
 _SESSION_HEADERS = ("x-claude-code-session-id", "x-session-affinity", "x-session-id", "session-id", "session_id")
@@ -30,18 +34,49 @@ class RequestContext:
     identity: Identity = field(default_factory=Identity)
     # `id` may come from the client, and so need not be unique. With this after it, it is.
     suffix: str = field(default_factory=lambda: new_id("")[:_SUFFIX_LENGTH])
+    requested_model: str | None = None  # None until it asks for the model
+    adapter: AdapterVersion | None = None
     reply_id: str | None = None
     failure: RequestError | None = None
     status: int | None = None
     outcome: str = "disconnected"  # until the whole response has been sent
     headers: dict[str, str] = field(default_factory=dict)  # for the response
     choice_stats: list[GenerationStats] = field(default_factory=list)
+    choices_per_prompt: int | None = None
     started: float = field(default_factory=time.monotonic)
     resources: AsyncExitStack = field(default_factory=AsyncExitStack)
 
-    def caller(self, prompt_cache_key: str | None = None) -> Caller:
-        session = self._session_header() or prompt_cache_key
-        return Caller(self.identity.owner, session, f"{self.id}/{self.suffix}")
+    async def admit(self, request: CallerFields) -> Caller:
+        """For a request that will use the model. Until it ends, it counts for its key and holds its adapter."""
+        names = self.service.generator.planner.model_names
+        self.requested_model = request.model
+        self.adapter = names.adapter_for(request.model)
+        if self.adapter:
+            self.resources.enter_context(names.using(self.adapter))
+        await self.resources.enter_async_context(self.service.limits.place_for(self.identity))
+        return Caller(
+            owner=self.identity.owner,
+            session=self._session_header() or request.prompt_cache_key,
+            request_id=f"{self.id}/{self.suffix}",
+            user=request.end_user,
+            priority=request.effective_priority,
+            adapter=self.adapter.key if self.adapter else None,
+        )
+
+    def model_name(self, decoding: Decoding | None = None) -> str:
+        """The name in the reply, which shows whether an adapter and a suffix took effect."""
+        name = self.adapter.name if self.adapter else self.service.model_name
+        _, suffix = split_model_name(self.requested_model or "")
+        _, own_suffix = split_model_name(name)
+        took_effect = suffix and decoding in (suffix, None)
+        if took_effect and not own_suffix:
+            return f"{name}:{suffix}"
+        return name
+
+    @property
+    def stats(self) -> GenerationStats:
+        """Of all its choices together."""
+        return GenerationStats.of_choices(self.choice_stats, self.choices_per_prompt)
 
     def _session_header(self) -> str | None:
         for header in _SESSION_HEADERS:
@@ -62,11 +97,10 @@ class RequestContext:
         return await self.resources.enter_async_context(aclosing(stream))
 
     async def reply(
-        self, conversation: Conversation, options: Options, prompt_cache_key: str | None = None
+        self, conversation: Conversation, options: Options, caller: Caller
     ) -> tuple[Started, AsyncIterator[Event]]:
         """Waits for admission, so that a refusal still gets its own status."""
         generator = self.service.generator
-        caller = self.caller(prompt_cache_key)
         stream = await generator.reply(conversation, options, caller, self.new_stats())
         events = await self.keep(stream)
         started = await anext(events)

@@ -9,7 +9,15 @@ from starlette.responses import JSONResponse
 
 from serve_app.api.http.validation import InvalidFields
 from serve_app.conversation import JsonObject
-from serve_app.errors import InvalidRequest, KilledReplicas, Overloaded, RequestError, Unauthorized, Unavailable
+from serve_app.errors import (
+    InvalidRequest,
+    KeyLimitReached,
+    KilledReplicas,
+    Overloaded,
+    RequestError,
+    Unauthorized,
+    Unavailable,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -43,6 +51,8 @@ def openai_envelope(error: RequestError) -> JsonObject:
 
 def anthropic_envelope(error: RequestError, request_id: str) -> JsonObject:
     kind = _error_type(error, _ANTHROPIC_TYPES, server_fault="api_error")
+    if isinstance(error, KeyLimitReached):
+        kind = "rate_limit_error"
     return {"type": "error", "error": {"type": kind, "message": error.message}, "request_id": request_id}
 
 
@@ -64,11 +74,11 @@ def error_response(error: RequestError, protocol: str, request_id: str) -> JSONR
             status = HTTPStatus.UNPROCESSABLE_ENTITY.value
     elif protocol == "messages":
         envelope = anthropic_envelope(error, request_id)
-        if isinstance(error, Overloaded):
+        if isinstance(error, Overloaded) and not isinstance(error, KeyLimitReached):
             status = _ANTHROPIC_OVERLOADED
     else:
         envelope = openai_envelope(error)
-    return JSONResponse(envelope, status, _headers(error))
+    return JSONResponse(envelope, status, error_headers(error))
 
 
 def _error_type(error: RequestError, by_status: dict[int, str], server_fault: str) -> str:
@@ -81,7 +91,7 @@ def _fastapi_problem(place: Sequence[int | str], message: str, kind: str) -> Jso
     return {"loc": ["body", *place], "msg": message, "type": kind}
 
 
-def _headers(error: RequestError) -> dict[str, str]:
+def error_headers(error: RequestError) -> dict[str, str]:
     if isinstance(error, KilledReplicas):
         return {"x-should-retry": "false"}  # OpenAI's and Anthropic's SDKs obey it.
     if isinstance(error, Overloaded | Unavailable):

@@ -77,7 +77,9 @@ class RequestMiddleware:
                 context.headers["vary"] = "accept"
                 if playground.is_wanted_by(context.request):
                     scope["path"] += "playground"
-            if _needs_a_key(scope):
+            if "identity" in scope:  # Only a caller inside the process can put it there.
+                context.identity = scope["identity"]
+            elif _needs_a_key(scope):
                 context.identity = self._keys.identify(context.request.headers)
             admitting = context.service.drain.admitting() if scope["method"] == "POST" else nullcontext()
             with admitting, self._large_requests.serving(context.identity.owner):

@@ -32,6 +32,8 @@ def _details(context: RequestContext) -> dict[str, object]:
     if " " in key_name:
         key_name = json.dumps(key_name)
     details: dict[str, object] = {"key": key_name, "reply": context.reply_id}
+    if context.adapter:
+        details["adapter"] = json.dumps(context.adapter.key)
     if context.choice_stats:
         details |= _generation_details(context.choice_stats)
     if context.failure:

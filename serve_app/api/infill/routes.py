@@ -28,9 +28,9 @@ async def fim_completions(context: CurrentContext) -> Response:
     refuse_fields(prompt_logprobs=request.prompt_logprobs is not None, logprob_token_ids=request.logprob_token_ids)
     gap = Gap(request.prompt, request.suffix)
     options = request.options(max_tokens=request.max_tokens, stop=gap.stops(request.stop))
-    plan = await planner.plan_gap(gap, options, context.caller())
+    plan = await planner.plan_gap(gap, options, await context.admit(request))
     choices = Choices(context, [plan], request.n, "cmpl-")
-    write = partial(fim_chunks, ChunkWriter(request))
+    write = partial(fim_chunks, ChunkWriter(request, plan.job.tokens))
     events = await choices.start()
     chunks = choices.chunks(events, "chat.completion.chunk", write, request)
     if request.stream:
@@ -46,10 +46,10 @@ async def infill(context: CurrentContext) -> Response:
     # -1 means no limit. Editors send 0 to have their other files read ahead of time.
     max_tokens = None if request.n_predict < 0 else request.n_predict
     options = request.options(max_tokens=max_tokens, stop=gap.stops(request.stop))
-    plan = await service.generator.planner.plan_gap(gap, options, context.caller())
+    plan = await service.generator.planner.plan_gap(gap, options, await context.admit(request))
     events = await context.keep(service.generator.run(plan, context.new_stats()))
     await anext(events)  # This waits for admission, so that a refusal still gets its own status.
-    chunks = infill_chunks(events, service.name_for(request.model, request.decoding))
+    chunks = infill_chunks(events, context.model_name(request.decoding))
     if request.stream:
         return event_stream(context, chunks, data_frame, lambda error: [openai_envelope(error)])
     return JSONResponse(await collect_infill(chunks, request.response_fields))

@@ -35,7 +35,7 @@ async def health(request: Request) -> JSONResponse:
 
 @router.get("/metrics", response_class=PlainTextResponse)
 async def metrics(context: CurrentContext) -> Response:
-    return Response(await context.service.metrics(), media_type="text/plain; version=0.0.4")
+    return Response(await context.service.metrics(context.identity), media_type="text/plain; version=0.0.4")
 
 
 @router.get("/models")
@@ -63,13 +63,13 @@ async def get_model(context: CurrentContext, name: str) -> JsonObject:
 
 
 def _names(service: Service) -> list[str]:
-    settings = service.settings
-    plain = service.generator.planner.model_names.listed
+    names = service.generator.planner.model_names
+    adapters = [version.name for version in names.adapters.serving]
     suffixes = ["causal"]
-    if settings.decoding == "causal":
+    if service.settings.decoding == "causal":
         suffixes.append("diffusion")
-    suffixed = [f"{name}:{suffix}" for name in (service.model_name, *settings.adapters) for suffix in suffixes]
-    return list(dict.fromkeys(plain + suffixed))
+    suffixed = [f"{name}:{suffix}" for name in (service.model_name, *adapters) for suffix in suffixes]
+    return list(dict.fromkeys(names.listed + suffixed))
 
 
 def _card(service: Service, name: str) -> JsonObject:

@@ -186,7 +186,7 @@ def _parts(block: schema.Block | schema.ToolReference) -> Iterator[Part]:
         case schema.ImageBlock(source=schema.UrlSource(url=url)):
             yield Image(url)
         case schema.ImageBlock(source=schema.Base64Source() as source):
-            yield Image(f"data:{source.media_type};base64,{source.data}")
+            yield image_part(f"data:{source.media_type};base64,{source.data}")
         case schema.ImageBlock():
             yield image_part("")
         case schema.DocumentBlock():

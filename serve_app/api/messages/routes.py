@@ -21,11 +21,12 @@ SCHEMAS = [MessagesRequest, CountRequest]
 @router.post("/v1/messages", openapi_extra=documented(MessagesRequest))
 async def messages(context: CurrentContext) -> Response:
     request = await read_body(context.request, MessagesRequest)
+    caller = await context.admit(request)
     conversation, toolbox = await thread_pool.run(_translate, request, context)
-    model = context.service.name_for(request.model, request.decoding)
+    model = context.model_name(request.decoding)
     writer = StreamWriter(model, show_thinking=request.thinking.display != "omitted")
     context.reply_id = writer.id
-    started, events = await context.reply(conversation, options_of(request, toolbox))
+    started, events = await context.reply(conversation, options_of(request, toolbox), caller)
     stream = writer.stream(started, events)
     if request.stream:
         return event_stream(context, stream, named_frame, lambda error: [anthropic_envelope(error, context.id)])

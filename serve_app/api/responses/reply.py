@@ -103,7 +103,7 @@ def _echo(request: schema.ResponsesRequest, toolbox: Toolbox) -> JsonObject:
         "tools": [_tool(tool) for tool in request.tools if tool.type not in omitted],
         "tool_choice": _tool_choice(request.tool_choice),
         "text": {"format": _text_format(request.text.format)},
-        "service_tier": "default",
+        "service_tier": "flex" if request.is_flex else "default",
     }
 
 

@@ -26,6 +26,7 @@ SCHEMAS = [ResponsesRequest, InputTokensRequest]
 @router.post("", openapi_extra=documented(ResponsesRequest))
 async def create(context: CurrentContext) -> Response:
     request = await read_body(context.request, ResponsesRequest)
+    caller = await context.admit(request)
     archive = _archive(context)
     history = await archive.history_of(request)
     toolbox = Toolbox(context.service.generator.can_search, request.max_tool_calls)
@@ -36,8 +37,8 @@ async def create(context: CurrentContext) -> Response:
         if request.store:
             await archive.save(response, history)
 
-    _, events = await context.reply(conversation, options_of(request, toolbox), request.prompt_cache_key)
-    writer = StreamWriter(request, toolbox, context.service.name_for(request.model, request.decoding))
+    _, events = await context.reply(conversation, options_of(request, toolbox), caller)
+    writer = StreamWriter(request, toolbox, context.model_name(request.decoding))
     context.reply_id = writer.id
     stream = writer.stream(events, save)
     if request.stream:

@@ -275,7 +275,6 @@ class ResponsesRequest(InputTokensRequest, SampledRequest):
     include: list[str] = []
     store: bool = True
     metadata: dict[MetadataKey, MetadataValue] = Field({}, max_length=16)
-    prompt_cache_key: str | None = None
     prompt_cache_options: CacheOptions = CacheOptions()
     stop: Stops = []
     safety_identifier: str | None = None

@@ -18,7 +18,7 @@ from serve_app.events import (
     Finished,
     GenerationStats,
     PromptScored,
-    Scored,
+    Sampled,
     Started,
     Waiting,
 )
@@ -34,7 +34,7 @@ class Choices:
 
     def __init__(self, context: RequestContext, prompts: Sequence[Plan], count: int, prefix: str) -> None:
         self._context = context
-        self._count = count
+        context.choices_per_prompt = count
         self.plans = list(prompts)
         if count > 1:
             self.plans = [plan.as_choice(index) for plan in prompts for index in range(count)]
@@ -43,7 +43,7 @@ class Choices:
         self.heading: JsonObject = {
             "id": context.reply_id,
             "created": int(time.time()),
-            "model": context.service.name_for(options.model, options.sampling.decoding),
+            "model": context.model_name(options.sampling.decoding),
         }
 
     async def start(self) -> IndexedEvents:
@@ -82,23 +82,23 @@ class Choices:
                 openings[index] = written
             elif written:
                 if wishes.continuous_usage_stats:
-                    heading["usage"] = _usage(self._stats)
+                    heading["usage"] = _usage(self._context.stats)
                 for fields in openings.pop(index, []):
                     yield heading | fields
                 for fields in written:
                     chunk = heading | fields
                     if not unfinished:
-                        chunk["timings"] = self._stats.timings
+                        chunk["timings"] = self._context.stats.timings
                     yield chunk
         if with_usage:
-            yield heading | {"choices": [], "usage": _usage(self._stats), "timings": self._stats.timings}
+            yield heading | {
+                "choices": [],
+                "usage": _usage(self._context.stats),
+                "timings": self._context.stats.timings,
+            }
 
     def stream(self, chunks: AsyncIterator[JsonObject | None]) -> Response:
         return event_stream(self._context, chunks, data_frame, lambda error: [openai_envelope(error)], DONE)
-
-    @property
-    def _stats(self) -> GenerationStats:
-        return GenerationStats.of_choices(self._context.choice_stats, self._count)
 
 
 async def _first_events(streams: list[AsyncIterator[Event]]) -> list[Event]:
@@ -120,7 +120,7 @@ async def _written(write: WriteChunks, index: int, event: Event) -> list[JsonObj
 
 
 def _is_slow_to_write(event: Event) -> bool:
-    if isinstance(event, Delta | Scored):
+    if isinstance(event, Delta | Sampled):
         return sum(len(logprob.top) for logprob in event.logprobs) > MANY_SCORES
     return isinstance(event, PromptScored)
 

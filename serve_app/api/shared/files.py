@@ -1,15 +1,18 @@
-"""An attached file as parts of a message. The model reads text and images, and is told of anything else."""
+"""An attached file as parts of a message. The model reads text, images and PDFs, and is told of anything else."""
 
+import codecs
 import json
 import mimetypes
 
-from serve_app.conversation import Image, Part, Text
+from serve_app.conversation import Image, Part, Pdf, Text
 from serve_app.errors import InvalidRequest
 from serve_app.utils import data_urls
 from serve_app.utils.unicode import plain_text
 
 _IMAGE_TYPES = {f"image/{kind}" for kind in ("png", "jpeg", "jpg", "webp", "gif", "bmp", "x-ms-bmp", "tiff", "avif")}
-_NO_IMAGES = {"application/pdf": "a PDF", "image/svg+xml": "a drawing", "image/heic": "a photo in HEIC"}
+_PDF = "application/pdf"
+_PDF_HEADER_BYTES = 1024
+_NO_IMAGES = {"image/svg+xml": "a drawing", "image/heic": "a photo in HEIC"}
 
 
 def file_parts(name: str, data: str) -> list[Part]:
@@ -24,8 +27,8 @@ def file_parts(name: str, data: str) -> list[Part]:
         content = data_urls.content(url, "A file")
     except InvalidRequest:
         return [unshown(name, "a file whose data is not valid base64")]
-    if kind == "application/pdf" or content.startswith(b"%PDF-"):
-        return [unshown(name, "a PDF")]
+    if kind == _PDF or content[:_PDF_HEADER_BYTES].removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"%PDF-"):
+        return [Pdf(name, content)]
     try:
         text = content.decode(json.detect_encoding(content))  # UTF-8, 16 or 32, with or without a byte order mark
     except ValueError:
@@ -51,6 +54,9 @@ def image_part(url: str) -> Part:
     if not url:
         return unshown("", "an image that is not sent inline")
     kind = data_urls.media_type(url)
+    if kind == _PDF:
+        (part,) = file_parts("", url)
+        return part
     if kind in _NO_IMAGES:
         return unshown("", f"{_NO_IMAGES[kind]} ({kind})")
     return Image(url)
@@ -59,5 +65,5 @@ def image_part(url: str) -> Part:
 def unshown(name: str, kind: str) -> Text:
     """The note that the model reads in place of an attachment that it cannot be shown."""
     subject = f"{name[:200]} ({kind})" if name else kind
-    refusal = f"An attachment is {kind}, which is not supported: the model reads text and still images."
+    refusal = f"An attachment is {kind}, which is not supported: the model reads text, still images and PDFs."
     return Text(f"[An attachment cannot be shown to you: {subject}.]", refusal)

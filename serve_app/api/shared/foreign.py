@@ -23,7 +23,7 @@ def foreign_part(entry: Other) -> Text:
         line = unshown("", entry.type).text
     else:
         line = describe(entry.type, entry.fields)
-    return Text(line, f"The type {entry.type[:60]!r} is not supported: the model reads text and still images.")
+    return Text(line, f"The type {entry.type[:60]!r} is not supported: the model reads text, still images and PDFs.")
 
 
 def describe(kind: str, fields: JsonObject) -> str:

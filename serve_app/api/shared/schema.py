@@ -11,6 +11,7 @@ from pydantic import (
     StrictInt,
 )
 
+from serve_app.api.shared.caller_fields import CallerFields
 from serve_app.api.shared.request_model import RequestModel, string_as, without_nulls
 from serve_app.api.shared.vllm_fields import RefusedFields
 from serve_app.conversation import OnIncomplete, Options, TextGrammar
@@ -37,10 +38,9 @@ Stops = Annotated[
 ]
 
 
-class SampledRequest(RequestModel, RefusedFields):
+class SampledRequest(CallerFields, RefusedFields):
     """The sampler's settings, which every protocol takes at the top level."""
 
-    model: str = ""
     stream: bool = False
     seed: int | None = Field(None, ge=MIN_SEED, lt=SEED_LIMIT)
     temperature: float = Field(1, ge=0, le=2)

@@ -1,6 +1,6 @@
 """vLLM's fields that would change a reply, and that Easel cannot honour. Their neutral values are accepted."""
 
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, model_validator
 
@@ -9,11 +9,13 @@ from serve_app.errors import InvalidRequest
 _INSTEAD = {
     "allowed_token_ids": " Use structured_outputs, or logit_bias with causal decoding.",
     "bad_words": " Use logit_bias with causal decoding.",
-    "return_token_ids": " Use logprobs with return_tokens_as_token_ids.",
+    "return_token_ids": " Use Chat Completions, or Completions without a suffix.",
 }
 
 
 class RefusedFields(BaseModel):
+    honoured: ClassVar[tuple[str, ...]] = ()  # by a subclass, after all
+
     allowed_token_ids: Any = None
     bad_words: Any = None
     kv_transfer_params: Any = None
@@ -27,6 +29,6 @@ class RefusedFields(BaseModel):
     @model_validator(mode="after")
     def _refuse(self) -> Self:
         for name in RefusedFields.model_fields:
-            if getattr(self, name):
+            if getattr(self, name) and name not in self.honoured:
                 raise InvalidRequest(f"{name} is not supported.{_INSTEAD.get(name, '')}", name)
         return self

@@ -24,5 +24,15 @@ class Lora:
     def add(self, outputs: Tensor, rows: Tensor, update: LowRank, slots: Tensor) -> Tensor:
         """In place. `slots` is [rows]."""
         starts, stops = update.bounds[slots].split(1, dim=1)
-        ranks = torch.arange(len(update.a), device=rows.device)
-        return outputs.addmm_(torch.where((ranks >= starts) & (ranks < stops), rows @ update.a.T, 0), update.b)
+        used = _ranks_between(starts, stops) if rows.is_cpu else slice(None)
+        ranks = torch.arange(len(update.a), device=rows.device)[used]
+        reduced = torch.where((ranks >= starts) & (ranks < stops), rows @ update.a[used].T, 0)
+        return outputs.addmm_(reduced, update.b[used])
+
+
+def _ranks_between(starts: Tensor, stops: Tensor) -> slice:
+    """Most of the room may be empty. Only a CPU can look, since a GPU would make the host wait."""
+    adapted = starts < stops
+    if not adapted.any():
+        return slice(0)
+    return slice(int(starts[adapted].min()), int(stops[adapted].max()))

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Iterator
-from itertools import product
+from itertools import pairwise, product
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from serve_app.engine.kernels.causal_sampler import CausalSampler
 from serve_app.engine.kernels.experts import Experts
 from serve_app.engine.kernels.fp8_reference import fp8_experts, fp8_product
 from serve_app.engine.kernels.linear import DenseProducts
-from serve_app.engine.kernels.lora import Lora
+from serve_app.engine.kernels.lora import Lora, LowRank
 from serve_app.engine.kernels.matrix import Matrix
 from serve_app.engine.kernels.norms import Norms
 from serve_app.engine.kernels.rows import RowFormat, Rows, in_fp8, widened
@@ -32,6 +32,7 @@ _LONG_CONTEXT = 17_000  # enough that a split has several chunks, even on the la
 _WINDOW = 21
 _CPU_ROWS = 24
 _CAUSAL_DRAWS = 48
+_CHECKED_RANKS = (0, 5, 45, 48)  # where each slot's start. One has more than a tile of them.
 _LOGIT_SPREAD = 1.5  # so that many tokens matter, but not all
 
 
@@ -150,7 +151,7 @@ class SelfCheck:
             require_agreement(backend.multiply(inputs, matrix), reference(inputs, matrix), self._tolerance)
 
     def lora(self, backend: Lora) -> None:
-        for update in self._workload.lora:
+        for update in map(self._random_like, self._workload.lora):
             rows = self._row_counts[1]
             device = update.a.device
             slots = (torch.arange(rows, device=device) * len(update.bounds) // rows).int()
@@ -158,6 +159,13 @@ class SelfCheck:
             found = backend.add(inputs.new_zeros(rows, update.b.shape[1]), inputs, update, slots)
             expected = Lora().add(torch.zeros_like(found), inputs, update, slots)
             self._compare([found], [expected])
+
+    def _random_like(self, update: LowRank) -> LowRank:
+        """The real one may be empty room, on which any kernel would agree."""
+        device = update.a.device
+        a, b = (self._noise(device, _CHECKED_RANKS[-1], each.shape[1]) for each in (update.a, update.b))
+        bounds = torch.tensor([(0, 0), *pairwise(_CHECKED_RANKS)], dtype=torch.int32, device=device)
+        return LowRank(a / a.shape[1] ** 0.5, b, bounds)
 
     def norms(self, backend: Norms) -> None:
         for device in self._workload.devices:

@@ -61,7 +61,7 @@ def assemble(model: Any, source: WeightSource, devices: list[torch.device], reci
         softcap=float(config.final_logit_softcapping),
         context_length=config.max_position_embeddings,
         bidirectional_images=config.use_bidirectional_attention == "vision",
-        adapters=recipe.adapters.names,
+        adapters=recipe.adapters.slots,
     )
 
 

@@ -42,7 +42,7 @@ class LoadedModel:
 
 def load(checkpoint: Checkpoint, options: EngineOptions) -> LoadedModel:
     dtype = weight_dtype(checkpoint, options)
-    footprint = checkpoint.footprint().with_dense(options.dense_quantization)
+    footprint = checkpoint.footprint().under(options)
     begin_stage(f"starting the {options.device} device")
     devices = devices_for(options)
     working = working_bytes(options.max_batch_size, options.prefill_chunk, footprint.cache.canvas_length)
@@ -50,7 +50,7 @@ def load(checkpoint: Checkpoint, options: EngineOptions) -> LoadedModel:
         raise checkpoint.repository.error(shortage)
     begin_stage("downloading the weights", is_timed=False)  # The hub's client has limits of its own.
     model = empty_model(_config(checkpoint), dtype)
-    adapters = Adapters(checkpoint.adapters, shapes_of(model))
+    adapters = _adapters(checkpoint, model, options)
     for warning in adapters.warnings():
         logger.warning("%s", warning)
     activations = activation_dtype(dtype, devices[0], options.kernels)
@@ -76,7 +76,7 @@ def load_without_values(checkpoint: Checkpoint, options: EngineOptions) -> Weigh
     model = empty_model(_config(checkpoint), dtype)
     nowhere = [torch.device("meta")]
     activations = activation_dtype(dtype, torch.device(options.device), options.kernels)
-    recipe = Recipe(activations, activations, adapters=Adapters(checkpoint.adapters, shapes_of(model)))
+    recipe = Recipe(activations, activations, adapters=_adapters(checkpoint, model, options))
     if checkpoint.has_weights_here:
         return read_weights(model, TensorFiles(checkpoint.tensor_files()), nowhere, recipe, {})[0]
     return assemble(model, WeightSource(model.state_dict(), shapes_of(model), dtype, nowhere[0]), nowhere, recipe)
@@ -142,6 +142,10 @@ def denoising_config(checkpoint: Checkpoint) -> DenoisingConfig:
 def weight_dtype(checkpoint: Checkpoint, options: EngineOptions) -> torch.dtype:
     name = checkpoint.dtype() if options.dtype == "auto" else options.dtype
     return getattr(torch, name)
+
+
+def _adapters(checkpoint: Checkpoint, model: Any, options: EngineOptions) -> Adapters:
+    return Adapters(checkpoint.adapters, shapes_of(model), options.max_adapters, options.max_adapter_rank)
 
 
 def _filled(module: torch.nn.Module, source: WeightSource) -> torch.nn.Module:

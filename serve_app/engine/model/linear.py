@@ -10,11 +10,6 @@ from serve_app.engine.kernels.matrix import Matrix
 from serve_app.engine.kernels.rows import RowFormat, Rows, unrounded
 
 
-def adapter_slot(adapter: int, is_canvas: bool) -> int:
-    """Slot 0 is the base model's. Each adapter then has one for the encoder and one for the decoder."""
-    return 1 + 2 * adapter + is_canvas
-
-
 @dataclass(frozen=True)
 class Linear:
     matrix: Matrix

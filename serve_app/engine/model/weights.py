@@ -4,11 +4,12 @@ Projections that share an input are fused, and norms that one kernel applies are
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, field, fields, is_dataclass
 
 import torch
 from torch import Tensor
 
+from serve_app.engine.model.adapter_slots import AdapterSlots
 from serve_app.engine.model.linear import Linear, Mlp
 from serve_app.engine.model.moe import Moe
 
@@ -65,7 +66,7 @@ class Weights:
     softcap: float
     context_length: int
     bidirectional_images: bool
-    adapters: tuple[str, ...] = ()  # their names, in the order of their slots
+    adapters: AdapterSlots = field(default_factory=AdapterSlots)
 
     @property
     def device(self) -> torch.device:
@@ -79,4 +80,4 @@ def tensors_in(value: object) -> Iterator[Tensor]:
         for item in value:
             yield from tensors_in(item)
     elif is_dataclass(value):
-        yield from tensors_in([getattr(value, field.name) for field in fields(value)])
+        yield from tensors_in([getattr(value, each.name) for each in fields(value)])

@@ -1,1 +1,0 @@
-"""The Ray Serve graph. This is the only package that imports Ray."""
