@@ -76,6 +76,14 @@ applications:
       # A looser confidence_threshold for a canvas's 12th step and later ones, such as 0.05. Unset: none.
       late_confidence_threshold: null
 
+      # How the temperature falls while a canvas is denoised: by the step, or with entropy as the canvas grows
+      # surer, which the ORL fine-tune was trained for. A request may choose for itself.
+      temperature_schedule: "linear"
+
+      # by_load narrows each new canvas while many requests run. It writes more tokens a second, may cost accuracy,
+      # and needs a max_batch_size of 16 or more to gain much.
+      canvas_policy: "fixed"
+
       # What happens when the model stops before its answer meets a schema: finish closes the answer or makes the
       # model go on, and fail gives an error. A request may choose for itself.
       on_incomplete: "finish"
@@ -103,10 +111,15 @@ applications:
       # sliding layers only. transformers has no blank lines, and lets them see each other in every layer.
       image_convention: "google"
 
-      # Spread each replica's layers over this many cards of one node.
+      # Spread each replica's layers over this many cards of one node. They add their memory, and not their speed.
       gpus_per_replica: 1
 
-      # The most requests in one step of a replica. Each choice or prompt of a request counts as one.
+      # 1, 2, 4 or 8. Splits every layer between this many cards of one node, which add both their memory and their
+      # speed. On a CPU it runs as many processes.
+      tensor_parallel_size: 1
+
+      # The most requests that a replica runs at once, such as 128. Each choice or prompt of a request counts as
+      # one. A pass has room for eight full canvases, so more of those take turns.
       max_batch_size: 8
 
       # The most prompt tokens in one step, shared evenly between prompts; half as many while other requests are
@@ -127,7 +140,7 @@ applications:
       # Whether to use torch.compile for norms and the sampler, where Triton's are not in use. Unset: on a GPU only.
       compile: null
 
-      # Whether to record steps as CUDA graphs, on a replica with one GPU.
+      # Whether to record steps as CUDA graphs. With gpus_per_replica above 1 there are none.
       cuda_graphs: true
 
       # Whether the first start on a GPU takes up to a minute to find the kernels' fastest tiles, for later starts

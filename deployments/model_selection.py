@@ -111,13 +111,13 @@ def gpus_for_replica(settings: Settings, checkpoint: Checkpoint, cluster_gpus: f
     if settings.device == "cpu" or (not cluster_gpus and may_use_cpu(settings, checkpoint)):
         logger.info("The model runs on the CPU.")
         return 0
-    if cluster_gpus < settings.gpus_per_replica:  # An autoscaling cluster may be about to add one.
+    if cluster_gpus < settings.cards_per_replica:  # An autoscaling cluster may be about to add one.
         logger.warning(
             "Waiting for a GPU: a replica needs %d and the cluster has %g. To do without, set device to cpu.",
-            settings.gpus_per_replica,
+            settings.cards_per_replica,
             cluster_gpus,
         )
-    return settings.gpus_per_replica
+    return settings.cards_per_replica
 
 
 def _has_a_broken_gpu(node: Node) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, get_args
 
 Decoding = Literal["diffusion", "causal"]
+TemperatureSchedule = Literal["linear", "entropy"]
 DraftSource = Literal["prediction", "context", "canvas"]
 DRAFT_SOURCES: tuple[DraftSource, ...] = get_args(DraftSource)
 
@@ -49,6 +50,8 @@ class SamplingParams:
     entropy_bound: float | None = None
     confidence_threshold: float | None = None
     late_confidence_threshold: float | None = None
+    temperature_schedule: TemperatureSchedule | None = None
+    freeze: bool | None = None  # whether a position that has been accepted keeps its token for good
     step_cap: int | None = None  # Unlike `max_steps`, it leaves the temperature's schedule as it is.
     seed_canvas: SeedCanvas | None = None
     read_only: bool = False  # The reply is one canvas, stop tokens and all.

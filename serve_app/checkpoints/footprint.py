@@ -1,6 +1,7 @@
 """How much memory a checkpoint needs, worked out before it is downloaded. A test holds this to the dry run's count."""
 
 from dataclasses import dataclass, replace
+from math import gcd
 from typing import Any
 
 from serve_app.checkpoints.adapter import MODES
@@ -23,6 +24,8 @@ class CacheShape:
     window: int
     canvas_length: int
     context_length: int
+    full_heads: int  # of keys
+    sliding_heads: int
 
     @classmethod
     def of(cls, config: dict[str, Any]) -> "CacheShape":
@@ -32,13 +35,22 @@ class CacheShape:
         head_dim = text.get("global_head_dim", 2 * text["head_dim"])
         key_dim = int(head_dim * rope.get("partial_rotary_factor", 1))  # The rest of a key is its value.
         sliding_heads = text.get("num_key_value_heads", text["num_attention_heads"])
+        full_heads = text.get("num_global_key_value_heads") or 1
         return cls(
-            full_numbers=full_layers * (text.get("num_global_key_value_heads") or 1) * (key_dim + head_dim),
+            full_numbers=full_layers * full_heads * (key_dim + head_dim),
             sliding_numbers=(text["num_hidden_layers"] - full_layers) * sliding_heads * 2 * text["head_dim"],
             window=text.get("sliding_window") or 0,
             canvas_length=config["canvas_length"],
             context_length=text["max_position_embeddings"],
+            full_heads=full_heads,
+            sliding_heads=sliding_heads,
         )
+
+    def over(self, ranks: int) -> "CacheShape":
+        """On all the ranks together. Where there are more of them than key heads, several hold each head."""
+        full = self.full_numbers * ranks // gcd(self.full_heads, ranks)
+        sliding = self.sliding_numbers * ranks // gcd(self.sliding_heads, ranks)
+        return replace(self, full_numbers=full, sliding_numbers=sliding)
 
     def bytes_for(self, tokens: int, item_bytes: int) -> int:
         sliding = self.sliding_numbers * (self.window + self.canvas_length + _ROUNDING_TOKENS)
@@ -54,6 +66,7 @@ class Footprint:
     expert_parameters: int
     other_parameters: int
     dense_parameters: int  # those of the others that are in the layers' attention and dense MLP
+    unsplit_parameters: int  # those that rank 0 holds whole: the vision tower, the routers and the conditioning
     cache: CacheShape
     adapter_numbers: int  # that one rank of one adapter's room takes
     dtype: str = "bfloat16"
@@ -61,6 +74,7 @@ class Footprint:
     stored_bytes: int | None = None  # of a quantised checkpoint, which may have quantised more than its experts
     dense_quantization: str | None = None
     adapter_ranks: int = 0  # of all the room together
+    ranks: int = 1  # of tensor parallelism
 
     @classmethod
     def of(cls, config: dict[str, Any]) -> "Footprint":
@@ -81,7 +95,13 @@ class Footprint:
     def under(self, settings: Any) -> "Footprint":
         """The server's settings, or the engine's options of the same names."""
         ranks = slot_count(settings.max_adapters) * settings.max_adapter_rank
-        return replace(self.with_dense(settings.dense_quantization), adapter_ranks=ranks)
+        return replace(
+            self.with_dense(settings.dense_quantization), adapter_ranks=ranks, ranks=settings.tensor_parallel_size
+        )
+
+    @property
+    def cache_of_all_ranks(self) -> CacheShape:
+        return self.cache.over(self.ranks)
 
     def item_bytes(self, dtype: str) -> int:
         if dtype == "auto":
@@ -89,8 +109,10 @@ class Footprint:
         return _ITEM_BYTES.get(dtype, _HALF_BYTES)
 
     def reserved_bytes(self, quantization: str | None, dtype: str) -> int:
-        """Of a GPU, once the weights are loaded."""
-        return int(self.weight_bytes(quantization, dtype) * (1 + _ALLOCATOR_SLACK))
+        """Of a replica's GPUs, once the weights are loaded, if each held as much as the fullest."""
+        # Of an adapter's two factors, one is split and one is not.
+        unsplit = (self.unsplit_parameters + self.adapter_ranks * self.adapter_numbers // 2) * self.item_bytes(dtype)
+        return int((self.weight_bytes(quantization, dtype) + (self.ranks - 1) * unsplit) * (1 + _ALLOCATOR_SLACK))
 
     def weight_bytes(self, quantization: str | None = None, dtype: str = "auto") -> int:
         adapters = self.adapter_ranks * self.adapter_numbers * self.item_bytes(dtype)
@@ -118,14 +140,21 @@ PUBLISHED = Footprint(
     expert_parameters=22_837_985_280,
     other_parameters=2_984_077_312,
     dense_parameters=1_645_445_120,
+    unsplit_parameters=600_434_688,
     cache=CacheShape(
-        full_numbers=6400, sliding_numbers=102_400, window=1024, canvas_length=256, context_length=262_144
+        full_numbers=6400,
+        sliding_numbers=102_400,
+        window=1024,
+        canvas_length=256,
+        context_length=262_144,
+        full_heads=2,
+        sliding_heads=8,
     ),
     adapter_numbers=3_702_656,
 )
 
 
-def _count_parameters(config: dict[str, Any]) -> tuple[int, int, int]:
+def _count_parameters(config: dict[str, Any]) -> tuple[int, int, int, int]:
     """As the first fields of a `Footprint`."""
     text = config["text_config"]
     vision = config.get("vision_config") or {}
@@ -144,8 +173,9 @@ def _count_parameters(config: dict[str, Any]) -> tuple[int, int, int]:
     tower = vision.get("num_hidden_layers", 0) * (4 * width + 3 * vision.get("intermediate_size", 0))
     tower += 2 * vision.get("position_embedding_size", 0) + hidden
     experts = layers * text["num_experts"] * 3 * hidden * text["moe_intermediate_size"]
-    others = hidden * (text["vocab_size"] + dense + conditioning_and_routers) + width * tower
-    return experts, others, hidden * dense
+    unsplit = hidden * conditioning_and_routers + width * tower
+    others = hidden * (text["vocab_size"] + dense) + unsplit
+    return experts, others, hidden * dense, unsplit
 
 
 def _count_adapter_numbers(config: dict[str, Any]) -> int:

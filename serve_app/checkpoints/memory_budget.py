@@ -11,20 +11,30 @@ from serve_app.checkpoints.formats import QUANTIZATIONS
 PROMISED_TOKENS = 32_000
 FEWEST_TOKENS = 1000  # A replica with less would be of no use.
 CUDA_BYTES = 5 * GIB // 8  # an allowance for a process's context and libraries, which come before any tensor
+_NCCL_BYTES = GIB // 2  # an allowance for its buffers and kernels
 # For the graphs, a prefill chunk and the vision tower. At the default settings the dry run counts 1.4 GiB of them.
 WORKING_BYTES = 5 * GIB // 2
 CACHE_SHARE = 0.95  # of what is left
-_DEFAULT_BATCH = 8
+_PLANNED_BATCH = 128
+_REQUEST_BYTES = 2**21  # for the canvas that it keeps between its turns
 _DEFAULT_CHUNK = 2048
 _MOST_CARDS = 8  # of one node
 _ROW_BYTES = 2**17  # of working memory, for each row of a pass at the published widths
 _HOST_SHARE = 0.2  # of a memory that the GPU shares with the host, which has no swap to speak of
 
 
-def working_bytes(max_batch_size: int, prefill_chunk: int, canvas_length: int) -> int:
-    """What the KV cache must leave free on a card. It grows with the largest graph and the largest pass without one."""
-    more_rows = 3 * (max_batch_size - _DEFAULT_BATCH) * canvas_length + prefill_chunk - _DEFAULT_CHUNK
-    return WORKING_BYTES + max(more_rows, 0) * _ROW_BYTES
+def working_bytes(max_batch_size: int, prefill_chunk: int) -> int:
+    """What the KV cache must leave free on a card. Of a pass's rows, only the prompts' depend on the settings."""
+    more_rows = max(prefill_chunk - _DEFAULT_CHUNK, 0)
+    more_requests = max(max_batch_size - _PLANNED_BATCH, 0)
+    return WORKING_BYTES + more_rows * _ROW_BYTES + more_requests * _REQUEST_BYTES
+
+
+def context_bytes(ranks: int) -> int:
+    """What each process takes of its card before it loads a weight."""
+    if ranks == 1:
+        return CUDA_BYTES
+    return CUDA_BYTES + _NCCL_BYTES
 
 
 def unified_free_bytes(available: int | None = None) -> int:
@@ -53,7 +63,7 @@ class MemoryBudget:
     def context(self, footprint: Footprint, quantization: str | None, dtype: str) -> int:
         """The longest request that the cards would hold."""
         left = self.total_bytes - self._before_the_cache(footprint, quantization, dtype)
-        return footprint.cache.tokens_in(int(CACHE_SHARE * left), footprint.item_bytes(dtype))
+        return footprint.cache_of_all_ranks.tokens_in(int(CACHE_SHARE * left), footprint.item_bytes(dtype))
 
     def fits(self, footprint: Footprint, quantization: str | None, dtype: str, tokens: int = FEWEST_TOKENS) -> bool:
         if not self.cards:
@@ -74,14 +84,15 @@ class MemoryBudget:
         needs = f"it needs {weights / GIB:.1f} GiB for its weights"
         memory = f"{self.total_bytes / GIB:.1f} GiB of memory"
         if self.cards:
-            cache = footprint.cache.bytes_for(tokens, footprint.item_bytes(dtype)) / CACHE_SHARE
+            cache = footprint.cache_of_all_ranks.bytes_for(tokens, footprint.item_bytes(dtype)) / CACHE_SHARE
             more = self._before_the_cache(footprint, quantization, dtype) - weights + cache
             needs += f" and {more / GIB:.1f} GiB to work in with {tokens:,} tokens"
             memory = f"{self.total_bytes / GIB:.1f} GiB of free GPU memory"
         return f"does not fit: {needs}, and a replica has {memory}. {self._way_out(footprint, dtype, tokens)}"
 
     def _before_the_cache(self, footprint: Footprint, quantization: str | None, dtype: str) -> int:
-        return footprint.reserved_bytes(quantization, dtype) + self.cards * (CUDA_BYTES + self.working_bytes)
+        beside_the_weights = context_bytes(footprint.ranks) + self.working_bytes
+        return footprint.reserved_bytes(quantization, dtype) + self.cards * beside_the_weights
 
     def _way_out(self, footprint: Footprint, dtype: str, tokens: int) -> str:
         for each in dict.fromkeys([dtype, "bfloat16"]):
@@ -105,6 +116,8 @@ class MemoryBudget:
             return f"{smallest}, so use a machine with more memory"
         if not footprint.dense_quantization and self.fits(footprint.with_dense("fp8"), "nvfp4", "bfloat16", tokens):
             return f"{smallest}, so quantise more of them (`--set quantization=nvfp4 --set dense_quantization=fp8`)"
+        if footprint.ranks > 1:
+            return f"{smallest}, so use larger cards, or raise tensor_parallel_size"
         for cards in range(self.cards + 1, _MOST_CARDS + 1):
             spread = MemoryBudget(self.total_bytes // self.cards * cards, cards, self.working_bytes)
             if spread.fits(footprint, "nvfp4", dtype, tokens):

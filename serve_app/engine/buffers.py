@@ -27,15 +27,24 @@ class PassInput:
     carried_tokens: Sequence[Tensor] = ()  # each [1], drawn by a pass that the host has not read yet
     images: Sequence[tuple[slice, Tensor]] = ()  # rows, and the embeddings that replace their tokens'
     masks: Tensor | None = None
+    follows_entropy: bool = False  # whether any canvas does
 
 
 class InputBuffers:
-    def __init__(self, weights: Weights, canvas_length: int, size: BatchSize, words: int, takes_images: bool) -> None:
+    def __init__(
+        self,
+        weights: Weights,
+        canvas_length: int,
+        size: BatchSize,
+        words: int,
+        takes_images: bool,
+        follows_entropy: bool,
+    ) -> None:
         self._weights = weights
         self._canvas_length = canvas_length
         embedding = weights.embedding
         self._words = embedding.new_empty(words, dtype=torch.int32)
-        self.state = CanvasState.blank(size.canvas, embedding)
+        self.state = CanvasState.blank(size.canvas, embedding, follows_entropy)
         self._images: Tensor | None = None
         if takes_images:
             self._images = embedding.new_zeros(size.causal, embedding.shape[1])
@@ -45,15 +54,20 @@ class InputBuffers:
         layout = given.packed.layout
         self._words[: len(words)].copy_(staged(words, self._words.device), non_blocking=True)
         if given.states:
-            own = self.state[: sum(len(state.kept_tokens) for state in given.states)]
-            torch.cat([state.kept_tokens for state in given.states], out=own.kept_tokens)
-            torch.cat([state.conditioning for state in given.states], out=own.conditioning)
+            self._fill_states(given.states)
         if given.carried_tokens:
             rows = self.field(layout, "carried_rows")[: len(given.carried_tokens)]
             self.field(layout, "token_ids").index_copy_(0, rows.long(), torch.cat(list(given.carried_tokens)))
         for within, embeddings in given.images:
             assert self._images is not None
             self._images[within.start - layout.size.canvas : within.stop - layout.size.canvas] = embeddings
+
+    def _fill_states(self, states: Sequence[CanvasState]) -> None:
+        own = self.state[: sum(len(state.kept_tokens) for state in states)]
+        torch.cat([state.kept_tokens for state in states], out=own.kept_tokens)
+        torch.cat([state.conditioning for state in states], out=own.conditioning)
+        if own.cooling is not None:
+            torch.cat([_cooling_of(state) for state in states], out=own.cooling)
 
     def field(self, layout: Layout, name: str) -> Tensor:
         return layout.tensor(self._words, name)
@@ -80,6 +94,8 @@ class InputBuffers:
             state=self.state[: layout.size.canvas],
             sampling=SamplingMetadata(**{name: field(name) for name in columns_of(SamplingMetadata)}),
             entropy_bounds=field("entropy_bounds"),
+            frozen_from=field("frozen_from"),
+            follows_entropy=field("follows_entropy"),
             starts=field("canvas_starts"),
             stops=field("canvas_stops"),
             max_width=self._canvas_length,
@@ -96,3 +112,10 @@ class InputBuffers:
             images=images,
             adapter_slots=field("adapter_slots") if self._weights.adapters.keys else None,
         )
+
+
+def _cooling_of(state: CanvasState) -> Tensor:
+    """A canvas on the linear schedule may have none, and nothing reads what stands in for it."""
+    if state.cooling is None:
+        return state.kept_tokens.new_empty(len(state.kept_tokens), 2, dtype=torch.float32)
+    return state.cooling

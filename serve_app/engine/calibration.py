@@ -9,6 +9,7 @@ import numpy as np
 from serve_app.engine.core import Core
 from serve_app.engine.decoding.costs import MAX_DRAFT, Costs
 from serve_app.engine.decoding.decoder import Progress
+from serve_app.engine.decoding.widths import WidthByLoad
 from serve_app.engine.model.step import CanvasInput, PendingOutput, StepInput, StepOutput, TokenInput
 from serve_app.engine.sequence import Sequence
 from serve_app.jobs import Block, Job, SamplingParams
@@ -24,7 +25,7 @@ def measure_costs(core: Core) -> Costs:
     rng = random.Random(0)
 
     def tokens(count: int) -> list[int]:  # Unlike tokens reach unlike experts, as real ones do.
-        return rng.choices(range(len(core.model.weights.embedding)), k=count)
+        return rng.choices(range(core.model.weights.vocabulary_size), k=count)
 
     def checking(rows: int) -> float:
         return _least_time(core, lambda: TokenInput(tokens(rows - 1), np.zeros(rows), SamplingParams()))
@@ -76,6 +77,9 @@ class _OnePass:
 
     def start(self) -> Progress:
         return Progress()
+
+    def follow(self, policy: WidthByLoad) -> bool:
+        return False
 
     def look_ahead(self, pending: PendingOutput) -> None:
         return None

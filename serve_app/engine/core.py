@@ -20,14 +20,16 @@ from serve_app.engine.decoders import Decoders
 from serve_app.engine.decoding.costs import Costs
 from serve_app.engine.decoding.decoder import Progress
 from serve_app.engine.decoding.scoring import PromptScorer
+from serve_app.engine.decoding.widths import WidthByLoad
 from serve_app.engine.kernels.lora import LowRank
 from serve_app.engine.loading.loader import LoadedModel
 from serve_app.engine.model.head import Head
 from serve_app.engine.model.step import StepInput, TokenInput
+from serve_app.engine.options import PASS_CANVASES, canvases_in_a_pass
 from serve_app.engine.results import PassResults
 from serve_app.engine.runner import ModelRunner
 from serve_app.engine.scheduling.output import SchedulerOutput
-from serve_app.engine.scheduling.request import Request, awaiting_a_token
+from serve_app.engine.scheduling.request import Request, awaiting_a_token, sitting_out
 from serve_app.engine.scheduling.scheduler import Scheduler
 from serve_app.engine.sequence import Deliver, Sequence
 from serve_app.errors import ContextOverflow, GenerationFailed, RequestError, Unavailable
@@ -50,7 +52,12 @@ class _Pass:
 
 class Core:
     def __init__(
-        self, model: LoadedModel, scheduler: Scheduler, runner: ModelRunner, tuning: dict[str, object] | None = None
+        self,
+        model: LoadedModel,
+        scheduler: Scheduler,
+        runner: ModelRunner,
+        tuning: dict[str, object] | None = None,
+        widths: WidthByLoad | None = None,
     ) -> None:
         self.model = model
         self.scheduler = scheduler
@@ -59,8 +66,10 @@ class Core:
         self.costs = Costs()
         self.decoders = Decoders(model)
         self.discarded_steps = 0  # that were launched ahead, and then not needed
+        self._widths = widths
         self._sequences: dict[Request, Sequence] = {}
-        self._workers = ThreadPoolExecutor(scheduler.limits.batch_size, thread_name_prefix="decoder")
+        # Each may run the head, so more would need more memory.
+        self._workers = ThreadPoolExecutor(canvases_in_a_pass(scheduler.limits.batch_size), "decoder")
         self._deferred: dict[Future[Progress], Sequence] = {}
         self._batch_size = 0
         self._ahead: _Pass | None = None  # launched, and not yet read
@@ -120,8 +129,16 @@ class Core:
     @torch.inference_mode()
     def install_adapter(self, key: str, updates: list[LowRank], spared: Collection[str]) -> bool:
         """False while every place is spared, or is used by a request."""
+        weights = self.model.weights
+        if key in weights.adapters.keys:
+            return True
         in_use = {request.adapter for request in self._sequences}
-        return self.model.weights.adapters.install(key, updates, in_use.union(spared))
+        place = weights.adapters.free_place(in_use.union(spared))
+        if place is None:
+            return False
+        with weights.ranks.ordering("install_adapter", place, key, updates):
+            weights.adapters.install(place, key, updates)
+        return True
 
     def close(self) -> None:
         self._workers.shutdown(wait=False, cancel_futures=True)
@@ -144,7 +161,7 @@ class Core:
         self._collect_deferred()
 
     def _launch_next(self) -> _Pass | None:
-        scheduled = self.scheduler.schedule()
+        scheduled = self._schedule(in_flight=())
         self._batch_size = len(scheduled.requests)
         if not scheduled.requests:
             wait(self._deferred, _DEFERRED_WAIT_S, FIRST_COMPLETED)
@@ -166,8 +183,9 @@ class Core:
         if steps is None:
             return None
         drawing = [request for request, step in steps.items() if isinstance(step, TokenInput)]
-        with awaiting_a_token(drawing):
-            scheduled = self.scheduler.schedule()
+        waiting = [request for request in current.results.pending if request not in steps]
+        with awaiting_a_token(drawing), sitting_out(waiting):
+            scheduled = self._schedule(in_flight=current.results.pending)
             if not scheduled.requests:
                 return None
             with self._left_for_later():
@@ -175,6 +193,18 @@ class Core:
             if launched:
                 self.scheduler.advance(scheduled)
         return launched
+
+    def _schedule(self, in_flight: Collection[Request]) -> SchedulerOutput:
+        return self.scheduler.schedule(partial(self._follow_the_load, in_flight))
+
+    def _follow_the_load(self, in_flight: Collection[Request]) -> None:
+        if self._widths is None:
+            return
+        running = self.scheduler.running
+        self._widths.observe(len(running))
+        for request in running:
+            if request.ready and request not in in_flight:
+                self._sequences[request].follow(self._widths)
 
     @contextmanager
     def _left_for_later(self) -> Iterator[None]:
@@ -187,11 +217,19 @@ class Core:
             self._has_failed_ahead = True
 
     def _steps_after(self, current: _Pass) -> dict[Request, StepInput] | None:
-        """None unless every request can go on. One that sat a pass out would lose more than the wait costs."""
+        """Of the requests that can go on, or None if too few can.
+
+        In a small batch, one that sat a pass out would lose more than the wait costs. In a large one, some block is
+        always about to end, and the device would wait after every pass.
+        """
+        running = len(self.scheduler.running)
+        may_sit_out = running // 2 if running > PASS_CANVASES else 0
         steps: dict[Request, StepInput] = {}
-        for request, pending in current.results.pending.items():
-            steps[request] = self._sequences[request].decoder.look_ahead(pending)
-            if steps[request] is None:
+        for count, (request, pending) in enumerate(current.results.pending.items(), start=1):
+            step = self._sequences[request].decoder.look_ahead(pending)
+            if step is not None:
+                steps[request] = step
+            elif count - len(steps) > may_sit_out:
                 return None
         return steps
 

@@ -31,7 +31,7 @@ class Decoders:
         with self._grammars_lock:
             if self._grammars is None:
                 self._grammars = Grammars(
-                    model.tokenizer_file, len(model.weights.embedding), model.denoising.stop_tokens
+                    model.tokenizer_file, model.weights.vocabulary_size, model.denoising.stop_tokens
                 )
         return self._grammars
 
@@ -44,5 +44,5 @@ class Decoders:
             matcher = self.grammars().matcher(job.constraint, reply_so_far)
         writer = Writer(job, config, Head(weights), matcher)
         if job.sampling.decoding == "causal":
-            return CausalDecoder(job, config, writer, len(weights.embedding), costs)
-        return DiffusionDecoder(job, config, writer, len(weights.embedding))
+            return CausalDecoder(job, config, writer, weights.vocabulary_size, costs)
+        return DiffusionDecoder(job, config, writer, weights.vocabulary_size)

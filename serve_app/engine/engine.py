@@ -25,6 +25,8 @@ from serve_app.engine.loading.adapters import AdapterWeights
 from serve_app.engine.loading.loader import load
 from serve_app.engine.loading.placement import holdings
 from serve_app.engine.options import EngineOptions
+from serve_app.engine.parallel.leader import Leader
+from serve_app.engine.ranks import Ranks
 from serve_app.engine.sequence import Deliver, Sequence
 from serve_app.engine.startup import build_core, describe_engine, warm_up
 from serve_app.engine.switches import SWITCHES
@@ -49,11 +51,13 @@ class Engine:
         stall_timeout_s: float,
         observe: Callable[[Load], None] = lambda load: None,
         startup_timeout_s: float = EngineOptions.startup_timeout_s,
+        ranks: Ranks | None = None,
     ) -> None:
         """Returns once the core is built. That happens on the engine's thread, where compiled code will run."""
         self.stopped: str | None = None  # why
         self._stall_timeout_s = stall_timeout_s
         self._observe = observe
+        self._ranks = ranks or Ranks()
         self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._listeners: set[Deliver] = set()
         self._step_started: float | None = None
@@ -64,19 +68,23 @@ class Engine:
         self._thread.start()
         try:
             self.core = watchdog.result_of(built)
+            self.description = describe_engine(self.core)
         except BaseException:
             self._stop("The engine did not start.")  # Its thread then ends, if a stage that hung ever does.
             SWITCHES.release(self)
             raise
-        self.description = describe_engine(self.core)
+        self._ranks.watch(stall_timeout_s, self._stop)
 
     @classmethod
     def of(
         cls, checkpoint: Checkpoint, options: EngineOptions, stall_timeout_s: float, observe: Callable[[Load], None]
     ) -> "Engine":
+        ranks = Leader(options) if options.tensor_parallel_size > 1 else Ranks()
+
         def build() -> Core:
+            ranks.connect()
             logger.info("Loading the weights of %s.", checkpoint.name)
-            model = load(checkpoint, options)
+            model = load(checkpoint, options, ranks)
             logger.info("Checking the kernels and warming up.")
             core = build_core(model, options)
             warm_up(core, options)
@@ -84,7 +92,7 @@ class Engine:
             core.costs = measure_costs(core)
             return core
 
-        engine = cls(build, stall_timeout_s, observe, options.startup_timeout_s)
+        engine = cls(build, stall_timeout_s, observe, options.startup_timeout_s, ranks)
         backends = "; ".join(f"{name}: {backend}" for name, backend in engine.description["backends"].items())
         cache = (
             f"{engine.core.load.budget_bytes / GIB:.1f} GiB, for requests of up to {engine.core.capacity():,} tokens"
@@ -93,7 +101,10 @@ class Engine:
         return engine
 
     def holdings(self) -> dict[str, Holding]:
-        return holdings(self.core.runner.cache.memory)
+        found = holdings(self.core.runner.cache.memory)
+        for followers in self._ranks.ask("holdings"):
+            found |= followers
+        return found
 
     def prepare_grammars_and_images(self) -> None:
         """The rest of a server's warm-up. It takes seconds, and needs packages that the tools do without."""
@@ -170,6 +181,7 @@ class Engine:
         self._commands.put(lambda: None)
         for deliver in list(self._listeners):
             deliver(ReplicaLost(reason))
+        self._ranks.close()
 
     def _run(self, build: Callable[[], Core], built: Future[Core], watchdog: Watchdog) -> None:
         watchdog.watch_this_thread()

@@ -10,12 +10,11 @@ from torch import Tensor
 
 from serve_app.engine.buffers import InputBuffers, PassInput
 from serve_app.engine.layout import BatchSize, Layout
-from serve_app.engine.model.batch import CanvasState
 from serve_app.engine.model.head import SamplerOutput
+from serve_app.engine.options import canvases_in_a_pass, spans_in_a_pass
 from serve_app.engine.packing import Packed
 
 _FEW_TOKENS = (1, 4, 16, 64)  # for causal decoding: a token for each request, and their drafts
-_EXACT_CANVASES = 8  # Up to here a canvas of padding would be a large part of a step.
 
 
 @dataclass(frozen=True)
@@ -52,20 +51,14 @@ def record_graph(work: Callable[[], Output], stream: torch.cuda.Stream, pool: An
 
 
 def graph_sizes(canvas_length: int, max_batch_size: int) -> list[BatchSize]:
-    """Smallest first. Each request brings a canvas, the block that it has just finished, or both."""
-    canvases = [0, *_ladder(max_batch_size, lambda count: count + max(1, count // _EXACT_CANVASES * 2))]
-    blocks = [0, *_ladder(max_batch_size, lambda count: 2 * count)]
+    """Smallest first. A canvas of padding would be a large part of a step, so each number of them has its graphs."""
+    most = canvases_in_a_pass(max_batch_size)
+    canvases = range(most + 1)
+    blocks = {0, most, *(2**power for power in range(most.bit_length()))}
     rows = {(each * canvas_length, other * canvas_length) for each in canvases for other in blocks}
     rows.remove((0, 0))
     rows |= {(0, min(count, canvas_length)) for count in _FEW_TOKENS}
-    return [BatchSize(canvas, causal, spans=2 * max_batch_size) for canvas, causal in sorted(rows)]
-
-
-def _ladder(top: int, next_rung: Callable[[int], int]) -> list[int]:
-    rungs = [1]
-    while rungs[-1] < top:
-        rungs.append(min(next_rung(rungs[-1]), top))
-    return rungs
+    return [BatchSize(canvas, causal, spans_in_a_pass(max_batch_size)) for canvas, causal in sorted(rows)]
 
 
 class Graphs:
@@ -122,4 +115,4 @@ class Graphs:
             return PassOutput(hidden)
         state = output.sampled.state
         conditioning = self.buffers.state.conditioning[: size.canvas].copy_(state.conditioning)
-        return PassOutput(hidden, SamplerOutput(output.sampled.summary, CanvasState(state.kept_tokens, conditioning)))
+        return PassOutput(hidden, SamplerOutput(output.sampled.summary, replace(state, conditioning=conditioning)))

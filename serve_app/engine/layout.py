@@ -20,6 +20,11 @@ DRAW_PREFIX = "draw."  # The two samplers' records have some names in common.
 CANVAS_COLUMNS: dict[str, Column] = columns_of(SamplingMetadata)
 DRAW_COLUMNS = {DRAW_PREFIX + name: column for name, column in columns_of(DrawMetadata).items()}
 
+# A position that keeps no token has -1. So one comparison with these tells whether it is frozen.
+ALWAYS_FROZEN = -1
+FROZEN_ONCE_KEPT = 0
+NEVER_FROZEN = 2**31 - 1
+
 # Each field with its value for padding, whose type is the field's.
 Fields = dict[str, int | float]
 _BY_ROW: Fields = {"token_ids": 0, "positions": -1, "is_canvas": 0, "adapter_slots": 0}
@@ -28,6 +33,8 @@ _BY_SPAN: Fields = {"span_starts": 0, "span_lengths": 0, "carried_rows": 0}
 _BY_CANVAS_ROW: Fields = {
     **{name: column.padding for name, column in CANVAS_COLUMNS.items()},
     "entropy_bounds": 0.0,
+    "frozen_from": NEVER_FROZEN,
+    "follows_entropy": 0,
     "canvas_starts": 0,
     "canvas_stops": 0,
 }

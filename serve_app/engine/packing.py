@@ -8,7 +8,7 @@ import numpy as np
 
 from serve_app.engine.kernels.causal_sampler import NOISE_PLACES
 from serve_app.engine.kernels.columns import Column
-from serve_app.engine.layout import CANVAS_COLUMNS, DRAW_COLUMNS, BatchSize, Layout
+from serve_app.engine.layout import ALWAYS_FROZEN, CANVAS_COLUMNS, DRAW_COLUMNS, FROZEN_ONCE_KEPT, BatchSize, Layout
 from serve_app.engine.model.step import CanvasInput, TokenInput
 from serve_app.engine.model.weights import Weights
 from serve_app.engine.scheduling.page_table import PageTable
@@ -86,6 +86,10 @@ class Packer:
         _pack_canvases(fields, placed)
         _pack_draws(fields, placed)
         return Packed(words, layout, [rows for _, rows in placed])
+
+    def received(self, words: np.ndarray, size: BatchSize) -> Packed:
+        """What the leader has packed."""
+        return Packed(words, self._layout_of(size), rows=[])
 
     def _pack_rows(self, fields: Arrays, placed: Placed, size: BatchSize) -> None:
         for index, (span, rows) in enumerate(placed):
@@ -165,6 +169,11 @@ def _pack_canvases(fields: Arrays, placed: Placed) -> None:
         fields["entropy_bounds"][rows] = canvas.entropy_bound
         fields["canvas_starts"][rows] = rows.start
         fields["canvas_stops"][rows] = rows.stop
+        if canvas.follows_entropy:
+            fields["follows_entropy"][rows] = 1
+        if canvas.freezes:
+            fields["frozen_from"][rows] = FROZEN_ONCE_KEPT
+            fields["frozen_from"][rows][list(canvas.pinned)] = ALWAYS_FROZEN
 
 
 def _pack_settings(fields: Arrays, wanted: SettingFields, rows: slice, sampling: SamplingParams) -> None:

@@ -16,7 +16,7 @@ from serve_app.errors import StartupError
 
 def preflight(checkpoint: Checkpoint, options: EngineOptions) -> None:
     """It cannot find wrong values in the weights, a failing kernel, or memory that something else has taken."""
-    layout = PageLayout.of(load_without_values(checkpoint, options))
+    layout = PageLayout.of(load_without_values(checkpoint, options))  # Several ranks need at least as much.
     width = denoising_config(checkpoint).canvas_length
     groups = [CacheGroup(size, shape.window) for shape, size in layout.page_sizes.items()]
     least_gb = pages_for(groups, width + 1, width) * layout.page_bytes / GIB

@@ -12,7 +12,7 @@ from serve_app.engine.kernels.backends import Backends
 from serve_app.engine.kernels.causal_sampler import DrawTables, mask_bytes
 from serve_app.engine.kernels.self_check import Disagreement, require_agreement
 from serve_app.engine.layout import BatchSize, Layout
-from serve_app.engine.model import head, network
+from serve_app.engine.model import head, network, vocabulary
 from serve_app.engine.model.batch import CanvasState
 from serve_app.engine.model.kv_cache import KVCache
 from serve_app.engine.model.step import StepInput, TokenInput
@@ -20,7 +20,7 @@ from serve_app.engine.model.token_counts import TokenCountTable
 from serve_app.engine.model.transfer import upload
 from serve_app.engine.model.vision import Vision
 from serve_app.engine.model.weights import Weights
-from serve_app.engine.options import EngineOptions
+from serve_app.engine.options import PASS_SPANS, EngineOptions, canvases_in_a_pass, spans_in_a_pass
 from serve_app.engine.packing import Packer, Span, image_rows, size_of
 from serve_app.engine.results import PassResults
 from serve_app.engine.scheduling.output import SchedulerOutput
@@ -53,46 +53,62 @@ class ModelRunner:
         self._canvas_length = canvas_length
         self._max_batch_size = options.max_batch_size
         self._packer = Packer(weights, options.image_convention)
-        self._token_counts = TokenCountTable(options.max_batch_size, weights.embedding)
-        self._first_state = CanvasState.blank(canvas_length, weights.embedding)
+        self._graphs_follow_entropy = options.temperature_schedule == "entropy"
+        slots = min(options.max_batch_size, PASS_SPANS) if weights.ranks.is_leader else 0
+        self._token_counts = TokenCountTable(slots, weights.vocabulary_size, weights.device)
+        self._first_state = CanvasState.blank(canvas_length, weights.embedding, follows_entropy=True)
         self._no_masks = self._blank_masks(1)
 
     def launch(self, scheduled: SchedulerOutput, inputs: Mapping[Request, StepInput]) -> PassResults:
         """It advances nothing, so it can fail and be tried again."""
-        self.cache.copy_pages(scheduled.page_copies)
+        if scheduled.page_copies:
+            with self._weights.ranks.ordering("copy_pages", scheduled.page_copies):
+                self.cache.copy_pages(scheduled.page_copies)
         token_counts = [
             step.token_counts for step in inputs.values() if isinstance(step, TokenInput) and step.token_counts
         ]
         owners, spans = spans_of(scheduled, inputs, self._token_counts.update(token_counts))
-        size, graphs = self._graph_for(size_of(spans))
+        size, graphs = self._graph_for(spans)
         given = self._input_of(spans, size)
         output = self._execute(given, sum(span.draw_count for span in spans), graphs)
         return PassResults(output, list(zip(owners, spans, given.packed.rows, strict=True)))
 
+    def follow(self, words: np.ndarray, size: BatchSize, draw_count: int, follows_entropy: bool, replays: bool) -> None:
+        """A follower's part in the pass that the leader is running."""
+        given = PassInput(self._packer.received(words, size), follows_entropy=follows_entropy)
+        self._execute(given, draw_count, self.graphs if replays else None)
+
     def compile_kernels(self, prefill_chunk: int) -> None:
         """Kernels choose their tiles by the number of rows. Meet every choice now, so that no request waits for one."""
         sizes = [BatchSize(0, rows, 1) for rows in _WARM_UP_ROWS]
-        sizes.append(BatchSize(self._max_batch_size * self._canvas_length, prefill_chunk, 1))
+        sizes.append(BatchSize(canvases_in_a_pass(self._max_batch_size) * self._canvas_length, prefill_chunk, 1))
         for size in sizes:
             self._execute(self._input_of([], size), draw_count=1, graphs=None)
 
     def record_graphs(self, record: Recorder) -> None:
         """Raises, and leaves the runner without graphs, unless a replay equals the same kernels launched one by one."""
-        width = self._canvas_length
-        longest = self._weights.context_length + self._canvas_length
-        blanks = [self._packer.pack([], size) for size in graph_sizes(width, self._max_batch_size)]
-        max_page_ids = 2 * self._max_batch_size * sum(group.end_page(longest) + 1 for group in self.groups)
-        words = max(len(blank.words) for blank in blanks) + max_page_ids
-        buffers = InputBuffers(self._weights, width, blanks[-1].layout.size, words, takes_images=bool(self._vision))
-        graphs = Graphs(blanks, buffers, self._blank_masks(width), self._forward, self._draw, record)
-        for spans in trial_passes(self._weights, self.groups, width):
+        with self._weights.ranks.ordering("record_graphs"):
+            graphs = self.unchecked_graphs(record)
+        for spans in trial_passes(self._weights, self.groups, self._canvas_length):
             self._check_replay(graphs, spans)
         self.graphs = graphs
         self.is_asynchronous = True
 
-    def _graph_for(self, needed: BatchSize) -> tuple[BatchSize, Graphs | None]:
+    def unchecked_graphs(self, record: Recorder) -> Graphs:
+        width = self._canvas_length
+        longest = self._weights.context_length + self._canvas_length
+        blanks = [self._packer.pack([], size) for size in graph_sizes(width, self._max_batch_size)]
+        max_page_ids = spans_in_a_pass(self._max_batch_size) * sum(group.end_page(longest) + 1 for group in self.groups)
+        words = max(len(blank.words) for blank in blanks) + max_page_ids
+        buffers = InputBuffers(
+            self._weights, width, blanks[-1].layout.size, words, bool(self._vision), self._graphs_follow_entropy
+        )
+        return Graphs(blanks, buffers, self._blank_masks(width), self._forward, self._draw, record)
+
+    def _graph_for(self, spans: Sequence[Span]) -> tuple[BatchSize, Graphs | None]:
         """The size to pad a pass to, and the graphs if one of them can run it."""
-        if self.graphs is None:
+        needed = size_of(spans)
+        if self.graphs is None or (_follows_entropy(spans) and not self._graphs_follow_entropy):
             return needed, None
         size = self.graphs.size_for(needed)
         if size is None:
@@ -115,16 +131,25 @@ class ModelRunner:
                 if self._vision
             ],
             masks=upload(np.concatenate(masks), self._weights.device) if masks else None,
+            follows_entropy=_follows_entropy(spans),
         )
 
     def _execute(self, given: PassInput, draw_count: int, graphs: Graphs | None) -> PassOutput:
+        packed = given.packed
+        order = packed.words, packed.layout.size, draw_count, given.follows_entropy, graphs is not None
+        with self._weights.ranks.ordering("run", *order):
+            return self._execute_here(given, draw_count, graphs)
+
+    def _execute_here(self, given: PassInput, draw_count: int, graphs: Graphs | None) -> PassOutput:
         layout = given.packed.layout
         if graphs:
             buffers = graphs.buffers
             output = graphs.replay(given)
         else:
             words = len(given.packed.words)
-            buffers = InputBuffers(self._weights, self._canvas_length, layout.size, words, bool(given.images))
+            buffers = InputBuffers(
+                self._weights, self._canvas_length, layout.size, words, bool(given.images), given.follows_entropy
+            )
             buffers.fill(given)
             output = self._forward(buffers, layout)
         if output.drawn is not None or not draw_count:
@@ -142,12 +167,11 @@ class ModelRunner:
 
     def _draw(self, hidden: Tensor, buffers: InputBuffers, layout: Layout, count: int, masks: Tensor) -> Tensor:
         tables = DrawTables(buffers.field(layout, "token_ids"), masks, self._token_counts.table)
-        embedding = self._weights.embedding
-        softcap = self._weights.softcap
-        return self.backends.causal_sampler.draw(hidden, embedding, softcap, buffers.draws(layout)[:count], tables)
+        draws = buffers.draws(layout)[:count]
+        return vocabulary.draw(hidden, draws, tables, self._weights, self.backends.causal_sampler)
 
     def _blank_masks(self, count: int) -> Tensor:
-        return upload(np.zeros((count, mask_bytes(len(self._weights.embedding))), np.uint8), self._weights.device)
+        return upload(np.zeros((count, mask_bytes(self._weights.vocabulary_size)), np.uint8), self._weights.device)
 
     def _check_replay(self, graphs: Graphs, spans: Sequence[Span]) -> None:
         size = graphs.size_for(size_of(spans))
@@ -167,3 +191,7 @@ class ModelRunner:
             return
         if (replayed.drawn[0, :draw_count] != launched.drawn[0]).any():
             raise Disagreement("a replay draws other tokens")
+
+
+def _follows_entropy(spans: Sequence[Span]) -> bool:
+    return any(span.canvas.follows_entropy for span in spans if span.canvas)

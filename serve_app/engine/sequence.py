@@ -8,6 +8,7 @@ from torch import Tensor
 
 from serve_app.engine.decoding.decoder import Decoder, Progress
 from serve_app.engine.decoding.scoring import PromptScorer
+from serve_app.engine.decoding.widths import WidthByLoad
 from serve_app.engine.model.step import CanvasInput, TokenInput
 from serve_app.engine.scheduling.request import Request
 from serve_app.errors import RequestError
@@ -46,14 +47,16 @@ class Sequence:
         self._scorer.take(hidden, self.request.encoded)
         self.request.wanted_row = self._scorer.next_row
 
+    def follow(self, policy: WidthByLoad) -> None:
+        if self.decoder.follow(policy):
+            self._note_next_step()
+
     def apply(self, progress: Progress) -> None:
         request = self.request
         request.ready = progress.deferred is None
         if request.ready:
             request.tokens.extend(self.decoder.tokens_from(len(request.tokens)))
-            step = self.decoder.next_input
-            request.lookahead = len(step) if isinstance(step, CanvasInput) else 0
-            request.draft_length = len(step.draft) if isinstance(step, TokenInput) else 0
+            self._note_next_step()
         if progress.draft:
             self.deliver(progress.draft)
         if progress.block:
@@ -66,3 +69,8 @@ class Sequence:
                     block = replace(block, prompt_scores=self._scorer.scores)
             self._blocks += 1
             self.deliver(block)
+
+    def _note_next_step(self) -> None:
+        step = self.decoder.next_input
+        self.request.lookahead = len(step) if isinstance(step, CanvasInput) else 0
+        self.request.draft_length = len(step.draft) if isinstance(step, TokenInput) else 0

@@ -58,7 +58,7 @@ def _causal_span(item: ScheduledRequest, step: StepInput, count_slots: Mapping[T
 def trial_passes(weights: Weights, groups: Sequence[CacheGroup], width: int) -> list[list[Span]]:
     """A canvas after a few tokens, and a draw after the same. The cache is still empty, so any pages will do."""
     random = np.random.default_rng(0)
-    vocabulary_size = len(weights.embedding)
+    vocabulary_size = weights.vocabulary_size
     prompt = random.integers(vocabulary_size, size=min(3, width))
     noise = random.integers(vocabulary_size, size=width)
     pages = count()

@@ -10,9 +10,12 @@ import torch
 from serve_app.checkpoints.footprint import GIB
 from serve_app.checkpoints.memory_budget import working_bytes
 from serve_app.engine.core import Core
+from serve_app.engine.decoding.widths import WidthByLoad
 from serve_app.engine.graphs import Recorder, cuda_graph_recorder
 from serve_app.engine.kernels.backends import Backends
 from serve_app.engine.kernels.faults import naming_faults, stop_after_a_fault
+from serve_app.engine.kernels.target import Target
+from serve_app.engine.kernels.tiles import TileTable
 from serve_app.engine.loading.loader import LoadedModel
 from serve_app.engine.loading.placement import cache_pages, keep_freed_memory
 from serve_app.engine.model.kv_cache import KVCache, PageLayout
@@ -42,18 +45,28 @@ def build_core(model: LoadedModel, options: EngineOptions, backends: Backends | 
         keep_freed_memory()
     tuning = None
     if backends is None:
-        backends, tuning = tuned_backends(workload_of(weights, width, options.max_batch_size), options)
+        workload = workload_of(weights, width, options.max_batch_size)
+        table = TileTable(Target.of(workload.devices))
+        backends, tuning = tuned_backends(workload, options, table)
+        begin_stage("the other ranks' self-checks")
+        weights.ranks.ask("take_kernels", table, backends.names)
     begin_stage("allocating the KV cache")
     layout = PageLayout.of(weights)
-    working = working_bytes(options.max_batch_size, options.prefill_chunk, width)
-    cache = KVCache(weights, layout, cache_pages(layout, options.kv_cache_gb, working))
+    pages = min([spare_pages(layout, options), *weights.ranks.ask("spare_pages")])
+    weights.ranks.ask("allocate", pages)
+    cache = KVCache(weights, layout, pages)
     runner = ModelRunner(weights, model.vision, backends, cache, width, options)
     prefix_pages = cache.pages
     if options.prefix_cache_gb is not None:
         prefix_pages = int(options.prefix_cache_gb * GIB / layout.page_bytes)
     kv = KVManager(runner.groups, cache.pages, prefix_pages)
-    scheduler = Scheduler(SchedulerLimits(options.max_batch_size, options.prefill_chunk), kv)
-    return Core(model, scheduler, runner, tuning)
+    scheduler = Scheduler(SchedulerLimits(options.max_batch_size, options.prefill_chunk, width), kv)
+    widths = WidthByLoad(width) if options.canvas_policy == "by_load" else None
+    return Core(model, scheduler, runner, tuning, widths)
+
+
+def spare_pages(layout: PageLayout, options: EngineOptions) -> int:
+    return cache_pages(layout, options.kv_cache_gb, working_bytes(options.max_batch_size, options.prefill_chunk))
 
 
 @torch.inference_mode()
@@ -104,14 +117,16 @@ def describe_engine(core: Core) -> dict[str, Any]:
     weights = core.model.weights
     runner = core.runner
     names = [torch.cuda.get_device_name(each) for each in runner.cache.memory if each.type == "cuda"]
+    follower_bytes = weights.ranks.ask("weight_bytes")
     graph_count = len(runner.graphs.sizes) if runner.graphs else 0
     return {
         "versions": {"python": platform.python_version(), "torch": str(torch.__version__), "cuda": torch.version.cuda}
         | versions_of(["triton", "transformers"]),
         "device": weights.device.type,
-        "gpus": names,
+        "gpus": names * weights.ranks.count,
+        "ranks": weights.ranks.count,
         "weights": {
-            "bytes": sum(each.nbytes for each in tensors_in(weights)),
+            "bytes": sum(each.nbytes for each in tensors_in(weights)) + sum(follower_bytes),
             "experts": weights.layers[0].moe.down.format,
         },
         "activations": str(weights.dtype).removeprefix("torch."),

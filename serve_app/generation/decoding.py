@@ -53,6 +53,8 @@ def _with_defaults(sampling: SamplingParams, settings: Settings, model_info: Mod
         sampling = replace(sampling, seed=secrets.randbits(63) if sampling.temperature else 0)
     if sampling.late_confidence_threshold is None:
         sampling = replace(sampling, late_confidence_threshold=settings.late_confidence_threshold)
+    if sampling.temperature_schedule is None:
+        sampling = replace(sampling, temperature_schedule=settings.temperature_schedule)
     if sampling.draft_sources is None:
         sampling = replace(sampling, draft_sources=tuple(settings.draft_sources))
     if not sampling.ignore_eos:  # The model's own stop tokens keep their meaning, whoever else lists them.

@@ -8,6 +8,7 @@ from serve_app.machine.gpus import NO_DEVICE, Card
 from serve_app.machine.inspection import Machine
 from serve_app.machine.requirements import Requirements
 from serve_app.machine.software import Software
+from serve_app.settings.schema import TENSOR_PARALLEL_SIZES
 
 NOT_NEEDED = "not needed on a CPU"
 _OLDEST_CARD = 80
@@ -108,12 +109,23 @@ def _cards(machine: Machine, needs: Requirements) -> Check:
     if not machine.cards:
         return Check("cards", False, "no card is visible. Mend the driver first, until `nvidia-smi` lists one")
     if len(machine.cards) < needs.cards:
-        remedy = f"Lower gpus_per_replica: `--set gpus_per_replica={len(machine.cards)}`"
+        remedy = _use_fewer_cards(len(machine.cards), needs)
         return Check("cards", False, f"a replica needs {needs.cards} cards, and there is only {listed}. {remedy}")
     for card in machine.cards[: needs.cards]:
         if fault := _generation_fault(card, machine.software):
             return Check("cards", False, f"{_named(card)} {fault}{_other_cards(machine, needs)}")
+    generations = {card.capability for card in machine.cards[: needs.cards]}
+    if needs.settings.tensor_parallel_size > 1 and len(generations) > 1:
+        remedy = "Name such cards in CUDA_VISIBLE_DEVICES, or use gpus_per_replica in its place"
+        return Check("cards", False, f"tensor_parallel_size needs cards of one kind, and there is {listed}. {remedy}")
     return Check("cards", True, listed)
+
+
+def _use_fewer_cards(found: int, needs: Requirements) -> str:
+    if needs.settings.tensor_parallel_size == 1:
+        return f"Lower gpus_per_replica: `--set gpus_per_replica={found}`"
+    fitting = max(size for size in TENSOR_PARALLEL_SIZES if size <= found)
+    return f"Lower tensor_parallel_size: `--set tensor_parallel_size={fitting}`"
 
 
 def _generation_fault(card: Card, software: Software) -> str | None:

@@ -41,12 +41,12 @@ class Requirements:
     def cards(self) -> int:
         if self.settings.device == "cpu":
             return 0
-        return self.settings.gpus_per_replica
+        return self.settings.cards_per_replica
 
     def budget_on(self, cards: tuple[Card, ...]) -> MemoryBudget:
-        """The layers are spread evenly, so the fullest card decides."""
+        """The weights are spread evenly, so the fullest card decides."""
         settings = self.settings
-        working = working_bytes(settings.max_batch_size, settings.prefill_chunk, self.footprint.cache.canvas_length)
+        working = working_bytes(settings.max_batch_size, settings.prefill_chunk)
         return MemoryBudget(len(cards) * min(card.free_bytes for card in cards), len(cards), working)
 
     def fitting(self, budget: MemoryBudget) -> list[str | None]:

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints, model_validator
 
 from serve_app.conversation import OnIncomplete
-from serve_app.jobs import DRAFT_SOURCES, Decoding, DraftSource
+from serve_app.jobs import DRAFT_SOURCES, Decoding, DraftSource, TemperatureSchedule
 
 
 class Concern(Enum):
@@ -22,6 +22,7 @@ class Concern(Enum):
 
 
 SERVER, VERSION, ANSWERS = Concern
+TENSOR_PARALLEL_SIZES = (1, 2, 4, 8)
 
 
 def _listed(value: Any) -> Any:
@@ -107,6 +108,12 @@ class Settings(BaseModel):
     them off."""
     late_confidence_threshold: Annotated[float | None, ANSWERS] = Field(None, ge=0, le=100)
     """A looser `confidence_threshold` for a canvas's 12th step and later ones, such as 0.05. Unset: none."""
+    temperature_schedule: Annotated[TemperatureSchedule, BeforeValidator(_lower_case), VERSION, ANSWERS] = "linear"
+    """How the temperature falls while a canvas is denoised: by the step, or with `entropy` as the canvas grows surer,
+    which the ORL fine-tune was trained for. A request may choose for itself."""
+    canvas_policy: Annotated[Literal["fixed", "by_load"], BeforeValidator(_lower_case), VERSION, ANSWERS] = "fixed"
+    """`by_load` narrows each new canvas while many requests run. It writes more tokens a second, may cost accuracy,
+    and needs a `max_batch_size` of 16 or more to gain much."""
     on_incomplete: Annotated[OnIncomplete, BeforeValidator(_lower_case), ANSWERS] = "finish"
     """What happens when the model stops before its answer meets a schema: `finish` closes the answer or makes the model
     go on, and `fail` gives an error. A request may choose for itself."""
@@ -129,9 +136,13 @@ class Settings(BaseModel):
     """`google` shows images as Google's own code does: between blank lines, with their tokens seeing each other in
     sliding layers only. `transformers` has no blank lines, and lets them see each other in every layer."""
     gpus_per_replica: int = Field(1, ge=1)
-    """Spread each replica's layers over this many cards of one node."""
+    """Spread each replica's layers over this many cards of one node. They add their memory, and not their speed."""
+    tensor_parallel_size: int = 1
+    """1, 2, 4 or 8. Splits every layer between this many cards of one node, which add both their memory and their
+    speed. On a CPU it runs as many processes."""
     max_batch_size: int = Field(8, ge=1)
-    """The most requests in one step of a replica. Each choice or prompt of a request counts as one."""
+    """The most requests that a replica runs at once, such as 128. Each choice or prompt of a request counts as one.
+    A pass has room for eight full canvases, so more of those take turns."""
     prefill_chunk: int = Field(2048, ge=16)
     """The most prompt tokens in one step, shared evenly between prompts; half as many while other
     requests are streaming."""
@@ -146,7 +157,7 @@ class Settings(BaseModel):
     compile: bool | None = None
     """Whether to use `torch.compile` for norms and the sampler, where Triton's are not in use. Unset: on a GPU only."""
     cuda_graphs: bool = True
-    """Whether to record steps as CUDA graphs, on a replica with one GPU."""
+    """Whether to record steps as CUDA graphs. With `gpus_per_replica` above 1 there are none."""
     tune: bool = True
     """Whether the first start on a GPU takes up to a minute to find the kernels' fastest tiles, for later starts to
     use too. With `false` every start takes the default tiles."""
@@ -210,6 +221,10 @@ class Settings(BaseModel):
     def _check_together(self) -> "Settings":
         if self.max_replicas is not None and self.min_replicas > self.max_replicas:
             raise ValueError("min_replicas is above max_replicas")
+        if self.tensor_parallel_size not in TENSOR_PARALLEL_SIZES:
+            raise ValueError(f"tensor_parallel_size must be 1, 2, 4 or 8, not {self.tensor_parallel_size}")
+        if self.tensor_parallel_size > 1 and self.gpus_per_replica > 1:
+            raise ValueError("tensor_parallel_size and gpus_per_replica are two ways to use more cards. Set only one")
         if self.store and "://" in self.store and not self.stores_in_redis:
             raise ValueError("store must be a file's path, or a redis:// or rediss:// URL")
         if 0 < self.max_adapters < len(self.adapters):
@@ -224,6 +239,10 @@ class Settings(BaseModel):
     @classmethod
     def names_with(cls, concern: Concern) -> set[str]:
         return {name for name, field in cls.model_fields.items() if concern in field.metadata}
+
+    @property
+    def cards_per_replica(self) -> int:
+        return self.gpus_per_replica * self.tensor_parallel_size
 
     @property
     def has_keys(self) -> bool:

@@ -11,6 +11,7 @@ from transformers import LogitsProcessorList
 
 from serve_app.engine.core import Core
 from serve_app.engine.decoding.decoder import Progress
+from serve_app.engine.decoding.widths import WidthByLoad
 from serve_app.engine.model.head import Head
 from serve_app.engine.model.step import CanvasInput, PendingOutput, StepOutput
 from serve_app.engine.sequence import Sequence
@@ -81,6 +82,9 @@ class _SameCanvasTwice:
 
     def tokens_from(self, start: int) -> list[int]:
         return self._prompt[start:]
+
+    def follow(self, policy: WidthByLoad) -> bool:
+        return False
 
     def look_ahead(self, pending: PendingOutput) -> None:
         return None

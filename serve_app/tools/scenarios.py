@@ -150,7 +150,9 @@ class Benchmark:
         weights = self._bench.weights
         copies = shapes.PUBLISHED_VOCABULARY // len(weights.embedding)
         if copies != 1:
-            weights = replace(weights, embedding=weights.embedding.repeat(copies, 1))
+            weights = replace(
+                weights, embedding=weights.embedding.repeat(copies, 1), vocabulary_size=copies * weights.vocabulary_size
+            )
         easel = self._bench.new_engine(weights, _QUESTION, cuda_graphs=False)
         for _ in range(BATCH):
             easel.add_cached(random_job(_QUESTION, 2))

@@ -65,7 +65,7 @@ class Agent:
 
 @pytest.fixture
 def scheduler():
-    return Scheduler(SchedulerLimits(8, 2048), KVManager(GROUPS, PAGES_IN_3_GIB, PAGES_IN_3_GIB))
+    return Scheduler(SchedulerLimits(8, 2048, 256), KVManager(GROUPS, PAGES_IN_3_GIB, PAGES_IN_3_GIB))
 
 
 @pytest.fixture

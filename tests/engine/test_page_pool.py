@@ -30,7 +30,7 @@ class Machine(RuleBasedStateMachine):
     def start(self, sizes, window, spare, for_prefixes, batch, chunk):
         groups = [CacheGroup(sizes[0], window), CacheGroup(sizes[1])]
         self.kv = KVManager(groups, pages_for(groups, LONGEST, CANVAS, IMAGE) + spare, for_prefixes)
-        self.scheduler = Scheduler(SchedulerLimits(batch, chunk), self.kv)
+        self.scheduler = Scheduler(SchedulerLimits(batch, chunk, 256), self.kv)
         self.limits = {}
         self.memory = {}
         self.writers = {}

@@ -14,7 +14,7 @@ CANVAS = 4
 
 
 def scheduler_of(pages=200, batch=4, chunk=100, for_prefixes=999):
-    return Scheduler(SchedulerLimits(batch, chunk), KVManager([CacheGroup(1)], pages, for_prefixes))
+    return Scheduler(SchedulerLimits(batch, chunk, 256), KVManager([CacheGroup(1)], pages, for_prefixes))
 
 
 def added(scheduler, length, token=7, lookahead=CANVAS, **fields):
@@ -113,7 +113,7 @@ def test_a_pass_that_ran_out_of_memory_costs_one_request_its_place():
 
 
 def test_the_limits_grow_back_by_one_place_and_a_doubled_chunk_every_sixteen_passes():
-    limits = SchedulerLimits(8, 2048)
+    limits = SchedulerLimits(8, 2048, 256)
     seen = []
     limits.shrink(1, prefill_rows=400, other_rows=0), limits.shrink(3, prefill_rows=0, other_rows=99)
     for _ in range(32):

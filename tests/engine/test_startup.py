@@ -54,11 +54,15 @@ def test_a_cache_larger_than_the_free_memory_is_cut_with_a_warning(tiny, monkeyp
 
 def test_every_mix_of_canvases_and_blocks_has_a_graph():
     assert len(graph_sizes(256, 8)) == 48
-    for batch in (1, 3, 8, 32):
+    for batch in (1, 3, 8):
         sizes = graph_sizes(256, batch)
         assert sizes[-1] == (256 * batch, 256 * batch, 2 * batch)
-        assert {256 * count for count in range(min(batch, 8) + 1)} <= {size.canvas for size in sizes}
-    assert len(sizes) <= 125
+        assert {256 * count for count in range(batch + 1)} == {size.canvas for size in sizes}
+
+
+@pytest.mark.parametrize("batch", [9, 64, 128, 500])
+def test_a_larger_batch_has_no_more_graphs_and_no_larger_ones(batch):
+    assert [size[:2] for size in graph_sizes(256, batch)] == [size[:2] for size in graph_sizes(256, 8)]
 
 
 def test_padding_changes_no_reply_and_only_a_pass_that_no_graph_can_hold_goes_without(tiny, monkeypatch):

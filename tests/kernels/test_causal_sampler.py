@@ -23,7 +23,7 @@ def inputs_for(products):
 
 def draw(backend, products, draws, tables):
     drawn = torch.empty(2, len(products), dtype=torch.int32, device=DEVICE)
-    backend._draw_tile(products.to(DEVICE, copy=True), 30.0, draws, tables, drawn)
+    backend.draw_tile(products.to(DEVICE, copy=True), 30.0, draws, tables, drawn)
     return drawn.tolist()
 
 

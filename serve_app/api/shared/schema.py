@@ -15,7 +15,7 @@ from serve_app.api.shared.caller_fields import CallerFields
 from serve_app.api.shared.request_model import RequestModel, string_as, without_nulls
 from serve_app.api.shared.vllm_fields import RefusedFields
 from serve_app.conversation import OnIncomplete, Options, TextGrammar
-from serve_app.jobs import Decoding, DraftSource, SamplingParams
+from serve_app.jobs import Decoding, DraftSource, SamplingParams, TemperatureSchedule
 
 MAX_CHOICES = 16
 MAX_STEPS = 256
@@ -54,6 +54,8 @@ class SampledRequest(CallerFields, RefusedFields):
     entropy_bound: float | None = Field(None, ge=0, le=100)
     confidence_threshold: float | None = Field(None, ge=0, le=100)
     late_confidence_threshold: float | None = Field(None, ge=0, le=100)
+    temperature_schedule: Annotated[TemperatureSchedule, AnyCase] | None = None
+    freeze: bool | None = None
     decoding: Annotated[Decoding, AnyCase] | None = None
     draft_sources: list[Annotated[DraftSource, AnyCase]] | None = None
     on_incomplete: Annotated[OnIncomplete, AnyCase] | None = None

@@ -3,6 +3,7 @@
 import hashlib
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -28,6 +29,7 @@ class Noise:
     def __init__(self, seed: int, position: int, width: int, vocabulary_size: int) -> None:
         digest = hashlib.sha256(f"{seed} {position}".encode()).digest()
         generator = np.random.RandomState(int.from_bytes(digest[4:8]))  # numpy never changes this one's stream.
+        self.width = width
         self._words = _rows_of_words(generator, width)
         self._vocabulary_size = vocabulary_size
 
@@ -50,16 +52,19 @@ class Canvas:
         self, config: DenoisingConfig, sampling: SamplingParams, noise: Noise, seed: SeedCanvas | None = None
     ) -> None:
         self._config = config
-        self._sampling = sampling
+        self._sampling = replace(sampling, temperature=0) if config.freezes else sampling  # It fixes the best token.
         self._noise = noise
         self._seed = np.array(seed.tokens if seed else (), np.int32)  # It may be narrower than the canvas.
-        self._pinned = np.array(seed.pinned if seed else (), np.int64)
+        self._pins = seed.pinned if seed else ()
+        self._pinned = np.array(self._pins, np.int64)
         self.best: list[int] = []
-        self.confidence = np.zeros(0)
+        self.confidence = np.zeros(noise.width, np.float32)
         self.steps = 0
         self.converged = False
         self._repeats = 0
         self._entropy = math.inf
+        self._frozen = np.zeros(noise.width, bool)
+        self._unfrozen_entropy = math.inf  # in all
         self._following: CanvasInput | None = None
         self.next_input = self._input(0, None)
 
@@ -74,6 +79,8 @@ class Canvas:
         step = self.steps + 1
         if step in (config.max_steps, config.step_cap):
             return True
+        if config.freezes:
+            return self._unfrozen_entropy <= _FAR_ENTROPY * config.entropy_bound or (~self._frozen).sum() == 1
         most_repeats = self._repeats + 1 if self.steps else 0
         if most_repeats < config.stability_threshold or not self._threshold(step):
             return False
@@ -95,12 +102,11 @@ class Canvas:
         self.steps += 1
         previous = self.best
         self.best = self._with_pins(output.best.astype(np.int64)).tolist()
-        self.confidence = output.confidence.copy()
+        if self._config.freezes:
+            self._freeze(output)
+        else:
+            self._judge(output, is_unchanged=self.best == previous)
         self.confidence[self._pinned] = 1
-        self._repeats = self._repeats + 1 if self.best == previous else 0
-        self._entropy = max(float(output.entropy.sum() / len(output.entropy)), 0)
-        stable = self._repeats >= self._config.stability_threshold
-        self.converged = stable and self._entropy < self._threshold(self.steps)
 
     def proposal(self) -> list[int]:
         """An unconverged block can start a loop of one token, which later blocks would copy. It is cut there."""
@@ -119,6 +125,21 @@ class Canvas:
         accepted[self._pinned] = True
         return CanvasDraft(self.steps, self.best, self.confidence.tolist(), accepted.tolist())
 
+    def _judge(self, output: CanvasOutput, is_unchanged: bool) -> None:
+        """The reference rule: a block is done when it is both stable and sure."""
+        self.confidence = output.confidence.copy()
+        self._repeats = self._repeats + 1 if is_unchanged else 0
+        self._entropy = max(float(output.entropy.sum() / len(output.entropy)), 0)
+        stable = self._repeats >= self._config.stability_threshold
+        self.converged = stable and self._entropy < self._threshold(self.steps)
+
+    def _freeze(self, output: CanvasOutput) -> None:
+        """A block is done when every position has been accepted. Each keeps the confidence that it had then."""
+        self.confidence = np.where(self._frozen, self.confidence, output.confidence)
+        self._frozen = output.accepted > 0
+        self._unfrozen_entropy = float(output.entropy[~self._frozen].sum())
+        self.converged = bool(self._frozen.all())
+
     def _threshold(self, step: int) -> float:
         if step < LATE_STEP:
             return self._config.confidence_threshold
@@ -131,7 +152,17 @@ class Canvas:
         tokens = self._with_pins(noise.tokens())
         if state is None:
             tokens[: len(self._seed)] = self._seed
-        return CanvasInput(tokens, noise.uniforms(), state, temperature, config.entropy_bound, self._sampling)
+        return CanvasInput(
+            tokens,
+            noise.uniforms(),
+            state,
+            temperature,
+            config.entropy_bound,
+            self._sampling,
+            follows_entropy=config.follows_entropy,
+            freezes=config.freezes,
+            pinned=self._pins,
+        )
 
     def _with_pins(self, tokens: np.ndarray) -> np.ndarray:
         tokens[self._pinned] = self._seed[self._pinned]
@@ -142,7 +173,8 @@ class Canvas:
         if not len(self._pinned):
             return state
         pinned = upload(self._pinned, state.kept_tokens.device)
-        return CanvasState(state.kept_tokens.index_fill(0, pinned, -1), state.conditioning.index_fill(0, pinned, 0))
+        kept_tokens = state.kept_tokens.index_fill(0, pinned, -1)
+        return replace(state, kept_tokens=kept_tokens, conditioning=state.conditioning.index_fill(0, pinned, 0))
 
 
 def require_finite(values: np.ndarray) -> None:

@@ -16,6 +16,7 @@ from serve_app.engine.decoding.costs import Costs
 from serve_app.engine.decoding.decoder import Progress
 from serve_app.engine.decoding.drafter import Drafter
 from serve_app.engine.decoding.matching import agreement
+from serve_app.engine.decoding.widths import WidthByLoad
 from serve_app.engine.decoding.writer import Writer
 from serve_app.engine.model.step import CanvasOutput, PendingOutput, StepInput, StepOutput, TokenInput
 from serve_app.engine.model.token_counts import TokenCounts
@@ -54,6 +55,9 @@ class CausalDecoder:
         if self._writer.finish:
             return Progress(block=self._writer.take_block(causal=True))
         return Progress()
+
+    def follow(self, policy: WidthByLoad) -> bool:
+        return False
 
     def look_ahead(self, pending: PendingOutput) -> TokenInput | None:
         """Only from one token to the next. A draft or a canvas starts from tokens that the host must know."""
@@ -132,7 +136,7 @@ class CausalDecoder:
 
     def _open_canvas(self) -> Canvas:
         tokens = self._writer.tokens
-        config = replace(self._config, step_cap=_CANVAS_STEPS)
+        config = replace(self._config, step_cap=_CANVAS_STEPS, freezes=False, follows_entropy=False)
         noise = Noise(self._job.sampling.seed or 0, len(tokens), config.canvas_length, self._vocabulary_size)
         return Canvas(config, SamplingParams(), noise, SeedCanvas((tokens[-1],), pinned=(0,)))
 

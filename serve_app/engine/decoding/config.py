@@ -5,6 +5,8 @@ from typing import Any
 
 from serve_app.jobs import Job, SamplingParams
 
+_ORL_ENTROPY_BOUND = 0.12  # with which the schedule that follows the entropy was trained
+
 
 @dataclass(frozen=True)
 class DenoisingConfig:
@@ -23,6 +25,8 @@ class DenoisingConfig:
     late_confidence_threshold: float = 0
     step_cap: int | None = None
     cuts_repeats: bool = True
+    freezes: bool = False
+    follows_entropy: bool = False  # in place of the fall from `t_max` to `t_min`
 
     @classmethod
     def of(
@@ -38,7 +42,11 @@ class DenoisingConfig:
 
     def for_job(self, job: Job) -> "DenoisingConfig":
         sampling = job.sampling
-        return self._with(
+        config = self
+        if sampling.temperature_schedule == "entropy":
+            config = replace(self, follows_entropy=True, entropy_bound=_ORL_ENTROPY_BOUND)
+        return config._with(
+            freezes=sampling.freeze,
             stop_tokens=self._stop_tokens_for(sampling),
             late_confidence_threshold=sampling.late_confidence_threshold,
             step_cap=sampling.step_cap,

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
+from serve_app.engine.decoding.widths import WidthByLoad
 from serve_app.engine.model.step import PendingOutput, StepInput, StepOutput
 from serve_app.jobs import Block, CanvasDraft
 
@@ -27,6 +28,9 @@ class Decoder(Protocol):
 
     def start(self) -> Progress:
         """What can be said before any step."""
+
+    def follow(self, policy: WidthByLoad) -> bool:
+        """Give a block that has not begun the width that the load calls for. Returns whether `next_input` changed."""
 
     def look_ahead(self, pending: PendingOutput) -> StepInput:
         """The step after the one that is running, or None if that is likely to depend on its result.

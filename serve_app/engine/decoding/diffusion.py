@@ -1,11 +1,13 @@
 """Block diffusion: denoise a canvas until it converges, write it as a block, and open the next."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from serve_app.engine.decoding.canvas import Canvas, Noise
 from serve_app.engine.decoding.config import DenoisingConfig
 from serve_app.engine.decoding.decoder import Progress
+from serve_app.engine.decoding.widths import CanvasShape, WidthByLoad
 from serve_app.engine.decoding.writer import Writer
 from serve_app.engine.model.step import CanvasInput, PendingOutput, StepOutput
 from serve_app.jobs import CanvasDraft, Job
@@ -17,7 +19,8 @@ class DiffusionDecoder:
         self._config = config
         self._writer = writer
         self._vocabulary_size = vocabulary_size
-        self._width = min(job.first_canvas_length or config.canvas_length, config.canvas_length)
+        self._shape = CanvasShape(config.canvas_length, config.freezes)
+        self._widest = job.first_canvas_length or config.canvas_length
         self._canvas = self._open_canvas()
 
     def tokens_from(self, start: int) -> list[int]:
@@ -32,6 +35,17 @@ class DiffusionDecoder:
         if self._writer.finish:
             return Progress(block=self._writer.take_block())
         return Progress()
+
+    def follow(self, policy: WidthByLoad) -> bool:
+        if self._canvas is None or self._canvas.steps:
+            return False
+        shape = policy.shape_for(self._job.sampling)
+        if shape is None or shape == self._shape:
+            return False
+        self._shape = shape
+        self._config = replace(self._config, freezes=shape.freezes)
+        self._canvas = self._open_canvas()
+        return True
 
     def look_ahead(self, pending: PendingOutput) -> CanvasInput | None:
         if self._canvas is None or pending.state is None or self._canvas.may_end_next:
@@ -61,7 +75,7 @@ class DiffusionDecoder:
         block = None
         if block_is_whole:
             block = self._writer.take_block()
-            self._width = self._config.canvas_length
+            self._widest = self._config.canvas_length
         self._canvas = self._open_canvas()
         return Progress(draft, block)
 
@@ -69,7 +83,8 @@ class DiffusionDecoder:
         if self._writer.left_to_right or self._writer.finish:
             return None
         position = len(self._writer.tokens)
-        noise = Noise(self._job.sampling.seed or 0, position, self._width, self._vocabulary_size)
+        width = min(self._shape.width, self._widest)
+        noise = Noise(self._job.sampling.seed or 0, position, width, self._vocabulary_size)
         is_first = position == len(self._job.tokens) - self._job.produced
         seed_canvas = self._job.sampling.seed_canvas if is_first else None
         return Canvas(self._config, self._job.sampling, noise, seed_canvas)

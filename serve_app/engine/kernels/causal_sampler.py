@@ -63,12 +63,13 @@ class CausalSampler:
         hidden = hidden.index_select(0, draws.rows)
         for start in range(0, len(draws), self.tile_rows):
             tile = slice(start, start + self.tile_rows)
-            self._draw_tile(hidden[tile] @ embedding.T, softcap, draws[tile], tables, drawn[:, tile])
+            self.draw_tile(hidden[tile] @ embedding.T, softcap, draws[tile], tables, drawn[:, tile])
         return drawn
 
-    def _draw_tile(
+    def draw_tile(
         self, products: Tensor, softcap: float, draws: DrawMetadata, tables: DrawTables, drawn: Tensor
     ) -> None:
+        """Fills `drawn`, from the head's products for at most `tile_rows` draws."""
         logits = products.float().div_(softcap).tanh_().mul_(softcap)
         penalised = draws.count_slots >= 0
         if penalised.any():

@@ -150,7 +150,7 @@ def _torch_candidates(workload: Workload, compile: bool | None) -> dict[str, lis
         loss = "each operation is a pass of its own over memory"
         found["norms"].append(Candidate("torch.compile", CompiledNorms, loss))
         found["sampler"].append(Candidate("torch.compile", CompiledSampler, loss))
-    elif on_cpu and TiledSampler.suits(workload.embedding):
+    elif on_cpu and not workload.is_one_share and TiledSampler.suits(workload.embedding):
         loss = "the head takes about half as long again"
         found["sampler"].append(Candidate("tiling by vocabulary", TiledSampler, loss))
     return found

@@ -23,13 +23,13 @@ class StoredModule(Protocol):
     def has(self, name: str) -> bool: ...
 
     def read(self, name: str, shapes: Sequence[Sequence[int]], dtype: torch.dtype | None = None) -> Tensor:
-        """Raises unless the tensor has one of the shapes, and the dtype."""
+        """Raises unless the tensor has one of the shapes, and the dtype. It may give only some of the rows."""
 
 
 def read_fp8(stored: StoredModule, rows: int, columns: int) -> Matrix:
     scales = stored.read("weight_scale", [(rows, 1), (rows,), (1, 1), (1,), ()])
     values = stored.read("weight", [(rows, columns)], FP8)
-    return Matrix("fp8", values, scales.float().reshape(-1, 1).expand(rows, 1))
+    return Matrix("fp8", values, scales.float().reshape(-1, 1).expand(len(values), 1))
 
 
 def quantize_fp8(values: Tensor) -> Matrix:
@@ -46,7 +46,7 @@ def read_nvfp4(stored: StoredModule, rows: int, columns: int) -> Matrix:
     codes_name = "weight_packed" if stored.has("weight_packed") else "weight"
     codes = stored.read(codes_name, [(rows, columns // 2)], torch.uint8)
     group_scales = stored.read("weight_scale", [(rows, columns // NVFP4_GROUP)], FP8)
-    return Matrix("nvfp4", codes, scale.expand(rows, 1), group_scales)
+    return Matrix("nvfp4", codes, scale.expand(len(codes), 1), group_scales)
 
 
 def quantize_nvfp4(values: Tensor) -> Matrix:

@@ -43,6 +43,16 @@ class Experts:
             total.index_add_(0, row, inner @ down[expert].decoded(rows.dtype).T * topk_weights[row, rank, None])
         return total.to(rows.dtype)[:, None]
 
+    def apply_share(self, rows: Rows, topk_ids: Tensor, topk_weights: Tensor, gate_up: Matrix, down: Matrix) -> Tensor:
+        """[rows, 1, hidden], for one rank. An id that the matrices do not have is another rank's, and adds nothing."""
+        rows = unrounded(rows)
+        total = torch.zeros_like(rows, dtype=torch.float32)
+        row, choice = torch.where((topk_ids >= 0) & (topk_ids < len(down.values)))
+        if len(row):
+            parts = self.apply(rows[row], topk_ids[row, choice, None], topk_weights[row, choice, None], gate_up, down)
+            total.index_add_(0, row, parts[:, 0].float())
+        return total.to(rows.dtype)[:, None]
+
 
 class GroupedMmExperts(Experts):
     """For a GPU where Triton cannot run. Quantised weights are widened for each product."""

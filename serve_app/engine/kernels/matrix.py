@@ -1,8 +1,9 @@
 """A weight as the kernels take it: its format, and bare tensors whose product is the matrix."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
+from math import gcd
 
 import torch
 from torch import Tensor
@@ -47,6 +48,19 @@ class Matrix:
 
     def __getitem__(self, index: int | slice) -> "Matrix":
         return self.map(lambda each: each[index])
+
+    def columns(self, wanted: slice) -> "Matrix":
+        """A cut through a group of weights makes all the groups smaller, and changes no number."""
+        width = self.shape[-1]
+        start, stop, _ = wanted.indices(width)
+        per_element = width // self.values.shape[-1]
+        cut = replace(self, values=self.values[..., start // per_element : stop // per_element])
+        if self.group_scales is None:
+            return cut
+        group = width // self.group_scales.shape[-1]
+        smaller = gcd(group, start, stop)
+        repeated = self.group_scales[..., None].expand(*self.group_scales.shape, group // smaller).flatten(-2)
+        return replace(cut, group_scales=repeated[..., start // smaller : stop // smaller])
 
     def unscaled(self, dtype: torch.dtype) -> Tensor:
         """All but the rows' scales, which cost less to apply to a product's result."""

@@ -74,12 +74,36 @@ class Sampler:
         """
         summary = hidden.new_empty(4, len(hidden), dtype=torch.float32)
         expected = torch.empty_like(hidden)
-        size = self._tile_rows(hidden.device)
-        for start in range(0, len(hidden), size):
-            rows = slice(start, start + size)
+        for rows in self.tiles(hidden):
             products = hidden[rows] @ embedding.T
             self._condition_tile(products, embedding, softcap, sampling[rows], summary[:, rows], expected[rows])
         return summary, expected
+
+    def tiles(self, hidden: Tensor) -> list[slice]:
+        """The rows whose logits are held at once."""
+        size = self._tile_rows(hidden.device)
+        return [slice(start, start + size) for start in range(0, len(hidden), size)]
+
+    def summarize(self, products: Tensor, softcap: float, sampling: SamplingMetadata, summary: Tensor) -> Tensor:
+        """The first half of `sample`, from the head's products. Fills `summary`, and returns each row's highest."""
+        peaks = products.amax(dim=1).float()
+        self._sample_tile(products.clone(), softcap, sampling, summary)
+        return peaks
+
+    def expect(
+        self,
+        products: Tensor,
+        embedding: Tensor,
+        softcap: float,
+        temperatures: Tensor,
+        peaks: Tensor,
+        summary: Tensor,
+        expected: Tensor,
+    ) -> None:
+        """The second half, over any part of the vocabulary. Fills `expected`, and may overwrite `products`."""
+        capped = products.float().div_(softcap).tanh_().sub_((peaks / softcap).tanh()[:, None])
+        probs = capped.mul_(softcap / temperatures[:, None]).clamp_(_LOWEST_LOGIT, 0).exp_()
+        torch.mm(probs.mul_(summary[1, :, None]).to(embedding.dtype), embedding, out=expected)
 
     def _condition_tile(
         self,

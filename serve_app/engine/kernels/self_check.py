@@ -128,15 +128,18 @@ class SelfCheck:
             self._experts(backend, gate_up, down, rows)
 
     def _experts(self, backend: Experts, gate_up: Matrix, down: Matrix, rows: int) -> None:
-        count, hidden, _ = down.shape
+        own_count, hidden, _ = down.shape
+        count = self._workload.expert_count
         device = down.values.device
         # Scores without ties, which backends may break in different ways.
         ranks = torch.rand(rows, count, generator=self._generator).argsort(dim=-1)
         scores = ((ranks - count // 2) / 16).to(device, self._workload.dtype)
         routing = scores, self._weights(device, count), self._workload.top_k, torch.arange(rows, device=device).int()
         inputs = self._inputs(device, rows, hidden, backend.input_format(gate_up))
-        found = backend.apply(inputs, *backend.route(*routing), gate_up, down).float().sum(dim=1)
-        operands = inputs, *Experts().route(*routing), gate_up, down
+        apply = backend.apply_share if self._workload.is_one_share else backend.apply
+        found = apply(inputs, *backend.route(*routing), gate_up, down).float().sum(dim=1)
+        topk_ids, topk_weights = Experts().route(*routing)
+        operands = inputs, topk_ids % own_count, topk_weights * (topk_ids < own_count), gate_up, down
         if "fp8" in (backend.input_format(gate_up), backend.input_format(down)):
             expected, slack = fp8_experts(*operands)
             require_agreement(found, expected, _FP8_TOLERANCE, slack.norm(dim=-1))
@@ -179,7 +182,8 @@ class SelfCheck:
         one = self._weights(device, width)
         three = self._weights(device, 3, width)
         gate_ups = {inner: self._noise(device, rows, 2 * inner) for inner, _ in sorted(formats.gated)}
-        routed = self._noise(device, rows, self._backends.experts.parts(self._workload.top_k), width)
+        parts = 1 if self._workload.is_one_share else self._backends.experts.parts(self._workload.top_k)
+        routed = self._noise(device, rows, parts, width)
         is_canvas = torch.arange(rows, device=device).int() % 2
         feedforward = hidden, dense, routed, three, self._weights(device, 2), is_canvas, one, _EPS
 
@@ -198,7 +202,7 @@ class SelfCheck:
         self._compare(outputs_of(backend), outputs_of(Norms()))
 
     def sampler(self, backend: Sampler, is_sparse: bool = False) -> None:
-        embedding = self._workload.embedding
+        embedding = self._workload.head
         softcap = self._workload.softcap
         sampling = varied_sampling(self._generator, embedding.device)
         hidden = self._head_inputs(len(sampling.uniforms))
@@ -210,7 +214,7 @@ class SelfCheck:
         _require_draws(wrong_draws(found, hidden @ embedding.T, softcap, sampling))
 
     def causal_sampler(self, backend: CausalSampler) -> None:
-        embedding = self._workload.embedding
+        embedding = self._workload.head
         softcap = self._workload.softcap
         hidden = self._head_inputs(_CAUSAL_DRAWS)
         draws, tables = random_draws(hidden @ embedding.T, self._generator)
@@ -219,7 +223,7 @@ class SelfCheck:
         _require_draws((found != expected).any(dim=0))
 
     def _head_inputs(self, rows: int) -> Tensor:
-        embedding = self._workload.embedding
+        embedding = self._workload.head
         hidden = self._noise(embedding.device, rows, embedding.shape[1])
         spread = (hidden[:1] @ embedding.T).float().std()
         return hidden * (_LOGIT_SPREAD / spread)

@@ -42,11 +42,14 @@ class Workload:
     dtype: torch.dtype
     canvas_length: int
     embedding: Tensor
+    vocabulary_size: int
     softcap: float
     attention: list[AttentionWork]  # one for each kind of layer, on each device
     dense: list[Matrix]  # of every layer
     experts: list[tuple[Matrix, Matrix]]  # every layer's gate_up and down
     top_k: int
+    expert_count: int  # that the router chooses from
+    is_one_share: bool  # of a model that several ranks share. The embedding and the experts are then this rank's.
     lora: list[LowRank]  # one for each kind of matrix
     most_spans: int  # in a pass
     row_formats: Callable[[Backends], RowFormats]
@@ -54,6 +57,12 @@ class Workload:
     @property
     def devices(self) -> list[torch.device]:
         return list(dict.fromkeys(each.device for each in self.attention))
+
+    @property
+    def head(self) -> Tensor:
+        """Numbers for every token, since the samplers are compiled for the whole vocabulary. A share's are narrower."""
+        width = self.embedding.numel() // self.vocabulary_size
+        return self.embedding.flatten()[: self.vocabulary_size * width].view(-1, width)
 
     @property
     def dense_kinds(self) -> list[Matrix]:

@@ -10,6 +10,7 @@ from torch import Tensor
 from serve_app.checkpoints.adapter import DECODER, ENCODER, MODES, Adapter, Update
 from serve_app.checkpoints.adapter_set import slot_count
 from serve_app.engine.kernels.lora import LowRank
+from serve_app.engine.loading.shares import Cut
 from serve_app.engine.loading.source import Shape, WeightSource
 from serve_app.engine.loading.tensor_files import TensorFiles
 from serve_app.engine.model.adapter_slots import AdaptedMatrix, AdapterSlots, adapter_slot
@@ -54,7 +55,7 @@ class AdapterWeights:
     @classmethod
     def for_slots(cls, adapter: Adapter, slots: AdapterSlots) -> "AdapterWeights":
         shapes = {
-            f"{module}.weight": (columns.stop - columns.start, matrix.update.a.shape[1])
+            f"{module}.weight": (columns.stop - columns.start, matrix.depth)
             for matrix in slots.matrices
             for module, columns in matrix.columns.items()
         }
@@ -67,7 +68,7 @@ class AdapterWeights:
         return what and f"The adapter {self._adapter.name} {what}."
 
     def updates_for(self, slots: AdapterSlots) -> list[LowRank]:
-        return [self.update_to(each.columns, each.update.a.shape[1], each.update.a.dtype) for each in slots.matrices]
+        return [self.update_to(each.columns, each.depth, each.update.a.dtype) for each in slots.matrices]
 
     def update_to(self, columns: Mapping[str, slice], depth: int, dtype: torch.dtype) -> LowRank:
         """For the matrix that has those modules' weights one above the other. It stays on the host."""
@@ -107,7 +108,7 @@ class Adapters:
     def warnings(self) -> list[str]:
         return [each.warning for each in self._weights if each.warning]
 
-    def stacked(self, source: WeightSource, modules: Sequence[str], dtype: torch.dtype) -> LowRank | None:
+    def stacked(self, source: WeightSource, modules: Sequence[str], cut: Cut, dtype: torch.dtype) -> LowRank | None:
         """For the matrix that has the modules' weights one above the other."""
         shapes = [source.shape(f"{module}.weight") for module in modules]
         edges = list(accumulate((shape[0] for shape in shapes), initial=0))
@@ -119,10 +120,13 @@ class Adapters:
             sizes = [len(MODES) * len(modules) * self.slots.max_rank] * len(self.slots.keys)
         if not any(sizes):
             return None
-        a = torch.zeros(sum(sizes), depth, dtype=dtype, device=source.device)
-        b = a.new_zeros(sum(sizes), edges[-1])
+        own_rows = [range(own.start, own.stop)[rows] for own, rows in zip(columns.values(), cut.rows, strict=True)]
+        a = torch.zeros(sum(sizes), len(range(depth)[cut.columns]), dtype=dtype, device=source.device)
+        b = a.new_zeros(sum(sizes), sum(map(len, own_rows)))
         bounds = a.new_zeros(adapter_slot(len(sizes), False), 2, dtype=torch.int32)
-        matrix = AdaptedMatrix(LowRank(a, b, bounds), columns, list(accumulate(sizes, initial=0)))
+        first_ranks = list(accumulate(sizes, initial=0))
+        own_outputs = [slice(rows.start, rows.stop) for rows in own_rows]
+        matrix = AdaptedMatrix(LowRank(a, b, bounds), columns, depth, first_ranks, cut.columns, own_outputs)
         for place, update in enumerate(updates):
             matrix.write(place, update)
         self.slots.matrices.append(matrix)

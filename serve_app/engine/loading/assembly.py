@@ -5,14 +5,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from serve_app.engine.loading.adapters import Adapters
 from serve_app.engine.loading.fusing import dense_matrix, expert_matrix
 from serve_app.engine.loading.placement import spread
+from serve_app.engine.loading.shares import Cut, share_of, share_of_heads, share_of_mlp, share_of_vocabulary
 from serve_app.engine.loading.source import WeightSource
 from serve_app.engine.model.linear import Linear, Mlp
 from serve_app.engine.model.moe import Moe
 from serve_app.engine.model.weights import AttentionShape, Layer, Rotary, Weights
+from serve_app.engine.ranks import Ranks
 from serve_app.utils.stages import begin_stage
 
 
@@ -25,11 +28,12 @@ class Recipe:
     quantization: str | None = None  # of the experts
     dense_quantization: str | None = None  # of attention and the dense MLP
     adapters: Adapters = field(default_factory=Adapters)
+    ranks: Ranks = field(default_factory=Ranks)
 
     @property
     def as_stored(self) -> "Recipe":
-        """For the routers and the conditioning, which the published FP8 checkpoint does not quantise either."""
-        return replace(self, dense_quantization=None)
+        """For the routers and the conditioning, which are small. The published FP8 does not quantise them either."""
+        return replace(self, dense_quantization=None, ranks=Ranks())
 
 
 def assemble(model: Any, source: WeightSource, devices: list[torch.device], recipe: Recipe) -> Weights:
@@ -38,7 +42,7 @@ def assemble(model: Any, source: WeightSource, devices: list[torch.device], reci
     decoder = model.model.decoder
     stack = source.under("model.decoder")
     # First, because converting it takes as much memory again, and the layers have not used that up yet.
-    embedding = stack.tensor("embed_tokens.weight").to(recipe.activation_dtype)
+    embedding = _embedding(stack, config.vocab_size, recipe)
     homes = spread(config.num_hidden_layers, devices)
     layers = [_layer(model, index, replace(source, device=home), recipe) for index, home in enumerate(homes)]
     rotaries = {
@@ -52,6 +56,7 @@ def assemble(model: Any, source: WeightSource, devices: list[torch.device], reci
         dtype=recipe.activation_dtype,
         eps=float(config.rms_norm_eps),
         embedding=embedding,
+        vocabulary_size=config.vocab_size,
         embedding_scale=torch.tensor(config.hidden_size**0.5).to(source.dtype).item(),  # rounded as in training
         conditioning_norm=_norm(stack, "self_conditioning.pre_norm"),
         conditioning=_mlp(stack.under("self_conditioning"), recipe.as_stored),
@@ -62,7 +67,16 @@ def assemble(model: Any, source: WeightSource, devices: list[torch.device], reci
         context_length=config.max_position_embeddings,
         bidirectional_images=config.use_bidirectional_attention == "vision",
         adapters=recipe.adapters.slots,
+        ranks=recipe.ranks,
     )
+
+
+def _embedding(stack: WeightSource, size: int, recipe: Recipe) -> Tensor:
+    tokens = share_of_vocabulary(size, recipe.ranks)
+    embedding = stack.only(tokens.own).tensor("embed_tokens.weight").to(recipe.activation_dtype)
+    if missing := tokens.size - len(embedding):
+        return pad(embedding, (0, 0, 0, missing))
+    return embedding
 
 
 def _layer(model: Any, index: int, root: WeightSource, recipe: Recipe) -> Layer:
@@ -71,41 +85,38 @@ def _layer(model: Any, index: int, root: WeightSource, recipe: Recipe) -> Layer:
     module = model.model.decoder.layers[index].self_attn
     layer = root.under(f"model.decoder.layers.{index}")
     attention = layer.under("self_attn")
-    experts = layer.under("experts")
+    all_kv_heads = module.k_proj.out_features // module.head_dim
+    heads, kv_heads = share_of_heads(config.num_attention_heads, all_kv_heads, recipe.ranks)
+    queries = heads.times(module.head_dim)
+    keys = kv_heads.times(module.head_dim)
     if config.layer_types[index] == "sliding_attention":
         key_dim = module.head_dim
         window = config.sliding_window
-        projections = ["q_proj", "k_proj", "v_proj"]
+        projections = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
     else:
         key_dim = _rotated_numbers(model, config.layer_types[index])
         window = None
-        projections = ["q_proj", "k_proj"]
+        projections = {"q_proj": queries, "k_proj": keys}
     router_norm = layer.tensor("router.scale").float() * config.hidden_size**-0.5
     dense_norm = _norm(layer, "pre_feedforward_layernorm")
     expert_norm = _norm(layer, "pre_feedforward_layernorm_2")
     encoder_scalar = root.tensor(f"model.encoder.language_model.layers.{index}.layer_scalar")
     return Layer(
         shape=AttentionShape(
-            heads=config.num_attention_heads,
-            kv_heads=module.k_proj.out_features // module.head_dim,
+            heads=heads.size,
+            kv_heads=kv_heads.size,
             head_dim=module.head_dim,
             key_dim=key_dim,
             window=window,
         ),
         attention_norm=_norm(layer, "input_layernorm"),
-        qkv=_linear(attention, recipe, *projections),
+        qkv=_linear(attention, recipe, Cut.by_outputs(*projections.values()), *projections),
         qk_norms=torch.stack([_norm(attention, "q_norm"), _norm(attention, "k_norm")]),
-        attention_output=_linear(attention, recipe, "o_proj"),
+        attention_output=_linear(attention, recipe, Cut.by_inputs(queries), "o_proj"),
         post_attention_norm=_norm(layer, "post_attention_layernorm"),
         feedforward_norms=torch.stack([dense_norm, router_norm, expert_norm]),
         dense=_mlp(layer.under("mlp"), recipe),
-        moe=Moe(
-            _linear(layer, recipe.as_stored, "router.proj"),
-            layer.tensor("router.per_expert_scale").float(),
-            config.top_k_experts,
-            expert_matrix(experts, "gate_up_proj", ("gate_proj", "up_proj"), recipe.quantization),
-            expert_matrix(experts, "down_proj", ("down_proj",), recipe.quantization),
-        ),
+        moe=_moe(layer, config, recipe),
         post_feedforward_norms=torch.stack([_norm(layer, f"post_feedforward_layernorm{n}") for n in ("_1", "_2", "")]),
         scalars=torch.cat([encoder_scalar, layer.tensor("layer_scalar")]).float(),
     )
@@ -121,10 +132,28 @@ def _norm(source: WeightSource, module: str) -> Tensor:
     return source.tensor(f"{module}.weight").float()
 
 
+def _moe(layer: WeightSource, config: Any, recipe: Recipe) -> Moe:
+    experts = layer.under("experts")
+    share = share_of(config.num_experts, recipe.ranks)
+    first_expert = None
+    if recipe.ranks.count > 1:
+        first_expert = config.num_experts if share.is_duplicate else share.own.start  # No choice is past the last.
+    return Moe(
+        _linear(layer, recipe.as_stored, Cut(), "router.proj"),
+        layer.tensor("router.per_expert_scale").float(),
+        config.top_k_experts,
+        expert_matrix(experts, "gate_up_proj", ("gate_proj", "up_proj"), share.own, recipe.quantization),
+        expert_matrix(experts, "down_proj", ("down_proj",), share.own, recipe.quantization),
+        first_expert,
+    )
+
+
 def _mlp(source: WeightSource, recipe: Recipe) -> Mlp:
-    return Mlp(_linear(source, recipe, "gate_proj", "up_proj"), _linear(source, recipe, "down_proj"))
+    inner = share_of_mlp(source.shape("up_proj.weight")[0], recipe.ranks)
+    gate_up = _linear(source, recipe, Cut.by_outputs(inner, inner), "gate_proj", "up_proj")
+    return Mlp(gate_up, _linear(source, recipe, Cut.by_inputs(inner), "down_proj"))
 
 
-def _linear(source: WeightSource, recipe: Recipe, *modules: str) -> Linear:
-    matrix = dense_matrix(source, modules, recipe.dense_dtype, recipe.dense_quantization)
-    return Linear(matrix, recipe.adapters.stacked(source, modules, recipe.activation_dtype))
+def _linear(source: WeightSource, recipe: Recipe, cut: Cut, *modules: str) -> Linear:
+    matrix = dense_matrix(source, modules, cut, recipe.dense_dtype, recipe.dense_quantization)
+    return Linear(matrix, recipe.adapters.stacked(source, modules, cut, recipe.activation_dtype), cut.is_duplicate)

@@ -24,6 +24,7 @@ from serve_app.engine.loading.tensor_files import TensorFiles
 from serve_app.engine.model.vision import Vision
 from serve_app.engine.model.weights import Weights
 from serve_app.engine.options import EngineOptions
+from serve_app.engine.ranks import Ranks
 from serve_app.errors import StartupError
 from serve_app.utils.stages import begin_stage
 
@@ -40,32 +41,37 @@ class LoadedModel:
     tokenizer_file: Path | None = None  # for grammars
 
 
-def load(checkpoint: Checkpoint, options: EngineOptions) -> LoadedModel:
+def load(checkpoint: Checkpoint, options: EngineOptions, ranks: Ranks | None = None) -> LoadedModel:
+    """With `ranks`, each of them loads its share."""
+    ranks = ranks or Ranks()
+    assert ranks.count == options.tensor_parallel_size
     dtype = weight_dtype(checkpoint, options)
     footprint = checkpoint.footprint().under(options)
     begin_stage(f"starting the {options.device} device")
-    devices = devices_for(options)
-    working = working_bytes(options.max_batch_size, options.prefill_chunk, footprint.cache.canvas_length)
-    if shortage := budget_on(devices, working).shortage(footprint, options.quantization, options.dtype):
+    devices = devices_for(options, ranks.rank)
+    working = working_bytes(options.max_batch_size, options.prefill_chunk)
+    if shortage := budget_on(devices, working, ranks.count).shortage(footprint, options.quantization, options.dtype):
         raise checkpoint.repository.error(shortage)
     begin_stage("downloading the weights", is_timed=False)  # The hub's client has limits of its own.
     model = empty_model(_config(checkpoint), dtype)
     adapters = _adapters(checkpoint, model, options)
-    for warning in adapters.warnings():
-        logger.warning("%s", warning)
+    if ranks.is_leader:
+        for warning in adapters.warnings():
+            logger.warning("%s", warning)
     activations = activation_dtype(dtype, devices[0], options.kernels)
     # A CPU that computes in float32 widens its dense weights once, unless 4 bits show that memory is short.
     formats = options.quantization or "plain", checkpoint.expert_format()
     is_packed = any(FORMATS[format].is_packed for format in formats)
     dense_dtype = dtype if is_packed else activations
-    recipe = Recipe(activations, dense_dtype, options.quantization, options.dense_quantization, adapters)
+    recipe = Recipe(activations, dense_dtype, options.quantization, options.dense_quantization, adapters, ranks)
     tensors = TensorFiles(checkpoint.tensor_files())
     begin_stage("loading the vision tower and the embedding")
     try:
-        weights, vision = read_weights(model, tensors, devices, recipe, checkpoint.image_settings())
+        with ranks.ordering("load", checkpoint, options):  # Only now, so that just the leader downloads.
+            weights, vision = read_weights(model, tensors, devices, recipe, checkpoint.image_settings())
     except torch.OutOfMemoryError:
         raise StartupError(
-            "the GPU ran out of memory while loading. Stop other work, set quantization, or raise gpus_per_replica"
+            "the GPU ran out of memory while loading. Stop other work, set quantization, or use more cards"
         ) from None
     return LoadedModel(weights, denoising_config(checkpoint), vision, checkpoint.find("tokenizer.json"))
 
@@ -88,9 +94,11 @@ def read_weights(
     devices: list[torch.device],
     recipe: Recipe,
     image_settings: dict[str, Any],
-) -> tuple[Weights, Vision]:
+) -> tuple[Weights, Vision | None]:
     shapes = shapes_of(model)
     source = WeightSource(Inventory(stored, shapes), shapes, model.dtype, devices[0])
+    if not recipe.ranks.is_leader:
+        return assemble(model, source, devices, recipe), None
     encoder = model.model.encoder
     tower = _filled(encoder.vision_tower, source.under("model.encoder.vision_tower"))
     projection = _filled(encoder.embed_vision, source.under("model.encoder.embed_vision"))

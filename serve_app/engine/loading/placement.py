@@ -12,10 +12,10 @@ import torch
 from serve_app.checkpoints.footprint import GIB
 from serve_app.checkpoints.memory_budget import (
     CACHE_SHARE,
-    CUDA_BYTES,
     WORKING_BYTES,
     Holding,
     MemoryBudget,
+    context_bytes,
     unified_free_bytes,
 )
 from serve_app.engine.model.kv_cache import PageLayout
@@ -35,7 +35,8 @@ _UNLAYERED = [
 ]
 
 
-def devices_for(options: EngineOptions) -> list[torch.device]:
+def devices_for(options: EngineOptions, rank: int = 0) -> list[torch.device]:
+    """Of one rank."""
     if options.device == "cpu":
         return [torch.device("cpu")]
     try:
@@ -43,16 +44,19 @@ def devices_for(options: EngineOptions) -> list[torch.device]:
     except (RuntimeError, AssertionError) as error:  # A build without CUDA asserts.
         raise StartupError(f"device: torch cannot use a GPU ({describe(error)}). Run `easel doctor`") from None
     found = torch.cuda.device_count()
-    if found < options.gpus_per_replica:
-        raise StartupError(f"device: torch {torch.__version__} sees {found} GPUs, but needs {options.gpus_per_replica}")
-    return [torch.device("cuda", index) for index in range(options.gpus_per_replica)]
+    needed = options.gpus_per_replica * options.tensor_parallel_size
+    if found < needed:
+        raise StartupError(f"device: torch {torch.__version__} sees {found} GPUs, but needs {needed}")
+    return [torch.device("cuda", rank + index) for index in range(options.gpus_per_replica)]
 
 
-def budget_on(devices: list[torch.device], working_bytes: int) -> MemoryBudget:
+def budget_on(devices: list[torch.device], working_bytes: int, ranks: int = 1) -> MemoryBudget:
+    """Each rank judges by its own card, as if the others were like it."""
     if devices[0].type == "cpu":
         return MemoryBudget(psutil.virtual_memory().total)
-    free = min(map(_free_bytes, devices)) + CUDA_BYTES  # This process's context has taken its share already.
-    return MemoryBudget(len(devices) * free, len(devices), working_bytes)
+    free = min(map(_free_bytes, devices)) + context_bytes(ranks)  # This process has taken that much already.
+    cards = ranks * len(devices)
+    return MemoryBudget(cards * free, cards, working_bytes)
 
 
 def holdings(devices: Iterable[torch.device]) -> dict[str, Holding]:
@@ -106,6 +110,8 @@ def keep_freed_memory() -> None:
 def cache_pages(layout: PageLayout, kv_cache_gb: float | None, reserved_bytes: int) -> int:
     """As many as were asked for, or by default as many as the fullest device can spare."""
     spare = {device: _spare_bytes(device, reserved_bytes) for device in layout.device_bytes}
+    if torch.device("cpu") in spare:
+        spare[torch.device("cpu")] //= layout.ranks  # They all draw on the same memory.
     most = max(min(spare[device] // size for device, size in layout.device_bytes.items()), 0)
     if kv_cache_gb is None:
         if torch.device("cpu") in spare:

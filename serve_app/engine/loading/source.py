@@ -23,9 +23,13 @@ class WeightSource:
     dtype: torch.dtype  # of plain weights
     device: torch.device
     prefix: str = ""
+    part: slice | None = None  # of each tensor's first dimension. Nothing else leaves the file.
 
     def under(self, name: str) -> "WeightSource":
         return replace(self, prefix=f"{self.prefix}{name}.")
+
+    def only(self, part: slice) -> "WeightSource":
+        return replace(self, part=part)
 
     def has(self, name: str) -> bool:
         return self.prefix + name in self.tensors
@@ -33,12 +37,12 @@ class WeightSource:
     def shape(self, name: str) -> Shape:
         return self.shapes[self.prefix + name]
 
-    def tensor(self, name: str, part: slice | None = None) -> Tensor:
-        """Decoded, if it is stored quantised. With `part`, only that slice leaves the file."""
+    def tensor(self, name: str) -> Tensor:
+        """Decoded, if it is stored quantised."""
         module = name.removesuffix(".weight")
         if self.format(module) != "plain":
             return self.matrix(module, self.shape(name)).decoded(self.dtype)
-        return self._plain(name, self.shape(name), part)
+        return self._plain(name, self.shape(name))
 
     def format(self, module: str) -> str:
         for format in NARROWEST_FIRST:
@@ -54,15 +58,13 @@ class WeightSource:
         rows, columns = shape
         return CODECS[format].read(self.under(module), rows, columns)
 
-    def _plain(self, name: str, shape: Shape, part: slice | None = None) -> Tensor:
-        values = self.read(name, [shape], part=part)
+    def _plain(self, name: str, shape: Shape) -> Tensor:
+        values = self.read(name, [shape])
         if values.element_size() == 1 or not values.is_floating_point():
             raise self._error(name, f"is {values.dtype} and has no scales that Easel knows. Name another checkpoint")
         return values.to(self.dtype)
 
-    def read(
-        self, name: str, shapes: Sequence[Shape], dtype: torch.dtype | None = None, part: slice | None = None
-    ) -> Tensor:
+    def read(self, name: str, shapes: Sequence[Shape], dtype: torch.dtype | None = None) -> Tensor:
         if not self.has(name):
             raise StartupError(f"model: the weights have no tensor {self.prefix}{name}. Download them again")
         stored = self.tensors[self.prefix + name]
@@ -75,8 +77,8 @@ class WeightSource:
             )
         if dtype and stored.dtype != dtype:
             raise self._error(name, f"is {stored.dtype} where its format has {dtype}. Name another checkpoint")
-        if part is not None:
-            stored = stored[part]
+        if self.part is not None and stored.numel() > 1:  # One scale may serve a whole matrix.
+            stored = stored[self.part]
         # A CPU copies too, since a view would keep the whole file mapped, and change if the file did.
         values = stored.to(self.device, copy=self.device.type == "cpu")
         # A warm-up reaches only some of the experts, so it would not find every such fault.

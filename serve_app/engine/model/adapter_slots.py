@@ -3,6 +3,8 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
+import torch
+
 from serve_app.engine.kernels.lora import LowRank
 
 
@@ -15,14 +17,18 @@ def adapter_slot(place: int, is_canvas: bool) -> int:
 class AdaptedMatrix:
     update: LowRank
     columns: Mapping[str, slice]  # of the output, for each module that is fused into it
+    depth: int
     first_ranks: Sequence[int]  # of each place
+    # Those two are of the whole matrix. These are the parts that `update` has, under tensor parallelism.
+    own_inputs: slice
+    own_outputs: Sequence[slice]
 
     def write(self, place: int, own: LowRank) -> None:
         """`own` has one adapter's ranks, and the bounds of its two slots within them."""
         first = self.first_ranks[place]
         ranks = slice(first, first + len(own.a))
-        self.update.a[ranks] = own.a
-        self.update.b[ranks] = own.b
+        self.update.a[ranks] = own.a[:, self.own_inputs]
+        self.update.b[ranks] = torch.cat([own.b[:, outputs] for outputs in self.own_outputs], dim=1)
         self.update.bounds[adapter_slot(place, False) : adapter_slot(place + 1, False)] = own.bounds + first
 
 
@@ -35,14 +41,11 @@ class AdapterSlots:
     def slot(self, key: str, is_canvas: bool) -> int:
         return adapter_slot(self.keys.index(key), is_canvas)
 
-    def install(self, key: str, updates: Sequence[LowRank], spared: Collection[str | None]) -> bool:
-        """In an empty place, or over an adapter that is not `spared`. False if there is neither."""
-        if key in self.keys:
-            return True
-        free = [place for place, held in enumerate(self.keys) if held is None or held not in spared]
-        if not free:
-            return False
+    def free_place(self, spared: Collection[str | None]) -> int | None:
+        """An empty one, or that of an adapter that is not `spared`."""
+        return next((place for place, held in enumerate(self.keys) if held is None or held not in spared), None)
+
+    def install(self, place: int, key: str, updates: Sequence[LowRank]) -> None:
         for matrix, update in zip(self.matrices, updates, strict=True):
-            matrix.write(free[0], update)
-        self.keys[free[0]] = key
-        return True
+            matrix.write(place, update)
+        self.keys[place] = key

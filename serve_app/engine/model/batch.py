@@ -16,17 +16,22 @@ class CanvasState:
 
     kept_tokens: Tensor  # [rows]: the drawn token where it was accepted, and -1 where noise takes its place
     conditioning: Tensor  # [rows, hidden]: the expected embedding, which is all that is needed of the last logits
+    cooling: Tensor | None = None  # [rows, 2], as `cool` gives it, if any canvas of the pass follows its entropy
 
     @classmethod
-    def blank(cls, rows: int, embedding: Tensor) -> "CanvasState":
+    def blank(cls, rows: int, embedding: Tensor, follows_entropy: bool = False) -> "CanvasState":
         """A first step keeps nothing, and is conditioned on zeros."""
-        return cls(embedding.new_full((rows,), -1, dtype=torch.int32), embedding.new_zeros(rows, embedding.shape[1]))
+        kept_tokens = embedding.new_full((rows,), -1, dtype=torch.int32)
+        cooling = embedding.new_zeros(rows, 2, dtype=torch.float32) if follows_entropy else None
+        return cls(kept_tokens, embedding.new_zeros(rows, embedding.shape[1]), cooling)
 
     def __getitem__(self, rows: slice) -> "CanvasState":
-        return CanvasState(self.kept_tokens[rows], self.conditioning[rows])
+        cooling = None if self.cooling is None else self.cooling[rows]
+        return CanvasState(self.kept_tokens[rows], self.conditioning[rows], cooling)
 
     def clone(self) -> "CanvasState":
-        return CanvasState(self.kept_tokens.clone(), self.conditioning.clone())
+        cooling = None if self.cooling is None else self.cooling.clone()
+        return CanvasState(self.kept_tokens.clone(), self.conditioning.clone(), cooling)
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,8 @@ class CanvasBatch:
     state: CanvasState
     sampling: SamplingMetadata
     entropy_bounds: Tensor  # [canvas rows]
+    frozen_from: Tensor  # [canvas rows]: a row is frozen if its kept token is at least this
+    follows_entropy: Tensor  # [canvas rows]: 0 or 1
     starts: Tensor  # [canvas rows]: the first row of each row's canvas
     stops: Tensor
     max_width: int

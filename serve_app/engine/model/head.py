@@ -1,18 +1,21 @@
 """From hidden states to tokens: a step's sampler output, and the logits of single rows."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from serve_app.engine.kernels.backends import Backends
-from serve_app.engine.kernels.sampler import accept
+from serve_app.engine.kernels.cooling import cool
+from serve_app.engine.kernels.sampler import SamplingMetadata, accept
+from serve_app.engine.model import vocabulary
 from serve_app.engine.model.batch import CanvasBatch, CanvasState
 from serve_app.engine.model.weights import Weights
 from serve_app.jobs import TokenScore
 
 _TILE_ROWS = 64  # 64 MiB of float32 logits at the published vocabulary
+_BEST_AND_DRAWN = slice(0, None, 2)  # lines of a sampler's summary
 
 
 @dataclass(frozen=True)
@@ -24,11 +27,31 @@ class SamplerOutput:
 
 
 def sample(hidden: Tensor, canvases: CanvasBatch, weights: Weights, backends: Backends) -> SamplerOutput:
-    sampled, expected = backends.sampler.sample(hidden, weights.embedding, weights.softcap, canvases.sampling)
-    best, confidence, drawn, entropy = sampled
+    sampling, cooling = _scheduled(hidden, canvases, weights, backends)
+    sampled, expected = vocabulary.sample(hidden, sampling, weights, backends.sampler)
+    _, confidence, _, entropy = sampled
+    # A frozen position is certain of the token that it has kept. So it is accepted again, and uses none of the bound.
+    kept = canvases.state.kept_tokens
+    is_frozen = kept >= canvases.frozen_from
+    best, drawn = torch.where(is_frozen, kept, sampled[_BEST_AND_DRAWN])
+    entropy.masked_fill_(is_frozen, 0)
     accepted = accept(entropy, canvases.entropy_bounds, canvases.starts, canvases.stops, canvases.max_width)
-    state = CanvasState(torch.where(accepted, drawn.int(), -1), expected.mul_(weights.embedding_scale))
+    state = CanvasState(torch.where(accepted, drawn.int(), -1), expected.mul_(weights.embedding_scale), cooling)
     return SamplerOutput(torch.stack([best, confidence, entropy, accepted.float()]), state)
+
+
+def _scheduled(
+    hidden: Tensor, canvases: CanvasBatch, weights: Weights, backends: Backends
+) -> tuple[SamplingMetadata, Tensor | None]:
+    """With the temperatures of the canvases that follow their entropy, and what those hand to their next step."""
+    sampling = canvases.sampling
+    state = canvases.state
+    if state.cooling is None:
+        return sampling, None
+    entropy = vocabulary.raw_entropy(hidden, sampling, weights, backends.sampler)
+    cooling = cool(entropy, state.kept_tokens >= 0, state.cooling, canvases.starts, canvases.stops, canvases.max_width)
+    temperatures = torch.where(canvases.follows_entropy > 0, cooling[:, 1], sampling.scheduled_temperatures)
+    return replace(sampling, scheduled_temperatures=weights.ranks.broadcast(temperatures)), cooling
 
 
 @dataclass(frozen=True)
@@ -40,7 +63,10 @@ class Head:
     def logits(self, hidden: Tensor) -> Tensor:
         """[rows, vocabulary], before any temperature."""
         softcap = self.weights.softcap
-        return (hidden @ self.weights.embedding.T).float().div_(softcap).tanh_().mul_(softcap)
+        ranks = self.weights.ranks
+        with ranks.ordering("logits", len(hidden)):
+            products = vocabulary.whole_products(ranks.broadcast(hidden), self.weights)
+        return products.float().div_(softcap).tanh_().mul_(softcap)
 
     def scores(self, hidden: Tensor, tokens: list[int], top_count: int, listed: Sequence[int] = ()) -> list[TokenScore]:
         """Each row's token, beside its `top_count` likeliest or else the tokens that are `listed`."""

@@ -21,6 +21,7 @@ _SMALLEST_PAGE = 16  # tokens, in the kind of layer that needs the most memory f
 class PageLayout:
     page_sizes: dict[AttentionShape, int]  # in tokens
     device_bytes: dict[torch.device, int]  # of one page, on each device that has layers
+    ranks: int = 1  # Each has a part of every page, of this size.
 
     @classmethod
     def of(cls, weights: Weights) -> "PageLayout":
@@ -32,11 +33,11 @@ class PageLayout:
         device_bytes = {}
         for device in dict.fromkeys(layer.device for layer in weights.layers):
             device_bytes[device] = max(size * token_bytes[shape][device] for shape, size in sizes.items())
-        return cls(sizes, device_bytes)
+        return cls(sizes, device_bytes, weights.ranks.count)
 
     @property
     def page_bytes(self) -> int:
-        return sum(self.device_bytes.values())
+        return self.ranks * sum(self.device_bytes.values())
 
 
 class KVCache:

@@ -8,6 +8,7 @@ from serve_app.engine.kernels.backends import Backends
 from serve_app.engine.kernels.rows import RowFormat, Rows
 from serve_app.engine.model.batch import ForwardBatch
 from serve_app.engine.model.weights import Layer, Rotary
+from serve_app.engine.ranks import Ranks
 
 
 def rotation(positions: Tensor, rotary: Rotary) -> Tensor:
@@ -52,6 +53,7 @@ def feedforward(
     next_format: RowFormat,
     eps: float,
     backends: Backends,
+    ranks: Ranks,
 ) -> tuple[Tensor, Rows]:
     """The dense MLP and the experts, side by side. Returns the layer's output, both as it is and under `next_norm`."""
     norms = backends.norms
@@ -62,6 +64,9 @@ def feedforward(
     dense_input, router_input, expert_input = normed
     dense = layer.dense(dense_input, batch.adapter_slots, backends)
     routed = layer.moe(router_input, expert_input, batch.positions, batch.adapter_slots, backends)
+    if ranks.count > 1:  # Each has its own norm, so they stay apart, but they travel together.
+        dense, summed = ranks.all_reduce(torch.stack([dense, routed[:, 0]]))
+        routed = summed[:, None]
     return norms.after_feedforward(
         hidden,
         dense,

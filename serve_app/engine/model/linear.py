@@ -14,9 +14,12 @@ from serve_app.engine.kernels.rows import RowFormat, Rows, unrounded
 class Linear:
     matrix: Matrix
     lora: LowRank | None = None
+    is_duplicate: bool = False  # Another rank has the same weight, and adds its product to the ranks' sum.
 
     def __call__(self, rows: Rows, slots: Tensor | None, backends: Backends) -> Tensor:
         outputs = backends.linear.multiply(rows, self.matrix)
+        if self.is_duplicate:
+            return outputs.zero_()
         if self.lora is None or slots is None:
             return outputs
         return backends.lora.add(outputs, unrounded(rows), self.lora, slots)

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from serve_app.engine.kernels.backends import Backends
 from serve_app.engine.kernels.rows import RowFormat, unrounded
-from serve_app.engine.model import layers
+from serve_app.engine.model import layers, vocabulary
 from serve_app.engine.model.batch import ForwardBatch
 from serve_app.engine.model.kv_cache import KVCache
 from serve_app.engine.model.weights import Weights
@@ -30,20 +30,22 @@ def forward(batch: ForwardBatch, weights: Weights, cache: KVCache, backends: Bac
             batch = batch.for_layers_on(device)
             rotations = {shape: rotation.to(device) for shape, rotation in rotations.items()}
         attended = layers.attention(normed, rotations[layer.shape], batch, layer, layer_cache, eps, backends)
+        attended = weights.ranks.all_reduce(attended)
         hidden, normed = layers.feedforward(
-            hidden, attended, batch, layer, next_norm.to(device), next_format, eps, backends
+            hidden, attended, batch, layer, next_norm.to(device), next_format, eps, backends, weights.ranks
         )
     return unrounded(normed).to(weights.device)
 
 
 def _embed(batch: ForwardBatch, weights: Weights, backends: Backends) -> Tensor:
+    """Only the leader has the canvases' states and the images, so every rank goes on from its rows."""
     count = len(batch.canvases)
     state = batch.canvases.state
     token_ids = batch.token_ids
     if count:
         on_canvas = torch.where(state.kept_tokens >= 0, state.kept_tokens, token_ids[:count])
         token_ids = torch.cat([on_canvas, token_ids[count:]])
-    rows = weights.embedding.index_select(0, token_ids).mul_(weights.embedding_scale)
+    rows = vocabulary.embed(token_ids, weights).mul_(weights.embedding_scale)
     if count:
         format = weights.conditioning.gate_up.input_format(backends)
         conditioning = backends.norms.rms_norm(state.conditioning, weights.conditioning_norm, weights.eps, format)
@@ -53,4 +55,4 @@ def _embed(batch: ForwardBatch, weights: Weights, backends: Backends) -> Tensor:
     if batch.images:
         causal = rows[count:]
         torch.where(batch.images.is_image[:, None] > 0, batch.images.embeddings, causal, out=causal)
-    return rows
+    return weights.ranks.broadcast(rows)

@@ -19,6 +19,9 @@ class CanvasInput:
     temperature: float  # the schedule's
     entropy_bound: float
     sampling: SamplingParams
+    follows_entropy: bool = False  # The device then works the temperature out.
+    freezes: bool = False
+    pinned: Sequence[int] = ()
 
     def __len__(self) -> int:
         return len(self.noise)

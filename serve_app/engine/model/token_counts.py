@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from serve_app.engine.kernels.causal_sampler import BIASES, COUNTS, IN_PROMPT
 from serve_app.engine.model.transfer import upload
@@ -44,8 +43,8 @@ class _Slot:
 class TokenCountTable:
     """A slot for each request of a batch. One that has lost its slot to another is counted again from the start."""
 
-    def __init__(self, slots: int, embedding: Tensor) -> None:
-        self.table = embedding.new_empty(slots, 2, len(embedding), dtype=torch.float32)
+    def __init__(self, slots: int, vocabulary_size: int, device: torch.device) -> None:
+        self.table = torch.empty(slots, 2, vocabulary_size, dtype=torch.float32, device=device)
         self._slots: dict[TokenCounts, _Slot] = {}
 
     def update(self, token_counts: Sequence[TokenCounts]) -> dict[TokenCounts, int]:

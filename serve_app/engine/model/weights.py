@@ -12,6 +12,7 @@ from torch import Tensor
 from serve_app.engine.model.adapter_slots import AdapterSlots
 from serve_app.engine.model.linear import Linear, Mlp
 from serve_app.engine.model.moe import Moe
+from serve_app.engine.ranks import Ranks
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,8 @@ class Rotary:
 class Weights:
     dtype: torch.dtype  # of activations, the KV cache and the embedding. On a CPU other weights may be narrower.
     eps: float
-    embedding: Tensor  # also the head
+    embedding: Tensor  # also the head. Of several ranks, each has as many of its rows.
+    vocabulary_size: int
     embedding_scale: float
     conditioning_norm: Tensor
     conditioning: Mlp
@@ -67,6 +69,7 @@ class Weights:
     context_length: int
     bidirectional_images: bool
     adapters: AdapterSlots = field(default_factory=AdapterSlots)
+    ranks: Ranks = field(default_factory=Ranks)
 
     @property
     def device(self) -> torch.device:

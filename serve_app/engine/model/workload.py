@@ -7,6 +7,7 @@ from serve_app.engine.kernels.workload import AttentionWork, RowFormats, Workloa
 from serve_app.engine.model.kv_cache import PageLayout
 from serve_app.engine.model.layers import feedforward_formats
 from serve_app.engine.model.weights import Weights
+from serve_app.engine.options import spans_in_a_pass
 
 
 def workload_of(weights: Weights, canvas_length: int, max_batch_size: int = 1) -> Workload:
@@ -32,13 +33,16 @@ def workload_of(weights: Weights, canvas_length: int, max_batch_size: int = 1) -
         dtype=weights.dtype,
         canvas_length=canvas_length,
         embedding=weights.embedding,
+        vocabulary_size=weights.vocabulary_size,
         softcap=weights.softcap,
         attention=attention,
         dense=[linear.matrix for linear in linears],
         experts=[(layer.moe.gate_up, layer.moe.down) for layer in layers],
         top_k=layers[0].moe.top_k,
+        expert_count=len(layers[0].moe.expert_scales),
+        is_one_share=weights.ranks.count > 1,
         lora=list(lora.values()),
-        most_spans=2 * max_batch_size,
+        most_spans=spans_in_a_pass(max_batch_size),
         row_formats=partial(_row_formats, weights),
     )
 

@@ -1,17 +1,25 @@
 """The size of a pass. It shrinks when a pass runs out of memory, and grows back while passes succeed."""
 
+from serve_app.engine.options import PASS_CANVASES
+from serve_app.engine.scheduling.request import Request
+
 _SMALLEST_CHUNK = 64
 _PASSES_TO_RECOVER = 16  # If the cause is still there, trying again wastes one pass in this many.
 
 
 class SchedulerLimits:
-    def __init__(self, batch_size: int, prefill_chunk: int) -> None:
+    def __init__(self, batch_size: int, prefill_chunk: int, canvas_length: int) -> None:
+        self.pass_rows = PASS_CANVASES * canvas_length
         self._configured = batch_size, prefill_chunk
         self.reset()
 
     def reset(self) -> None:
         self.batch_size, self.prefill_chunk = self._configured
         self._successes = 0
+
+    def is_chunked(self, request: Request) -> bool:
+        """Whether its tokens share `prefill_chunk`. A finished block is encoded whole."""
+        return request.prefilling or request.unencoded > self.prefill_chunk
 
     def succeeded(self) -> None:
         self._successes += 1

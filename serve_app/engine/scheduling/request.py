@@ -34,6 +34,7 @@ class Request(Member):
         self.encoded = 0  # how many of its tokens are in the cache
         self.checked = 0  # how many after those its last pass has cached as a draft
         self.prefill_end = 0  # how many it had when it was last admitted
+        self.last_pass = 0  # the number of the latest that it was in
         self.tables: list[PageTable] = []
         self.borrowed: dict[int, int] = {}  # by table, a page of its cached prefix that it has still to copy
 
@@ -70,6 +71,18 @@ def _usable_branch_points(job: Job) -> Iterator[int]:
             yield point - 1
         else:
             yield point
+
+
+@contextmanager
+def sitting_out(requests: Sequence[Request]) -> Iterator[None]:
+    """Schedule a pass without them, since their next steps depend on one that is still running."""
+    for request in requests:
+        request.ready = False
+    try:
+        yield
+    finally:
+        for request in requests:
+            request.ready = True
 
 
 @contextmanager

@@ -1,11 +1,13 @@
 """Decide who runs in the next pass, and how many tokens each encodes."""
 
 from bisect import insort
+from collections.abc import Callable
 
 from serve_app.engine.scheduling.kv_manager import KVManager
 from serve_app.engine.scheduling.limits import SchedulerLimits
 from serve_app.engine.scheduling.output import ScheduledRequest, SchedulerOutput
 from serve_app.engine.scheduling.request import Request
+from serve_app.engine.scheduling.turns import take_turns
 from serve_app.utils.fairness import FairQueue, newest_of_largest_share, who_gives_way
 
 
@@ -16,6 +18,7 @@ class Scheduler:
         self.waiting: FairQueue[Request] = FairQueue()
         self.running: list[Request] = []  # oldest first
         self.preemptions = 0
+        self._passes = 0
         self._out_of_pages: set[Request] = set()  # Until somebody finishes, these would only be preempted again.
         self._waiting_for: dict[Request, set[Request]] = {}  # who was running when a request first lacked pages
         self._suspects: list[Request] = []
@@ -38,22 +41,25 @@ class Scheduler:
         if not self.running and not self.waiting:
             self.limits.reset()
 
-    def schedule(self) -> SchedulerOutput:
+    def schedule(self, after_admitting: Callable[[], None] = lambda: None) -> SchedulerOutput:
         self._admit()
+        after_admitting()
         candidates = self.running
         if self._suspects:
             candidates = [self._suspects.pop(0)]
-        active = [request for request in candidates if request.ready]
+        active, longest_draft = take_turns([request for request in candidates if request.ready], self.limits)
         for request in active:
             self._secure_progress(request)
         active = [request for request in active if request in self.running]
-        scheduled = [self._extend(request, count) for request, count in self._share_chunk(active).items()]
+        scheduled = [self._extend(request, end, longest_draft) for request, end in self._share_chunk(active).items()]
         return SchedulerOutput(scheduled, [copy for request in active for copy in self.kv.copies(request)])
 
     def advance(self, output: SchedulerOutput) -> None:
         """The pass is launched. Until then nothing is advanced, so a pass that fails can be scheduled again."""
+        self._passes += 1
         for item in output.requests:
             self.kv.advance(item.request, item.encode)
+            item.request.last_pass = self._passes
             item.request.checked = item.draft
         self.limits.succeeded()
 
@@ -73,7 +79,7 @@ class Scheduler:
             return True
         rows = sum(item.encode for item in failed.requests)
         rows += sum(item.request.lookahead for item in failed.requests if item.predict)
-        prefill_rows = sum(item.encode for item in failed.requests if self._is_chunked(item.request))
+        prefill_rows = sum(item.encode for item in failed.requests if self.limits.is_chunked(item.request))
         shrunk = self.limits.shrink(len(failed.requests), prefill_rows, rows - prefill_rows)
         while len(self.running) > self.limits.batch_size:
             self._preempt(newest_of_largest_share(self.running))
@@ -155,7 +161,7 @@ class Scheduler:
 
     def _share_chunk(self, active: list[Request]) -> dict[Request, int]:
         """Where each would like to stop encoding. Prompts get even shares, and pass on what they do not need."""
-        ends = {request: len(request.tokens) for request in active if not self._is_chunked(request)}
+        ends = {request: len(request.tokens) for request in active if not self.limits.is_chunked(request)}
         rows_left = self.limits.prefill_chunk
         if ends:  # Prompts give way to streams that are running.
             rows_left //= 2
@@ -166,7 +172,7 @@ class Scheduler:
             rows_left -= ends[request] - request.encoded
         return ends
 
-    def _extend(self, request: Request, end: int) -> ScheduledRequest:
+    def _extend(self, request: Request, end: int, longest_draft: int) -> ScheduledRequest:
         """Go as far as the pages allow without preempting anyone."""
         length = len(request.tokens)
         predict = end == length and self.kv.grow(request, length + request.lookahead)
@@ -176,13 +182,11 @@ class Scheduler:
                 end = image.start
             self.kv.grow(request, end)
         elif request.draft_length:
-            with_draft = self.kv.reach(request, length + min(request.draft_length, request.longest_draft))
+            draft = min(request.draft_length, request.longest_draft, longest_draft)
+            with_draft = self.kv.reach(request, length + draft)
             self.kv.grow(request, with_draft)
             return ScheduledRequest(request, end - request.encoded, predict, with_draft - length)
         return ScheduledRequest(request, end - request.encoded, predict)
-
-    def _is_chunked(self, request: Request) -> bool:
-        return request.prefilling or request.unencoded > self.limits.prefill_chunk
 
     def _chunk_end(self, request: Request, count: int) -> int:
         end = request.encoded + min(count, request.unencoded)

@@ -4,7 +4,6 @@ from importlib.util import find_spec
 
 from serve_app.engine.kernels.backends import Backends
 from serve_app.engine.kernels.choice import choose_backends
-from serve_app.engine.kernels.target import Target
 from serve_app.engine.kernels.tiles import TileTable
 from serve_app.engine.kernels.workload import Workload
 from serve_app.engine.options import EngineOptions
@@ -14,9 +13,10 @@ from serve_app.utils.stages import begin_stage
 _FOLDER = "easel-tuning"  # within Triton's cache, so that a volume that keeps the one keeps the other
 
 
-def tuned_backends(workload: Workload, options: EngineOptions) -> tuple[Backends, dict[str, object] | None]:
-    """Also returns what was tuned, if that was tried."""
-    table = TileTable(Target.of(workload.devices))
+def tuned_backends(
+    workload: Workload, options: EngineOptions, table: TileTable
+) -> tuple[Backends, dict[str, object] | None]:
+    """Fills `table`. Also returns what was tuned, if that was tried."""
     if not _compiles_for_a_card(workload, options):
         return choose_backends(workload, options, table), None
     # Imported only now, since torch's builds for a CPU come without Triton.

@@ -64,7 +64,8 @@ def _expert_trials(workload: Workload, backends: Backends, rows: int) -> Iterato
 
 def _expert_work(workload: Workload, backend: TritonExperts, layers: list[tuple[Matrix, Matrix]], rows: int) -> Work:
     first, _ = layers[0]
-    count, _, hidden = first.shape
+    count = workload.expert_count  # A rank's kernels pass over the experts that it does not have.
+    hidden = first.shape[2]
     scores = _noise(workload, rows, count) + _POPULARITY * _noise(workload, count)
     positions = torch.arange(rows, device=scores.device).int()
     routing = backend.route(scores, torch.ones(count, device=scores.device), workload.top_k, positions)

@@ -30,7 +30,7 @@ class TritonCausalSampler(CausalSampler):
     capturable = True
     tile_rows = 256  # Every tile reads the whole embedding again.
 
-    def _draw_tile(
+    def draw_tile(
         self, products: Tensor, softcap: float, draws: DrawMetadata, tables: DrawTables, drawn: Tensor
     ) -> None:
         rows, vocabulary = products.shape

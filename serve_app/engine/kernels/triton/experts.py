@@ -55,6 +55,10 @@ class TritonExperts(Experts):
         self._multiply(inner, down, outputs, order, counts, topk_weights, len(topk_ids))
         return outputs.view(*topk_ids.shape, hidden)
 
+    def apply_share(self, rows: Rows, topk_ids: Tensor, topk_weights: Tensor, gate_up: Matrix, down: Matrix) -> Tensor:
+        parts = self.apply(rows, topk_ids, topk_weights, gate_up, down)  # It leaves the other ranks' parts unwritten.
+        return routing_triton.sum_own_parts(parts, topk_ids, len(down.values))[:, None]
+
     def _multiply(
         self,
         inputs: Rows,

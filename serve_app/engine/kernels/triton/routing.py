@@ -29,6 +29,15 @@ def sort_by_expert(topk_ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
     return order, counts
 
 
+def sum_own_parts(parts: Tensor, topk_ids: Tensor, experts: int) -> Tensor:
+    """[rows, top_k, width] to [rows, width], over the choices whose ids are in `range(experts)`."""
+    rows, top_k, width = parts.shape
+    total = parts.new_empty(rows, width)
+    programs, tiles = row_tiling(rows, width)
+    launch(sum_parts_kernel, (programs,), parts, topk_ids, total, rows, EXPERTS=experts, TOP_K=top_k, **tiles)
+    return total
+
+
 @triton.jit(do_not_specialize=["row_count"])
 def route_kernel(
     scores: tl.tensor,
@@ -82,3 +91,24 @@ def sort_kernel(
         tl.store(order + end + tl.cumsum(own.to(tl.int32), 0) - 1, choices, own)
         end += tl.sum(own.to(tl.int32))
     tl.store(counts + expert, end - first)
+
+
+@triton.jit(do_not_specialize=["row_count"])
+def sum_parts_kernel(
+    parts: tl.tensor,
+    topk_ids: tl.tensor,
+    total_out: tl.tensor,
+    row_count: tl.tensor,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_WIDTH: tl.constexpr,
+) -> None:
+    rows, columns, mask = row_tile(row_count, WIDTH, TILE_ROWS, TILE_WIDTH)
+    total = tl.zeros((TILE_ROWS, TILE_WIDTH), tl.float32)
+    for choice in tl.static_range(TOP_K):
+        expert = tl.load(topk_ids + rows * TOP_K + choice, rows < row_count, other=-1)
+        is_own = mask & (expert >= 0) & (expert < EXPERTS)
+        total += tl.load(parts + (rows * TOP_K + choice) * WIDTH + columns, is_own, other=0.0).to(tl.float32)
+    tl.store(total_out + rows * WIDTH + columns, total, mask)

@@ -31,12 +31,24 @@ class TritonSampler(Sampler):
     def _tile_rows(self, device: torch.device) -> int:
         return _TILE_ROWS
 
+    def summarize(self, products: Tensor, softcap: float, sampling: SamplingMetadata, summary: Tensor) -> Tensor:
+        return _summarize(products, softcap, sampling, summary)
+
+    def expect(
+        self,
+        products: Tensor,
+        embedding: Tensor,
+        softcap: float,
+        temperatures: Tensor,
+        peaks: Tensor,
+        summary: Tensor,
+        expected: Tensor,
+    ) -> None:
+        torch.mm(_normalized(products, softcap, temperatures, peaks, summary), embedding, out=expected)
+
     def _sample_tile(self, products: Tensor, softcap: float, sampling: SamplingMetadata, summary: Tensor) -> Tensor:
         peaks = _summarize(products, softcap, sampling, summary)
-        grid, shape = _tiling(products)
-        operands = products, softcap, sampling.scheduled_temperatures, peaks, summary, summary.stride(0), len(products)
-        launch(normalize_kernel, grid, *operands, **shape)
-        return products
+        return _normalized(products, softcap, sampling.scheduled_temperatures, peaks, summary)
 
 
 class SparseTritonSampler(TritonSampler):
@@ -44,6 +56,18 @@ class SparseTritonSampler(TritonSampler):
 
     def _tile_rows(self, device: torch.device) -> int:
         return _TILE_ROWS // 2  # The listed probabilities take as much memory again.
+
+    def expect(
+        self,
+        products: Tensor,
+        embedding: Tensor,
+        softcap: float,
+        temperatures: Tensor,
+        peaks: Tensor,
+        summary: Tensor,
+        expected: Tensor,
+    ) -> None:
+        condition_sparsely(products, softcap, temperatures, peaks, summary, embedding, expected)
 
     def _condition_tile(
         self,
@@ -55,7 +79,25 @@ class SparseTritonSampler(TritonSampler):
         expected: Tensor,
     ) -> None:
         peaks = _summarize(products, softcap, sampling, summary)
-        condition_sparsely(products, softcap, sampling.scheduled_temperatures, peaks, summary, embedding, expected)
+        self.expect(products, embedding, softcap, sampling.scheduled_temperatures, peaks, summary, expected)
+
+
+def _normalized(products: Tensor, softcap: float, temperatures: Tensor, peaks: Tensor, summary: Tensor) -> Tensor:
+    """In place."""
+    grid, shape = _tiling(products)
+    launch(
+        normalize_kernel,
+        grid,
+        products,
+        softcap,
+        temperatures,
+        peaks,
+        summary,
+        summary.stride(0),
+        len(products),
+        **shape,
+    )
+    return products
 
 
 def _tiling(products: Tensor) -> tuple[tuple[int, int], dict[str, int]]:

@@ -1,0 +1,1 @@
+"""Tensor parallelism: the processes of one replica, and what passes between them."""
