@@ -103,6 +103,10 @@ applications:
       # and some of each step's time, and costs some accuracy.
       dense_quantization: null
 
+      # Whether to round the experts' inputs to 4 bits too, for the FP4 tensor cores of a Blackwell card. It needs
+      # an NVFP4 checkpoint with calibrated input scales, and costs some accuracy.
+      fp4_activations: false
+
       # Whether a GPU conditions each step only on the tokens that are at least e^-10 times as likely as the best.
       # It saves a product over the whole vocabulary, and is an approximation.
       sparse_conditioning: false

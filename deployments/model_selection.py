@@ -23,7 +23,7 @@ class ModelSelection:
     usable_replicas: int | None = None  # that the GPUs can hold, if some of Ray's cannot serve the model
 
 
-def choose(settings: Settings, holdings: Mapping[str, Holding] = {}, may_grow: bool = True) -> ModelSelection:
+def choose(settings: Settings, holdings: Mapping[str, Holding] | None = {}, may_grow: bool = True) -> ModelSelection:
     """`may_grow` says whether a GPU node could still join."""
     on_cpu = settings.device == "cpu"
     nodes: list[Node] = []

@@ -40,10 +40,12 @@ def gpus_of_the_cluster() -> float:
     return len(inspect_machine(None).cards)
 
 
-def inspect_nodes(repository: Repository, with_gpus: bool, holdings: Mapping[str, Holding]) -> list[Node]:
-    """`holdings` is what this application's replicas hold of each card."""
+def inspect_nodes(repository: Repository, with_gpus: bool, holdings: Mapping[str, Holding] | None) -> list[Node]:
+    """`holdings` is what this application's replicas hold of each card, or None if that cannot be known."""
     if not ray.is_initialized():
         machine, can_get_weights = _inspect_this_node(repository, with_gpus)
+        if holdings is None:  # Its own old replicas may be what fills the cards. A new one checks again.
+            machine = machine.emptied()
         return [Node("this machine", len(machine.cards), machine, can_get_weights)]
     nodes = [node for node in ray.nodes() if node["Alive"]]
     with_cards = [node for node in nodes if node["Resources"].get("GPU")]
@@ -63,7 +65,7 @@ def inspect_nodes(repository: Repository, with_gpus: bool, holdings: Mapping[str
     for node, (machine, can_get_weights) in zip(nodes, found, strict=True):
         gpus = int(node["Resources"].get("GPU", 0))
         lent = gpus - int(free_gpus.get(node["NodeID"], 0))
-        given = as_given(machine, gpus, lent, holdings)
+        given = as_given(machine, gpus, lent, holdings or {})
         described.append(Node(node["NodeManagerAddress"], gpus, given, can_get_weights))
     return described
 

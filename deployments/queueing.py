@@ -11,6 +11,9 @@ Replica = TypeVar("Replica")
 # The pause between looks for room that another ingress's jobs have left. It doubles each time.
 _FIRST_PAUSE_S = 0.025
 _LONGEST_PAUSE_S = 0.4
+# The most that a key can have waiting, as multiples of its share. The last is left for work that is more urgent.
+_SHARES_FOR_USERS = 2
+_SHARES_IN_ALL = 3
 
 
 class QueueFull(Exception):
@@ -34,10 +37,15 @@ class ReplicaQueue:
         """Whoever has filled the queue does not shut the others out: each key and user may still have a share of it."""
         if len(self.waiting) < self._max_waiting:
             return False
-        own = [each.user for each in self.waiting if each.owner == ticket.owner]
+        own = [each for each in self.waiting if each.owner == ticket.owner]
         for_owner = max(self._max_waiting // len({ticket.owner, *(each.owner for each in self.waiting)}), 1)
-        for_user = for_owner // len({ticket.user, *own})
-        return len(own) >= for_owner and own.count(ticket.user) >= for_user
+        if len(own) < for_owner:
+            return False
+        rivals = [each.user for each in own if each.priority <= ticket.priority]
+        # A client makes up its users and priorities, so each new one must not bring new room for ever.
+        if len(rivals) >= _SHARES_FOR_USERS * for_owner or len(own) >= _SHARES_IN_ALL * for_owner:
+            return True
+        return rivals.count(ticket.user) >= max(for_owner // len({ticket.user, *rivals}), 1)
 
     async def wait(
         self, ticket: Ticket, find_room: Callable[[bool, int], Awaitable[Replica | None]], is_retry: bool = False

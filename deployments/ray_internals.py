@@ -185,6 +185,14 @@ class Controller:
         own = (replicas for id, replicas in by_deployment.items() if id.app_name == self.application)
         return [_running_replica(each) for replicas in own for each in replicas]
 
+    def stopping_replicas(self) -> list[str]:
+        """The ids of those of its application's other deployments. Each may still be finishing its requests."""
+        application = self._ask("get_serve_instance_details")["applications"].get(self.application, {})
+        others = (each for name, each in application.get("deployments", {}).items() if name != self.deployment)
+        return [
+            replica["replica_id"] for each in others for replica in each["replicas"] if replica["state"] == "STOPPING"
+        ]
+
     def url(self) -> str:
         """With the application's route prefix."""
         url = self._ask("get_root_url") or ""

@@ -63,8 +63,10 @@ class Predecessor:
         return ModelVersion.of(checkpoint, settings)
 
     @property
-    def holdings(self) -> dict[str, Holding]:
+    def holdings(self) -> dict[str, Holding] | None:
         """Of each card, by its UUID."""
+        if not self.is_known:
+            return None
         holdings = {}
         for replica in self.replicas:
             for card, sizes in replica.report["holdings"].items():
@@ -109,7 +111,7 @@ def scaling_options(
     room = 0 if may_be_taken else _room(settings, choice.checkpoint, gpus, predecessor.replicas)
     if choice.usable_replicas is not None:  # Ray counts a display card as free.
         room = min(room, choice.usable_replicas)
-    has_room = room > max(initial, len(predecessor.replicas))
+    has_room = room > max(initial or 0, len(predecessor.replicas))
     # If stopping them all would not make room either, the old replicas may as well serve until a GPU comes.
     waits_for_a_gpu = gpus > 0 and not may_be_taken and not replicas_that_fit(_reclaimable(predecessor.replicas), gpus)
     surges = has_room or waits_for_a_gpu
@@ -140,11 +142,12 @@ def replicas_that_fit(gpus_by_node: Mapping[str, float], gpus: int) -> int:
     return sum(int(count) // gpus for count in gpus_by_node.values())
 
 
-def _initial_replicas(key: str, starting: ReplicaLimits, predecessor: Predecessor) -> int:
+def _initial_replicas(key: str, starting: ReplicaLimits, predecessor: Predecessor) -> int | None:
+    """With None, Serve keeps the number that it was aiming for."""
     if predecessor.config is None:
         return starting.clamp(len(predecessor.replicas))
-    if predecessor.has_external_scaler and predecessor.replicas:
-        return len(predecessor.replicas)
+    if predecessor.has_external_scaler:
+        return None
     return limits_under(key, starting).clamp(len(predecessor.replicas))
 
 

@@ -125,6 +125,7 @@ _SUMMED = (
     "steps",
     "unconverged_blocks",
     "repairs",
+    "failed_calls",
     "retries",
     "resumes",
     "endings",
@@ -161,6 +162,7 @@ class GenerationStats:
     unconverged_blocks: int = 0
     repairs: int = 0
     endings: int = 0
+    failed_calls: int = 0  # that the model opened, and that were sent as text
     retries: int = 0
     resumes: int = 0
     searches: int = 0

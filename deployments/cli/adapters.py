@@ -15,7 +15,6 @@ from deployments.adapter_board import AdapterBoard, Notice, Receipt
 from deployments.cli.running import CommandError, Server
 from deployments.model import check_adapter_would_load
 from deployments.model_version import ModelVersion
-from deployments.ray_internals import RunningReplica
 from deployments.rollout import is_of_this_release
 from serve_app.checkpoints.adapter_set import AdapterSet, AdapterVersion, require_changeable
 from serve_app.generation.model_names import ModelNames
@@ -105,11 +104,11 @@ class AdapterCommands:
         for warning in filter(None, warnings):
             self._tell(warning)
 
-    def _receipts(self, replicas: Callable[[], list[RunningReplica]], notice: Notice) -> list[Receipt]:
+    def _receipts(self, replicas: Callable[[], list[str]], notice: Notice) -> list[Receipt]:
         """Waits for each that is running. Some may come or go meanwhile."""
         deadline = time.monotonic() + _PATIENCE_S
         while True:
-            receipts = {replica.id: self._board.receipt_of(replica.id) for replica in replicas()}
+            receipts = {replica: self._board.receipt_of(replica) for replica in replicas()}
             current = {name: each for name, each in receipts.items() if each and each.revision >= notice.revision}
             if len(current) == len(receipts):
                 return list(current.values())
@@ -118,13 +117,15 @@ class AdapterCommands:
                 raise CommandError(f"these replicas did not answer within {_PATIENCE_S} s: {late}. See their logs")
             time.sleep(_POLL_S)
 
-    def _models(self) -> list[RunningReplica]:
+    def _models(self) -> list[str]:
         replicas = self._controller.running_replicas()
-        return [each for each in replicas if each.report.get("fingerprint") == self._version.fingerprint]
+        return [each.id for each in replicas if each.report.get("fingerprint") == self._version.fingerprint]
 
-    def _ingresses(self) -> list[RunningReplica]:
+    def _ingresses(self) -> list[str]:
+        """With those that are draining, whose replies may still need an older version."""
         replicas = self._controller.replicas_of_its_application()
-        return [each for each in replicas if each.report.get("calls") == self._controller.deployment]
+        running = [each.id for each in replicas if each.report.get("calls") == self._controller.deployment]
+        return running + list(filter(self._board.receipt_of, self._controller.stopping_replicas()))
 
     def _waiting(self, notice: str) -> Iterator[None]:
         """For a loop of tries. It says why once, if the first try is not the last."""

@@ -1,7 +1,7 @@
 """The `easel` command. Each command imports what it needs, so that `--help` is instant."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -18,6 +18,7 @@ from serve_app.jobs import Decoding
 if TYPE_CHECKING:
     from deployments.cli.adapters import AdapterCommands
     from serve_app.settings.configuration import Configuration
+    from serve_app.settings.schema import Settings
 
 app = typer.Typer(no_args_is_help=True, add_completion=False)
 app.pretty_exceptions_enable = False
@@ -129,6 +130,37 @@ def batch(
         _fail("Stopped. The finished rows are kept, and the same command does the rest.")
     typer.echo(summary)
     if summary.has_only_failures:
+        raise typer.Exit(1)
+
+
+@app.command()
+def compare(
+    source: Annotated[Path, typer.Argument(metavar="IN.jsonl", help="As for batch. A row may have `expected`.")],
+    model: Annotated[str, typer.Option(help="A folder, a hub id or easel-demo.")],
+    tries: Annotated[
+        list[str] | None, typer.Option("--try", metavar="KEY=VALUE,...", help="Run again with these. May be repeated.")
+    ] = None,
+    json_file: Annotated[Path | None, typer.Option("--json", help="Write the figures here.")] = None,
+    html_file: Annotated[Path | None, typer.Option("--html", help="Write a plot and the replies here.")] = None,
+    device: Device = None,
+    quantization: Quantization = None,
+    set_: OtherSettings = None,
+) -> None:
+    """Run a file of requests under several settings, and compare their speed, replies and accuracy."""
+    from deployments.cli.compare import run_comparison
+    from serve_app.offline.batch_input import BatchError
+
+    def configure(changes: Mapping[str, str]) -> "Settings":
+        pairs = [*(set_ or []), *map("=".join, changes.items())]
+        return _configured(pairs, model=model, device=device, quantization=quantization).settings
+
+    try:
+        has_succeeded = run_comparison(source, tries or [], configure, json_file, html_file)
+    except (StartupError, BatchError) as error:
+        _fail(f"The comparison cannot go on: {error}")
+    except KeyboardInterrupt:
+        _fail("Stopped. The runs that had finished are reported.")
+    if not has_succeeded:
         raise typer.Exit(1)
 
 

@@ -12,6 +12,7 @@ from starlette.types import ASGIApp, Message, Scope
 from serve_app.api.auth.keys import Identity
 from serve_app.conversation import JsonObject
 from serve_app.errors import InvalidRequest, RequestError
+from serve_app.events import GenerationStats
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
@@ -24,6 +25,9 @@ class Answer:
     status: int
     request_id: str
     body: JsonObject
+    failure_code: str | None  # Not every protocol's envelope has it.
+    started: float  # on the monotonic clock
+    choices: list[GenerationStats]
 
 
 class InProcessClient:
@@ -75,7 +79,10 @@ class InProcessClient:
         await self._post(scope, body, False, messages.append)
         start, *parts = messages
         content = b"".join(part["body"] for part in parts)
-        return Answer(start["status"], scope["context"].id, await asyncio.to_thread(json.loads, content))
+        parsed = await asyncio.to_thread(json.loads, content)
+        context = scope["context"]
+        code = context.failure.code if context.failure else None
+        return Answer(start["status"], context.id, parsed, code, context.started, context.choice_stats)
 
     async def _post(self, scope: Scope, body: JsonObject, streams: bool, take: Callable[[Message], None]) -> None:
         unread = [{"type": "http.request", "body": await asyncio.to_thread(_encoded, body, streams)}]

@@ -33,7 +33,7 @@ class WeightFormat:
     # How a checkpoint has it. The tensors' names follow their module's.
     told_by: tuple[str, ...] = ()  # Any of these shows the format, unless a narrower format claims the module.
     other_tensors: tuple[str, ...] = ()  # that it may have, beside `weight`
-    # Easel never quantises activations by stored scales, so labels that differ only in those are the same to it.
+    # A label never decides how activations are rounded, so labels that differ only in that are the same to Easel.
     modelopt_labels: tuple[str, ...] = ()
     preset_labels: tuple[str, ...] = ()  # compressed-tensors'
 

@@ -8,7 +8,7 @@ from serve_app.checkpoints.adapter import Adapter
 from serve_app.checkpoints.checkpoint import PUBLISHED_MODEL, Checkpoint
 from serve_app.checkpoints.footprint import PUBLISHED
 from serve_app.checkpoints.repository import Repository
-from serve_app.doctor.gpu_trial import TRIAL_CHECKS, run_trial, trial_command
+from serve_app.doctor.gpu_trial import TRIAL_CHECKS, rank_trial_command, run_trial, trial_command
 from serve_app.errors import StartupError
 from serve_app.machine.checks import NOT_NEEDED, Check, quick_checks
 from serve_app.machine.device import gpu_or_cpu
@@ -45,10 +45,14 @@ def examine(settings: Settings, host: str, port: int, time_limit_s: float) -> It
     fault = port_fault(host, port)
     yield Check("port", not fault, fault or f"{port} is free")
     failed = [check.name for check in quick if check.name in _BEFORE_THE_TRIAL and not check.ok]
+    rank_checks = ("ranks",) if settings.tensor_parallel_size > 1 else ()
     if failed:
         detail = f"not run, since the check of the {failed[0]} failed. Mend that, and run `easel doctor` again"
-        yield from (Check(name, False, detail) for name in TRIAL_CHECKS)
-    elif not needs.cards:
+        yield from (Check(name, False, detail) for name in (*rank_checks, *TRIAL_CHECKS))
+        return
+    if rank_checks:
+        yield from run_trial(rank_trial_command(settings, "cuda" if needs.cards else "cpu"), time_limit_s, rank_checks)
+    if not needs.cards:
         yield from (Check(name, True, NOT_NEEDED) for name in TRIAL_CHECKS)
     elif can_do_without:
         yield from (Check(name, True, "not needed for so small a model") for name in TRIAL_CHECKS)

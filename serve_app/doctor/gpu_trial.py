@@ -1,4 +1,4 @@
-"""Run tools/trial.py in a child process, so that a fault or a hang is a finding like any other."""
+"""Run a trial from tools/ in a child process, so that a fault or a hang is a finding like any other."""
 
 import json
 import signal
@@ -22,11 +22,17 @@ def trial_command(settings: Settings, expert_format: str) -> list[str]:
     return [sys.executable, "-m", "serve_app.tools.trial", layout, options]
 
 
-def run_trial(command: Sequence[str], time_limit_s: float) -> list[Check]:
+def rank_trial_command(settings: Settings, device: str) -> list[str]:
+    """It is imported by name, so that the other ranks can find the function that they are sent."""
+    options = json.dumps(asdict(EngineOptions.of(settings, device)))
+    return [sys.executable, "-c", "import sys; from serve_app.tools.rank_trial import main; main(sys.argv[1])", options]
+
+
+def run_trial(command: Sequence[str], time_limit_s: float, names: Sequence[str] = TRIAL_CHECKS) -> list[Check]:
     status, printed = _run(command, time_limit_s)
     lines = [json.loads(line) for line in printed if line.startswith('{"') and line.endswith("}")]
     checks = [Check(**line) for line in lines if "name" in line]
-    if len(checks) == len(TRIAL_CHECKS):
+    if len(checks) == len(names):
         return checks
     stage = next((line["stage"] for line in reversed(lines) if "stage" in line), "importing torch")
     if lines and "error" in lines[-1]:
@@ -37,7 +43,7 @@ def run_trial(command: Sequence[str], time_limit_s: float) -> list[Check]:
     else:
         ending = _how_it_ended(status, printed)
         cause = f"the process died during {stage} ({ending}). See `sudo dmesg | grep Xid`, and report this"
-    failed, *rest = TRIAL_CHECKS[len(checks) :]
+    failed, *rest = names[len(checks) :]
     not_run = f"not run, since the check of the {failed} failed. Mend that, and run `easel doctor` again"
     return [*checks, Check(failed, False, cause), *(Check(name, False, not_run) for name in rest)]
 

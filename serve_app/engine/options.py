@@ -22,6 +22,7 @@ class EngineOptions:
     dtype: str = "auto"
     quantization: str | None = None
     dense_quantization: str | None = None
+    fp4_activations: bool = False
     sparse_conditioning: bool = False
     temperature_schedule: str = "linear"
     canvas_policy: str = "fixed"

@@ -16,7 +16,7 @@ _MISPLACED = "Images can be shown only in user messages and tool results."
 
 
 async def load_attachments(
-    conversation: Conversation, loader: ImageLoader, pdf_reader: PdfReader
+    conversation: Conversation, loader: ImageLoader, pdf_reader: PdfReader, owner: str
 ) -> tuple[Conversation, dict[Image, DecodedImage]]:
     """The conversation as the model will see it, and its images."""
     new = _just_attached(conversation.messages)
@@ -24,7 +24,7 @@ async def load_attachments(
         if isinstance(part, Text) and part.refusal:
             raise InvalidRequest(part.refusal, "messages")
     if conversation.pdfs:
-        readings = await _read(conversation.pdfs, new, pdf_reader)
+        readings = await _read(conversation.pdfs, new, pdf_reader, owner)
         conversation = await thread_pool.run(_with_pages, conversation, readings)
     if not conversation.images:
         return conversation, {}
@@ -44,13 +44,13 @@ def _just_attached(messages: Sequence[Message]) -> Sequence[Part]:
     return []
 
 
-async def _read(pdfs: Sequence[Pdf], new: Sequence[Part], reader: PdfReader) -> dict[Pdf, Reading]:
+async def _read(pdfs: Sequence[Pdf], new: Sequence[Part], reader: PdfReader, owner: str) -> dict[Pdf, Reading]:
     """Newest first, so that a file that is refused costs no wait for the older ones."""
     readings = {}
     required = {part for part in new if isinstance(part, Pdf)}
     for count, pdf in enumerate(reversed(pdfs)):
         if count < MAX_PDFS:
-            readings[pdf] = await reader.read(pdf.data)
+            readings[pdf] = await reader.read(pdf.data, owner)
         else:
             readings[pdf] = Reading(problem=f"is one of too many: the model is shown only the latest {MAX_PDFS}")
         if readings[pdf].problem and pdf in required:

@@ -23,6 +23,8 @@ _LONGEST_SIDE = 4096  # in pixels, for a page like a till receipt
 _JPEG_QUALITY = 92
 _THINNEST_SHAPE = 6  # in points. Anything thinner is a rule, an underline or a bullet.
 _MOST_RULES = 200  # So many small strokes are a plot or a diagram.
+_FEWEST_UPRIGHT_RULES = 3  # of a table, whose text alone does not show which cells are empty
+_LOST_PAGE = "[This page is damaged, and cannot be read.]"
 _WHITE = (255, 255, 255)
 _UNSEEN_ANNOTATIONS = (raw.FPDF_ANNOT_LINK, raw.FPDF_ANNOT_POPUP)
 _LOCKED = (raw.FPDF_ERR_PASSWORD, raw.FPDF_ERR_SECURITY)
@@ -42,15 +44,16 @@ def read_pages(data: bytes, pixels: int, most_images: int, most_characters: int)
             raise Unreadable(f"has {len(document):,} pages, and the limit is {MAX_PAGES:,}")
         pages = []
         pictured = []
-        for number, page in enumerate(document):
-            text = page.get_textpage().get_text_range().translate(_PLAIN_TEXT).strip()
+        for number in range(len(document)):
+            text, needs_image = _read_page(document, number)
             pages.append({"text": text, "image": ""})
-            if not text or _has_pictures(page):
+            if needs_image:
                 pictured.append(number)
-            page.close()
             most_characters -= len(text)
             if most_characters < 0 or len(pictured) > most_images:
                 raise Unreadable(f"is too long for the model's context, which is full by page {number + 1:,}")
+        if all(page["text"] == _LOST_PAGE for page in pages):
+            raise Unreadable("is damaged: none of its pages can be read")
         for number in pictured:
             pages[number]["image"] = _rendered(document[number], pixels)
         return pages
@@ -60,11 +63,27 @@ def read_pages(data: bytes, pixels: int, most_images: int, most_characters: int)
         raise Unreadable("is damaged, or is not a PDF") from None
     except MemoryError:
         raise Unreadable("is damaged or too complex: reading it took too much memory") from None
+    except (ArithmeticError, ValueError, OSError):  # from sizes and numbers that make no sense
+        raise Unreadable("is damaged") from None
+
+
+def _read_page(document: Any, number: int) -> tuple[str, bool]:
+    """Its text, and whether the model needs to see it too."""
+    try:
+        page = document[number]
+    except pdfium.PdfiumError:
+        return _LOST_PAGE, False
+    text = page.get_textpage().get_text_range().translate(_PLAIN_TEXT).strip()
+    has_area = min(page.get_size()) > 0
+    needs_image = has_area and (not text or _has_pictures(page))
+    page.close()
+    return text, needs_image
 
 
 def _has_pictures(page: Any) -> bool:
-    """Photographs, drawings such as charts, and what annotations and forms put on the page."""
+    """Photographs, drawings such as charts, ruled tables, and what annotations and forms put on the page."""
     rules = 0
+    upright_rules = 0
     for each in page.get_objects():
         if each.type in (raw.FPDF_PAGEOBJ_IMAGE, raw.FPDF_PAGEOBJ_SHADING):
             return True
@@ -72,6 +91,9 @@ def _has_pictures(page: Any) -> bool:
             left, bottom, right, top = each.get_bounds()
             rules += 1
             if min(right - left, top - bottom) > _THINNEST_SHAPE or rules > _MOST_RULES:
+                return True
+            upright_rules += top - bottom > _THINNEST_SHAPE
+            if upright_rules >= _FEWEST_UPRIGHT_RULES:
                 return True
     return any(_annotation_kind(page, at) not in _UNSEEN_ANNOTATIONS for at in range(raw.FPDFPage_GetAnnotCount(page)))
 

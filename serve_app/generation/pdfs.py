@@ -7,7 +7,7 @@ import os
 import signal
 import subprocess
 import sys
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,12 +20,14 @@ from serve_app.utils import thread_pool
 from serve_app.utils.unicode import well_formed
 
 _WORKER = [sys.executable, "-P", str(Path(__file__).with_name("pdf_worker.py"))]
-_WORKERS = min(max(os.cpu_count() or 1, 2), 8)
+_WORKERS = min(max(os.cpu_count() or 1, 2), 8)  # for one API key
 _TIMEOUT_S = 600  # The worker limits its own CPU time, which does not depend on the machine's load.
 _CACHE_BYTES = 2**29
 _LEAST_BYTES = 2**12  # that an entry of the cache counts as
 _HOPELESS_CHARACTERS = 16  # for each token of the context
 _TOO_SLOW = "is damaged or too complex: reading it took too long"
+_INTERRUPTED = "could not be read just now: the program that reads it was stopped. Send it again"
+_Key = tuple[str, bytes]  # an owner and a file's digest. A shared entry would tell one key what another has sent.
 
 
 @dataclass(frozen=True)
@@ -47,26 +49,43 @@ class PdfReader:
         self._context_length = context_length
         self._image_tokens = settings["max_soft_tokens"]
         self._pixels = self._image_tokens * (settings["patch_size"] * settings["pooling_kernel_size"]) ** 2
-        self._threads = ThreadPoolExecutor(_WORKERS, thread_name_prefix="pdf")
-        self._pending: dict[bytes, asyncio.Future[Reading]] = {}
-        self._readings: OrderedDict[bytes, Reading] = OrderedDict()
+        self._threads = ThreadPoolExecutor(2 * _WORKERS, thread_name_prefix="pdf")
+        self._places: dict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(_WORKERS))
+        self._pending: dict[_Key, asyncio.Future[Reading]] = {}
+        self._readings: OrderedDict[_Key, Reading] = OrderedDict()
         self._cached_bytes = 0
 
-    async def read(self, data: bytes) -> Reading:
-        digest = await thread_pool.run(lambda: hashlib.sha256(data).digest())
-        if digest in self._readings:
-            self._readings.move_to_end(digest)
-            return self._readings[digest]
-        if digest not in self._pending:
-            self._pending[digest] = asyncio.ensure_future(self._read_anew(digest, data))
-        return await asyncio.shield(self._pending[digest])  # A client that gives up will soon ask again.
+    async def read(self, data: bytes, owner: str) -> Reading:
+        key = owner, await thread_pool.run(lambda: hashlib.sha256(data).digest())
+        if not self._knows(key):
+            await self._start(key, data)
+        if key in self._readings:
+            self._readings.move_to_end(key)
+            return self._readings[key]
+        return await asyncio.shield(self._pending[key])  # A client that gives up will soon ask again.
 
-    async def _read_anew(self, digest: bytes, data: bytes) -> Reading:
+    def _knows(self, key: _Key) -> bool:
+        return key in self._readings or key in self._pending
+
+    async def _start(self, key: _Key, data: bytes) -> None:
+        """One owner gets half of the workers. A file whose client leaves while it waits for one is never read."""
+        owner, _ = key
+        places = self._places[owner]
+        await places.acquire()
+        if self._knows(key):
+            places.release()
+            return
+        self._pending[key] = asyncio.ensure_future(self._read_anew(key, data))
+        self._pending[key].add_done_callback(lambda _: places.release())
+
+    async def _read_anew(self, key: _Key, data: bytes) -> Reading:
         try:
             reading = await asyncio.get_running_loop().run_in_executor(self._threads, self._in_a_worker, data)
         finally:
-            del self._pending[digest]
-        self._readings[digest] = reading
+            del self._pending[key]
+        if reading.problem == _INTERRUPTED:
+            return reading
+        self._readings[key] = reading
         self._cached_bytes += reading.size
         while self._cached_bytes > _CACHE_BYTES:
             self._cached_bytes -= self._readings.popitem(last=False)[1].size
@@ -83,6 +102,8 @@ class PdfReader:
             return Reading(problem=_TOO_SLOW)
         if done.returncode == -signal.SIGXCPU:
             return Reading(problem=_TOO_SLOW)
+        if -done.returncode in (signal.SIGKILL, signal.SIGTERM):  # as when the machine is short of memory
+            return Reading(problem=_INTERRUPTED)
         if done.returncode < 0:
             return Reading(problem="is damaged or too complex: it crashed the program that reads it")
         if done.returncode:

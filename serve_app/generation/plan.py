@@ -67,14 +67,14 @@ class Planner:
         self._images = ImageLoader(settings.image_hosts, checkpoint.image_settings(), self.context_length)
         self._pdfs = PdfReader(self.vocabulary, checkpoint.image_settings(), self.context_length)
 
-    async def prompt(self, conversation: Conversation, options: Options, most: int | None = None) -> Prompt:
+    async def prompt(self, conversation: Conversation, options: Options, owner: str, most: int | None = None) -> Prompt:
         """Without `most` it is tokenised whole however long it is, for the routes that count."""
         await thread_pool.run(_check, conversation)
-        conversation, images = await load_attachments(conversation, self._images, self._pdfs)
+        conversation, images = await load_attachments(conversation, self._images, self._pdfs, owner)
         return await thread_pool.run(self._render, conversation, options, images, most)
 
     async def plan(self, conversation: Conversation, options: Options, caller: Caller) -> Plan:
-        prompt = await self.prompt(conversation, options, self._most)
+        prompt = await self.prompt(conversation, options, caller.owner, self._most)
         tools = conversation.callable_tools
         self.require_room(len(prompt.tokens))
         arguments = conversation, prompt.opens_thought, self.vocabulary, self.model_info.stop_tokens

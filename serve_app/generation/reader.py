@@ -26,6 +26,10 @@ class Reader:
         self._scored: list[Event] = []
         self._piece = cache(partial(_piece_of, vocabulary))
 
+    @property
+    def failed_calls(self) -> int:
+        return self._parser.failed_calls
+
     def read(self, block: Block) -> bool:
         """Returns False if it closed a thought, after which the rest of the job is of no use."""
         if block.prompt_scores is not None:

@@ -176,6 +176,7 @@ class TurnRunner:
 
     def _settle(self) -> None:
         self._stats.reasoning_tokens += self._reader.thought_tokens
+        self._stats.failed_calls += self._reader.failed_calls
         self._stats.retries += self._retries
         if self._settings.log_raw_text:
             spell = self._vocabulary.spell

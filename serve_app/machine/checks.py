@@ -114,9 +114,14 @@ def _cards(machine: Machine, needs: Requirements) -> Check:
     for card in machine.cards[: needs.cards]:
         if fault := _generation_fault(card, machine.software):
             return Check("cards", False, f"{_named(card)} {fault}{_other_cards(machine, needs)}")
+        if needs.settings.fp4_activations and card.capability < _BLACKWELL:
+            remedy = "Leave it out: `--set fp4_activations=false`"
+            return Check(
+                "cards", False, f"fp4_activations needs a Blackwell card, and {_named(card)} is older. {remedy}"
+            )
     generations = {card.capability for card in machine.cards[: needs.cards]}
     if needs.settings.tensor_parallel_size > 1 and len(generations) > 1:
-        remedy = "Name such cards in CUDA_VISIBLE_DEVICES, or use gpus_per_replica in its place"
+        remedy = "Name such cards in `CUDA_VISIBLE_DEVICES`, or use gpus_per_replica in its place"
         return Check("cards", False, f"tensor_parallel_size needs cards of one kind, and there is {listed}. {remedy}")
     return Check("cards", True, listed)
 

@@ -22,6 +22,7 @@ class Line:
     body: Any = None
     problem: str | None = None
     digest: str | None = None  # of the request and the model, once that is known
+    expected: Any = None  # for `easel compare`
 
 
 def read_requests(path: Path) -> Iterator[Line]:
@@ -67,7 +68,7 @@ def _parsed(number: int, text: str) -> Line:
         return Line(number, custom_id, problem=f"its url must be one of {', '.join(ROUTES)}")
     if not isinstance(row.get("body"), dict):
         return Line(number, custom_id, problem="its body must be a JSON object")
-    return Line(number, custom_id, url, row["body"])
+    return Line(number, custom_id, url, row["body"], expected=row.get("expected"))
 
 
 def _route(url: str) -> str:

@@ -21,9 +21,9 @@ class Call:
     is_list: bool
 
     async def answered_by(self, app: LocalApp, progress: bool) -> Reply | list[Reply]:
-        await asyncio.to_thread(self._check)
+        bodies = await asyncio.to_thread(self._checked_bodies)
         with tqdm(total=len(self.bodies), unit="reply", disable=not (progress and self.is_list)) as bar:
-            answers = await app.answers([(self.path, body) for body in self.bodies], bar.update)
+            answers = await app.answers([(self.path, body) for body in bodies], bar.update)
         if self.is_list:
             return await asyncio.to_thread(_all_replies, answers)
         (answer,) = answers
@@ -31,12 +31,11 @@ class Call:
             raise RequestFailed(error["message"], error["code"])
         return Reply.of_response(answer.body)
 
-    def _check(self) -> None:
+    def _checked_bodies(self) -> list[JsonObject]:
         """Before any work, so that no finished reply is lost to a value that JSON cannot hold."""
-        for body in self.bodies:
-            if body.get("stream"):
-                raise ValueError("To stream, call LLM.stream.")
-            json.dumps(body)
+        if any(body.get("stream") for body in self.bodies):
+            raise ValueError("To stream, call LLM.stream.")
+        return list(map(_as_json, self.bodies))
 
 
 def chat_call(messages: Any, fields: JsonObject) -> Call:
@@ -58,7 +57,18 @@ def completion_call(prompts: Any, fields: JsonObject) -> Call:
 
 
 def streamed_body(messages: Any, drafts: bool, fields: JsonObject) -> JsonObject:
-    return fields | _chat_body(messages) | {"stream_options": {"include_usage": True, "include_drafts": drafts}}
+    options = {"include_usage": True, "include_drafts": drafts}
+    return _as_json(fields | _chat_body(messages) | {"stream_options": options})
+
+
+class _ArrayEncoder(json.JSONEncoder):
+    def default(self, value: Any) -> Any:
+        return value.tolist() if hasattr(value, "tolist") else super().default(value)
+
+
+def _as_json(body: JsonObject) -> JsonObject:
+    """NumPy's and torch's numbers become Python's, wherever they are."""
+    return json.loads(json.dumps(body, cls=_ArrayEncoder))
 
 
 def _chat_body(given: Any) -> JsonObject:
@@ -75,7 +85,7 @@ def _chat_body(given: Any) -> JsonObject:
 
 def _completion_body(given: Any) -> JsonObject:
     if isinstance(given, Mapping):
-        return {**given, "prompt": _plain(given.get("prompt"))}
+        return {"prompt": None, **given}
     return {"prompt": given}
 
 

@@ -39,7 +39,9 @@ _WATCH_S = 0.5
 class LocalApp:
     """Its event loop has a thread of its own, so it can be called from any thread, and from within another loop."""
 
-    def __init__(self, checkpoint: Checkpoint, settings: Settings, device: str) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, settings: Settings, device: str, batches_in_flight: int = _BATCHES_IN_FLIGHT
+    ) -> None:
         settings = settings.model_copy(update={"api_keys": [], "api_keys_file": None})
         generator = Generator(checkpoint, settings, self._generate)
         if warning := template_warning(checkpoint, generator.planner.vocabulary):
@@ -56,7 +58,7 @@ class LocalApp:
         self._client = InProcessClient(create_app(service))
         names = generator.planner.model_names
         self.adapters = LiveAdapters(checkpoint, settings.max_adapters, names, self._engine.load_adapter)
-        self._places = asyncio.Semaphore(_BATCHES_IN_FLIGHT * settings.max_batch_size)
+        self._places = asyncio.Semaphore(batches_in_flight * settings.max_batch_size)
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="easel", daemon=True)
         self._thread.start()

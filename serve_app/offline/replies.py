@@ -50,8 +50,8 @@ class Choice:
         token_ids = choice.get("token_ids", [])
         scores = choice.get("logprobs") or {}
         logprobs = scores.get("token_logprobs") or [entry["logprob"] for entry in scores.get("content", [])]
-        if token_ids:  # With `echo` the prompt's come first.
-            logprobs = logprobs[-len(token_ids) :]
+        if "token_ids" in choice:  # With `echo` the prompt's come first.
+            logprobs = logprobs[len(logprobs) - len(token_ids) :]
         return cls(
             text=said.get("content") or "",
             reasoning=said.get("reasoning", ""),

@@ -129,6 +129,9 @@ class Settings(BaseModel):
     dense_quantization: Annotated[Literal["fp8"] | None, BeforeValidator(_lower_case), VERSION, ANSWERS] = None
     """`fp8` also quantises attention and the dense MLP while loading, beside any format of experts. It saves 1.5 GiB
     and some of each step's time, and costs some accuracy."""
+    fp4_activations: Annotated[bool, VERSION, ANSWERS] = False
+    """Whether to round the experts' inputs to 4 bits too, for the FP4 tensor cores of a Blackwell card. It needs an
+    NVFP4 checkpoint with calibrated input scales, and costs some accuracy."""
     sparse_conditioning: Annotated[bool, VERSION, ANSWERS] = False
     """Whether a GPU conditions each step only on the tokens that are at least e^-10 times as likely as the best. It
     saves a product over the whole vocabulary, and is an approximation."""

@@ -16,7 +16,7 @@ from serve_app.tools.neighbours import neighbour_rows
 from serve_app.tools.report import Report, Row
 
 _SCENARIOS: tuple[str, ...] = ("step", "prefill", "clients", "prefix", "long", "memory", "causal", "profile", "formats")
-_SCENARIOS += ("host", "http", "neighbours")
+_SCENARIOS += ("load", "host", "http", "neighbours")
 _NEED_RAY = {"http", "neighbours"}
 _NEED_NO_WEIGHTS = {"host", "neighbours"}
 _LAYOUTS = ("bf16", "fp8", "nvfp4", "int4")
@@ -25,7 +25,12 @@ _LONGEST_CONTEXT = 260_000
 
 
 def main(arguments: list[str] | None = None) -> int:
-    args = _parser().parse_args(arguments)
+    parser = _parser()
+    args = parser.parse_args(arguments)
+    if args.fp4_activations and args.layout != "nvfp4":
+        parser.error("--fp4-activations needs --layout nvfp4")
+    if not args.dry_run and (args.tensor_parallel_size, args.max_batch_size) != (1, 8):
+        parser.error("--tensor-parallel-size and --max-batch-size need --dry-run. Time such a server with --url")
     report = Report()
     try:
         for row in _rows(args):
@@ -87,6 +92,9 @@ def _add_engine_flags(parser: argparse.ArgumentParser) -> None:
     )
     engine.add_argument("--dense-quantization", choices=["fp8"], help="as the setting does")
     engine.add_argument("--sparse-conditioning", action="store_true", help="as the setting does")
+    engine.add_argument("--fp4-activations", action="store_true", help="as the setting does, with --layout nvfp4")
+    engine.add_argument("--tensor-parallel-size", type=int, choices=[1, 2, 4, 8], default=1, help="in a dry run")
+    engine.add_argument("--max-batch-size", type=_at_least(8), default=8, help="in a dry run")
     engine.add_argument("--tune", action=argparse.BooleanOptionalAction, default=True)
     engine.add_argument("--kernels", choices=["auto", "triton", "torch"], default="auto")
     engine.add_argument("--compile", action=argparse.BooleanOptionalAction, help="default: on a GPU only")
@@ -123,7 +131,15 @@ def _context(text: str) -> int:
 
 
 def _engine_settings(args: argparse.Namespace) -> dict[str, Any]:
-    names = ("dense_quantization", "sparse_conditioning", "kernels", "compile", "cuda_graphs", "tune")
+    names = (
+        "dense_quantization",
+        "fp4_activations",
+        "sparse_conditioning",
+        "kernels",
+        "compile",
+        "cuda_graphs",
+        "tune",
+    )
     return {name: getattr(args, name) for name in names}
 
 
@@ -136,9 +152,9 @@ def _batch_race(args: argparse.Namespace) -> Iterator[Row]:
 
 
 def _dry_run(args: argparse.Namespace) -> Iterator[Row]:
-    """Follows the kernels that an H100 would run, or for 4-bit weights those of an RTX 4090."""
+    """Follows the kernels that an H100 would run, or for 4-bit weights those of an RTX 4090 or 5090."""
     from serve_app.engine.options import EngineOptions
-    from serve_app.tools.dry_run import H100, RTX_4090
+    from serve_app.tools.dry_run import H100, RTX_4090, RTX_5090
     from serve_app.tools.memory import MemoryCount
 
     if not find_spec("triton"):
@@ -151,12 +167,18 @@ def _dry_run(args: argparse.Namespace) -> Iterator[Row]:
         raise StartupError("--dry-run needs the published widths, which a GPU's products divide: leave out --shape")
     default_layout = "bf16" if args.quantization else "fp8"
     layout = args.layout or default_layout
-    options = EngineOptions(quantization=args.quantization, **_engine_settings(args))
+    sizes = {"tensor_parallel_size": args.tensor_parallel_size, "max_batch_size": args.max_batch_size}
+    options = EngineOptions(quantization=args.quantization, **sizes, **_engine_settings(args))
     has_4_bits = layout in ("nvfp4", "int4") or args.quantization == "nvfp4"
     target = RTX_4090 if has_4_bits else H100
-    count = MemoryCount(args.shape or "full", layout, options, target)
-    yield from count.run.rows()
-    yield count.row()
+    if args.fp4_activations:
+        target = RTX_5090
+    for rank in range(options.tensor_parallel_size):
+        count = MemoryCount(args.shape or "full", layout, options, target, rank)
+        label = {"rank": rank} if options.tensor_parallel_size > 1 else {}
+        for row in count.run.rows():
+            yield label | row
+        yield label | count.row()
 
 
 def _scenarios(asked: list[str]) -> list[str]:

@@ -15,11 +15,13 @@ from serve_app.engine.options import EngineOptions
 from serve_app.engine.startup import build_core, warm_up
 from serve_app.tools import shapes
 from serve_app.tools.contestants import Easel, random_job
+from serve_app.tools.lone_rank import LoneRank
 from serve_app.tools.report import Row
 from serve_app.tools.tracing import Trace, Tracer
 
 H100 = Target.card(90, multiprocessors=132)
 RTX_4090 = Target.card(89, multiprocessors=128)
+RTX_5090 = Target.card(120, multiprocessors=170)
 _CONTEXT = 4000
 _CACHE_GB = 40
 _SETTINGS: list[dict[str, Any]] = [{}, {"temperature": 0}, {"top_p": 0.9}, {"top_k": 40, "temperature": 0.7}]
@@ -28,6 +30,8 @@ _SETTINGS: list[dict[str, Any]] = [{}, {"temperature": 0}, {"top_p": 0.9}, {"top
 class DryRun:
     def __init__(self, model: LoadedModel, options: EngineOptions, target: Target = H100) -> None:
         self.tracer = Tracer()
+        if isinstance(model.weights.ranks, LoneRank):
+            model.weights.ranks.on_collective = self.tracer.note_collective
         options = replace(options, kv_cache_gb=options.kv_cache_gb or _CACHE_GB)
         # Without values there is nothing for a self-check to compare, so each operation gets its first candidate.
         found = candidates(
@@ -67,7 +71,7 @@ class DryRun:
     def _row(self, kind: str, batch: int) -> Row:
         trace = self.step()
         assert self.core.load.batch_size == batch
-        return {
+        row: Row = {
             "scenario": "dry run",
             "pass": kind,
             "batch": batch,
@@ -78,3 +82,8 @@ class DryRun:
             "launches_outside_graph": trace.launches - trace.replayed_launches,
             "graphs_recorded": len(self.tracer.graphs),
         }
+        if trace.collectives:
+            reduced = [size for kind, size in trace.collectives if kind == "all_reduce"]
+            others = sum(size for _, size in trace.collectives) - sum(reduced)
+            row |= {"reductions": len(reduced), "bytes_reduced": sum(reduced), "other_bytes_exchanged": others}
+        return row

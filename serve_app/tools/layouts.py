@@ -50,7 +50,8 @@ def _parts(layout: str, rows: int, columns: int) -> dict[str, Tensor]:
         return {"weight_packed": _blank(torch.int32, rows, columns // 8), "weight_scale": scales}
     codes = _blank(torch.uint8, rows, columns // 2)
     scales = _blank(FP8, rows, columns // NVFP4_GROUP)
-    return {"weight": codes, "weight_scale": scales, "weight_scale_2": _blank(torch.float32)}
+    one = _blank(torch.float32)
+    return {"weight": codes, "weight_scale": scales, "weight_scale_2": one, "input_scale": one}
 
 
 def _blank(dtype: torch.dtype, *shape: int) -> Tensor:

@@ -8,7 +8,7 @@ from torch.fx.experimental import _config as meta_config
 from serve_app.checkpoints.footprint import GIB
 from serve_app.engine.kernels.target import Target
 from serve_app.engine.model.weights import tensors_in
-from serve_app.engine.options import EngineOptions
+from serve_app.engine.options import EngineOptions, canvases_in_a_pass
 from serve_app.engine.scheduling.kv_manager import pages_for
 from serve_app.jobs import DecodedImage, PlacedImage
 from serve_app.tools import shapes
@@ -22,12 +22,12 @@ _LARGEST_IMAGE = DecodedImage(bytes(3 * 960 * 672), 960, 672, token_count=280, d
 
 
 class MemoryCount:
-    def __init__(self, shape: str, layout: str, options: EngineOptions, target: Target, **changes: Any) -> None:
+    def __init__(
+        self, shape: str, layout: str, options: EngineOptions, target: Target, rank: int = 0, **changes: Any
+    ) -> None:
         loading = Tracer()
         with loading.tracing():
-            model = shapes.model_without_storage(
-                shape, layout, options.quantization, options.dense_quantization, **changes
-            )
+            model = shapes.model_for_rank(shape, layout, options, rank, **changes)
         self._loaded = loading.memory.live
         self._loader_peak = loading.memory.peak
         self._reserved = loading.memory.allocator.reserved
@@ -45,20 +45,21 @@ class MemoryCount:
             "between_weights": self._reserved - self._loaded,
             "graphs": self._graphs,
             "largest_pass": self._largest_pass(),
-            "cache": pages * core.runner.cache.layout.page_bytes,
+            "cache": pages * sum(core.runner.cache.layout.device_bytes.values()),
         }
         parts |= {"total": sum(parts.values()), "loader_peak": self._loader_peak}
         return {"scenario": "gib", "context": CONTEXT, **{name: size / GIB for name, size in parts.items()}}
 
     def _largest_pass(self) -> int:
-        """A whole chunk with an image in it. It ends as many prompts as a batch holds, so each has a canvas too."""
+        """A whole chunk with an image in it. It ends as many prompts as a pass holds, so each has a canvas too."""
         easel = Easel(self.run.core)
         limits = self.run.core.scheduler.limits
         ledger = self.run.tracer.memory
         assert not easel.core.busy
-        for _ in range(limits.batch_size - 1):
+        count = canvases_in_a_pass(limits.batch_size)
+        for _ in range(count - 1):
             easel.add(random_job(1, steps=1))
-        job = random_job(limits.prefill_chunk - limits.batch_size + 1, steps=1)
+        job = random_job(limits.prefill_chunk - count + 1, steps=1)
         easel.add(replace(job, images=(PlacedImage(0, _LARGEST_IMAGE),)))
         graphs = easel.core.runner.graphs
         easel.core.runner.graphs = None  # A pass that is only a little larger would fit no graph.
@@ -69,6 +70,6 @@ class MemoryCount:
             self.run.step()
         easel.core.runner.graphs = graphs
         assert not easel.core.busy
-        assert easel.core.load.batch_size == limits.batch_size
+        assert easel.core.load.batch_size == count
         easel.run()  # raises if a job failed
         return ledger.peak - before

@@ -24,6 +24,11 @@ from serve_app.tools.workbench import BATCH, Setup, Workbench
 
 _USUAL_STEPS = 14  # the real weights' median for a block
 _CLIENTS = [(16, 14), (48, 6), (96, 18), (160, 11), (256, 4), (384, 14), (512, 8), (768, 12)]  # prompt tokens, steps
+_CROWD = 16  # requests
+_CROWD_STEPS = 8
+_ROOM_FOR_A_CROWD = 2000  # tokens, for each of a usual batch
+_SHORT_PROMPT = 16
+_SHORT_REPLY = 32
 _SYSTEM_PROMPT = 6000
 _QUESTION = 40
 _LONG_PROMPTS = (3_200, 32_000)
@@ -47,6 +52,7 @@ class Benchmark:
             "step": self._steps,
             "prefill": self._prefill,
             "clients": self._clients,
+            "load": self._load,
             "prefix": self._prefix,
             "long": self._long,
             "memory": self._memory,
@@ -125,6 +131,22 @@ class Benchmark:
             "transformers_tokens_per_s": theirs,
             "speedup": ours / theirs,
         }
+
+    def _load(self) -> Iterator[Row]:
+        """Random weights never converge, so every block takes its limit of steps under both policies."""
+        engines = {
+            policy: self._bench.new_engine(
+                self._bench.weights, _ROOM_FOR_A_CROWD, canvas_policy=policy, max_batch_size=_CROWD
+            )
+            for policy in ("fixed", "by_load")
+        }
+        times: dict[str, list[float]] = {policy: [] for policy in engines}
+        for _, (policy, easel) in product(range(self._setup.repeats), engines.items()):
+            jobs = [random_job(_SHORT_PROMPT, _CROWD_STEPS, _SHORT_REPLY) for _ in range(_CROWD)]
+            times[policy].append(seconds(partial(easel.run, jobs)))
+        fixed, by_load = map(statistics.median, times.values())
+        sizes = {"requests": _CROWD, "tokens": _SHORT_REPLY, "steps": _CROWD_STEPS}
+        yield {"scenario": "load", **sizes, "fixed_s": fixed, "by_load_s": by_load, "speedup": fixed / by_load}
 
     def _prefix(self) -> Iterator[Row]:
         system = random_job(_SYSTEM_PROMPT, 1).tokens

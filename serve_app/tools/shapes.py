@@ -17,8 +17,10 @@ from serve_app.engine.loading.fusing import quantized_experts
 from serve_app.engine.loading.loader import LoadedModel
 from serve_app.engine.model.linear import Linear, Mlp
 from serve_app.engine.model.weights import Layer
+from serve_app.engine.options import EngineOptions
 from serve_app.gemma import blank
 from serve_app.tools.layouts import stored_tensors
+from serve_app.tools.lone_rank import lone_rank
 
 CANVAS = 256
 PUBLISHED_VOCABULARY = 262_144
@@ -31,6 +33,7 @@ SHAPES: dict[str, tuple[int, dict[str, Any]]] = {
     "full": (1, {}),
 }
 _EXPERTS_REACHED = 84  # by a canvas on the real weights, in Google's report
+_INPUT_SCALE = 0.02
 _WIDTHS = {"hidden_size": 2816, "intermediate_size": 2112, "moe_intermediate_size": 704}
 _HEAD_WIDTHS = {"head_dim": 256, "global_head_dim": 512}
 _LAYOUT = {
@@ -93,13 +96,25 @@ def random_model(shape: str, device: str, dtype: torch.dtype, **changes: Any) ->
 def model_without_storage(
     shape: str, layout: str, quantization: str | None = None, dense_quantization: str | None = None, **changes: Any
 ) -> LoadedModel:
+    options = EngineOptions(quantization=quantization, dense_quantization=dense_quantization)
+    return model_for_rank(shape, layout, options, **changes)
+
+
+def model_for_rank(shape: str, layout: str, options: EngineOptions, rank: int = 0, **changes: Any) -> LoadedModel:
     """What the loader makes of a checkpoint in one of the published layouts, with the published vision tower."""
     config = config_of(shape, **changes)
     config.vision_config = type(config.vision_config)(**_VISION_TOWER)
     with _disable_current_modes():  # An empty model's tensors stand for none on the device.
         model = loader.empty_model(config, torch.bfloat16)
         stored = stored_tensors(model, layout)
-    recipe = Recipe(torch.bfloat16, torch.bfloat16, quantization, dense_quantization)
+    recipe = Recipe(
+        torch.bfloat16,
+        torch.bfloat16,
+        options.quantization,
+        options.dense_quantization,
+        ranks=lone_rank(rank, options.tensor_parallel_size),
+        fp4_activations=options.fp4_activations,
+    )
     weights, vision = loader.read_weights(model, stored, [torch.device("meta")], recipe, {})
     return LoadedModel(weights, DenoisingConfig(CANVAS, ()), vision)
 
@@ -122,3 +137,12 @@ def quantized(layer: Layer, format: str, parts: Collection[str] = ("experts",)) 
         dense=Mlp(dense("mlp", layer.dense.gate_up), dense("mlp", layer.dense.down)),
         moe=replace(layer.moe, gate_up=experts(layer.moe.gate_up), down=experts(layer.moe.down)),
     )
+
+
+def calibrated(layer: Layer) -> Layer:
+    """With input scales for its NVFP4 experts, under which no random input is clipped."""
+
+    def scaled(matrix: Matrix) -> Matrix:
+        return replace(matrix, input_scales=torch.full((len(matrix.values), 1, 1), _INPUT_SCALE, device=layer.device))
+
+    return replace(layer, moe=replace(layer.moe, gate_up=scaled(layer.moe.gate_up), down=scaled(layer.moe.down)))

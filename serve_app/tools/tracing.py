@@ -35,13 +35,14 @@ class Trace:
     ops: list[str] = field(default_factory=list)  # all that Python dispatched: views and the host's own ops too
     torch_launches: list[str] = field(default_factory=list)
     triton_launches: list[TritonLaunch] = field(default_factory=list)
+    collectives: list[tuple[str, int]] = field(default_factory=list)  # each one's kind, and the bytes that a rank gives
     host_syncs: int = 0
     graph_replays: int = 0
     replayed_launches: int = 0
 
     @property
     def launches(self) -> int:
-        return len(self.torch_launches) + len(self.triton_launches)
+        return len(self.torch_launches) + len(self.triton_launches) + len(self.collectives)
 
 
 def _for_the_compiler(argument: Any) -> Any:
@@ -132,9 +133,13 @@ class Tracer(TorchDispatchMode):
             self._trace.replayed_launches += graph.launches
             self._trace.torch_launches += graph.torch_launches
             self._trace.triton_launches += graph.triton_launches
+            self._trace.collectives += graph.collectives
             return output
 
         return replay
+
+    def note_collective(self, kind: str, tensor: Tensor) -> None:
+        self._trace.collectives.append((kind, tensor.nbytes))
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

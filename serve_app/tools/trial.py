@@ -24,6 +24,7 @@ from serve_app.errors import StartupError, describe
 from serve_app.tools import shapes
 from serve_app.tools.contestants import Easel
 from serve_app.tools.layouts import LAYOUTS
+from serve_app.tools.lone_rank import lone_rank
 from serve_app.utils.stages import begin_stage, on_stage
 
 Finding = dict[str, Any]
@@ -38,7 +39,7 @@ def random_model(layout: str, options: EngineOptions) -> LoadedModel:
     """Six layers at the published widths, run five times over. They are far larger than any card's L2 cache."""
     dtype = torch.bfloat16 if options.dtype == "auto" else getattr(torch, options.dtype)
     made = shapes.random_model("six-layers", options.device, dtype, vocab_size=shapes.PUBLISHED_VOCABULARY)
-    weights = share_weights(made)
+    weights = share_weights(made, ranks=lone_rank(0, options.tensor_parallel_size))
     conversions = [
         (layout, LAYOUTS[layout]),
         (options.quantization, ("experts",)),
@@ -48,6 +49,8 @@ def random_model(layout: str, options: EngineOptions) -> LoadedModel:
     for format, parts in conversions:
         if format and parts:
             layers = [shapes.quantized(layer, format, parts) for layer in layers]
+    if options.fp4_activations and layout == "nvfp4":
+        layers = list(map(shapes.calibrated, layers))
     return LoadedModel(replace(weights, layers=layers * _PERIODS), DenoisingConfig(shapes.CANVAS, ()))
 
 
@@ -72,8 +75,9 @@ def findings(model: LoadedModel, options: EngineOptions, context: int = _CONTEXT
 def _speed(core: Core, context: int) -> str:
     step_ms = Easel(core).step_ms(context, _STEPS)
     tokens_a_second = 1000 * core.model.denoising.canvas_length / (_STEPS * step_ms)
+    alone = ", without the ranks' exchanges" if core.model.weights.ranks.count > 1 else ""
     return (
-        f"{step_ms:.1f} ms after {context:,} tokens, on random weights and before tuning. "
+        f"{step_ms:.1f} ms after {context:,} tokens, on random weights and before tuning{alone}. "
         f"At {_STEPS} steps a block, that is {tokens_a_second:,.0f} tokens a second"
     )
 

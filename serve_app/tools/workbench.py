@@ -125,6 +125,8 @@ class Workbench:
             plain = self.weights.layers[index].moe
             parts = LAYOUTS[self._setup.layout] or ("experts",)
             self.weights.layers[index] = shapes.quantized(self.weights.layers[index], format, parts)
+            if self._setup.options.fp4_activations:
+                self.weights.layers[index] = shapes.calibrated(self.weights.layers[index])
             errors.append(self._error(self.weights.layers[index].moe, plain))
             if self.model.device.type == "cuda" and self._setup.shape == "full":
                 # A card cannot hold both forms. One layer's experts are far larger than its cache, so reading the

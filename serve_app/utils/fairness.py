@@ -131,6 +131,8 @@ def who_gives_way(member: M, holders: Sequence[M]) -> M | None:
 
 def is_below_share(member: M, holders: Collection[M], places: int) -> bool:
     """Whether its key holds less than an even part of `places`, its user of the key's, or its request of the user's."""
+    if _starving([member], holders):  # It is its key's next job, so all the others would wait with it.
+        return True
     held = _Places(holders)
     for_owner = places // len({member.owner, *held.owners})
     if held.owners[member.owner] < for_owner:

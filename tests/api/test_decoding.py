@@ -74,6 +74,13 @@ def test_settings_give_the_defaults_for_drafts_and_the_late_threshold(start):
     assert found == [(("context", "canvas"), (), 0.05), ((), (), 0)]
 
 
+def test_the_setting_gives_the_default_schedule_and_a_request_may_choose_the_other(start):
+    server = start(temperature_schedule="Entropy")
+    for fields in ({}, {"temperature_schedule": "LINEAR"}):
+        server.chat(extra_body=fields)
+    assert [job.sampling.temperature_schedule for job in server.model.jobs] == ["entropy", "linear"]
+
+
 @pytest.mark.parametrize(
     "fields", [{"frequency_penalty": 2}, {"presence_penalty": 2}, {"repetition_penalty": 5}, {"repeat_penalty": 5}]
 )

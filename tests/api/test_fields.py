@@ -238,7 +238,7 @@ def test_a_final_assistant_message_is_continued_only_on_request(server):
 
 def test_every_route_hands_the_fields_for_sampling_and_decoding_to_the_engine(server):
     sampling = {"seed": 3, "temperature": 0.5, "top_p": 0.9, "top_k": 5, "canvas_length": 4, "entropy_bound": 1}
-    sampling |= {"min_p": 0.1}
+    sampling |= {"min_p": 0.1, "freeze": True, "temperature_schedule": "entropy"}
     sampling |= {"confidence_threshold": 0.1, "late_confidence_threshold": 0.2}
     sampling |= {"frequency_penalty": 0.3, "presence_penalty": 0.4, "repetition_penalty": 1.5}
     others = {"decoding": "causal", "draft_sources": ("context",), "min_tokens": 2, "ignore_eos": True}

@@ -1,8 +1,10 @@
 """What the model is shown of a PDF, and what happens when it cannot be."""
 
+import asyncio
 import base64
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -12,6 +14,7 @@ from serve_app.generation import attachments, pdfs
 from serve_app.generation.pdf_worker import MAX_PAGES
 from tests.support.images import data_url
 from tests.support.pdfs import PICTURE, encrypted, pdf, text
+from tests.support.serving import eventually
 
 REPORT = pdf(text("Tides at C\xf4te") + text("High at nine.", 680), text("A chart") + PICTURE, "")
 LATER = [{"role": "assistant", "content": "Seen."}, {"role": "user", "content": "And?"}]
@@ -206,3 +209,51 @@ def test_a_stored_one_is_shown_again_and_counted(server):
 def test_the_real_engine_reads_its_pages(real):
     plain, pictured = (attach(real, pdf(text("Words") + each)).json()["usage"] for each in ("", PICTURE))
     assert pictured["prompt_tokens"] > plain["prompt_tokens"] + 4
+
+
+def test_a_page_with_no_area_is_read_without_an_image(server):
+    attach(server, pdf(text("Fine") + PICTURE, page_entries="/CropBox [700 800 900 1000]")).raise_for_status()
+    assert "[Page 1 of 1]" in server.model.prompt
+
+
+def test_one_damaged_page_does_not_cost_the_others(server):
+    attach(server, pdf(text("One"), text("Two")).replace(b"6 0 R]", b"9 0 R]")).raise_for_status()
+    assert "One\n[Page 2 of 2]\n[This page is damaged" in server.model.prompt
+
+
+def test_a_ruled_table_is_shown_as_an_image_too(server):
+    rules = "".join(f"{x} 690 1 30 re f " for x in (70, 170, 270))
+    attach(server, pdf(text("Apple 3") + rules)).raise_for_status()
+    assert "[Page 1 of 1, also shown as an image]" in server.model.prompt
+
+
+def test_a_worker_that_was_killed_is_no_verdict_on_the_file(server, monkeypatch):
+    data = pdf(text("Sound"))
+    with monkeypatch.context() as patched:
+        patched.setattr(pdfs, "_WORKER", [sys.executable, "-c", "import signal; signal.raise_signal(signal.SIGKILL)"])
+        assert "could not be read just now" in attach(server, data).text
+    attach(server, data).raise_for_status()
+
+
+async def test_one_key_neither_takes_every_worker_nor_learns_what_another_has_sent(vocabulary, monkeypatch):
+    reader = pdfs.PdfReader(vocabulary, {}, 1000)
+    gate = threading.Event()
+    begun = []
+
+    def read(data):
+        begun.append(data)
+        if data.startswith(b"slow"):
+            gate.wait(60)
+        return pdfs.Reading()
+
+    monkeypatch.setattr(reader, "_in_a_worker", read)
+    slow = [asyncio.create_task(reader.read(b"slow %d" % n, "greedy")) for n in range(40)]
+    await asyncio.to_thread(eventually, lambda: len(begun) == pdfs._WORKERS)
+    for owner in ("ann", "bo", "bo"):
+        await asyncio.wait_for(reader.read(b"quick", owner), 30)
+    for task in slow:
+        task.cancel()
+    await asyncio.wait(slow)
+    gate.set()
+    assert begun.count(b"quick") == 2
+    assert len(begun) == pdfs._WORKERS + 2

@@ -42,7 +42,8 @@ def cluster():
         settings |= {"model": DEMO_MODEL, "api_keys_file": str(keys), "downscale_delay_s": 0, "upscale_delay_s": 0}
         application = clusters.application(**settings, min_ingress_replicas=2, max_ingress_replicas=2)
         config = clusters.config(cluster.port, application | from_the_manual("Scale it from outside"))
-        cluster.dashboard.put("/api/serve/applications/", json=config | from_the_manual("Traces")).raise_for_status()
+        cluster.config = config | from_the_manual("Traces")
+        cluster.dashboard.put("/api/serve/applications/", json=cluster.config).raise_for_status()
         assert cluster.settled() == "RUNNING", cluster.application()
         cluster.http.headers.update(ADMIN)
         eventually(lambda: cluster.http.get("/health").is_success)
@@ -195,4 +196,9 @@ def test_the_number_that_the_dashboard_sets_holds_and_a_sleeping_server_takes_ad
     cluster.run(scale.replace(": 2", ": 0"))
     eventually(lambda: cluster.http.get("/health").json()["status"] == "idle")
     assert "has the rank 17" in cluster.run("easel adapters load sql ./wide", status=1)
+    assert wanted() == 0
+    (application,) = cluster.config["applications"]
+    application["args"]["model_owner"] = "rolled out"
+    cluster.dashboard.put("/api/serve/applications/", json=cluster.config).raise_for_status()
+    eventually(lambda: "rolled out" in cluster.http.get("/v1/models").text, 120)
     assert wanted() == 0

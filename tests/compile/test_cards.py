@@ -21,7 +21,7 @@ from serve_app.engine.options import EngineOptions
 from serve_app.tools.contestants import Easel, random_job
 from serve_app.tools.dry_run import DryRun
 from serve_app.tools.layouts import LAYOUTS
-from serve_app.tools.shapes import ONE_PERIOD, model_without_storage
+from serve_app.tools.shapes import ONE_PERIOD, model_for_rank
 from serve_app.tools.tracing import Tracer
 from tests.support.cards import CARDS, compile_launches
 from tests.support.machine_code import MachineCode
@@ -30,6 +30,7 @@ ATTENTION = ("attention_kernel", "wide_attention_kernel")
 PRODUCTS = ("grouped_kernel", "dense_kernel")
 MOST_SPILLED_BYTES = 64
 HALF_INSTRUCTIONS = r"mma\S*(bf16|kind::f16)"
+FP4_INSTRUCTION = r"mma\S*kind::mxf4nvf4\.block_scale"
 FP8_INSTRUCTIONS = {
     89: r"mma\.sync\S*e4m3\.e4m3",
     90: r"wgmma\.mma_async\S*e4m3\.e4m3",
@@ -41,7 +42,8 @@ FP8_INSTRUCTIONS = {
 
 def dry_run(target, layout, **options):
     assert not triton.knobs.runtime.interpret, "set TRITON_INTERPRET=0"
-    return DryRun(model_without_storage("full", layout, **ONE_PERIOD), EngineOptions(kv_cache_gb=4, **options), target)
+    options = EngineOptions(kv_cache_gb=4, **options)
+    return DryRun(model_for_rank("full", layout, options, **ONE_PERIOD), options, target)
 
 
 @cache
@@ -69,17 +71,41 @@ def test_every_kernel_fits_its_card_and_wastes_nothing(card, layout):
     names = {kernel.name for kernel in kernels}
     assert names >= {*ATTENTION, "merge_kernel", "grouped_kernel", "draw_kernel", "race_kernel"}
     assert ("dense_kernel" in names) == ("self_attn" in LAYOUTS[layout])
-    assert [each.name for each in kernels if each.metadata.shared > target.shared_memory] == []
-    assert [each.name for each in kernels if machine_code(each).serialises_wgmma] == []
-    spills = [(each.name, machine_code(each).spilled_bytes) for each in kernels]
-    assert [(name, size) for name, size in spills if size > MOST_SPILLED_BYTES] == []
-    assert [each.name for each in kernels if loops_that_wait(each)] == []
+    assert_wastes_nothing(kernels, target)
     for kernel in (each for each in kernels if each.name in ATTENTION + PRODUCTS):
         assert machine_code(kernel).loops, f"no loop of {kernel.name} was found"
         native = layout == "fp8" and target.native_fp8 and kernel.name in PRODUCTS
         assert re.search(FP8_INSTRUCTIONS[target.capability] if native else HALF_INSTRUCTIONS, kernel.asm["ptx"])
         if kernel.name == "grouped_kernel" and layout == "nvfp4":  # The code for 0.5 is unpacked as a subnormal.
             assert not re.search(r"mul\S*\.ftz", kernel.asm["ptx"])
+
+
+def assert_wastes_nothing(kernels, target):
+    assert [each.name for each in kernels if each.metadata.shared > target.shared_memory] == []
+    assert [each.name for each in kernels if machine_code(each).serialises_wgmma] == []
+    spills = [(each.name, machine_code(each).spilled_bytes) for each in kernels]
+    assert [(name, size) for name, size in spills if size > MOST_SPILLED_BYTES] == []
+    assert [each.name for each in kernels if loops_that_wait(each)] == []
+
+
+@pytest.mark.parametrize("card", ["B200", "RTX 5090", "DGX Spark"])
+def test_fp4_activations_reach_the_fp4_tensor_cores(card):
+    run = dry_run(CARDS[card], "nvfp4", kernels="triton", cuda_graphs=False, fp4_activations=True)
+    own = [each for each in run.warm_up.triton_launches if each.kernel.__name__ in ("grouped_kernel", "round_kernel")]
+    kernels = compile_launches(own, CARDS[card])
+    assert {kernel.name for kernel in kernels} == {"grouped_kernel", "round_kernel"}
+    assert_wastes_nothing(kernels, CARDS[card])
+    for kernel in (each for each in kernels if each.name == "grouped_kernel"):
+        assert re.search(FP4_INSTRUCTION, kernel.asm["ptx"])
+        assert not re.search(HALF_INSTRUCTIONS, kernel.asm["ptx"])
+
+
+@pytest.mark.parametrize(("card", "layout", "ranks"), [("H100", "bf16", 8), ("RTX 4090", "nvfp4", 2)])
+def test_a_ranks_kernels_fit_its_card_and_waste_nothing(card, layout, ranks):
+    run = dry_run(CARDS[card], layout, kernels="triton", cuda_graphs=False, tensor_parallel_size=ranks)
+    kernels = compile_launches(run.warm_up.triton_launches, CARDS[card])
+    assert "sum_parts_kernel" in {kernel.name for kernel in kernels}
+    assert_wastes_nothing(kernels, CARDS[card])
 
 
 def test_triton_is_the_one_that_this_torch_brings():
@@ -108,7 +134,8 @@ def self_check_launches(run, max_batch_size, monkeypatch):
     for name in ("require_agreement", "_require_draws", "wrong_draws", "sparse_expectation"):
         monkeypatch.setattr(self_check, name, lambda *inputs: None)
     monkeypatch.setattr(self_check, "fp8_experts", lambda *inputs: (None, torch.zeros(1)))
-    monkeypatch.setattr(self_check, "Experts", lambda: SimpleNamespace(route=lambda *_: (), apply=lambda *_: None))
+    for name in ("Experts", "Fp4Experts"):
+        monkeypatch.setattr(self_check, name, lambda: SimpleNamespace(route=lambda *_: (0, 0), apply=lambda *_: None))
     idle = SimpleNamespace(rotate_and_cache=lambda *_: None, attend=lambda *_: torch.empty(0))
     monkeypatch.setattr(self_check, "Attention", lambda: idle)
     for name, operation in {"Sampler": "sampler", "CausalSampler": "causal_sampler"}.items():
@@ -129,6 +156,7 @@ def self_check_launches(run, max_batch_size, monkeypatch):
         ("RTX 4090", "nvfp4", {}),
         ("RTX 4090", "int4", {"sparse_conditioning": True}),
         ("A100", "fp8", {}),
+        ("RTX 5090", "nvfp4", {"fp4_activations": True}),
     ],
 )
 def test_the_kernels_that_are_self_checked_are_exactly_those_that_serve(card, layout, options, monkeypatch):

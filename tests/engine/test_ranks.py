@@ -59,6 +59,11 @@ def test_each_published_format(quantized_folders, ranks, layout):
     assert_agree(cores_of(Checkpoint(str(folder)), ranks))
 
 
+def test_inputs_that_are_rounded_to_fp4(quantized_folders, ranks):
+    folder, _ = quantized_folders("nvfp4")
+    assert_agree(cores_of(Checkpoint(str(folder)), ranks, fp4_activations=True), JOBS[1:2])
+
+
 @pytest.mark.parametrize("quantization", ["fp8", "nvfp4"])
 def test_weights_that_are_quantised_while_loading(tiny_folder, ranks, quantization):
     assert_agree(cores_of(Checkpoint(str(tiny_folder)), ranks, quantization=quantization, dense_quantization="fp8"))

@@ -131,3 +131,16 @@ def test_torchs_scaled_product_gets_its_operands_as_it_wants_them(monkeypatch):
     require_agreement(
         ScaledMmProducts(TARGET, {"fp8"}).multiply(inputs, matrix), DenseProducts().multiply(inputs, matrix), 0.1
     )
+
+
+@pytest.mark.parametrize("routing", ["even", "one row"])
+@pytest.mark.parametrize("backend", [BatchedExperts(), GroupedMmExperts(), None], ids=["cpu", "grouped", "triton"])
+def test_the_ranks_shares_of_the_experts_add_up(routing, backend):
+    device = "cpu" if backend else DEVICE
+    backend = backend or TritonExperts(TARGET, {"plain"}, False)
+    rows, topk_ids, topk_weights, gate_up, down = inputs = routed(routing, "plain", device, rows=20, experts=6)
+    shares = [
+        backend.apply_share(rows, topk_ids - first, topk_weights, gate_up[first : first + 2], down[first : first + 2])
+        for first in (0, 2, 4)
+    ]
+    require_agreement(sum(shares), summed(Experts(), inputs), 1e-4)

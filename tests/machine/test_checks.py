@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from dataclasses import replace
 
 import pytest
 
@@ -16,7 +17,7 @@ from serve_app.machine.requirements import Requirements
 from serve_app.settings.configuration import configure
 from serve_app.settings.schema import Settings
 from tests.support.machines import machine
-from tests.support.nvidia import A100, A4500, DISPLAY, H100, L4, RTX_4090, RTX_5090, T4
+from tests.support.nvidia import A100, A4500, DISPLAY, H100, L4, RTX_4080, RTX_4090, RTX_5090, T4
 
 OLD_DRIVER = Driver((12, 2), "535.183.01")
 CUDA_12 = {"torch": "2.14.1+cu126", "torch_cuda": (12, 6)}
@@ -46,7 +47,10 @@ def named(**settings):
         (machine(A100), {}, "memory", "Set quantization to fp8"),
         (machine(DISPLAY, H100), {}, "memory", "H100.*`export CUDA_VISIBLE_DEVICES=1`"),
         (machine(H100.using(40_960)), {}, "memory", "Other programs hold 40.0 GiB.*quantization=fp8"),
-        (machine(H100), {"max_batch_size": 400}, "memory", "does not fit"),
+        (machine(H100), {"prefill_chunk": 250_000}, "memory", "does not fit"),
+        (machine(H100, H100, H100), {"tensor_parallel_size": 4}, "cards", "needs 4 cards.*tensor_parallel_size=2"),
+        (machine(H100, RTX_5090), {"tensor_parallel_size": 2}, "cards", "needs cards of one kind"),
+        (machine(H100), {"fp4_activations": True}, "cards", "needs a Blackwell card, and NVIDIA H100"),
         (machine(host_bytes=32 * GIB), {"device": "cpu"}, "memory", "32.0 GiB of memory. Set quantization to fp8"),
         (machine(H100, download=PendingDownload(0, 50 * 10**9)), {}, "disk", "takes 51.6 GB.*50.0 GB free.*HF_HOME"),
         (machine(H100, software={"has_triton": False}), {}, "compiler", "pip install triton"),
@@ -131,3 +135,21 @@ def test_unless_cuda_was_asked_for(monkeypatch):
     monkeypatch.setattr(device, "inspect_machine", lambda *arguments, **options: machine(H100, driver=OLD_DRIVER))
     with pytest.raises(StartupError, match="Install driver 580"):
         device.choose_device(Checkpoint(DEMO_MODEL), Settings(device="cuda"))
+
+
+def test_the_published_nvfp4_fits_two_cards_of_16_gb_with_the_promised_context():
+    nvfp4 = replace(PUBLISHED, expert_format="nvfp4", stored_bytes=18_800_000_000)
+    needs = Requirements.of_named("gemma", nvfp4, Settings(tensor_parallel_size=2, max_batch_size=128))
+    two = machine(RTX_4080, RTX_4080)
+    assert first_failure(two, needs) is None
+    assert needs.budget_on(two.cards).context(needs.footprint, None, "auto") > 32_000
+    assert first_failure(two, Requirements.of_named("gemma", nvfp4, Settings()))
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [({"tensor_parallel_size": 3}, "1, 2, 4 or 8"), ({"tensor_parallel_size": 2, "gpus_per_replica": 2}, "only one")],
+)
+def test_a_number_of_ranks_that_cannot_work_is_refused(settings, words):
+    with pytest.raises(StartupError, match=words):
+        configure(settings, {})

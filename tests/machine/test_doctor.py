@@ -194,3 +194,9 @@ def test_a_hang_in_the_trial_is_a_finding_and_its_process_is_ended(tmp_path):
     assert "recording CUDA graphs had not ended after 2 s" in graphs.detail
     process_id = int((tmp_path / "id").read_text())
     eventually(lambda: not psutil.pid_exists(process_id) or psutil.Process(process_id).status() == psutil.STATUS_ZOMBIE)
+
+
+def test_with_several_ranks_it_connects_them():
+    checks = checks_of("easel-demo", "--set", "tensor_parallel_size=2")
+    assert failures(checks) == []
+    assert checks["ranks"]["detail"].startswith("2 ranks agree on their sums")

@@ -14,6 +14,7 @@ from serve_app.demo import lessons
 from serve_app.errors import StartupError
 from tests.support.demo import CHAT_TOOLS, slowly
 from tests.support.manual import examples
+from tests.support.ranks import followers_under
 from tests.support.serving import engine_backend, eventually, serving
 
 WORDS = ["red", "green", "blue", "tide", "lamp", "rope", "gull", "pier", "crew", "wind", "sail", "moon"]
@@ -74,6 +75,9 @@ def test_raw_prompts_as_text_and_as_tokens(llm):
     assert one.finish_reason == "stop"
     assert [each.usage.prompt_tokens for each in llm.generate([[30, 31], RAW])] == [2, one.usage.prompt_tokens]
     assert llm.generate(np.array([30, 31, 32]), max_tokens=1).usage.prompt_tokens == 3
+    (reply,) = llm.generate([{"prompt": list(np.array([30, 31])), "seed": np.int64(1)}], max_tokens=1, progress=False)
+    assert reply.usage.prompt_tokens == 2
+    assert llm.generate([30, 31], echo=True, max_tokens=0, logprobs=0, return_token_ids=True).logprobs == []
 
 
 def test_a_stream_has_drafts_if_asked_and_leaving_it_stops_the_work(llm):
@@ -186,3 +190,12 @@ def test_a_chat_template_that_differs_gets_the_servers_warning(tiny_folder, tmp_
 
 def test_a_stream_reads_lines_that_come_in_pieces(llm):
     assert list(llm.stream("Hello " * 200, prompt_logprobs=20, max_tokens=2))[-1].usage
+
+
+def test_two_ranks_answer_as_one_does_and_end_with_it(llm):
+    fields = {"seed": 3, "logprobs": True, "return_token_ids": True}
+    with LLM("easel-demo", tensor_parallel_size=2, kv_cache_gb=0.1) as split:
+        (follower,) = followers_under()
+        reply = split.chat("Paint me a picture", **fields)
+    assert not follower.is_running()
+    assert reply.logprobs == pytest.approx(llm.chat("Paint me a picture", **fields).logprobs, abs=0.01)

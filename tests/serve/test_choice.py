@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from deployments import nodes
 from deployments.cli.connection import hub_variables
 from deployments.model_selection import default_model, gpus_for_replica, require_a_node
 from deployments.nodes import Node, as_given
@@ -49,6 +50,8 @@ def node(*gpus, given=None, lent=0, holdings=(), can_get_weights=True, **changes
         ({}, [node(L4)], "nvfp4"),
         ({}, [node(H100), node(RTX_4090), node(T4)], "nvfp4"),
         ({"gpus_per_replica": 2}, [node(L40S, L40S), node(L4)], None),
+        ({"tensor_parallel_size": 2}, [node(L40S, L40S), node(L4)], None),
+        ({"tensor_parallel_size": 2}, [node(L4, L4)], "fp8"),
         ({"quantization": "nvfp4"}, [node(H100)], "nvfp4"),
         ({"dtype": "float32"}, [node(H100)], "fp8"),
     ],
@@ -221,3 +224,14 @@ def test_auto_takes_the_cpu_only_for_a_small_model_with_no_gpu(
 )
 def test_a_conversation_leaves_its_replica_only_if_that_is_clearly_busier(home, lightest, leaves):
     assert is_clearly_busier(home, lightest, batch_size=8) == leaves
+
+
+def test_a_bound_graph_that_is_built_before_ray_starts_does_not_count_its_own_old_replica(monkeypatch):
+    monkeypatch.setattr(nodes, "_inspect_this_node", lambda *inputs: (machine(H100.using(76_000)), True))
+    (bound,) = nodes.inspect_nodes(None, True, Predecessor(is_known=False).holdings)
+    (served,) = nodes.inspect_nodes(None, True, Predecessor().holdings)
+    assert bound.machine.cards[0].free_bytes > 70 * GIB > served.machine.cards[0].free_bytes
+
+
+def test_ray_reserves_every_card_of_a_replicas_ranks():
+    assert gpus_for_replica(Settings(tensor_parallel_size=4, device="cuda"), Checkpoint(DEMO_MODEL), 8) == 4

@@ -109,3 +109,30 @@ async def test_a_reply_that_lost_its_replica_goes_to_the_front_of_even_a_full_qu
     line.others = 0
     await asyncio.wait_for(asyncio.gather(resumed, *line.tasks), 60)
     assert [ticket.request_id for ticket in line.queue.sent] == ["resumed", 0, 1, 2]
+
+
+async def test_background_work_that_is_overdue_does_not_hold_up_its_keys_urgent_work():
+    line = Line()
+    await line.join("key", *range(20), priority=1)
+    for count in range(12):
+        await line.join("key", f"urgent {count}")
+        assert line.served[-1] == f"urgent {count}" or line.served[-2] == f"urgent {count}"
+        line.queue.finished(next(each for each in line.queue.sent if not each.priority))
+        await line.settle()
+
+
+@pytest.mark.parametrize(("field", "most"), [("user", 8), ("priority", 12)])
+async def test_new_users_and_priorities_do_not_make_the_queue_endless(field, most):
+    line = Line(max_waiting=4)
+    line.others = 4 * BATCH
+    for count in range(40):
+        await line.join("key", count, **{field: {"user": str(count), "priority": -count}[field]})
+    assert len(line.queue.waiting) == most
+
+
+async def test_background_work_of_many_users_leaves_room_for_urgent_work():
+    line = Line(max_waiting=4)
+    line.others = 4 * BATCH
+    for count in range(20):
+        await line.join("key", count, user=str(count), priority=1)
+    assert not line.queue.is_full_for(Ticket("key", "urgent", user="new"))

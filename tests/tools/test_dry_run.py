@@ -12,7 +12,7 @@ import torch
 from serve_app.checkpoints.adapter import Adapter
 from serve_app.checkpoints.footprint import GIB, PUBLISHED
 from serve_app.checkpoints.formats import QUANTIZATIONS
-from serve_app.checkpoints.memory_budget import CACHE_SHARE, CUDA_BYTES, WORKING_BYTES
+from serve_app.checkpoints.memory_budget import CACHE_SHARE, CUDA_BYTES, WORKING_BYTES, context_bytes
 from serve_app.engine.kernels.triton.norms import TritonNorms
 from serve_app.engine.loading.adapters import Adapters
 from serve_app.engine.loading.assembly import Recipe
@@ -20,7 +20,8 @@ from serve_app.engine.loading.loader import empty_model, shapes_of
 from serve_app.engine.options import EngineOptions
 from serve_app.tools import bench, shapes
 from serve_app.tools.contestants import Easel, random_job
-from serve_app.tools.dry_run import DryRun
+from serve_app.tools.dry_run import H100, DryRun
+from serve_app.tools.memory import MemoryCount
 from serve_app.tools.shapes import config_of, model_without_storage
 from serve_app.tools.tracing import Tracer
 from tests.support import adapters, nvidia
@@ -119,11 +120,11 @@ def two_layer_step(**options):
     return second_step("nvfp4", TWO_LAYERS, **options)
 
 
-def second_step(layout, changes, context=1000, adapters=None, **options):
+def second_step(layout, changes, context=1000, adapters=None, sampling=(), **options):
     with patch.object(shapes, "Recipe", partial(Recipe, adapters=adapters or Adapters())):
         model = model_without_storage("full", layout, **changes)
     run = DryRun(model, EngineOptions(max_batch_size=1, **options))
-    Easel(run.core).add_cached(random_job(context, steps=3))
+    Easel(run.core).add_cached(random_job(context, steps=3).with_sampling(**dict(sampling)))
     run.step()
     return run.step()
 
@@ -170,3 +171,51 @@ def test_what_counts_as_a_launch_and_as_a_sync():
         bool(rows[0, 0])
         rows.copy_(torch.ones(4, 4))
     assert trace.host_syncs == 4
+
+
+@pytest.fixture(scope="module")
+def two_ranks(tmp_path_factory):
+    path = tmp_path_factory.mktemp("dry-run") / "out.json"
+    assert bench.main(["--dry-run", "--layout=nvfp4", "--tensor-parallel-size=2", f"--json={path}"]) == 0
+    return json.loads(path.read_text())
+
+
+def test_each_rank_replays_one_graph_with_two_reductions_a_layer(two_ranks):
+    passes = [row for row in two_ranks if row["scenario"] == "dry run"]
+    assert {row["rank"] for row in passes} == {0, 1}
+    assert {(row["graph_replays"], row["host_syncs"]) for row in passes} == {(1, 1)}
+    for row in (row for row in passes if (row["pass"], row["batch"]) == ("denoise", 1)):
+        assert row["reductions"] == 2 * 30 + 3  # and the embedding's, the summary's and the conditioning's
+        assert row["bytes_reduced"] == pytest.approx((3 * 30 + 2) * 256 * 2816 * 2, rel=0.001)
+
+
+def test_start_up_allows_each_rank_all_that_is_counted(two_ranks):
+    leader, follower = (row for row in two_ranks if row["scenario"] == "gib")
+    footprint = replace(PUBLISHED, expert_format="nvfp4", stored_bytes=PUBLISHED_BYTES["nvfp4"], ranks=2)
+    assert follower["vision_tower"] < 0.01
+    for gib in (leader, follower):
+        reserved = gib["text_weights"] + gib["vision_tower"] + gib["between_weights"]
+        assert reserved < footprint.reserved_bytes(None, "auto") / GIB / 2
+        assert gib["graphs"] + gib["largest_pass"] < WORKING_BYTES / GIB - 1
+        assert gib["cache"] == pytest.approx(footprint.cache_of_all_ranks.bytes_for(32_000, 2) / GIB / 2, rel=0.05)
+        assert gib["total"] * GIB + context_bytes(2) < nvidia.RTX_4080.cuda_mib * nvidia.MIB
+
+
+def test_a_batch_of_128_needs_no_more_graphs_and_no_more_room():
+    def counted_at(batch):
+        count = MemoryCount("full", "fp8", EngineOptions(max_batch_size=batch), H100, **TWO_LAYERS)
+        gib = count.row()
+        return len(count.run.tracer.graphs), gib["graphs"] + gib["largest_pass"]
+
+    graphs, gib = counted_at(128)
+    assert graphs == 48
+    assert gib == pytest.approx(counted_at(64)[1], abs=0.01)
+    assert gib < WORKING_BYTES / GIB - 0.75  # Each request's counts of tokens take another 2 MiB.
+
+
+def test_freezing_costs_no_launch_of_its_own_and_the_entropys_schedule_stays_in_the_graph():
+    frozen = two_layer_step(sampling={"freeze": True})
+    cooled = two_layer_step(sampling={"temperature_schedule": "entropy"}, temperature_schedule="entropy")
+    assert frozen.launches == two_layer_step().launches
+    assert (frozen.graph_replays, frozen.host_syncs) == (1, 1)
+    assert (cooled.graph_replays, cooled.host_syncs) == (1, 1)

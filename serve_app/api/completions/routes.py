@@ -44,7 +44,7 @@ async def tokenize(context: CurrentContext) -> Response:
     planner = context.service.generator.planner
     if request.messages is not None:
         conversation = await thread_pool.run(_as_conversation, request)
-        prompt = await planner.prompt(conversation, Options())
+        prompt = await planner.prompt(conversation, Options(), context.identity.owner)
         tokens = prompt.tokens
         if not request.add_generation_prompt:
             end_of_messages = max(prompt.branch_points, default=1)

@@ -37,7 +37,7 @@ async def messages(context: CurrentContext) -> Response:
 async def count_tokens(context: CurrentContext) -> Response:
     request = await read_body(context.request, CountRequest)
     conversation, _ = await thread_pool.run(_translate, request, context)
-    prompt = await context.service.generator.planner.prompt(conversation, Options())
+    prompt = await context.service.generator.planner.prompt(conversation, Options(), context.identity.owner)
     return JSONResponse({"input_tokens": len(prompt.tokens)})
 
 

@@ -59,7 +59,8 @@ async def input_tokens(context: CurrentContext) -> Response:
     generator = context.service.generator
     history = await _archive(context).history_of(request)
     conversation = await thread_pool.run(conversation_of, request, history, Toolbox(generator.can_search))
-    prompt = await generator.planner.prompt(conversation, Options(truncate=request.truncation == "auto"))
+    options = Options(truncate=request.truncation == "auto")
+    prompt = await generator.planner.prompt(conversation, options, context.identity.owner)
     return JSONResponse({"object": "response.input_tokens", "input_tokens": len(prompt.tokens)})
 
 

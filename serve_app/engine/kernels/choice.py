@@ -17,6 +17,7 @@ from serve_app.engine.kernels.cpu.products import SlicedProducts
 from serve_app.engine.kernels.cpu.sampler import TiledSampler
 from serve_app.engine.kernels.experts import GroupedMmExperts
 from serve_app.engine.kernels.faults import naming_faults, stop_after_a_fault
+from serve_app.engine.kernels.fp4 import Fp4Experts
 from serve_app.engine.kernels.self_check import SelfCheck
 from serve_app.engine.kernels.target import Target
 from serve_app.engine.kernels.tiles import TileTable
@@ -69,10 +70,10 @@ def choose_backends(workload: Workload, options: EngineOptions, table: TileTable
 def candidates(workload: Workload, options: EngineOptions, table: TileTable) -> dict[str, list[Candidate]]:
     """For each operation, fastest first. The reference comes after all of them."""
     kernels = options.kernels
-    triton = _triton_candidates(workload, table, options.sparse_conditioning)
+    triton = _triton_candidates(workload, table, options)
     if kernels == "triton":
         return {operation: _first_of_tritons(found) for operation, found in triton.items()}
-    plain = _torch_candidates(workload, options.compile)
+    plain = _torch_candidates(workload, options)
     if kernels == "auto":
         return {operation: triton[operation] + plain[operation] for operation in _ORDER}
     return plain
@@ -86,7 +87,7 @@ def _no_candidates() -> dict[str, list[Candidate]]:
     return {operation: [] for operation in _ORDER}
 
 
-def _triton_candidates(workload: Workload, table: TileTable, sparse_conditioning: bool) -> dict[str, list[Candidate]]:
+def _triton_candidates(workload: Workload, table: TileTable, options: EngineOptions) -> dict[str, list[Candidate]]:
     target = table.target
 
     def ours(name: str, loss: str, *arguments: Any, label: str = "Triton", **check_options: bool) -> Candidate:
@@ -104,6 +105,9 @@ def _triton_candidates(workload: Workload, table: TileTable, sparse_conditioning
     loss = f"each request is attended to apart, over a copy of its cache, {_NO_GRAPHS}"
     found["attention"].append(ours("attention.TritonAttention", loss, target, table))
 
+    if options.fp4_activations and target.native_fp4:
+        loss = "the weights are unpacked for 16-bit tensor cores, and the inputs keep their precision"
+        found["experts"].append(ours("experts.TritonFp4Experts", loss, target, table, label="Triton's FP4 products"))
     expert_formats = {matrix.format for pair in workload.experts for matrix in pair}
     loss = f"a layer takes dozens more launches, {_NO_GRAPHS}"
     found["experts"] += products("experts.TritonExperts", loss, expert_formats)
@@ -120,7 +124,7 @@ def _triton_candidates(workload: Workload, table: TileTable, sparse_conditioning
         found["lora"].append(ours("lora.TritonLora", "every row is multiplied by every adapter"))
     found["norms"].append(ours("norms.TritonNorms", "each norm takes several launches"))
 
-    if sparse_conditioning:
+    if options.sparse_conditioning:
         loss = "the conditioning is exact, and reads the whole embedding"
         label = "Triton's sparse conditioning"
         found["sampler"].append(ours("sampler.SparseTritonSampler", loss, label=label, is_sparse=True))
@@ -136,11 +140,12 @@ def _has_scaled_mm(target: Target) -> bool:
     return target.native_fp8 and (target.capability != _ADA or torch.__version__ >= "2.12")
 
 
-def _torch_candidates(workload: Workload, compile: bool | None) -> dict[str, list[Candidate]]:
+def _torch_candidates(workload: Workload, options: EngineOptions) -> dict[str, list[Candidate]]:
     on_cpu = workload.embedding.device.type == "cpu"
-    if compile is None:
-        compile = not on_cpu
+    compile = not on_cpu if options.compile is None else options.compile
     found = _no_candidates()
+    if options.fp4_activations:
+        found["experts"].append(Candidate("rounding to FP4", Fp4Experts, "the inputs keep their precision"))
     grouped = BatchedExperts if on_cpu else GroupedMmExperts
     found["experts"].append(Candidate("torch's grouped products", grouped, "the experts take several times as long"))
     if on_cpu and any(matrix.values.dtype != workload.dtype for matrix in workload.dense):

@@ -16,6 +16,7 @@ class Experts:
 
     name = "torch (one expert at a time)"
     capturable = False
+    rounds_to_fp4 = False
 
     def input_format(self, matrix: Matrix) -> RowFormat:
         return "plain"

@@ -21,6 +21,7 @@ class Matrix:
     values: Tensor  # [out, in], or [experts, out, in]. Packed codes have half as many columns.
     scales: Tensor | None = None  # [..., out, 1]
     group_scales: Tensor | None = None  # [..., out, groups]
+    input_scales: Tensor | None = None  # [experts, 1, 1]: as calibrated, if its inputs are to be rounded to FP4
 
     def __post_init__(self) -> None:
         described = FORMATS[self.format]

@@ -11,6 +11,7 @@ from serve_app.engine.kernels.attention import Attention, LayerCache
 from serve_app.engine.kernels.backends import Backends
 from serve_app.engine.kernels.causal_sampler import CausalSampler
 from serve_app.engine.kernels.experts import Experts
+from serve_app.engine.kernels.fp4 import Fp4Experts
 from serve_app.engine.kernels.fp8_reference import fp8_experts, fp8_product
 from serve_app.engine.kernels.linear import DenseProducts
 from serve_app.engine.kernels.lora import Lora, LowRank
@@ -140,7 +141,9 @@ class SelfCheck:
         found = apply(inputs, *backend.route(*routing), gate_up, down).float().sum(dim=1)
         topk_ids, topk_weights = Experts().route(*routing)
         operands = inputs, topk_ids % own_count, topk_weights * (topk_ids < own_count), gate_up, down
-        if "fp8" in (backend.input_format(gate_up), backend.input_format(down)):
+        if backend.rounds_to_fp4:  # One near tie that rounds the other way moves a row by a hundredth.
+            require_agreement(found, Fp4Experts().apply(*operands), _HALF_TOLERANCE)
+        elif "fp8" in (backend.input_format(gate_up), backend.input_format(down)):
             expected, slack = fp8_experts(*operands)
             require_agreement(found, expected, _FP8_TOLERANCE, slack.norm(dim=-1))
         else:

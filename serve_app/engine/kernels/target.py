@@ -8,6 +8,7 @@ import torch
 _LARGE_SHARED_MEMORY_KIB = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227}
 _USUAL_SHARED_MEMORY_KIB = 99
 _FIRST_WITH_FP8 = 89
+_FIRST_WITH_FP4 = 100
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,10 @@ class Target:
     @property
     def native_fp8(self) -> bool:
         return self.capability >= _FIRST_WITH_FP8
+
+    @property
+    def native_fp4(self) -> bool:
+        return self.capability >= _FIRST_WITH_FP4
 
 
 # Triton's interpreter runs one program at a time, so it is fastest with the largest tiles and no splitting.

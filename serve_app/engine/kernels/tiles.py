@@ -66,6 +66,10 @@ def product_entry(kind: str, format: str, native_fp8: bool, rows: int) -> Entry:
     return Entry(f"{FORMATS[format].tiles}_{kind}", _size_of(rows))
 
 
+def fp4_entry(rows: int) -> Entry:
+    return Entry("fp4_experts", _size_of(rows))
+
+
 class TileTable:
     def __init__(self, target: Target, tuned: Mapping[Entry, str] = {}) -> None:
         self.target = target

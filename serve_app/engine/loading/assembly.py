@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from serve_app.engine.kernels.matrix import Matrix
 from serve_app.engine.loading.adapters import Adapters
+from serve_app.engine.loading.calibration import with_input_scales
 from serve_app.engine.loading.fusing import dense_matrix, expert_matrix
 from serve_app.engine.loading.placement import spread
 from serve_app.engine.loading.shares import Cut, share_of, share_of_heads, share_of_mlp, share_of_vocabulary
@@ -29,6 +31,7 @@ class Recipe:
     dense_quantization: str | None = None  # of attention and the dense MLP
     adapters: Adapters = field(default_factory=Adapters)
     ranks: Ranks = field(default_factory=Ranks)
+    fp4_activations: bool = False
 
     @property
     def as_stored(self) -> "Recipe":
@@ -138,12 +141,17 @@ def _moe(layer: WeightSource, config: Any, recipe: Recipe) -> Moe:
     first_expert = None
     if recipe.ranks.count > 1:
         first_expert = config.num_experts if share.is_duplicate else share.own.start  # No choice is past the last.
+
+    def matrix(fused: str, *modules: str) -> Matrix:
+        weights = expert_matrix(experts, fused, modules, share.own, recipe.quantization)
+        return with_input_scales(weights, experts, modules, share.own) if recipe.fp4_activations else weights
+
     return Moe(
         _linear(layer, recipe.as_stored, Cut(), "router.proj"),
         layer.tensor("router.per_expert_scale").float(),
         config.top_k_experts,
-        expert_matrix(experts, "gate_up_proj", ("gate_proj", "up_proj"), share.own, recipe.quantization),
-        expert_matrix(experts, "down_proj", ("down_proj",), share.own, recipe.quantization),
+        matrix("gate_up_proj", "gate_proj", "up_proj"),
+        matrix("down_proj", "down_proj"),
         first_expert,
     )
 

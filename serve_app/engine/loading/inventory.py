@@ -15,7 +15,8 @@ _QUANTIZED_NAMES = [name for format in FORMATS.values() for name in format.told_
 _QUANTIZED_PART = re.compile(rf"\.({'|'.join(_QUANTIZED_NAMES)})$")
 _SINGLE_EXPERT = re.compile(r"experts\.(?P<number>\d+)\.(?P<part>gate|up|down)_proj\.weight$")
 _FUSED_EXPERTS = {"gate": "experts.gate_up_proj", "up": "experts.gate_up_proj", "down": "experts.down_proj"}
-# For quantising activations or the cache, which Easel does not do by stored scales; or known from the config.
+_INPUT_SCALE = re.compile(r"\.input_(global_)?scale$")
+# For quantising activations or the cache, which gives the same model less exactly; or known from the config.
 _NOT_NEEDED = re.compile(r"[._]((input|output)_(global_scale|scale|zero_point)|[qkv]_scale|weight_shape|inv_freq)$")
 
 
@@ -35,6 +36,7 @@ class Inventory(Mapping[str, Tensor]):
         if unknown:
             raise StartupError(f"model: the weights have a tensor {min(unknown)}{_explain(min(unknown))}")
         self._check_single_experts(expected)
+        self._names |= {_twin_of(prefix + name): name for name in stored if _INPUT_SCALE.search(name)}  # optional
 
     def __getitem__(self, name: str) -> Tensor:
         return self._stored[self._names[name]]

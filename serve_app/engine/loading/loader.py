@@ -17,6 +17,7 @@ from serve_app.checkpoints.memory_budget import working_bytes
 from serve_app.engine.decoding.config import DenoisingConfig
 from serve_app.engine.loading.adapters import Adapters
 from serve_app.engine.loading.assembly import Recipe, assemble
+from serve_app.engine.loading.calibration import NEEDS_CALIBRATION
 from serve_app.engine.loading.inventory import Inventory
 from serve_app.engine.loading.placement import activation_dtype, budget_on, device_map, devices_for
 from serve_app.engine.loading.source import Shape, WeightSource
@@ -52,6 +53,7 @@ def load(checkpoint: Checkpoint, options: EngineOptions, ranks: Ranks | None = N
     working = working_bytes(options.max_batch_size, options.prefill_chunk)
     if shortage := budget_on(devices, working, ranks.count).shortage(footprint, options.quantization, options.dtype):
         raise checkpoint.repository.error(shortage)
+    _require_calibration(checkpoint, options)
     begin_stage("downloading the weights", is_timed=False)  # The hub's client has limits of its own.
     model = empty_model(_config(checkpoint), dtype)
     adapters = _adapters(checkpoint, model, options)
@@ -63,7 +65,15 @@ def load(checkpoint: Checkpoint, options: EngineOptions, ranks: Ranks | None = N
     formats = options.quantization or "plain", checkpoint.expert_format()
     is_packed = any(FORMATS[format].is_packed for format in formats)
     dense_dtype = dtype if is_packed else activations
-    recipe = Recipe(activations, dense_dtype, options.quantization, options.dense_quantization, adapters, ranks)
+    recipe = Recipe(
+        activations,
+        dense_dtype,
+        options.quantization,
+        options.dense_quantization,
+        adapters,
+        ranks,
+        options.fp4_activations,
+    )
     tensors = TensorFiles(checkpoint.tensor_files())
     begin_stage("loading the vision tower and the embedding")
     try:
@@ -82,7 +92,9 @@ def load_without_values(checkpoint: Checkpoint, options: EngineOptions) -> Weigh
     model = empty_model(_config(checkpoint), dtype)
     nowhere = [torch.device("meta")]
     activations = activation_dtype(dtype, torch.device(options.device), options.kernels)
-    recipe = Recipe(activations, activations, adapters=_adapters(checkpoint, model, options))
+    _require_calibration(checkpoint, options)
+    adapters = _adapters(checkpoint, model, options)
+    recipe = Recipe(activations, activations, adapters=adapters, fp4_activations=options.fp4_activations)
     if checkpoint.has_weights_here:
         return read_weights(model, TensorFiles(checkpoint.tensor_files()), nowhere, recipe, {})[0]
     return assemble(model, WeightSource(model.state_dict(), shapes_of(model), dtype, nowhere[0]), nowhere, recipe)
@@ -123,12 +135,12 @@ def load_reference(checkpoint: Checkpoint, options: EngineOptions, offload: bool
     return model
 
 
-def share_weights(model: Any, kernels: str = "auto") -> Weights:
+def share_weights(model: Any, kernels: str = "auto", ranks: Ranks | None = None) -> Weights:
     """Our weights over a transformers model's own experts, so that both fit on one card."""
     devices = list(dict.fromkeys(layer.layer_scalar.device for layer in model.model.decoder.layers))
     activations = activation_dtype(model.dtype, devices[0], kernels)
     source = WeightSource(model.state_dict(), shapes_of(model), model.dtype, devices[0])
-    return assemble(model, source, devices, Recipe(activations, activations))
+    return assemble(model, source, devices, Recipe(activations, activations, ranks=ranks or Ranks()))
 
 
 def empty_model(config: Any, dtype: torch.dtype) -> Any:
@@ -150,6 +162,12 @@ def denoising_config(checkpoint: Checkpoint) -> DenoisingConfig:
 def weight_dtype(checkpoint: Checkpoint, options: EngineOptions) -> torch.dtype:
     name = checkpoint.dtype() if options.dtype == "auto" else options.dtype
     return getattr(torch, name)
+
+
+def _require_calibration(checkpoint: Checkpoint, options: EngineOptions) -> None:
+    """As far as its config can tell, before a download."""
+    if options.fp4_activations and checkpoint.expert_format() != "nvfp4":
+        raise StartupError(f"{NEEDS_CALIBRATION}, and {checkpoint.name} is not one")
 
 
 def _adapters(checkpoint: Checkpoint, model: Any, options: EngineOptions) -> Adapters:

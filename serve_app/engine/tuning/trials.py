@@ -56,7 +56,7 @@ def _expert_trials(workload: Workload, backends: Backends, rows: int) -> Iterato
     by_entry = defaultdict(list)
     for gate_up, down in workload.experts:
         if down.values.device == workload.embedding.device:
-            by_entry[product_entry("experts", down.format, backend.native_fp8, rows)].append((gate_up, down))
+            by_entry[backend.entry(down, rows)].append((gate_up, down))
     check = partial(SelfCheck(workload).at_rows(rows).experts, backend)
     for entry, layers in by_entry.items():
         yield Trial(entry, partial(_expert_work, workload, backend, layers, rows), check)

@@ -25,6 +25,7 @@ _LONGEST_LABEL = 14  # characters
 
 class TokenParser(Protocol):
     in_thought: bool
+    failed_calls: int  # that were opened, and could not be read
     thinking: bool
     is_raw: bool  # whether control tokens are part of the text
 
@@ -44,6 +45,7 @@ class RawParser:
     """For raw completions: all is text, control tokens too."""
 
     in_thought = False
+    failed_calls = 0
     thinking = False
     in_answer = True
     can_be_interrupted = True
@@ -88,6 +90,7 @@ class Parser:
         # A spent budget turns `thinking` off, but not this. Under a grammar, a thought's free text can be no answer.
         self._cut_thought_is_reasoning = thinking or not calls_are_free
         self._vocabulary = vocabulary
+        self.failed_calls = 0
         self._calls = CallReader(tools)
         self._thoughts_may_call = calls_are_free
         self._may_be_unopened = calls_are_free
@@ -282,6 +285,8 @@ class Parser:
         assert self._call
         yield from self._prose(self._call.abandoned)
         spelt = self._call.spelt
+        if self._call.is_opened and not calls and not self.in_thought:
+            self.failed_calls += 1
         self._call = None
         if not calls or (self.in_thought and not self._thoughts_may_call):
             yield from self._prose(spelt)

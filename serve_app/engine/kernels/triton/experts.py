@@ -4,6 +4,8 @@ The first product gathers its rows and applies the gated GELU, and for FP8 tenso
 second applies the routing weights.
 """
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -11,15 +13,17 @@ from torch import Tensor
 
 from serve_app.engine.kernels.experts import Experts
 from serve_app.engine.kernels.matrix import FP8, Matrix
-from serve_app.engine.kernels.rows import INPUT_GROUP, Fp8Rows, RowFormat, Rows, tensors_of
+from serve_app.engine.kernels.rows import INPUT_GROUP, Fp8Rows, RowFormat, Rows, tensors_of, unrounded
 from serve_app.engine.kernels.target import Target
-from serve_app.engine.kernels.tiles import TileTable, product_entry
+from serve_app.engine.kernels.tiles import Entry, Tiles, TileTable, fp4_entry, product_entry
 from serve_app.engine.kernels.triton import routing as routing_triton
 from serve_app.engine.kernels.triton.common import find_tile, gelu, launch
+from serve_app.engine.kernels.triton.fp4 import fp4_tile_product, round_to_fp4
 from serve_app.engine.kernels.triton.products import backend_name, product_operands, row_format, tile_product
 from serve_app.engine.kernels.triton.rows import fp8_scale
 
 _INPUT_GROUP = tl.constexpr(INPUT_GROUP)
+_FEWEST_COUNTS = 128  # that a program reads. With only the 16 of one rank in eight, the largest tiles spill.
 
 
 class TritonExperts(Experts):
@@ -36,6 +40,10 @@ class TritonExperts(Experts):
     def parts(self, top_k: int) -> int:
         return top_k
 
+    def entry(self, matrix: Matrix, rows: int) -> Entry:
+        """Of the table of tiles."""
+        return product_entry("experts", matrix.format, self.native_fp8, rows)
+
     def route(self, scores: Tensor, expert_scales: Tensor, top_k: int, positions: Tensor) -> tuple[Tensor, Tensor]:
         return routing_triton.route(scores, expert_scales, top_k, positions)
 
@@ -51,8 +59,8 @@ class TritonExperts(Experts):
         else:
             inner = order.new_empty(len(order), width, dtype=rows.dtype)
         outputs = order.new_empty(len(order), hidden, dtype=rows.dtype)
-        self._multiply(rows, gate_up, inner, order, counts, None, len(topk_ids))
-        self._multiply(inner, down, outputs, order, counts, topk_weights, len(topk_ids))
+        self._multiply(rows, gate_up, inner, order, counts, topk_ids, None)
+        self._multiply(inner, down, outputs, order, counts, topk_ids, topk_weights)
         return outputs.view(*topk_ids.shape, hidden)
 
     def apply_share(self, rows: Rows, topk_ids: Tensor, topk_weights: Tensor, gate_up: Matrix, down: Matrix) -> Tensor:
@@ -66,14 +74,13 @@ class TritonExperts(Experts):
         outputs: Rows,
         order: Tensor,
         counts: Tensor,
+        topk_ids: Tensor,
         topk_weights: Tensor | None,
-        rows_in_pass: int,
     ) -> None:
         experts, columns, _ = matrix.shape
         choices = len(order)
-        entry = product_entry("experts", matrix.format, self.native_fp8, rows_in_pass)
-        tiles = self._table.chosen(entry, inputs.dtype)
-        operands, constants = product_operands(inputs, matrix, self.native_fp8, tiles)
+        tiles = self._table.chosen(self.entry(matrix, len(topk_ids)), inputs.dtype)
+        operands, constants = self._operands(inputs, matrix, topk_ids, tiles)
         plain, values, scales = tensors_of(outputs)
         written = plain if values is None else values
         launch(
@@ -83,10 +90,41 @@ class TritonExperts(Experts):
             EXPERTS=experts,
             EXPERT_STRIDE=matrix.values.stride(0),
             COLUMNS=columns,
-            CHOICES_PER_ROW=choices // inputs.shape[0],
-            TILE_EXPERTS=triton.next_power_of_2(experts),
+            CHOICES_PER_ROW=choices // len(operands[0]),
+            TILE_EXPERTS=max(triton.next_power_of_2(experts), _FEWEST_COUNTS),
             **constants,
         )
+
+    def _operands(
+        self, inputs: Rows, matrix: Matrix, topk_ids: Tensor, tiles: Tiles
+    ) -> tuple[tuple[Any, ...], dict[str, int]]:
+        """The first six arguments of `grouped_kernel`, and the constants that go with them."""
+        operands, constants = product_operands(inputs, matrix, self.native_fp8, tiles)
+        return (*operands, None), constants
+
+
+class TritonFp4Experts(TritonExperts):
+    """A matrix with calibrated scales has its inputs rounded, in a launch of their own."""
+
+    rounds_to_fp4 = True
+
+    def __init__(self, target: Target, table: TileTable | None = None) -> None:
+        super().__init__(target, set(), native_fp8=False, table=table)
+        self.name = "triton (FP4 tensor cores)"
+
+    def entry(self, matrix: Matrix, rows: int) -> Entry:
+        if matrix.input_scales is None:
+            return super().entry(matrix, rows)
+        return fp4_entry(rows)
+
+    def _operands(
+        self, inputs: Rows, matrix: Matrix, topk_ids: Tensor, tiles: Tiles
+    ) -> tuple[tuple[Any, ...], dict[str, int]]:
+        if matrix.input_scales is None:
+            return super()._operands(inputs, matrix, topk_ids, tiles)
+        (_, _, weights, weight_scales, group_scales), constants = product_operands(inputs, matrix, False, tiles)
+        codes, scales = round_to_fp4(unrounded(inputs), topk_ids, matrix.input_scales)
+        return (codes, scales, weights, weight_scales, group_scales.view(FP8), matrix.input_scales), constants
 
 
 @triton.jit
@@ -96,6 +134,7 @@ def grouped_kernel(
     weights: tl.tensor,  # [EXPERTS, COLUMNS, DEPTH]
     weight_scales: tl.tensor,
     group_scales: tl.tensor,
+    calibrated_scales: tl.tensor,  # [EXPERTS] if the inputs are FP4, else None
     outputs: tl.tensor,  # one row for each choice
     output_scales: tl.tensor,  # if those are in FP8, else None
     order: tl.tensor,
@@ -135,22 +174,11 @@ def grouped_kernel(
         weight_scales += expert * COLUMNS
     if group_scales is not None:
         group_scales += expert * (COLUMNS * (DEPTH // GROUP))
-    total = tile_product(
-        inputs,
-        input_scales,
-        weights,
-        weight_scales,
-        group_scales,
-        choices // CHOICES_PER_ROW,
-        read,
-        DEPTH,
-        INPUT_GROUPS,
-        GROUP,
-        COLUMN_STRIDE,
-        DEPTH_STRIDE,
-        TILE_DEPTH,
-        STAGES,
-    )
+    operands = (inputs, input_scales, weights, weight_scales, group_scales, choices // CHOICES_PER_ROW, read)
+    if calibrated_scales is None:
+        total = tile_product(*operands, DEPTH, INPUT_GROUPS, GROUP, COLUMN_STRIDE, DEPTH_STRIDE, TILE_DEPTH, STAGES)
+    else:
+        total = fp4_tile_product(*operands, DEPTH, TILE_DEPTH, STAGES) * tl.load(calibrated_scales + expert)
     total = tl.trans(total)
 
     if topk_weights is None:

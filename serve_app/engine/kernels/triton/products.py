@@ -1,7 +1,7 @@
 """One tile of a product with weights in any format, which the dense kernel and the experts' kernel share.
 
 FP8 weights meet FP8 rows on the tensor cores from sm_89 on. Older cards decode them in registers, and every card does
-so with 4-bit weights: rows of 4 bits would about double the steps that a block needs.
+so with 4-bit weights, unless their rows are rounded to 4 bits too: see fp4.py.
 """
 
 from typing import Any
