@@ -14,6 +14,7 @@ _HALF_BYTES = 2
 # What torch's allocator holds on to between the weights, and scales that are widened to one for each row, as a share of
 # the weights. A test holds it to the dry run's count.
 _ALLOCATOR_SLACK = 0.033
+_RANK_SLACK_BYTES = GIB // 6  # A rank's tensors are smaller, and leave more between them.
 _ROUNDING_TOKENS = 112  # of the sliding layers. They make up for the part pages, and those that are being copied.
 
 
@@ -112,7 +113,8 @@ class Footprint:
         """Of a replica's GPUs, once the weights are loaded, if each held as much as the fullest."""
         # Of an adapter's two factors, one is split and one is not.
         unsplit = (self.unsplit_parameters + self.adapter_ranks * self.adapter_numbers // 2) * self.item_bytes(dtype)
-        return int((self.weight_bytes(quantization, dtype) + (self.ranks - 1) * unsplit) * (1 + _ALLOCATOR_SLACK))
+        more_for_ranks = (self.ranks - 1) * (unsplit + _RANK_SLACK_BYTES)
+        return int((self.weight_bytes(quantization, dtype) + more_for_ranks) * (1 + _ALLOCATOR_SLACK))
 
     def weight_bytes(self, quantization: str | None = None, dtype: str = "auto") -> int:
         adapters = self.adapter_ranks * self.adapter_numbers * self.item_bytes(dtype)

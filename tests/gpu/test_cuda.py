@@ -21,7 +21,8 @@ from serve_app.engine.kernels.tiles import TileTable
 from serve_app.engine.loading.loader import LoadedModel, load, load_reference, share_weights
 from serve_app.engine.model.workload import workload_of
 from serve_app.engine.options import EngineOptions
-from serve_app.engine.startup import describe_engine, warm_up
+from serve_app.engine.parallel.leader import Leader
+from serve_app.engine.startup import build_core, describe_engine, warm_up
 from serve_app.engine.tuning import start
 from serve_app.jobs import DecodedImage, PlacedImage
 from serve_app.tools import shapes, verify
@@ -212,3 +213,18 @@ def test_the_doctors_trial_passes_with_and_without_a_c_compiler(compiler):
     printed = subprocess.run(command, env=os.environ | compiler, capture_output=True, text=True, check=True).stdout
     checks = [line for line in map(json.loads, printed.splitlines()) if "stage" not in line]
     assert [check.get("ok") for check in checks] == [True] * 3, checks
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="there is no second GPU")
+def test_two_ranks_record_their_graphs_and_say_what_one_says(tiny_folder, on_gpu):
+    options = replace(ON_GPU, tensor_parallel_size=2, max_batch_size=3, prefill_chunk=64, kv_cache_gb=0.1)
+    leader = Leader(options)
+    try:
+        leader.connect()
+        core = build_core(load(Checkpoint(str(tiny_folder)), options, leader), options)
+        warm_up(core, options)
+        assert core.runner.graphs
+        jobs = [*JOBS, causal_job(9, top_logprobs=0)]
+        assert_same_replies(run_together(core, jobs), run_together(core_of(on_gpu, stops=True), jobs), 0.01)
+    finally:
+        leader.close()
