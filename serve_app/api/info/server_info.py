@@ -13,7 +13,7 @@ from serve_app.utils.versions import versions_of
 
 router = APIRouter()
 _PACKAGES = ("easel-serve", "ray", "torch", "triton", "transformers")
-_FROM_A_REPLICA = ("device", "gpus", "weights", "activations", "cache", "backends", "tuning")
+_FROM_A_REPLICA = ("device", "gpus", "ranks", "weights", "activations", "cache", "backends", "tuning")
 
 
 @router.get("/server_info")
