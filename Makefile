@@ -37,8 +37,10 @@ test-kernels: .venv/installed-dev
 
 # The engine on the oldest torch, Triton and transformers that it supports, and without Ray or pydantic.
 test-lowest: .venv-lowest/installed
-	.venv-lowest/bin/pytest tests/engine tests/kernels tests/tools tests/gpu -m "not slow"
-	TRITON_INTERPRET=0 .venv-lowest/bin/pytest tests/compile -k "(H100 and fp8) or (4090 and nvfp4 and fits) or adapters or brings"
+	OMP_NUM_THREADS=1 .venv-lowest/bin/pytest --numprocesses 2 --dist loadfile -m "not slow" \
+		tests/engine tests/kernels tests/tools tests/gpu
+	TRITON_INTERPRET=0 .venv-lowest/bin/pytest --numprocesses 2 tests/compile \
+		-k "(H100 and fp8) or (4090 and nvfp4 and fits) or (5090 and reach_the_fp4) or adapters or brings"
 
 # Needs npm. The agents run in a network namespace that has only loopback.
 test-agents: .venv/installed-dev

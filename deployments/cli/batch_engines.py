@@ -13,7 +13,7 @@ from deployments.logs import FAILURE_MARK
 from deployments.model import settle_device
 from serve_app.checkpoints.checkpoint import Checkpoint
 from serve_app.conversation import JsonObject
-from serve_app.errors import StartupError
+from serve_app.errors import StartupError, describe
 from serve_app.offline.batch_input import Line
 from serve_app.offline.batch_output import answered_row
 from serve_app.settings.schema import Settings
@@ -83,9 +83,18 @@ class BatchEngine:
         if self._has_died:
             raise RuntimeError(f"{FAILURE_MARK}an engine's process died, perhaps for lack of memory")
         if self._app.failure:  # The chunks that it was running have gone back, with an error for each unfinished row.
-            raise RuntimeError(self._app.failure)
+            raise RuntimeError(f"{FAILURE_MARK}{self._app.failure}")
+        try:
+            return self._answer(batch)
+        except Exception as error:  # Ray Data's own advice would be all that the user saw.
+            raise RuntimeError(f"{FAILURE_MARK}{describe(error)}") from error
+
+    def _answer(self, batch: dict[str, Any]) -> dict[str, list[str]]:
         chunks = ray.get([self._reader.read.remote(int(number)) for number in batch["id"]])
         lines = [Line(**json.loads(each)) for chunk in chunks for each in chunk.splitlines()]
         answers = self._app.start(self._app.answers([(line.url, line.body) for line in lines])).result()
-        rows = (answered_row(line, **vars(answer)) for line, answer in zip(lines, answers, strict=True))
+        rows = (
+            answered_row(line, answer.status, answer.request_id, answer.body)
+            for line, answer in zip(lines, answers, strict=True)
+        )
         return {"row": list(map(json.dumps, rows))}

@@ -8,7 +8,7 @@ from typing import Any
 from serve_app.checkpoints import adapter, hub, quantization, shards, support
 from serve_app.checkpoints.adapter import Adapter
 from serve_app.checkpoints.footprint import Footprint
-from serve_app.checkpoints.formats import FORMATS
+from serve_app.checkpoints.formats import FORMATS, NEEDS_CALIBRATION
 from serve_app.checkpoints.repository import Repository
 from serve_app.errors import StartupError
 
@@ -182,6 +182,11 @@ class Checkpoint:
         if stored == "float16" and FORMATS[self.expert_format()].is_packed:
             return "bfloat16"
         return stored
+
+    def require_nvfp4(self) -> None:
+        """For `fp4_activations`. Whether it has the scales too shows only in its weights."""
+        if self.expert_format() != "nvfp4":
+            raise StartupError(f"{NEEDS_CALIBRATION}, and {self.name} is not one")
 
     def footprint(self) -> Footprint:
         self.model_info()

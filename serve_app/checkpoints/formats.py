@@ -16,6 +16,7 @@ from dataclasses import dataclass
 NVFP4_GROUP = 16
 E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # A code's fourth bit is its sign.
 INT4_OFFSET = 8  # A code is this much more than its integer.
+NEEDS_CALIBRATION = "fp4_activations needs a checkpoint in NVFP4 with calibrated input scales, such as NVIDIA's"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,6 +12,7 @@ from serve_app.compare.runs import Run
 from serve_app.offline.batch_input import Line
 
 _Z = statistics.NormalDist().inv_cdf(0.975)  # for an interval of 95%
+_MOST_WORDS = 2000  # that are compared, since the time grows with their square
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,13 +91,17 @@ def wilson_interval(right: int, count: int) -> tuple[float, float]:
     return low, high
 
 
+def words_in_common(one: str, other: str) -> float:
+    """As a share, and in order. Long replies are hardly ever the same."""
+    return SequenceMatcher(None, one.split()[:_MOST_WORDS], other.split()[:_MOST_WORDS], autojunk=False).ratio()
+
+
 def _agreement(first: Sequence[Outcome], second: Sequence[Outcome]) -> float | None:
     return _mean([one == other for one, other in _replies(first, second)])
 
 
 def _similarity(first: Sequence[Outcome], second: Sequence[Outcome]) -> float | None:
-    """The share of words in common, in order. Long replies are hardly ever the same."""
-    return _mean([SequenceMatcher(None, one.split(), other.split()).ratio() for one, other in _replies(first, second)])
+    return _mean([words_in_common(one, other) for one, other in _replies(first, second)])
 
 
 def _replies(first: Sequence[Outcome], second: Sequence[Outcome]) -> list[tuple[str, str]]:

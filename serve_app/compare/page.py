@@ -13,6 +13,8 @@ from serve_app.offline.batch_input import Line
 
 _HEADROOM = 1.15  # beyond the fastest run
 _TICKS = 4
+_LABEL_WIDTH = 0.14  # as shares of the axes
+_LABEL_HEIGHT = 0.05
 _SHOWN_REQUEST = 2000  # characters. It may hold an image.
 
 
@@ -24,6 +26,9 @@ class Point:
     speed: float
     quality: float
     interval: tuple[float, float] | None
+
+    def crowds(self, other: "Point") -> bool:
+        return abs(self.speed - other.speed) < _LABEL_WIDTH and abs(self.quality - other.quality) < _LABEL_HEIGHT
 
 
 @dataclass(frozen=True)
@@ -53,7 +58,7 @@ def page_of(runs: Sequence[Run], figures: Sequence[Figures], lines: Sequence[Lin
         finished=finished,
         table=lines_of(figures),
         quality="Accuracy" if has_accuracy else "Similarity to the baseline",
-        points=points,
+        points=[(point, sum(map(point.crowds, points[:count]))) for count, point in enumerate(points)],
         ticks=[(tick / _TICKS, f"{fastest * tick / _TICKS:,.0f}") for tick in range(_TICKS + 1)],
         differences=list(_differences(finished, lines)),
         rows=len(lines),

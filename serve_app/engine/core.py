@@ -142,6 +142,7 @@ class Core:
 
     def close(self) -> None:
         self._workers.shutdown(wait=False, cancel_futures=True)
+        self.runner.graphs = None
 
     @torch.inference_mode()
     def step(self) -> None:

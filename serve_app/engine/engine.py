@@ -165,6 +165,7 @@ class Engine:
         self._stop("The engine was shut down.")
         self._thread.join(timeout=_CLOSE_TIMEOUT_S)
         self.core.close()
+        self._ranks.wait_until_closed()
         SWITCHES.release(self)
 
     def _between_steps(self, work: Callable[[], T]) -> T:

@@ -51,3 +51,6 @@ class Ranks:
 
     def close(self) -> None:
         """Ends the followers' processes."""
+
+    def wait_until_closed(self) -> None:
+        """After `close`. NCCL gives its memory back only once every graph that holds a collective has been freed."""

@@ -59,6 +59,10 @@ class ModelRunner:
         self._first_state = CanvasState.blank(canvas_length, weights.embedding, follows_entropy=True)
         self._no_masks = self._blank_masks(1)
 
+    @property
+    def has_followers(self) -> bool:
+        return self._weights.ranks.count > 1
+
     def launch(self, scheduled: SchedulerOutput, inputs: Mapping[Request, StepInput]) -> PassResults:
         """It advances nothing, so it can fail and be tried again."""
         if scheduled.page_copies:

@@ -105,7 +105,7 @@ def record_graphs(runner: ModelRunner, record: Recorder, kernels: str) -> None:
         runner.record_graphs(record)
     except Exception as error:
         stop_after_a_fault(error, runner.cache.memory, "a CUDA graph", "Set cuda_graphs to false")
-        if kernels == "triton":
+        if kernels == "triton" or runner.has_followers:  # Those cannot go on after a failure.
             raise StartupError(
                 f"CUDA graphs failed their self-check ({describe(error)}). Try cuda_graphs: false"
             ) from None

@@ -65,6 +65,8 @@ def named_checkpoint(settings: Settings, model: str) -> Checkpoint:
     adapters = tuple(Adapter.of(name, location) for name, location in settings.adapters.items())
     checkpoint = Checkpoint(model, settings.config_dir, settings.revision, adapters).pinned()
     checkpoint.check()
+    if settings.fp4_activations:
+        checkpoint.require_nvfp4()
     return checkpoint
 
 

@@ -50,6 +50,7 @@ def finding(options: EngineOptions) -> dict[str, object]:
             seconds = time_reductions(leader, options)
     finally:
         leader.close()
+        leader.wait_until_closed()
     detail = f"{leader.count} ranks agree on their sums, which add {1000 * seconds:.1f} ms to a step of the full model"
     return {"name": "ranks", "ok": True, "detail": detail}
 

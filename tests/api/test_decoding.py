@@ -211,4 +211,5 @@ def test_only_the_last_colon_of_a_name_sets_off_a_decoding():
 
 def test_under_diffusion_no_penalty_reaches_the_engine_whatever_its_value(server):
     server.post("/chat", HI | {"frequency_penalty": 9, "presence_penalty": 9, "repetition_penalty": 0})
-    assert server.model.jobs[0].sampling == SamplingParams(seed=1, decoding="diffusion", draft_sources=DRAFT_SOURCES)
+    defaults = {"decoding": "diffusion", "draft_sources": DRAFT_SOURCES, "temperature_schedule": "linear"}
+    assert server.model.jobs[0].sampling == SamplingParams(seed=1, **defaults)

@@ -136,7 +136,7 @@ def test_an_adapter_is_pinned_too_and_may_name_a_revision(hub, tiny_folder, tmp_
 
 def test_weights_that_cannot_fit_are_not_downloaded(hub, quantized_folders, monkeypatch):
     hub.publish("ann/small", quantized_folders("int4")[0])
-    monkeypatch.setattr(loader, "budget_on", lambda devices, working_bytes: MemoryBudget(1000))
+    monkeypatch.setattr(loader, "budget_on", lambda *inputs: MemoryBudget(1000))
     for model in (REPO, "ann/small"):
         with pytest.raises(StartupError, match="does not fit"):
             loader.load(start(model), EngineOptions())

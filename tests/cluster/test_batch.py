@@ -7,6 +7,7 @@ import sys
 from serve_app.tools.local_server import running
 from tests.support.cluster import program
 from tests.support.manual import blocks
+from tests.support.ranks import followers_under
 from tests.support.serving import eventually
 
 WORDS = ["red", "green", "blue", "tide", "lamp"]
@@ -85,3 +86,13 @@ def test_a_run_stops_when_its_engine_dies(cluster):
 def test_the_manuals_pipeline(cluster):
     (cluster.home / "pipeline.py").write_text(blocks("offline.md", "In your own Ray Data pipeline", "python")[0])
     assert "'answer': 'blue'" in cluster.run(f"{sys.executable} pipeline.py")
+
+
+def test_an_engine_with_two_ranks_takes_both_cards(cluster):
+    (cluster.home / "few.jsonl").write_text("\n".join(map(request, range(5))))
+    cluster.run("easel batch few.jsonl few-out.jsonl --model easel-demo --set tensor_parallel_size=2")
+    rows = map(json.loads, (cluster.home / "few-out.jsonl").read_text().splitlines())
+    assert {row["custom_id"]: text_in(row["response"]["body"]) for row in rows} == dict(
+        zip("01234", WORDS, strict=True)
+    )
+    eventually(lambda: not followers_under(cluster.worker.process.pid))

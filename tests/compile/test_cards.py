@@ -95,6 +95,8 @@ def test_fp4_activations_reach_the_fp4_tensor_cores(card):
     kernels = compile_launches(own, CARDS[card])
     assert {kernel.name for kernel in kernels} == {"grouped_kernel", "round_kernel"}
     assert_wastes_nothing(kernels, CARDS[card])
+    for kernel in (each for each in kernels if each.name == "round_kernel"):
+        assert set(re.findall(r"div\.(\w+)\S*\.f32", kernel.asm["ptx"])) == {"rn"}  # The reference's is exact too.
     for kernel in (each for each in kernels if each.name == "grouped_kernel"):
         assert re.search(FP4_INSTRUCTION, kernel.asm["ptx"])
         assert not re.search(HALF_INSTRUCTIONS, kernel.asm["ptx"])

@@ -10,6 +10,7 @@ import torch
 from serve_app.engine.decoding.canvas import Canvas
 from serve_app.engine.decoding.costs import Costs
 from serve_app.engine.kernels.backends import Backends
+from serve_app.engine.model.weights import tensors_in
 from serve_app.engine.scheduling.kv_manager import pages_for
 from serve_app.engine.startup import record_graphs
 from serve_app.jobs import CanvasDraft, Constraint, Job, SamplingParams
@@ -152,7 +153,7 @@ def test_what_a_replay_hands_out_outlasts_the_next_one(tiny, monkeypatch):
 
     def keeping(given):
         output = replay(given)
-        kept = [output.hidden, *(vars(output.sampled.state).values() if output.sampled else ())]
+        kept = tensors_in([output.hidden, output.sampled.state])
         handed_out.extend((tensor, tensor.clone()) for tensor in kept)
         return output
 

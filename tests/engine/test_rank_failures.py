@@ -3,7 +3,9 @@
 import asyncio
 import subprocess
 import sys
+import threading
 import time
+import weakref
 from dataclasses import replace
 
 import psutil
@@ -12,15 +14,18 @@ import torch
 
 from serve_app.checkpoints.checkpoint import Checkpoint
 from serve_app.engine.engine import Engine
+from serve_app.engine.graphs import Graphs
 from serve_app.engine.kernels.backends import Backends
 from serve_app.engine.kernels.target import Target
 from serve_app.engine.kernels.tiles import TileTable
 from serve_app.engine.loading.loader import load
 from serve_app.engine.options import EngineOptions
+from serve_app.engine.parallel.leader import Leader
+from serve_app.engine.startup import build_core, record_graphs
 from serve_app.errors import ReplicaLost, StartupError
 from serve_app.jobs import Block
 from tests.support.driving import job_of
-from tests.support.ranks import connected, followers_under
+from tests.support.ranks import connected, followers_under, rerunning
 
 OPTIONS = EngineOptions(tensor_parallel_size=2, kv_cache_gb=0.01)
 ENDLESS = job_of(9, 4000, ignore_eos=True)
@@ -82,6 +87,31 @@ def test_a_follower_ends_when_its_leader_is_killed():
         leader.kill()
     _, alive = psutil.wait_procs([follower], timeout=20)
     assert [each for each in alive if each.status() != psutil.STATUS_ZOMBIE] == []
+
+
+def test_closing_frees_the_graphs_before_it_waits_for_the_collectives_that_they_hold(start, monkeypatch):
+    engine, _ = start(300)
+    has_left = threading.Event()
+    is_freed = threading.Event()
+    engine.core.runner.graphs = graphs = Graphs.__new__(Graphs)
+    weakref.finalize(graphs, is_freed.set)
+    del graphs
+    monkeypatch.setattr(Leader, "leave", lambda leader: is_freed.wait(60) and has_left.set())  # as NCCL does
+    engine.close()
+    assert has_left.is_set()
+
+
+def test_graphs_that_cannot_be_recorded_stop_start_up_and_name_the_way_out(tiny_folder):
+    def refusing(step):
+        raise RuntimeError("not while capturing")
+
+    with connected(2) as ranks, torch.inference_mode():
+        core = build_core(load(Checkpoint(str(tiny_folder)), OPTIONS, ranks), OPTIONS)
+        ranks.ask("__setattr__", "recorder", rerunning)
+        for backend in vars(core.runner.backends).values():
+            backend.capturable = True
+        with pytest.raises(StartupError, match=r"not while capturing.*cuda_graphs: false"):
+            record_graphs(core.runner, refusing, "auto")
 
 
 def test_a_rank_that_would_run_other_kernels_stops_start_up(tiny_folder):

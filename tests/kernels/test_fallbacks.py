@@ -117,7 +117,9 @@ def heavy_tailed(*shape):
 @pytest.fixture
 def heavy(workload):
     experts = [(heavy_tailed(4, 256, 128), heavy_tailed(4, 128, 128))]
-    return SelfCheck(replace(workload, dense=[heavy_tailed(64, 128)], experts=experts, top_k=2)).at_rows(200)
+    return SelfCheck(
+        replace(workload, dense=[heavy_tailed(64, 128)], experts=experts, expert_count=4, top_k=2)
+    ).at_rows(200)
 
 
 @in_the_interpreter
@@ -149,7 +151,7 @@ def test_the_tensor_cores_own_rounding_fails_no_kernel_even_where_one_column_dec
     down = torch.randn(4, 64, 704)
     down[..., 5] *= 100
     experts = [(quantize_fp8(torch.randn(4, 1408, 64) / 8), quantize_fp8(down))]
-    check = SelfCheck(replace(workload, experts=experts, top_k=2)).at_rows(1025)
+    check = SelfCheck(replace(workload, experts=experts, expert_count=4, top_k=2)).at_rows(1025)
     check.experts(SummingCoarsely())
     monkeypatch.setattr(fp8_reference, "_NEAR_TIE", 0)
     with pytest.raises(Disagreement):

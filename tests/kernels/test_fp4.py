@@ -55,7 +55,7 @@ def test_the_kernel_rounds_each_choice_by_its_experts_scale(dtype):
     scales = gate_up.input_scales[topk_ids.flatten(), 0]
     found = Matrix("nvfp4", codes, scales, group_scales).decoded(torch.float32)
     expected = rounded_to_fp4(rows.repeat_interleave(3, dim=0), scales)
-    assert (~found.isclose(expected)).float().mean() < 1e-3  # A GPU's division may tip a near tie.
+    torch.testing.assert_close(found, expected)
 
 
 @pytest.mark.parametrize("routing", ROUTINGS)

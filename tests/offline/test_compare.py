@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 from deployments.cli.main import app
 from serve_app.api.in_process import Answer
 from serve_app.compare import runs
-from serve_app.compare.figures import wilson_interval
+from serve_app.compare.figures import wilson_interval, words_in_common
 from serve_app.compare.outcomes import Outcome
 from serve_app.compare.variants import parse_try
 from tests.support.demo import CHAT_TOOLS, WEATHER
@@ -55,7 +55,7 @@ def compared(tmp_path_factory, tiny_folder):
             super().__init__(*arguments, **options)
             embeddings.append(weakref.ref(self._engine.core.model.weights.embedding))
 
-    tries = ["decoding=causal", "fp4_activations=true", f"model={tiny_folder},default_max_completion_tokens=8"]
+    tries = ["decoding=causal", "kv_cache_gb=1e-9", f"model={tiny_folder},default_max_completion_tokens=8"]
     tries.append("prefill_chunk=64")
     files = [f"--json={folder}/out.json", f"--html={folder}/out.html"]
     with pytest.MonkeyPatch.context() as patched:
@@ -70,7 +70,7 @@ def test_the_baseline_comes_first_and_then_each_try(compared, tiny_folder):
     assert [run["settings"] for run in found] == [
         {},
         {"decoding": "causal"},
-        {"fp4_activations": True},
+        {"kv_cache_gb": 1e-9},
         {"model": str(tiny_folder), "default_max_completion_tokens": 8},
         {"prefill_chunk": 64},
     ]
@@ -99,7 +99,7 @@ def test_only_a_change_that_matters_lowers_the_agreement(compared):
 def test_a_try_that_cannot_start_is_reported_and_costs_no_other(compared):
     result, found, _, _ = compared
     assert [bool(run["failure"]) for run in found] == [False, False, True, False, False]
-    assert "It failed: fp4_activations needs" in result.stdout
+    assert "It failed: no memory is left" in result.stdout
     assert result.exit_code == 1
 
 
@@ -145,6 +145,7 @@ def test_the_manuals_example(tmp_path, monkeypatch):
         (["--try=decoding=causal", "--try=tune=no,max_batchsize=3"], ROWS, "in try 2, max_batchsize"),
         (["--try=decoding=casual"], ROWS, "'diffusion' or 'causal'"),
         (["--try=tune=no,tune=yes"], ROWS, "tune is set twice"),
+        (["--try=fp4_activations=true"], ROWS, "in try 1, fp4_activations needs a checkpoint in NVFP4"),
         (["--try=model="], ROWS, "model is empty"),
         (["--json=/no/such/folder/out.json"], ROWS, "cannot be written"),
         (["--html={folder}/in.jsonl"], ROWS, "is named twice"),
@@ -163,6 +164,11 @@ def test_a_mistake_is_named_before_any_model_is_loaded(tmp_path, monkeypatch, ar
 def test_a_value_may_hold_commas():
     text = " Draft-Sources = context,canvas, adapters=a=./x,b=./y,quantization="
     assert parse_try(text) == {"draft_sources": "context,canvas", "adapters": "a=./x,b=./y", "quantization": ""}
+
+
+def test_frequent_words_count_towards_the_similarity():
+    code = "x = x + 1 ; " * 80
+    assert words_in_common(code, "let " + code) > 0.99
 
 
 def test_the_interval_is_wilsons():

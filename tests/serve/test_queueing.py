@@ -28,6 +28,8 @@ class Line:
             self.served.append(ticket.request_id)
 
         self.tasks += [asyncio.create_task(wait(Ticket(owner, group, **standing))) for group in groups]
+        for task in self.tasks:  # A refusal that nobody reads would be logged, in the middle of a later test.
+            task.add_done_callback(lambda done: done.cancelled() or done.exception())
         await self.settle()
 
     async def finish(self, count):

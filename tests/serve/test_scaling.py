@@ -111,7 +111,7 @@ def test_a_number_that_somebody_else_set_holds_until_the_controller_says_that_no
 def test_a_roll_out_keeps_what_an_external_scaler_has_set(monkeypatch):
     monkeypatch.setattr(ray_internals, "free_gpus_by_node", lambda: {"a": 0})
     predecessor = Predecessor(DeploymentConfig(), [old_replica()] * 3, has_external_scaler=True)
-    assert options_after(predecessor)[0]["initial_replicas"] == 3
+    assert options_after(predecessor)[0]["initial_replicas"] is None  # Serve then keeps its target.
 
 
 def test_a_bound_graph_never_waits_for_a_gpu_that_its_old_replica_may_hold(monkeypatch):

@@ -59,6 +59,7 @@ def test_the_manuals_examples(server, capsys):
             f"{curl.strip()} -sf -H 'x-api-key: unused'", shell=True, capture_output=True, text=True, check=True
         ).stdout
         for curl in here("curl ")
+        if server.url in curl  # tests/cluster runs the one for Ray's dashboard.
     ]
     assert "noise" in outputs[0]
     assert outputs[0].endswith("data: [DONE]\n\n")

@@ -122,6 +122,7 @@ def test_the_benchmark_reports_every_figure_and_does_without_ray(small_benchmark
             "step",
             "prefill",
             "clients",
+            "load",
             "prefix",
             "long",
             "memory",
@@ -212,7 +213,8 @@ def test_rounds_alternate_with_transformers_at_its_fastest_and_rows_come_as_they
     *_, alone, _ = small_benchmark("--repeats=2", "--contexts=20", "--scenarios=step")
     assert alone["transformers_in"] == "float32"
     assert alone["speedup"] == 3
-    assert list(filter(None, calls))[1:] == ["theirs", (1, 0), "theirs", (8, 1), (8, 0)]
+    choosing_a_precision = ["theirs"] * 4
+    assert list(filter(None, calls)) == [(1, 0), *choosing_a_precision, "theirs", (1, 0), "theirs", (8, 1), (8, 0)]
 
 
 def test_the_engine_and_the_tools_import_without_the_servers_dependencies():

@@ -58,7 +58,7 @@ class Canvas:
         self._pins = seed.pinned if seed else ()
         self._pinned = np.array(self._pins, np.int64)
         self.best: list[int] = []
-        self.confidence = np.zeros(noise.width, np.float32)
+        self.confidence = np.ones(noise.width, np.float32)
         self.steps = 0
         self.converged = False
         self._repeats = 0

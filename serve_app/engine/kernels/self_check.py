@@ -205,10 +205,14 @@ class SelfCheck:
         self._compare(outputs_of(backend), outputs_of(Norms()))
 
     def sampler(self, backend: Sampler, is_sparse: bool = False) -> None:
-        embedding = self._workload.head
+        self._sampler(backend, self._workload.head, is_sparse)
+        if self._workload.is_one_share:  # Its second half is compiled for this rank's tokens.
+            self._sampler(backend, self._workload.embedding, is_sparse)
+
+    def _sampler(self, backend: Sampler, embedding: Tensor, is_sparse: bool) -> None:
         softcap = self._workload.softcap
         sampling = varied_sampling(self._generator, embedding.device)
-        hidden = self._head_inputs(len(sampling.uniforms))
+        hidden = self._head_inputs(len(sampling.uniforms), embedding)
         found, conditioning = backend.sample(hidden, embedding, softcap, sampling)
         expected, wanted = Sampler().sample(hidden, embedding, softcap, sampling)
         if is_sparse:
@@ -219,14 +223,13 @@ class SelfCheck:
     def causal_sampler(self, backend: CausalSampler) -> None:
         embedding = self._workload.head
         softcap = self._workload.softcap
-        hidden = self._head_inputs(_CAUSAL_DRAWS)
+        hidden = self._head_inputs(_CAUSAL_DRAWS, embedding)
         draws, tables = random_draws(hidden @ embedding.T, self._generator)
         found = backend.draw(hidden, embedding, softcap, draws, tables)
         expected = CausalSampler().draw(hidden, embedding, softcap, draws, tables)
         _require_draws((found != expected).any(dim=0))
 
-    def _head_inputs(self, rows: int) -> Tensor:
-        embedding = self._workload.head
+    def _head_inputs(self, rows: int, embedding: Tensor) -> Tensor:
         hidden = self._noise(embedding.device, rows, embedding.shape[1])
         spread = (hidden[:1] @ embedding.T).float().std()
         return hidden * (_LOGIT_SPREAD / spread)

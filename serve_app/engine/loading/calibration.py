@@ -6,11 +6,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from serve_app.checkpoints.formats import NEEDS_CALIBRATION
 from serve_app.engine.kernels.matrix import Matrix
 from serve_app.engine.loading.source import WeightSource
 from serve_app.errors import StartupError
 
-NEEDS_CALIBRATION = "fp4_activations needs a checkpoint in NVFP4 with calibrated input scales, such as NVIDIA's"
 _ONE_NUMBER = [(), (1,)]
 
 

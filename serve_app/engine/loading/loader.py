@@ -17,7 +17,6 @@ from serve_app.checkpoints.memory_budget import working_bytes
 from serve_app.engine.decoding.config import DenoisingConfig
 from serve_app.engine.loading.adapters import Adapters
 from serve_app.engine.loading.assembly import Recipe, assemble
-from serve_app.engine.loading.calibration import NEEDS_CALIBRATION
 from serve_app.engine.loading.inventory import Inventory
 from serve_app.engine.loading.placement import activation_dtype, budget_on, device_map, devices_for
 from serve_app.engine.loading.source import Shape, WeightSource
@@ -53,7 +52,8 @@ def load(checkpoint: Checkpoint, options: EngineOptions, ranks: Ranks | None = N
     working = working_bytes(options.max_batch_size, options.prefill_chunk)
     if shortage := budget_on(devices, working, ranks.count).shortage(footprint, options.quantization, options.dtype):
         raise checkpoint.repository.error(shortage)
-    _require_calibration(checkpoint, options)
+    if options.fp4_activations:
+        checkpoint.require_nvfp4()
     begin_stage("downloading the weights", is_timed=False)  # The hub's client has limits of its own.
     model = empty_model(_config(checkpoint), dtype)
     adapters = _adapters(checkpoint, model, options)
@@ -92,7 +92,8 @@ def load_without_values(checkpoint: Checkpoint, options: EngineOptions) -> Weigh
     model = empty_model(_config(checkpoint), dtype)
     nowhere = [torch.device("meta")]
     activations = activation_dtype(dtype, torch.device(options.device), options.kernels)
-    _require_calibration(checkpoint, options)
+    if options.fp4_activations:
+        checkpoint.require_nvfp4()
     adapters = _adapters(checkpoint, model, options)
     recipe = Recipe(activations, activations, adapters=adapters, fp4_activations=options.fp4_activations)
     if checkpoint.has_weights_here:
@@ -162,12 +163,6 @@ def denoising_config(checkpoint: Checkpoint) -> DenoisingConfig:
 def weight_dtype(checkpoint: Checkpoint, options: EngineOptions) -> torch.dtype:
     name = checkpoint.dtype() if options.dtype == "auto" else options.dtype
     return getattr(torch, name)
-
-
-def _require_calibration(checkpoint: Checkpoint, options: EngineOptions) -> None:
-    """As far as its config can tell, before a download."""
-    if options.fp4_activations and checkpoint.expert_format() != "nvfp4":
-        raise StartupError(f"{NEEDS_CALIBRATION}, and {checkpoint.name} is not one")
 
 
 def _adapters(checkpoint: Checkpoint, model: Any, options: EngineOptions) -> Adapters:

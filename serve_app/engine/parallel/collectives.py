@@ -23,6 +23,7 @@ _NCCL_ENVIRONMENT = {
     "NCCL_IB_DISABLE": "1",
     "NCCL_RAS_ENABLE": "0",
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "2",  # After an error, abort the group and not the whole process.
+    "TORCH_NCCL_ENABLE_MONITORING": "0",  # It would kill the process if that abort took long.
 }
 
 

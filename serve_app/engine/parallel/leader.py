@@ -76,7 +76,8 @@ class Leader(Collectives):
         self._error: Callable[[], Exception] = lambda: ReplicaLost("The engine was shut down.")
         self._timeout_s: float | None = None
         self._on_failure: Callable[[str], None] | None = None
-        threading.Thread(target=self._listen, name="ranks", daemon=True).start()
+        self._listener = threading.Thread(target=self._listen, name="ranks", daemon=True)
+        self._listener.start()
 
     @property
     def process_ids(self) -> list[int]:
@@ -118,11 +119,15 @@ class Leader(Collectives):
             if self._has_ended.is_set():
                 return
             self._has_ended.set()
+            self._on_failure = None  # It holds the engine, and so the graphs that NCCL waits for.
             for follower in self._followers:
                 follower.process.kill()
             for follower in self._followers:
                 follower.reap()
             torch.set_num_threads(self._threads_before)
+
+    def wait_until_closed(self) -> None:
+        self._listener.join(_EXIT_WAIT_S)
 
     @contextmanager
     def _in_step(self, order: Order) -> Iterator[None]:
@@ -137,7 +142,7 @@ class Leader(Collectives):
             except Exception as error:
                 is_own = not self._has_ended.wait(_CAUSE_WAIT_S)
                 self._fail(0, f"failed with {type(error).__name__}", describe(error))
-                if is_own and self._on_failure is None:
+                if is_own and self._timeout_s is None:
                     raise  # Start-up knows what to say of its own errors.
                 raise self._error() from error
 

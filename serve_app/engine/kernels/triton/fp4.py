@@ -51,10 +51,11 @@ def round_kernel(
     experts = tl.load(topk_ids + choices, choices < choice_count, other=-1)
     is_own = (experts >= 0) & (experts < EXPERTS)
     values = tl.load(rows + choices // CHOICES_PER_ROW * WIDTH + columns, mask & is_own, other=0.0).to(tl.float32)
-    values = values / tl.load(calibrated_scales + experts, is_own, other=1.0)
+    # 16-bit inputs often fall exactly on a tie. The usual division is approximate, and would tip those at random.
+    values = tl.div_rn(values, tl.load(calibrated_scales + experts, is_own, other=1.0))
     groups = tl.reshape(values, (TILE_ROWS, TILE_WIDTH // _GROUP, _GROUP))
-    scales = tl.minimum(tl.max(tl.abs(groups), 2) / _E2M1_MAX, _FP8_MAX).to(tl.float8e4nv)
-    size = tl.abs(groups) / tl.maximum(scales.to(tl.float32), _SMALLEST_SCALE)[:, :, None]
+    scales = tl.minimum(tl.div_rn(tl.max(tl.abs(groups), 2), _E2M1_MAX), _FP8_MAX).to(tl.float8e4nv)
+    size = tl.div_rn(tl.abs(groups), tl.maximum(scales.to(tl.float32), _SMALLEST_SCALE)[:, :, None])
     # A code counts the midpoints below its size, and a tie goes to the even one.
     codes = (
         (size > 0.25).to(tl.int32) + (size > 1.25).to(tl.int32) + (size > 2.5).to(tl.int32) + (size > 5).to(tl.int32)
