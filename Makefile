@@ -3,8 +3,10 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 OLDEST_RAY := $(shell sed -n 's/.*"ray\[serve\]>=\([0-9.]*\).*/\1/p' pyproject.toml)
 OLDEST_RAY_VENV := .venv/ray-$(OLDEST_RAY)
+# These test who runs when, which no release of torch changes.
+SCHEDULING_TESTS := eviction fairness load overlap page_pool priorities rank_failures scheduler
 
-.PHONY: doctor serve test lint test-cluster test-oldest-ray test-kernels test-lowest test-agents soak docs
+.PHONY: doctor serve test lint test-cluster test-platform test-oldest-ray test-kernels test-lowest test-agents soak docs
 
 doctor: .venv/installed
 	$(BIN)/easel doctor $(MODEL)
@@ -22,7 +24,11 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports --no-logo
 
 test-cluster: .venv/installed-dev
-	$(BIN)/pytest tests/cluster --ignore tests/cluster/test_ray_release.py
+	$(BIN)/pytest tests/cluster --ignore tests/cluster/test_ray_release.py --ignore tests/cluster/test_platform.py
+
+# docs/composing.md, on a cluster of its own.
+test-platform: .venv/installed-dev
+	$(BIN)/pytest tests/cluster/test_platform.py
 
 # A short tour of what Easel asks of Ray, on the oldest release that pyproject.toml allows.
 test-oldest-ray: $(OLDEST_RAY_VENV)/installed
@@ -38,7 +44,7 @@ test-kernels: .venv/installed-dev
 # The engine on the oldest torch, Triton and transformers that it supports, and without Ray or pydantic.
 test-lowest: .venv-lowest/installed
 	OMP_NUM_THREADS=1 .venv-lowest/bin/pytest --numprocesses 2 --dist loadfile -m "not slow" \
-		tests/engine tests/kernels tests/tools tests/gpu
+		tests/engine tests/kernels tests/tools tests/gpu $(SCHEDULING_TESTS:%=--ignore tests/engine/test_%.py)
 	TRITON_INTERPRET=0 .venv-lowest/bin/pytest --numprocesses 2 tests/compile \
 		-k "(H100 and fp8) or (4090 and nvfp4 and fits) or (5090 and reach_the_fp4) or adapters or brings"
 

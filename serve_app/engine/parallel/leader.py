@@ -32,6 +32,7 @@ from serve_app.utils.stages import begin_stage
 logger = logging.getLogger(__name__)
 
 _CAUSE_WAIT_S = 0.5  # A follower's failure breaks the leader's collective, sometimes before its cause has arrived.
+_SHORTEST_SILENCE_S = 4 * HEARTBEAT_S  # that counts as a hang, however low the limit is
 _EXIT_WAIT_S = 5  # A process that is stuck in a driver may never end.
 
 
@@ -168,7 +169,9 @@ class Leader(Collectives):
             for follower in self._followers:
                 if follower.connection in ready:
                     self._hear(follower)
-                elif self._timeout_s and time.monotonic() - follower.heard_at > self._timeout_s - HEARTBEAT_S:
+                elif self._timeout_s and time.monotonic() - follower.heard_at > max(
+                    self._timeout_s - HEARTBEAT_S, _SHORTEST_SILENCE_S
+                ):
                     self._fail(follower.rank, f"has not answered within {self._timeout_s:g} s")
         self.leave()  # Here, since it can hang.
         self._folder.cleanup()
