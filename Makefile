@@ -3,10 +3,11 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 OLDEST_RAY := $(shell sed -n 's/.*"ray\[serve\]>=\([0-9.]*\).*/\1/p' pyproject.toml)
 OLDEST_RAY_VENV := .venv/ray-$(OLDEST_RAY)
+OPERATING_TESTS := tests/cluster/test_machines.py tests/cluster/test_operating.py
 # These test who runs when, which no release of torch changes.
 SCHEDULING_TESTS := eviction fairness load overlap page_pool priorities rank_failures scheduler
 
-.PHONY: doctor serve test lint test-cluster test-platform test-oldest-ray test-kernels test-lowest test-agents soak docs
+.PHONY: doctor serve test lint test-cluster test-operating test-oldest-ray test-kernels test-lowest test-agents soak docs
 
 doctor: .venv/installed
 	$(BIN)/easel doctor $(MODEL)
@@ -24,11 +25,10 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports --no-logo
 
 test-cluster: .venv/installed-dev
-	$(BIN)/pytest tests/cluster --ignore tests/cluster/test_ray_release.py --ignore tests/cluster/test_platform.py
+	$(BIN)/pytest tests/cluster --ignore tests/cluster/test_ray_release.py $(OPERATING_TESTS:%=--ignore %)
 
-# docs/composing.md, on a cluster of its own.
-test-platform: .venv/installed-dev
-	$(BIN)/pytest tests/cluster/test_platform.py
+test-operating: .venv/installed-dev
+	$(BIN)/pytest $(OPERATING_TESTS)
 
 # A short tour of what Easel asks of Ray, on the oldest release that pyproject.toml allows.
 test-oldest-ray: $(OLDEST_RAY_VENV)/installed

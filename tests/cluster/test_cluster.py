@@ -130,6 +130,7 @@ def test_a_redeploy_drains_running_streams(cluster):
     def is_draining():
         """Building the new config takes no fixed time, so replies keep coming until one is surely caught by it."""
         streams.append(cluster.chat("How do you write?", stream=True, seed=0, extra_body=slowly(100)))
+        time.sleep(2)
         return cluster.replicas(state="STOPPING") or any(map(is_gone, old))
 
     eventually(is_draining, 120)

@@ -121,8 +121,8 @@ def test_the_launcher_without_a_compiler_passes_each_kernel_the_parameters_that_
     convert = launcher._as_c_value
     monkeypatch.setattr(launcher, "_as_c_value", lambda *inputs: passed.append(convert(*inputs)) or passed[-1])
     monkeypatch.setattr(launcher.cuda, "cuLaunchKernel", lambda *inputs: (launcher.cuda.CUresult.CUDA_SUCCESS,))
-    for card, target in CARDS.items():
-        for kernel in compile_launches(start_up_launches(card, layout), target):
+    for card in ("A100", "H100"):  # Only FP8 tensor cores change a kernel's parameters.
+        for kernel in compile_launches(start_up_launches(card, layout), CARDS[card]):
             passed.clear()
             arguments = [torch.empty(1) if kind.startswith("*") else 1 for kind in kernel.src.signature.values()]
             launcher.Launcher(kernel.src, kernel.metadata)(1, 1, 1, *[None] * 6, *arguments)
